@@ -1,0 +1,197 @@
+# Every key of maxmoe, with its default. Your own file holds only what it changes.
+# From lowest to highest: this file, the preset, your file, M_<KEY> variables, the command line.
+
+# ---- Run ---------------------------------------------------------------------------------------
+run_name: ""                    # The run's folder. Empty: the model's name.
+base_output_directory: runs
+steps: 1000
+init_weights_seed: 0
+jax_cache_dir: ~/jax_cache      # Keeps compiled programs between runs. Empty: off.
+cpu_devices: 0                  # Simulate this many devices on the CPU. 0: use the real ones.
+
+# ---- Model -------------------------------------------------------------------------------------
+# The preset replaces the architecture below. "default" is no preset: these values as they stand.
+model_name: deepseek3-tiny
+override_model_config: false    # Lets a file contradict its preset's architecture.
+base_emb_dim: 2048
+base_mlp_dim: 7168              # Width of a dense layer's MLP.
+base_num_decoder_layers: 16
+vocab_size: 32000
+normalization_layer_epsilon: 1.0e-5
+
+# ---- Attention ---------------------------------------------------------------------------------
+attention_type: global          # global (grouped-query attention) or mla (multi-head latent attention).
+base_num_query_heads: 16
+base_num_kv_heads: 16           # global only.
+head_dim: 128                   # global only.
+q_lora_rank: 0                  # mla only, as are the next four. 0: queries are not compressed.
+kv_lora_rank: 512
+qk_nope_head_dim: 128
+qk_rope_head_dim: 64
+v_head_dim: 128
+attn_logits_soft_cap: 0.0       # Scores become cap x tanh(score / cap). 0: off.
+
+# ---- Rotary positions --------------------------------------------------------------------------
+rope_type: default              # default or yarn.
+rope_max_timescale: 10000
+rope_interleave: true           # Rotate neighbouring pairs. false: pair the first half with the second.
+max_position_embeddings: 163840 # yarn only, as is the rest of this group.
+original_max_position_embeddings: 4096
+rope_factor: 40
+beta_fast: 32
+beta_slow: 1
+mscale: 1.0                     # With mla and an extended context, scores grow by (0.1 mscale ln(rope_factor) + 1)^2.
+rope_truncate: true             # Round the ends of the blended range to whole dimensions.
+rope_attention_scaling: false   # Multiply sines and cosines by 0.1 ln(rope_factor) + 1.
+
+# ---- Experts -----------------------------------------------------------------------------------
+num_experts: 1                  # 1: a dense model.
+num_experts_per_tok: 1
+base_moe_mlp_dim: -1            # Width of one expert. -1: base_mlp_dim.
+shared_experts: 0
+first_num_dense_layers: 0
+routed_score_func: softmax      # softmax or sigmoid.
+norm_topk_prob: false           # Make each token's chosen weights sum to 1.
+routed_scaling_factor: 1.0      # Multiplies those weights.
+routed_bias: false              # A bias that helps to choose experts and never weights them.
+n_routing_groups: -1            # -1: no groups.
+topk_routing_group: -1          # Groups that one token may use. A group scores as its two best experts.
+
+# ---- Objective ---------------------------------------------------------------------------------
+routed_bias_update_rate: 0.0    # How far the bias moves towards balance at each step. 0: off.
+load_balance_loss_weight: 0.0   # The sequence-wise balance loss, as a mean over layers. 0: off.
+z_loss_multiplier: 0.0
+mtp_num_layers: 0               # Depths of multi-token prediction.
+mtp_loss_scaling_factor: 0.1
+num_vocab_tiling: 1             # The loss makes logits in at least this many parts; more if they would be large.
+
+# ---- Number formats ----------------------------------------------------------------------------
+dtype: bfloat16                 # Activations and products: bfloat16 or float32.
+weight_dtype: float32
+grad_dtype: float32
+mu_dtype: ""                    # Adam's first moment. Empty: weight_dtype.
+
+# ---- Kernels -----------------------------------------------------------------------------------
+gmm_backend: auto               # The grouped matmul: auto, cpu or xla.
+attention: autoselected         # flash, the fused kernel that autoselected prefers, or dot_product.
+use_iota_embed: false           # Look up embeddings by a one-hot product instead of a gather.
+
+# ---- Memory ------------------------------------------------------------------------------------
+scan_layers: true               # Compile one layer and loop over it. Checkpoints are the same either way.
+# What a layer keeps for its backward pass. none: everything. minimal: the results of its projections.
+# full: its input alone. custom: its input, and each tensor below that is set to device.
+remat_policy: full
+query_wa_proj: remat            # mla's compressed query.
+kv_wa_proj: remat               # mla's compressed keys and values.
+query_proj: remat
+key_proj: remat
+value_proj: remat
+context: remat                  # Attention's result, before out_proj.
+out_proj: remat
+mlpwi_0: remat                  # Gate of a dense MLP or shared expert.
+mlpwi_1: remat                  # Its up projection.
+moe_mlpwi_0: remat              # The same two for routed experts.
+moe_mlpwi_1: remat
+
+# ---- Mesh --------------------------------------------------------------------------------------
+mesh_axes: [data, stage, fsdp, fsdp_transpose, context, tensor, expert]
+data_sharding: [[data, stage, fsdp, fsdp_transpose, expert]]    # Mesh axes that split the input's rows.
+# Which mesh axes split each named axis of an array. Earlier rules go first, and a rule is passed over
+# where the array already uses one of its mesh axes. Your rules replace those of the same name.
+override_logical_axis_rules: false      # true: your rules replace all of these.
+logical_axis_rules:
+  - [activation_batch, [data, fsdp, fsdp_transpose, expert]]
+  - [exp, [expert]]
+  - [mlp, [fsdp_transpose, tensor]]
+  - [mlp_moe, [fsdp_transpose, tensor]]
+  - [vocab, [tensor]]
+  - [heads, [tensor]]
+  - [q_heads, [tensor]]
+  - [kv_heads, [tensor]]
+  - [embed, [fsdp, fsdp_transpose, context, expert]]
+  - [embed, [fsdp, context, expert]]
+  - [embed_attn, [fsdp, fsdp_transpose, context, expert]]
+  - [embed_vocab, [fsdp, fsdp_transpose, context, expert]]
+  - [embed_moe, [fsdp, fsdp_transpose, context]]
+  - [embed_moe, [fsdp, context]]
+  - [embed_router, [fsdp, fsdp_transpose, context]]
+  - [q_lora, [fsdp, fsdp_transpose, context, expert]]
+  - [kv_lora, [fsdp, fsdp_transpose, context, expert]]
+  - [q_lora_up_proj, []]
+  - [kv_lora_up_proj, []]
+  - [norm, []]
+  - [layers, [stage]]
+# Devices along each axis, within a slice (ici) and across slices (dcn). One of each may be -1: all that are left.
+ici_data_parallelism: 1
+ici_fsdp_parallelism: -1
+ici_fsdp_transpose_parallelism: 1
+ici_context_parallelism: 1      # This and the next three must be 1 for now, also across slices.
+ici_tensor_parallelism: 1
+ici_expert_parallelism: 1
+ici_pipeline_parallelism: 1
+dcn_data_parallelism: -1
+dcn_fsdp_parallelism: 1
+dcn_fsdp_transpose_parallelism: 1
+dcn_context_parallelism: 1
+dcn_tensor_parallelism: 1
+dcn_expert_parallelism: 1
+dcn_pipeline_parallelism: 1
+allow_split_physical_axes: false        # Let one axis of a TPU's torus serve several mesh axes.
+
+# ---- Batch -------------------------------------------------------------------------------------
+per_device_batch_size: 8        # Rows. A fraction is fine where the mesh can split the total.
+gradient_accumulation_steps: 1
+max_target_length: 256
+
+# ---- Data --------------------------------------------------------------------------------------
+dataset_type: builtin           # builtin (Python's standard library), synthetic, or grain (your files).
+grain_train_files: ""           # A file, a folder or a glob.
+grain_eval_files: ""
+grain_file_type: ""             # text or jsonl. Empty: by each file's extension.
+train_data_columns: [text]      # The field of a JSON Lines record that holds its text.
+eval_data_columns: [text]
+tokenizer_type: byte            # UTF-8 bytes, with BOS 256 and EOS 257.
+add_bos: true
+add_eos: true
+packing: true                   # Fill rows with several documents, which cannot see one another.
+enable_data_shuffling: true
+data_shuffle_seed: 0
+num_epoch: 1                    # Passes over your files. builtin and synthetic never run out.
+
+# ---- Optimizer ---------------------------------------------------------------------------------
+opt_type: adamw
+gradient_clipping_threshold: 1.0        # On the global norm. 0: off.
+adam_b1: 0.9
+adam_b2: 0.95
+adam_eps: 1.0e-8
+adam_eps_root: 0.0
+adam_weight_decay: 0.1
+adamw_mask: []                  # Regular expressions for the parameters that do not decay, such as [norm, embedding].
+
+# ---- Learning rate -----------------------------------------------------------------------------
+learning_rate: 3.0e-5
+lr_schedule_type: cosine        # cosine, or wsd (warm-up, stable, decay).
+learning_rate_schedule_steps: -1        # -1: steps. The rate is 0 after the schedule ends.
+warmup_steps_fraction: 0.1
+learning_rate_final_fraction: 0.1
+wsd_decay_steps_fraction: 0.1
+wsd_decay_style: linear         # linear or cosine.
+
+# ---- Evaluation --------------------------------------------------------------------------------
+eval_interval: -1               # Evaluate after this many steps, and after the last. -1: never.
+eval_steps: -1                  # Batches in one evaluation. -1: the whole set.
+
+# ---- Checkpoints -------------------------------------------------------------------------------
+enable_checkpointing: true      # Save, also at the end, and resume.
+checkpoint_period: 10000
+max_num_checkpoints_to_keep: None       # None: all.
+async_checkpointing: true
+load_parameters_path: ""        # Start a new run from the weights in this checkpoints/<step> folder.
+
+# ---- Reporting ---------------------------------------------------------------------------------
+metrics_file: ""                # One JSON object a line, for each step and each evaluation.
+enable_tensorboard: true
+log_period: 100                 # Steps between TensorBoard's flushes, and its records of each expert's load.
+profiler: ""                    # xplane: write a trace under tensorboard/.
+skip_first_n_steps_for_profiler: 1
+profiler_steps: 5

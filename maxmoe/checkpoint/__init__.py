@@ -1,0 +1,1 @@
+"""Saving a run, and finding the weights that a config names."""

@@ -1,0 +1,79 @@
+"""The command line: `maxmoe NAME CONFIG [key=value ...]`, which `python -m maxmoe.NAME` also reaches."""
+
+import argparse
+import importlib
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from maxmoe.errors import InputError, RunError
+
+
+class Command(NamedTuple):
+    module: str
+    function: str
+    summary: str
+
+
+COMMANDS = {
+    "train": Command("maxmoe.training.loop", "train", "Train, evaluate and checkpoint. Run it again to resume."),
+}
+
+_EPILOG = """\
+Keys rank from lowest to highest: base.yml, the preset named by model_name, CONFIG,
+M_<KEY> environment variables, the command line. base.yml lists and explains them all.
+
+Exit codes: 0 done; 2 bad config or input; 143 or 130 stopped by SIGTERM or Ctrl-C;
+1 anything else."""
+
+
+class _StdoutHandler(logging.Handler):
+    """Looks `sys.stdout` up for each line, so that a progress bar can keep lines above itself."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        print(f"{'Warning: ' if record.levelno >= logging.WARNING else ''}{record.getMessage()}", flush=True)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="maxmoe", description="A JAX trainer for Mixture-of-Experts language models.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, command in COMMANDS.items():
+        subparser = commands.add_parser(
+            name,
+            help=command.summary,
+            description=command.summary,
+            epilog=_EPILOG,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        subparser.add_argument(
+            "config", metavar="CONFIG", help="your YAML file, or base.yml, quickstart.yml, smoke.yml"
+        )
+        subparser.add_argument("overrides", metavar="key=value", nargs="*", default=[], help="such as steps=100")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    logger, handler = logging.getLogger("maxmoe"), _StdoutHandler()
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    logger.propagate = False
+    try:
+        from maxmoe.config import config_from_arguments
+
+        config = config_from_arguments(arguments.config, arguments.overrides)
+        command = COMMANDS[arguments.command]
+        return getattr(importlib.import_module(command.module), command.function)(config)
+    except (InputError, RunError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # The reader of our output has gone, as `head` does.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    finally:
+        logger.removeHandler(handler)
+        logger.propagate = True

@@ -1,0 +1,150 @@
+"""What single keys cannot show: impossible combinations, and keys that others leave without effect."""
+
+import os
+import re
+from collections.abc import Iterator, Set
+
+from maxmoe.config.sections import MESH_AXES, REMAT_TENSORS, Config, MeshConfig, MoeConfig, RopeConfig, size_key
+from maxmoe.errors import did_you_mean
+
+# The keys at fault, and why.
+Conflict = tuple[tuple[str, ...], str]
+
+_UNSUPPORTED_AXES = ("stage", "context", "tensor", "expert")
+_PLAIN_ROPE_KEYS = ("rope_max_timescale", "rope_interleave")
+
+
+def conflicts(config: Config, changed: Set[str], logical_axes: Set[str]) -> Iterator[Conflict]:
+    """`changed` holds the keys that differ from base.yml and the preset."""
+    yield from _model_conflicts(config)
+    if config.moe.num_experts > 1:
+        yield from _routing_conflicts(config, changed)
+    yield from _size_conflicts(config.mesh)
+    yield from _axis_name_conflicts(config.mesh, logical_axes)
+    yield from _run_conflicts(config)
+
+
+def _model_conflicts(config: Config) -> Iterator[Conflict]:
+    heads = config.heads
+    if heads.attention_type == "global" and heads.base_num_query_heads % heads.base_num_kv_heads:
+        yield ("base_num_query_heads", "base_num_kv_heads"), "query heads must be a multiple of KV heads."
+    if heads.rotary_size % 2:
+        key = "qk_rope_head_dim" if heads.attention_type == "mla" else "head_dim"
+        yield (key,), "RoPE rotates pairs, so this must be even."
+    if config.rope.rope_type == "yarn" and config.rope.beta_fast < config.rope.beta_slow:
+        yield ("beta_fast", "beta_slow"), "beta_fast must be the larger."
+    if config.objective.mtp_num_layers >= config.batch.max_target_length:
+        yield ("mtp_num_layers", "max_target_length"), "a row is too short to predict that far ahead."
+
+
+def _routing_conflicts(config: Config, changed: Set[str]) -> Iterator[Conflict]:
+    moe = config.moe
+    if moe.num_experts_per_tok > moe.num_experts:
+        yield ("num_experts_per_tok", "num_experts"), "a token cannot use more experts than there are."
+    if config.moe_layer_count < 0:
+        yield ("first_num_dense_layers", "base_num_decoder_layers"), "more dense layers than layers."
+    if config.objective.routed_bias_update_rate and not moe.routed_bias and "routed_bias_update_rate" in changed:
+        yield ("routed_bias_update_rate", "routed_bias"), "there is no bias to update."
+    groups = ("n_routing_groups", "topk_routing_group")
+    if moe.n_routing_groups == -1:
+        return
+    if moe.num_experts % moe.n_routing_groups:
+        yield ("num_experts", "n_routing_groups"), "the experts must divide evenly into groups."
+    elif not 1 <= moe.topk_routing_group <= moe.n_routing_groups:
+        yield groups, f"topk_routing_group must be from 1 to {moe.n_routing_groups}."
+    elif moe.topk_routing_group * moe.num_experts // moe.n_routing_groups < moe.num_experts_per_tok:
+        yield ("num_experts_per_tok", "num_experts", *groups), "the chosen groups hold too few experts."
+
+
+def _size_conflicts(mesh: MeshConfig) -> Iterator[Conflict]:
+    for network in ("ici", "dcn"):
+        sizes = mesh.sizes(network)
+        unset = tuple(size_key(network, axis) for axis, size in sizes.items() if size == -1)
+        if len(unset) > 1:
+            yield unset, f"only one {network} size can be -1."
+        for axis, size in sizes.items():
+            if size != 1 and axis in _UNSUPPORTED_AXES:
+                yield (size_key(network, axis),), f"{MESH_AXES[axis]} parallelism is not supported yet."
+            elif size > 1 and axis not in mesh.mesh_axes:
+                yield (size_key(network, axis), "mesh_axes"), f"the mesh has no {axis} axis."
+
+
+def _axis_name_conflicts(mesh: MeshConfig, logical_axes: Set[str]) -> Iterator[Conflict]:
+    lists = [("mesh_axes", mesh.mesh_axes), ("data_sharding", sum(mesh.data_sharding, ()))]
+    lists += [("logical_axis_rules", axes) for _, axes in mesh.logical_axis_rules]
+    for key, axes in lists:
+        for index, axis in enumerate(axes):
+            if axis not in MESH_AXES:
+                yield (key,), f"{axis} is not a mesh axis.{did_you_mean(axis, MESH_AXES)}"
+            elif axis in axes[:index]:
+                yield (key,), f"{axis} is listed twice."
+    if not mesh.mesh_axes:
+        yield ("mesh_axes",), "a mesh needs an axis."
+    for name in dict(mesh.logical_axis_rules):
+        if name not in logical_axes:
+            yield ("logical_axis_rules",), f"no array has an axis named {name}.{did_you_mean(name, logical_axes)}"
+
+
+def _run_conflicts(config: Config) -> Iterator[Conflict]:
+    run_name, data, schedule = config.run.run_name, config.data, config.schedule
+    if os.path.isabs(run_name) or ".." in run_name.split("/"):
+        yield ("run_name",), "a run's folder must lie inside base_output_directory."
+    if data.dataset_type == "grain" and config.evaluation.eval_interval > 0 and not data.grain_eval_files:
+        yield ("eval_interval", "grain_eval_files"), "evaluation needs files. Name some, or set eval_interval=-1."
+    if data.dataset_type == "builtin" and data.grain_train_files:
+        yield ("grain_train_files", "dataset_type"), "to train on these files, set dataset_type=grain."
+    if schedule.lr_schedule_type == "wsd" and schedule.warmup_steps_fraction + schedule.wsd_decay_steps_fraction > 1:
+        yield ("warmup_steps_fraction", "wsd_decay_steps_fraction"), "warm-up and decay overlap."
+    if config.optimizer.adam_eps == config.optimizer.adam_eps_root == 0:
+        yield ("adam_eps", "adam_eps_root"), "an expert with no tokens would divide 0 by 0."
+    for pattern in config.optimizer.adamw_mask:
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            yield ("adamw_mask",), f"{pattern} is not a regular expression: {error}."
+
+
+def idle_keys(config: Config, changed: Set[str]) -> str:
+    """Names the changed keys that do nothing in this config, each with the setting that is the reason."""
+    parts, named = [], set()
+    for cause, keys in _switched_off(config):
+        if idle := [key for key in keys if key in changed and key != cause and key not in named]:
+            named.update(idle)
+            parts.append(f"{', '.join(idle)} (with {cause}={getattr(config, cause)})")
+    return "; ".join(parts)
+
+
+def _switched_off(config: Config) -> Iterator[tuple[str, tuple[str, ...]]]:
+    if config.heads.attention_type == "mla":
+        uses_own_count = config.heads.base_num_kv_heads != config.heads.base_num_query_heads
+        yield "attention_type", ("head_dim", "base_num_kv_heads") if uses_own_count else ("head_dim",)
+    else:
+        latent = ("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
+        yield "attention_type", (*latent, "query_wa_proj", "kv_wa_proj", "mscale", "max_position_embeddings")
+    if config.rope.rope_type != "yarn":
+        yield "rope_type", tuple(key for key in RopeConfig.model_fields if key not in _PLAIN_ROPE_KEYS)
+    if config.moe.num_experts == 1:
+        yield "num_experts", (*MoeConfig.model_fields, "routed_bias_update_rate", "load_balance_loss_weight")
+    if config.moe.n_routing_groups == -1 and config.moe.topk_routing_group != -1:
+        yield "n_routing_groups", ("topk_routing_group",)
+    if not config.objective.mtp_num_layers:
+        yield "mtp_num_layers", ("mtp_loss_scaling_factor",)
+    if config.memory.remat_policy != "custom":
+        yield "remat_policy", REMAT_TENSORS
+    if config.data.dataset_type != "grain":
+        files = ("grain_train_files", "grain_eval_files", "grain_file_type")
+        yield "dataset_type", (*files, "train_data_columns", "eval_data_columns", "num_epoch")
+    if config.data.dataset_type == "synthetic":
+        yield "dataset_type", ("tokenizer_type", "add_bos", "add_eos", "packing", "enable_data_shuffling")
+    elif not config.data.enable_data_shuffling:
+        yield "enable_data_shuffling", ("data_shuffle_seed",)
+    if config.schedule.lr_schedule_type != "wsd":
+        yield "lr_schedule_type", ("wsd_decay_steps_fraction", "wsd_decay_style")
+    if config.evaluation.eval_interval <= 0:
+        yield "eval_interval", ("eval_steps", "grain_eval_files", "eval_data_columns")
+    if not config.checkpoints.enable_checkpointing:
+        yield "enable_checkpointing", ("checkpoint_period", "max_num_checkpoints_to_keep", "async_checkpointing")
+    if not config.reporting.enable_tensorboard:
+        yield "enable_tensorboard", ("log_period",)
+    if not config.reporting.profiler:
+        yield "profiler", ("skip_first_n_steps_for_profiler", "profiler_steps")

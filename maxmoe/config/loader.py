@@ -1,0 +1,160 @@
+"""Resolves layers of flat keys into one validated Config, and reports every fault together."""
+
+import contextlib
+import dataclasses
+import logging
+import os
+import reprlib
+from collections.abc import Sequence
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from maxmoe.config import checks, sources, values
+from maxmoe.config.sections import ARCHITECTURE_KEYS, Config, MeshConfig, section_of_key, sections
+from maxmoe.config.sources import Layer, Setting
+from maxmoe.errors import InputError, did_you_mean
+
+logger = logging.getLogger(__name__)
+
+_OVERRIDE_MODEL = "override_model_config"
+_RULES, _OVERRIDE_RULES = "logical_axis_rules", "override_logical_axis_rules"
+
+
+def load_config(path: str | os.PathLike[str] = "base.yml", /, **overrides: Any) -> Config:
+    """Loads a config file. Keyword arguments rank highest, as the command line does."""
+    return _resolve(path, {key: Setting(value, "keyword argument") for key, value in overrides.items()}, [])
+
+
+def config_from_arguments(path: str, arguments: Sequence[str]) -> Config:
+    """Loads a config file with `key=value` arguments, of which the last for a key wins."""
+    overrides, problems = {}, []
+    for argument in arguments:
+        key, equals, value = argument.partition("=")
+        if key and equals:
+            overrides[key] = Setting(value, "command line")
+        else:
+            problems.append(f"{argument!r} (command line): expected key=value, with no spaces around the sign.")
+    return _resolve(path, overrides, problems)
+
+
+def _resolve(path: str | os.PathLike[str], overrides: Layer, problems: list[str]) -> Config:
+    base = sources.read_file(sources.BASE)
+    user_layers = [*sources.read_chain(path), sources.read_environment(), overrides]
+    problems += _unknown_keys(user_layers, known=base)
+
+    default_layers = [base, *_read_preset(_flatten([base, *user_layers])["model_name"], problems)]
+    default_settings = _flatten(default_layers)
+    defaults, _ = _validate(default_settings, fallback={})
+    settings = _flatten([*default_layers, *user_layers])
+    config, faults = _validate(settings, fallback=default_settings)
+    problems += [f"{_describe(key, settings)}: {fault}." for key, fault in faults.items()]
+
+    changed = {key for key in section_of_key() if getattr(config, key) != getattr(defaults, key)}
+    preset_keys = _flatten(default_layers[1:])
+    contradicted = [key for key in ARCHITECTURE_KEYS if key in changed and key in preset_keys]
+    from_files = [key for key in contradicted if settings[key].from_file]
+    if not _is_true(_OVERRIDE_MODEL, settings, problems) and from_files:
+        listed = ", ".join(f"{_describe(key, settings)} against {getattr(defaults, key)}" for key in from_files)
+        problems.append(
+            f"A file contradicts the preset {config.run.model_name}: {listed}. "
+            f"To mean it, add `{_OVERRIDE_MODEL}: true`."
+        )
+    for keys, reason in checks.conflicts(config, changed, logical_axes=_logical_axes(base)):
+        if not faults.keys() & keys:  # Otherwise the check saw a default that stands in for a bad value.
+            problems.append(f"{', '.join(_describe(key, settings) for key in keys)}: {reason}")
+    if problems:
+        heading = "The config has a problem:" if len(problems) == 1 else f"The config has {len(problems)} problems:"
+        raise InputError("\n  - ".join([heading, *problems]))
+
+    if contradicted:
+        listed = ", ".join(f"{key}={getattr(config, key)}" for key in contradicted)
+        logger.info("Changed from the preset %s: %s", config.run.model_name, listed)
+    if idle := checks.idle_keys(config, changed):
+        logger.warning("These keys have no effect here: %s", idle)
+    return config
+
+
+def _unknown_keys(layers: list[Layer], known: Layer) -> list[str]:
+    problems = []
+    for layer in layers:
+        for key in [key for key in layer if key not in known]:
+            hint = " Only a file can have one." if key == "base_config" else did_you_mean(key, known)
+            problems.append(f"{key} ({layer.pop(key).origin}): unknown key.{hint}")
+    return problems
+
+
+def _read_preset(model_name: Setting, problems: list[str]) -> list[Layer]:
+    name, presets = str(model_name.value), sources.presets()
+    if name in presets:
+        return sources.read_chain(presets[name])
+    if name != sources.NO_PRESET:
+        problems.append(
+            f"model_name={name} ({model_name.origin}): unknown preset.{did_you_mean(name, presets)} "
+            f"There are {', '.join(presets)}, and {sources.NO_PRESET} for none."
+        )
+    return []
+
+
+def _flatten(layers: list[Layer]) -> Layer:
+    settings = {key: setting for layer in layers for key, setting in layer.items()}
+    if _RULES in settings:
+        # A malformed value stays as it is, for validation to report.
+        with contextlib.suppress(ValueError):
+            settings[_RULES] = dataclasses.replace(settings[_RULES], value=_merge_rules(layers))
+    return settings
+
+
+def _parse_rules(setting: Setting) -> tuple[tuple[str, tuple[str, ...]], ...]:
+    annotation: Any = MeshConfig.model_fields[_RULES].annotation
+    return TypeAdapter(annotation).validate_python(values.prepare(setting.value, annotation))
+
+
+def _merge_rules(layers: list[Layer]) -> list[tuple[str, tuple[str, ...]]]:
+    """A layer's rules replace lower ones of the same name, or all of them under the override flag."""
+    rules: list[tuple[str, tuple[str, ...]]] = []
+    replace_all = replaced = False
+    for layer in reversed(layers):
+        replace_all = replace_all or (_OVERRIDE_RULES in layer and _is_true(_OVERRIDE_RULES, layer, []))
+        if _RULES in layer:
+            named = {name for name, _ in rules}
+            added = [rule for rule in _parse_rules(layer[_RULES]) if rule[0] not in named]
+            # A dropped name keeps an empty rule, so that a saved config reloads without reviving it.
+            rules += [(name, ()) for name in dict(added)] if replaced else added
+            replaced = replace_all
+    return rules
+
+
+def _logical_axes(base: Layer) -> set[str]:
+    return {name for name, _ in _parse_rules(base[_RULES])}
+
+
+def _is_true(key: str, settings: Layer, problems: list[str]) -> bool:
+    try:
+        return TypeAdapter(bool).validate_python(settings[key].value)
+    except ValidationError:
+        problems.append(f"{_describe(key, settings)}: expected true or false.")
+        return False
+
+
+def _validate(settings: Layer, fallback: Layer) -> tuple[Config, dict[str, str]]:
+    """The config, with defaults in place of bad values so that checking can go on, and each bad key's fault."""
+    parts, faults = {}, {}
+    for name, section in sections().items():
+        given = {key: settings[key].value for key in section.model_fields}
+        try:
+            parts[name] = section(**given)
+        except ValidationError as error:
+            for detail in error.errors():
+                key = str(detail["loc"][0])
+                message = detail["msg"].removeprefix("Value error, ").replace("Input should be", "expected")
+                faults[key] = message.rstrip(".")
+                given[key] = fallback[key].value
+            parts[name] = section(**given)
+    return Config.model_validate(parts), faults
+
+
+def _describe(key: str, settings: Layer) -> str:
+    value = settings[key].value
+    shown = value if isinstance(value, str) and len(value) < 200 else reprlib.repr(value)
+    return f"{key}{'' if key == _RULES else f'={shown}'} ({settings[key].origin})"

@@ -1,0 +1,81 @@
+"""Parses a value by its field's type, alike from YAML, the environment, the command line and Python."""
+
+import os
+import types
+import typing
+from decimal import Decimal, InvalidOperation
+from typing import Any
+
+from maxmoe.config import yaml_text
+
+_NOTHING = {"", "~", "none", "null"}
+
+
+def prepare(value: Any, annotation: Any) -> Any:
+    """Brings `value` to a form that pydantic validates against `annotation`."""
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is typing.Annotated:
+        return prepare(value, arguments[0])
+    if origin in (typing.Union, types.UnionType):
+        return None if is_nothing(value) else prepare(value, arguments[0])
+    if origin is tuple:
+        items = _as_list(value)
+        kinds = arguments[:1] * len(items) if arguments[-1] is ... else arguments
+        if len(items) != len(kinds):
+            raise ValueError(f"expected {len(kinds)} items in {items}")
+        return tuple(prepare(item, kind) for item, kind in zip(items, kinds, strict=True))
+    if origin is typing.Literal and "none" in arguments and value != "" and is_nothing(value):
+        return "none"
+    if annotation is str or origin is typing.Literal:
+        return _as_text(value)
+    if annotation in (int, float):
+        return _as_number(value, annotation)
+    return value.strip() if isinstance(value, str) else value
+
+
+def is_nothing(value: Any) -> bool:
+    if isinstance(value, yaml_text.Quoted):
+        return value == ""
+    return value is None or (isinstance(value, str) and value.lower() in _NOTHING)
+
+
+def _as_text(value: Any) -> Any:
+    if is_nothing(value):
+        return ""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, str) and "\0" in value:
+        raise ValueError("text cannot hold a NUL character")
+    return str(value) if isinstance(value, str | int | float) else value
+
+
+def _as_number(value: Any, kind: type) -> Any:
+    if isinstance(value, bool) or is_nothing(value):
+        raise ValueError("expected a number")
+    if not isinstance(value, str):
+        return value
+    try:
+        number = Decimal(value)
+    except InvalidOperation:
+        raise ValueError("expected a number") from None
+    if not number.is_finite():
+        raise ValueError("expected a finite number")
+    if kind is float:
+        return float(number)
+    if number.adjusted() > 17:
+        raise ValueError("the number is too large")
+    if number != number.to_integral_value():
+        raise ValueError("expected a whole number")
+    return int(number)
+
+
+def _as_list(value: Any) -> list[Any]:
+    if is_nothing(value):
+        return []
+    if isinstance(value, str):
+        if value.lstrip().startswith("["):
+            return _as_list(yaml_text.parse(value, "the list").value)
+        return [value] if isinstance(value, yaml_text.Quoted) else [item.strip() for item in value.split(",")]
+    if not isinstance(value, list | tuple):
+        raise ValueError("expected a list")
+    return list(value)

@@ -1,0 +1,18 @@
+"""The failures that a command reports as a short message instead of a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """The config, or a file that it names, is at fault. Running the same command again will not help."""
+
+
+class RunError(RuntimeError):
+    """A run that started cannot go on."""
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known name, or nothing if none is near."""
+    nearest = difflib.get_close_matches(name.lower(), list(known), n=1, cutoff=0.5)
+    return f" Did you mean {nearest[0]}?" if nearest else ""

@@ -1,0 +1,1 @@
+"""Operations on one device's own arrays, tuned for each platform."""

@@ -1,0 +1,1 @@
+"""Causal attention within segments: one interface, and a kernel for each kind of hardware."""

@@ -1,0 +1,100 @@
+"""Compiles the C++ kernels on first use, for this CPU and this jaxlib, and keeps the result."""
+
+import atexit
+import contextlib
+import fcntl
+import functools
+import hashlib
+import logging
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import jax
+import jaxlib
+
+logger = logging.getLogger(__name__)
+
+_SOURCES = Path(__file__).parent
+_FLAGS = ["-std=c++17", "-O3", "-shared", "-fPIC", "-fvisibility=hidden", "-ffp-contract=fast", "-DNDEBUG", "-w"]
+
+# Each build's CPU features, fastest first, in the spelling of /proc/cpuinfo.
+_AVX2 = ("avx2", "fma")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+INSTRUCTION_SETS = {"avx512_bf16": (*_AVX512, "avx512_bf16"), "avx512": _AVX512, "avx2": _AVX2, "portable": ()}
+
+
+class BuildError(Exception):
+    """The kernel cannot be had on this machine."""
+
+
+@functools.cache
+def supported_instruction_sets() -> list[str]:
+    features: set[str] = set()
+    if platform.system() == "Linux":
+        with open("/proc/cpuinfo") as lines:
+            features.update(next((line for line in lines if line.startswith("flags")), "").split())
+    elif platform.system() == "Darwin" and platform.machine() == "x86_64":
+        names = ["machdep.cpu.features", "machdep.cpu.leaf7_features"]
+        features.update(
+            subprocess.run(["/usr/sbin/sysctl", "-n", *names], capture_output=True, text=True).stdout.lower().split()
+        )
+    return [name for name, needed in INSTRUCTION_SETS.items() if features.issuperset(needed)]
+
+
+def flags_for(instruction_set: str) -> list[str]:
+    return [f"-m{feature.replace('_', '')}" for feature in INSTRUCTION_SETS[instruction_set]]
+
+
+def build(extra_flags: list[str]) -> Path:
+    """The path of the shared library, compiled now unless an earlier process has done it."""
+    flags = [*_FLAGS, *extra_flags]
+    digest = hashlib.sha256(repr((flags, jaxlib.__version__, platform.machine(), platform.libc_ver())).encode())
+    for source in sorted([*_SOURCES.glob("*.h"), *_SOURCES.glob("*.cc")]):
+        digest.update(source.read_bytes())
+    library = _cache_directory() / f"kernels-{digest.hexdigest()[:20]}.so"
+    if library.exists():
+        return library
+    compiler = _find_compiler()
+    try:
+        # The lock only spares racing processes the work. The rename is what keeps a half-written file unseen.
+        with open(library.with_suffix(".lock"), "w") as lock, tempfile.TemporaryDirectory(dir=library.parent) as work:
+            with contextlib.suppress(OSError):  # Some network file systems have no locks.
+                fcntl.flock(lock, fcntl.LOCK_EX)
+            if library.exists():
+                return library
+            logger.info("Compiling the CPU kernel, once for this machine")
+            output = Path(work) / library.name
+            arguments = [*flags, "-isystem", jax.ffi.include_dir(), str(_SOURCES / "handler.cc"), "-o", str(output)]
+            result = subprocess.run([*compiler, *arguments], capture_output=True, text=True, errors="replace")
+            if result.returncode:
+                lines = result.stderr.strip().splitlines() or [f"exit status {result.returncode}"]
+                raise BuildError(f"{compiler[0]} failed: {next((x for x in lines if 'error' in x), lines[0])}")
+            output.replace(library)
+    except OSError as error:
+        raise BuildError(str(error)) from None
+    return library
+
+
+def _find_compiler() -> list[str]:
+    named = shlex.split(os.environ.get("CXX", ""))
+    for command in [named] if named else [["c++"], ["g++"], ["clang++"]]:
+        if shutil.which(command[0]):
+            return command
+    raise BuildError(f"CXX names {named[0]}, which was not found" if named else "no C++ compiler (g++ or clang++)")
+
+
+def _cache_directory() -> Path:
+    directory = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")).absolute() / "maxmoe"
+    with contextlib.suppress(OSError):
+        directory.mkdir(parents=True, exist_ok=True)
+        if os.access(directory, os.W_OK):
+            return directory
+    logger.warning("Cannot write to %s, so every run compiles the CPU kernel. Set XDG_CACHE_HOME.", directory)
+    private = tempfile.mkdtemp(prefix="maxmoe-")
+    atexit.register(shutil.rmtree, private, ignore_errors=True)
+    return Path(private)

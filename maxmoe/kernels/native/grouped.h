@@ -1,0 +1,111 @@
+// Cuts each of the three grouped products into independent tasks.
+//
+// Every output element belongs to one task, so results do not depend on the number of threads.
+#pragma once
+
+#include <vector>
+
+#include "gemm.h"
+
+namespace maxmoe {
+
+enum class Type { kFloat32, kBfloat16 };
+
+enum class Product : int32_t {
+  kForward,  // [m, k] x [groups, k, n] -> [m, n]
+  kDlhs,     // [m, n] x [groups, k, n] -> [m, k]
+  kDrhs,     // [m, k] x [m, n] -> [groups, k, n]
+};
+
+constexpr int64_t BytesOf(Type type) { return type == Type::kFloat32 ? 4 : 2; }
+
+struct Matrix {
+  char* data;
+  Type type;
+  int64_t rows, columns;
+  int64_t stride;  // Elements from one row to the next.
+
+  Matrix Rows(int64_t first, int64_t count) const {
+    return {data + first * stride * BytesOf(type), type, count, columns, stride};
+  }
+};
+
+template <class Format, bool kPairs>
+Operand Describe(Matrix matrix, bool is_left, bool depth_is_columns) {
+  using Pack = Packers<Format, kPairs>;
+  int64_t bytes = sizeof(typename Format::Stored), stride = matrix.stride * bytes;
+  if (depth_is_columns) {
+    return {{matrix.data, stride, matrix.rows, matrix.columns}, bytes, true,
+            is_left ? Pack::LeftByRows : Pack::RightTransposed};
+  }
+  return {{matrix.data, stride, matrix.columns, matrix.rows}, bytes, false,
+          is_left ? Pack::LeftByDepth : Pack::Right};
+}
+
+template <bool kPairs>
+Operand Describe(Matrix matrix, bool is_left, bool depth_is_columns) {
+  switch (matrix.type) {
+    case Type::kBfloat16: return Describe<Bfloat16, kPairs>(matrix, is_left, depth_is_columns);
+    default: return Describe<Float32, false>(matrix, is_left, depth_is_columns);
+  }
+}
+
+// Calls take(task) for each block of one matrix product, in at least `fewest` blocks if it has the rows for them.
+template <class Take>
+void CutIntoTasks(Matrix left_matrix, bool left_depth_is_columns, Matrix right_matrix, bool right_depth_is_columns,
+                  Matrix result, bool accumulates, int64_t fewest, Take take) {
+  if (result.rows == 0 || result.columns == 0) return;
+  bool pairs = kHasPairs && left_matrix.type != Type::kFloat32 && right_matrix.type != Type::kFloat32;
+  auto describe = pairs ? Describe<kHasPairs> : Describe<false>;
+  Operand left = describe(left_matrix, true, left_depth_is_columns);
+  Operand right = describe(right_matrix, false, right_depth_is_columns);
+  Output output{result.data, result.stride, result.type == Type::kBfloat16, accumulates};
+  int64_t depth = left.block.depth;
+
+  // Equal parts, since each part packs the right operand again however few rows it has.
+  int64_t column_parts = CeilDiv(result.columns, ColumnsPerTask(depth, pairs));
+  int64_t row_parts = std::max(CeilDiv(result.rows, kTaskRows),
+                               std::min(CeilDiv(fewest, column_parts), CeilDiv(result.rows, 2 * kBlockRows)));
+  int64_t row_step = CeilDiv(result.rows, row_parts * kTileRows) * kTileRows;
+  int64_t column_step = CeilDiv(result.columns, column_parts * kTileColumns) * kTileColumns;
+  for (int64_t row = 0; row < result.rows; row += row_step) {
+    for (int64_t column = 0; column < result.columns; column += column_step) {
+      take(Task{left.Slice(row, row_step, 0, depth), right.Slice(column, column_step, 0, depth),
+                output.At(row, column), pairs});
+    }
+  }
+}
+
+inline void MultiplyNow(Matrix left, bool left_depth_is_columns, Matrix right, bool right_depth_is_columns,
+                        Matrix result, bool accumulates) {
+  CutIntoTasks(left, left_depth_is_columns, right, right_depth_is_columns, result, accumulates, 1, Run);
+}
+
+// An array of three axes is passed as its first matrix. The sizes must be non-negative, and sum to
+// no more than the rows of `first`.
+inline std::vector<Task> Plan(Product product, Matrix first, Matrix second, Matrix result, const int32_t* sizes,
+                              int64_t groups, int64_t threads) {
+  std::vector<Task> tasks;
+  auto add = [&](Matrix left, Matrix right, Matrix output) {
+    CutIntoTasks(left, product != Product::kDrhs, right, product == Product::kDlhs, output, false,
+                 CeilDiv(2 * threads, std::max<int64_t>(groups, 1)), [&](const Task& task) { tasks.push_back(task); });
+  };
+  int64_t start = 0;
+  for (int64_t group = 0; group < groups; start += sizes[group++]) {
+    Matrix rows = first.Rows(start, sizes[group]);
+    if (product == Product::kDrhs) {
+      add(rows, second.Rows(start, sizes[group]), result.Rows(group * result.rows, result.rows));
+    } else {
+      add(rows, second.Rows(group * second.rows, second.rows), result.Rows(start, sizes[group]));
+    }
+  }
+  if (product != Product::kDrhs) {
+    // Rows past the last group are a product of no depth: zeros, whatever their inputs hold.
+    Matrix rest = first.Rows(start, first.rows - start);
+    rest.columns = 0;
+    add(rest, second, result.Rows(start, rest.rows));
+  }
+  return tasks;
+}
+
+}  // namespace maxmoe

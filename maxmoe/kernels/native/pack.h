@@ -1,0 +1,144 @@
+// Copies blocks of the operands into the panels that the register tile reads.
+//
+// Both operands are described as outer x depth, where depth is the contracted axis. Either axis may
+// be the contiguous one, which is all that tells the three products apart.
+#pragma once
+
+#include <algorithm>
+#include <type_traits>
+
+#include "formats.h"
+
+namespace maxmoe {
+
+constexpr int kBlockDepth = 512;                 // Words of depth in one pass over the output.
+constexpr int kBlockRows = 8 * kTileRows;        // Rows of the left operand packed at a time.
+constexpr int kLeftRowStride = kBlockDepth + 16; // Off a power of two, so rows use other cache sets.
+constexpr int kLookAhead = 8;                    // Source rows between a prefetch and its use.
+
+struct Block {
+  const char* data;
+  int64_t stride;  // Bytes between neighbours on the axis that is not contiguous.
+  int64_t outer, depth;
+};
+
+using Packer = void (*)(Block, Word*);
+
+constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// Words of depth that a right panel occupies: room for whole 4 x 4 transposes, and off a power of two.
+constexpr int64_t RightStride(int64_t words) { return CeilDiv(words, 4) * 4 + 1; }
+
+template <class Format, bool kPairs>
+struct Packers {
+  using Stored = typename Format::Stored;
+  static constexpr int kPerWord = kPairs ? 2 : 1;
+
+  static MAXMOE_INLINE const Stored* Line(const Block& block, int64_t index) {
+    return reinterpret_cast<const Stored*>(block.data + index * block.stride);
+  }
+
+  static MAXMOE_INLINE void Prefetch(const Block& block, int64_t line, int64_t elements) {
+    const char* start = block.data + line * block.stride;
+    for (int64_t byte = 0; byte < elements * int64_t{sizeof(Stored)}; byte += 64) {
+      __builtin_prefetch(start + byte);
+    }
+  }
+
+  // N floats, of which the source holds `available`; the rest are zero.
+  template <int N>
+  static MAXMOE_INLINE Vector<Word, N> Decode(const Stored* from, int64_t available) {
+    if (__builtin_expect(available >= N, 1)) return Format::template Decode<N>(from);
+    Stored padded[N] = {};
+    for (int64_t i = 0; i < available; ++i) padded[i] = from[i];
+    return Format::template Decode<N>(padded);
+  }
+
+  // N words along the depth of one outer index, where depth is contiguous.
+  template <int N>
+  static MAXMOE_INLINE Vector<Word, N> AlongDepth(const Block& block, int64_t outer, int64_t word) {
+    const Stored* from = Line(block, outer) + word * kPerWord;
+    int64_t available = block.depth - word * kPerWord;
+    if constexpr (!kPairs) {
+      return Decode<N>(from, available);
+    } else {
+      if (std::is_same_v<Format, Bfloat16> && available >= 2 * N) return Load<Vector<Word, N>>(from);
+      Vector<uint16_t, N> halves[2] = {
+          __builtin_convertvector(Decode<N>(from, available) >> 16, Vector<uint16_t, N>),
+          __builtin_convertvector(Decode<N>(from + N, available - N) >> 16, Vector<uint16_t, N>)};
+      return Load<Vector<Word, N>>(halves);
+    }
+  }
+
+  // One word of depth for each of N outer indices, where outer is contiguous.
+  template <int N>
+  static MAXMOE_INLINE Vector<Word, N> AlongOuter(const Block& block, int64_t outer, int64_t word) {
+    int64_t depth = word * kPerWord;
+    auto first = Decode<N>(Line(block, depth) + outer, block.outer - outer);
+    if (!kPairs) return first;
+    if (depth + 1 == block.depth) return first >> 16;
+    return (first >> 16) | Decode<N>(Line(block, depth + 1) + outer, block.outer - outer);
+  }
+
+  // Left panels as [row][kLeftRowStride].
+  static void LeftByRows(Block block, Word* panels) {
+    int64_t words = CeilDiv(block.depth, kPerWord);
+    for (int64_t row = 0; row < CeilDiv(block.outer, kTileRows) * kTileRows; ++row) {
+      Word* to = panels + row * kLeftRowStride;
+      if (row >= block.outer) {
+        std::fill_n(to, words, 0);
+        continue;
+      }
+      Prefetch(block, row + 2, block.depth);
+      for (int64_t word = 0; word < words; word += kLanes) {
+        Store(to + word, AlongDepth<kLanes>(block, row, word));
+      }
+    }
+  }
+
+  // Left panels as [tile][word][kTileRows]. Each store spills two words, which the next overwrites.
+  static void LeftByDepth(Block block, Word* panels) {
+    int64_t words = CeilDiv(block.depth, kPerWord);
+    for (int64_t word = 0; word < words; ++word) {
+      for (int i = 0; i < kPerWord; ++i) Prefetch(block, (word + kLookAhead) * kPerWord + i, block.outer + 15);
+      for (int64_t row = 0; row < block.outer; row += kTileRows) {
+        Store(panels + row * kLeftRowStride + word * kTileRows, AlongOuter<8>(block, row, word));
+      }
+    }
+  }
+
+  // Right panels as [tile][word][kTileColumns], from a source whose columns are contiguous.
+  static void Right(Block block, Word* panels) {
+    int64_t words = CeilDiv(block.depth, kPerWord);
+    for (int64_t word = 0; word < words; ++word) {
+      for (int i = 0; i < kPerWord; ++i) Prefetch(block, (word + kLookAhead) * kPerWord + i, block.outer);
+      for (int64_t column = 0; column < block.outer; column += kTileColumns) {
+        Word* to = panels + column * RightStride(words) + word * kTileColumns;
+        for (int lane = 0; lane < kTileColumns; lane += kLanes) {
+          Store(to + lane, AlongOuter<kLanes>(block, column + lane, word));
+        }
+      }
+    }
+  }
+
+  // The same panels, from a source whose depth is contiguous.
+  static void RightTransposed(Block block, Word* panels) {
+    int64_t words = CeilDiv(block.depth, kPerWord);
+    for (int64_t column = 0; column < CeilDiv(block.outer, kTileColumns) * kTileColumns; column += 4) {
+      Word* to = panels + (column - column % kTileColumns) * RightStride(words) + column % kTileColumns;
+      for (int i = 0; i < 4; ++i) Prefetch(block, column + 4 + i, block.depth);
+      for (int64_t word = 0; word < words; word += 4) {
+        Vector<Word, 4> square[4] = {};
+#pragma GCC unroll 4
+        for (int i = 0; i < 4; ++i) {
+          if (column + i < block.outer) square[i] = AlongDepth<4>(block, column + i, word);
+        }
+        Transpose(square);
+#pragma GCC unroll 4
+        for (int i = 0; i < 4; ++i) Store(to + (word + i) * kTileColumns, square[i]);
+      }
+    }
+  }
+};
+
+}  // namespace maxmoe

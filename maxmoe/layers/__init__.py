@@ -1,0 +1,1 @@
+"""The parts of a block. They run inside shard_map, on one device's own tokens."""

@@ -1,0 +1,29 @@
+"""What every layer needs to know about how it is run."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+
+from maxmoe.kernels.attention.kernel import AttentionKernel
+from maxmoe.kernels.gmm.backend import Backend
+from maxmoe.parallel.layout import Layout
+
+
+@dataclass(frozen=True)
+class Context:
+    """Fixed when the model is built."""
+
+    layout: Layout
+    dtype: str
+    norm_epsilon: float
+    gmm: Backend
+    dense: Backend
+    attention: AttentionKernel
+
+
+class Sequences(NamedTuple):
+    """Where each of a device's tokens stands."""
+
+    positions_BL: jax.Array  # Within its document.
+    segment_ids_BL: jax.Array  # Which document of the row. 0 is padding.

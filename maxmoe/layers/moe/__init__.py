@@ -1,0 +1,1 @@
+"""The Mixture-of-Experts layer: router, token exchange and experts."""

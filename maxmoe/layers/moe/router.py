@@ -1,0 +1,99 @@
+"""Chooses and weights each token's experts, in float32, as in DeepSeek-V3 (arXiv:2412.19437)."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
+
+from maxmoe.config.sections import MoeConfig
+from maxmoe.layers.basic import recomputed
+from maxmoe.layers.weights import SelectionBias, WeightInfo, declare
+
+# Every remat policy keeps what has this name. A recomputed choice could break a near tie the other way, and the
+# backward pass would then pair rows with the wrong experts.
+ROUTING = "routing"
+
+
+class Choices(NamedTuple):
+    experts_TK: jax.Array  # Padding chooses num_experts, which sorts past every group.
+    weights_TK: jax.Array
+
+
+class RouterStats(NamedTuple):
+    """Sums over one device's tokens. They add up across devices and micro-batches."""
+
+    counts_E: jax.Array
+    balance_loss: jax.Array  # Summed over rows, and not yet weighted.
+
+
+def count_choices(experts: jax.Array, num_experts: int, axis: tuple[int, ...]) -> jax.Array:
+    return jnp.sum(experts[..., None] == jnp.arange(num_experts), axis=axis, dtype=jnp.int32)
+
+
+class Router(nnx.Module):
+    def __init__(self, config: MoeConfig, width: int, wants_balance_loss: bool) -> None:
+        self.config, self.wants_balance_loss = config, wants_balance_loss
+        info = WeightInfo(("embed_router", None), mean=0, std=width**-0.5, is_precise=True)
+        self.kernel = declare((width, config.num_experts), info)
+        if config.routed_bias:
+            self.bias = declare((config.num_experts,), WeightInfo((None,), 0, 0, is_precise=True), SelectionBias)
+
+    def __call__(self, x_BLD: jax.Array, is_token_BL: jax.Array) -> tuple[Choices, RouterStats]:
+        config = self.config
+        logits = jnp.dot(x_BLD.astype(jnp.float32), self.kernel[...], precision="highest")
+        scores = jax.nn.sigmoid(logits) if config.routed_score_func == "sigmoid" else jax.nn.softmax(logits)
+
+        experts = jnp.where(is_token_BL[..., None], self._select(jax.lax.stop_gradient(scores)), config.num_experts)
+        experts = checkpoint_name(experts, ROUTING)
+        weights = _pick(scores, experts)
+        if config.norm_topk_prob:
+            weights = _normalized(weights)
+        weights *= config.routed_scaling_factor
+
+        balance_loss = self._balance_loss(scores, is_token_BL) if self.wants_balance_loss else jnp.zeros(())
+        stats = RouterStats(count_choices(experts, config.num_experts, axis=(0, 1, 2)), balance_loss)
+        top_k = config.num_experts_per_tok
+        return Choices(experts.reshape(-1, top_k), weights.reshape(-1, top_k)), stats
+
+    def _select(self, scores: jax.Array) -> jax.Array:
+        config = self.config
+        if config.routed_bias:
+            scores += self.bias[...]
+        if config.n_routing_groups > 1:
+            grouped = scores.reshape(*scores.shape[:-1], config.n_routing_groups, -1)
+            group_scores = jax.lax.top_k(grouped, min(2, grouped.shape[-1]))[0].sum(axis=-1)
+            best_groups = jax.lax.top_k(group_scores, config.topk_routing_group)[1]
+            is_open = count_choices(best_groups, config.n_routing_groups, axis=(-2,)) > 0
+            scores = jnp.where(is_open[..., None], grouped, -jnp.inf).reshape(scores.shape)
+        return jax.lax.top_k(scores, config.num_experts_per_tok)[1]
+
+    def _balance_loss(self, scores_BLE: jax.Array, is_token_BL: jax.Array) -> jax.Array:
+        """Equations 17 to 20 of the paper, which count each token's best scores before bias and groups."""
+        experts, top_k = self.config.num_experts, self.config.num_experts_per_tok
+        best = jnp.where(is_token_BL[..., None], jax.lax.top_k(jax.lax.stop_gradient(scores_BLE), top_k)[1], experts)
+        tokens = jnp.maximum(is_token_BL.sum(axis=1, keepdims=True), 1)
+        load_BE = count_choices(best, experts, axis=(1, 2)) * (experts / top_k) / tokens
+        share_BE = jnp.sum(_normalized(scores_BLE), axis=1, where=is_token_BL[..., None]) / tokens
+        return jnp.sum(load_BE * share_BE)
+
+
+@recomputed
+def _pick(scores: jax.Array, experts: jax.Array) -> jax.Array:
+    """take_along_axis, as a masked sum whose gradient is no scatter-add."""
+    is_chosen = experts[..., None] == jnp.arange(scores.shape[-1])
+    return jnp.sum(jnp.where(is_chosen, scores[..., None, :], 0), axis=-1)
+
+
+def _normalized(scores: jax.Array) -> jax.Array:
+    total = scores.sum(axis=-1, keepdims=True)
+    # The gradient divides by the square of the total, which must not underflow.
+    return scores / jnp.where(total > 1e-18, total, 1)
+
+
+def updated_bias(bias_E: jax.Array, counts_E: jax.Array, rate: float) -> jax.Array:
+    """Moves each expert's bias by `rate` towards the mean load. Integer arithmetic keeps the comparison exact."""
+    mean, remainder = jnp.divmod(counts_E.sum(axis=-1, keepdims=True), counts_E.shape[-1])
+    direction = jnp.where(counts_E == mean, remainder > 0, jnp.sign(mean - counts_E))
+    return bias_E + rate * direction.astype(jnp.float32)

@@ -1,0 +1,53 @@
+"""Rotary position embeddings, plain or stretched by YaRN (arXiv:2309.00071)."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from maxmoe.config.sections import RopeConfig
+
+
+def frequencies(config: RopeConfig, size: int) -> np.ndarray:
+    """Radians for each position, for each of the size / 2 pairs."""
+    pairs = np.arange(size // 2)
+    plain = config.rope_max_timescale ** (-2 * pairs / size)
+    if config.rope_type != "yarn":
+        return plain
+
+    def pair_that_turns(times: float) -> float:
+        wavelength = config.original_max_position_embeddings / times
+        return size / 2 * math.log(wavelength / (2 * math.pi), config.rope_max_timescale)
+
+    low, high = pair_that_turns(config.beta_fast), pair_that_turns(config.beta_slow)
+    if config.rope_truncate:
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, size - 1)
+    stretched_share = np.clip((pairs - low) / ((high - low) or 1e-3), 0, 1)
+    return plain * (1 - stretched_share) + plain / config.rope_factor * stretched_share
+
+
+def _temperature(config: RopeConfig, mscale: float) -> float:
+    return 0.1 * mscale * math.log(config.rope_factor) + 1 if config.rope_type == "yarn" else 1.0
+
+
+def latent_score_scale(config: RopeConfig) -> float:
+    """DeepSeek applies YaRN's temperature to whole scores, since only a part of its heads is rotated."""
+    is_extended = config.max_position_embeddings > config.original_max_position_embeddings
+    return _temperature(config, config.mscale) ** 2 if is_extended else 1.0
+
+
+def rotate(config: RopeConfig, x_BLHD: jax.Array, positions_BL: jax.Array) -> jax.Array:
+    size = x_BLHD.shape[-1]
+    first, second = np.arange(size).reshape(-1, 2).T if config.rope_interleave else np.arange(size).reshape(2, -1)
+    rates = np.empty(size, np.float32)
+    rates[first] = rates[second] = frequencies(config, size)
+    # A product with this matrix swaps each pair exactly, and is faster than strided slices on every platform.
+    quarter_turn = np.zeros((size, size), x_BLHD.dtype)
+    quarter_turn[first, second], quarter_turn[second, first] = 1, -1
+    turned = jnp.dot(x_BLHD, quarter_turn, precision="highest" if x_BLHD.dtype == jnp.float32 else None)
+
+    angles = positions_BL[:, :, None, None] * rates
+    gain = _temperature(config, 1) if config.rope_attention_scaling else 1.0
+    return (x_BLHD * (gain * jnp.cos(angles)) + turned * (gain * jnp.sin(angles))).astype(x_BLHD.dtype)

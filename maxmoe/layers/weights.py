@@ -1,0 +1,125 @@
+"""Declares weights by shape and logical axes, so that a model is fully known before anything is allocated."""
+
+import dataclasses
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from maxmoe.parallel.layout import Layout, Split, gather, partition_spec
+
+Tree = TypeVar("Tree")
+
+
+@dataclass(frozen=True)
+class WeightInfo:
+    axes: tuple[str | None, ...]
+    mean: float
+    std: float
+    # Kept in float32 when used, where others are cast to the compute type.
+    is_precise: bool = False
+    # Left in shards for the grouped matmul, which gathers them itself.
+    is_expert: bool = False
+    split: Split = ()
+
+
+class SelectionBias(nnx.Variable):
+    """The router's bias: float32 state that the step moves, and the optimizer never sees."""
+
+
+def declare(shape: tuple[int, ...], info: WeightInfo, kind: type[nnx.Variable] = nnx.Param) -> Any:
+    return kind(jax.ShapeDtypeStruct(shape, jnp.float32), info=info)
+
+
+def matrix(inputs: int, outputs: int, axes: tuple[str | None, str | None]) -> nnx.Param:
+    return declare((inputs, outputs), WeightInfo(axes, mean=0, std=inputs**-0.5))
+
+
+def norm_scale(size: int) -> nnx.Param:
+    return declare((size,), WeightInfo(("norm",), mean=1, std=0, is_precise=True))
+
+
+def map_weights(function: Callable[[str, Any], Any], tree: Tree) -> Tree:
+    """A copy of a module with function(name, variable) in place of each variable."""
+    return jax.tree.map_with_path(lambda path, weight: function(_name(path), weight), tree, is_leaf=_is_variable)
+
+
+def named_weights(tree: Any, kind: type[nnx.Variable] = nnx.Variable) -> dict[str, Any]:
+    """A module's variables, by names such as moe_layers/attention/out."""
+    found = jax.tree.leaves_with_path(tree, is_leaf=_is_variable)
+    return {_name(path): weight for path, weight in found if isinstance(weight, kind)}
+
+
+def values(tree: Any, kind: type[nnx.Variable] = nnx.Variable) -> dict[str, Any]:
+    return {name: weight.get_raw_value() for name, weight in named_weights(tree, kind).items()}
+
+
+def with_values(tree: Tree, arrays: dict[str, Any]) -> Tree:
+    return map_weights(lambda name, weight: weight.replace(arrays[name]), tree)
+
+
+def _is_variable(node: Any) -> bool:
+    return isinstance(node, nnx.Variable)
+
+
+def _name(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator="/")
+
+
+def stacked(layer: Tree, count: int) -> Tree:
+    """The declaration of `count` such layers, with a leading axis on every weight."""
+
+    def add_axis(_: str, weight: Any) -> Any:
+        info = dataclasses.replace(weight.info, axes=("layers", *weight.info.axes))
+        return weight.replace(jax.ShapeDtypeStruct((count, *weight.shape), weight.dtype), info=info)
+
+    return map_weights(add_axis, layer)
+
+
+def placed(model: Tree, layout: Layout, weight_dtype: str) -> Tree:
+    """Gives each declared weight its stored type and its place on the mesh."""
+
+    def place(_: str, weight: Any) -> Any:
+        split = layout.split(weight.info.axes, weight.shape)
+        dtype = weight_dtype if isinstance(weight, nnx.Param) else weight.dtype
+        declared = jax.ShapeDtypeStruct(weight.shape, dtype, sharding=layout.sharding(split))
+        return weight.replace(declared, info=dataclasses.replace(weight.info, split=split))
+
+    return map_weights(place, model)
+
+
+def partition_specs(model: Any) -> dict[str, jax.P]:
+    return {name: partition_spec(weight.info.split) for name, weight in named_weights(model).items()}
+
+
+def own_split(weight: Any) -> Split:
+    """A weight's split, less the axis of layers once a scan has taken that away."""
+    return weight.info.split[len(weight.info.split) - weight.ndim :]
+
+
+def gathered(tree: Tree, dtype: str) -> Tree:
+    """Inside shard_map, a module whose weights are ready to compute with. They are cast before they travel."""
+
+    def prepare(_: str, weight: Any) -> Any:
+        if weight.info.is_expert:
+            return weight
+        shard = weight[...].astype(jnp.float32 if weight.info.is_precise else dtype)
+        return weight.replace(gather(shard, own_split(weight)))
+
+    return map_weights(prepare, tree)
+
+
+def initial_values(model: Any, key: jax.Array) -> dict[str, jax.Array]:
+    """Random weights that depend on the key and each weight's name alone, and so not on the mesh."""
+
+    def draw(name: str, weight: Any) -> jax.Array:
+        if not weight.info.std:
+            return jnp.full(weight.shape, weight.info.mean, weight.dtype)
+        noise = jax.random.normal(jax.random.fold_in(key, zlib.crc32(name.encode())), weight.shape, jnp.float32)
+        return (weight.info.mean + weight.info.std * noise).astype(weight.dtype)
+
+    return {name: draw(name, weight) for name, weight in named_weights(model).items()}

@@ -1,0 +1,127 @@
+"""The language model: embedding, a stack of dense blocks, a stack of MoE blocks, and the head."""
+
+import functools
+import logging
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.sharding import Mesh
+from jax.typing import ArrayLike
+
+from maxmoe.config import Config
+from maxmoe.kernels.attention.selection import choose_attention
+from maxmoe.kernels.gmm.selection import choose_backend, dense_backend_beside
+from maxmoe.layers import weights
+from maxmoe.layers.basic import rms_norm
+from maxmoe.layers.context import Context, Sequences
+from maxmoe.layers.moe.router import RouterStats
+from maxmoe.model.block import Block
+from maxmoe.model.mtp import PredictionDepth
+from maxmoe.model.schedule import run_stack
+from maxmoe.parallel.layout import Layout, partition_spec
+
+logger = logging.getLogger(__name__)
+
+_LARGE_WEIGHT_BYTES = 16 << 20
+
+
+class Decoder(nnx.Module):
+    """`logits` takes global arrays. The other methods run inside shard_map, on a device's own tokens."""
+
+    def __init__(self, context: Context, config: Config) -> None:
+        self.context, self.memory, self.use_iota_embed = context, config.memory, config.kernels.use_iota_embed
+        width, vocab_size = config.model.base_emb_dim, config.model.vocab_size
+        info = weights.WeightInfo(("vocab", "embed_vocab"), mean=0, std=1)
+        self.embedding = weights.declare((vocab_size, width), info)
+        moe_count = config.moe_layer_count
+        dense_count = config.model.base_num_decoder_layers - moe_count
+        self.dense_layers = weights.stacked(Block(context, config, is_moe=False), dense_count) if dense_count else None
+        self.moe_layers = weights.stacked(Block(context, config, is_moe=True), moe_count) if moe_count else None
+        self.final_norm = weights.norm_scale(width)
+        self.head = weights.matrix(width, vocab_size, ("embed_vocab", "vocab"))
+        self.mtp = nnx.List([PredictionDepth(context, config) for _ in range(config.objective.mtp_num_layers)])
+
+    def embed(self, tokens: jax.Array) -> jax.Array:
+        table = weights.gathered(self.embedding, self.context.dtype)[...]
+        if self.use_iota_embed:
+            return jnp.dot(jax.nn.one_hot(tokens, len(table), dtype=table.dtype), table)
+        # Through float32, so that a frequent token's gradient is not summed in bfloat16.
+        return table.astype(jnp.float32)[tokens].astype(table.dtype)
+
+    def run_layers(self, x_BLD: jax.Array, sequences: Sequences) -> tuple[jax.Array, RouterStats | None]:
+        stats = None
+        for stack in (self.dense_layers, self.moe_layers):
+            if stack is not None:
+                x_BLD, stats = run_stack(stack, x_BLD, sequences, self.memory)
+        return x_BLD, stats
+
+    def head_operands(self, hidden_BLD: jax.Array, final_norm: nnx.Param) -> tuple[jax.Array, jax.Array]:
+        """The two arrays whose product is the logits."""
+        scale, head = weights.gathered((final_norm, self.head), self.context.dtype)
+        return rms_norm(self.context, hidden_BLD, scale), head[...]
+
+    def logits(self, tokens: ArrayLike) -> jax.Array:
+        """[batch, length] ids -> float32 [batch, length, vocab]. Each row is one document."""
+        ids = tokens if isinstance(tokens, jax.core.Tracer) else np.asarray(tokens)
+        if ids.ndim != 2 or not ids.size or not jnp.issubdtype(ids.dtype, jnp.integer):
+            raise ValueError(f"Expected integer ids as [batch, length], not {ids.dtype} {ids.shape}.")
+        vocab_size = self.embedding.shape[0]
+        if isinstance(ids, np.ndarray) and (ids.min() < 0 or ids.max() >= vocab_size):
+            raise ValueError(f"Ids must be from 0 to {vocab_size - 1}, but range from {ids.min()} to {ids.max()}.")
+        return _logits(self, ids)
+
+
+@jax.jit
+def _logits(model: Decoder, tokens: jax.Array) -> jax.Array:
+    def on_device(arrays: dict[str, jax.Array], tokens: jax.Array, sequences: Sequences) -> jax.Array:
+        local = weights.with_values(model, arrays)
+        hidden, _ = local.run_layers(local.embed(tokens), sequences)
+        return jnp.dot(*local.head_operands(hidden, local.final_norm), preferred_element_type=jnp.float32)
+
+    layout, (rows, length) = model.context.layout, tokens.shape
+    padding = [(0, -size % layout.size(axes)) for size, axes in zip(tokens.shape, layout.token_split, strict=True)]
+    positions = jnp.broadcast_to(jnp.arange(length), tokens.shape)
+    sequences = Sequences(jnp.pad(positions, padding), jnp.pad(jnp.ones_like(positions), padding))
+    spec = partition_spec(layout.token_split)
+    run = layout.per_device(on_device, (weights.partition_specs(model), spec, spec), spec)
+    return run(weights.values(model), jnp.pad(tokens, padding), sequences)[:rows, :length]
+
+
+def declare_model(config: Config, mesh: Mesh) -> Decoder:
+    """The model with every weight's shape, type and sharding, and no values yet."""
+    layout = Layout(mesh, config.mesh)
+    gmm = choose_backend(config.kernels.gmm_backend, layout.platform)
+    attention = choose_attention(config.kernels.attention, config.heads.attn_logits_soft_cap, layout.platform)
+    epsilon = config.model.normalization_layer_epsilon
+    context = Context(layout, config.numerics.dtype, epsilon, gmm, dense_backend_beside(gmm), attention)
+    model = weights.placed(Decoder(context, config), layout, config.numerics.weight_dtype)
+    _report_replicated(model, layout)
+    return model
+
+
+def _report_replicated(model: Decoder, layout: Layout) -> None:
+    """Names large weights that are copied along an axis that exists to split them."""
+    copied = []
+    for name, weight in weights.named_weights(model).items():
+        unused = [axis for axis in layout.axes if axis != "data" and axis not in sum(weight.info.split, ())]
+        shard_bytes = math.prod(weight.shape) * weight.dtype.itemsize // layout.size(sum(weight.info.split, ()))
+        if unused and shard_bytes >= _LARGE_WEIGHT_BYTES:
+            copied.append(f"{name} {list(weight.shape)} along {', '.join(unused)}")
+    if copied:
+        logger.warning(
+            "Large weights are replicated, since no logical axis rule divides them evenly: %s.", "; ".join(copied)
+        )
+
+
+def initialize(model: Decoder, seed: int) -> Decoder:
+    """The declared model with random weights, each device making only its own shards."""
+    shardings = {name: declared.sharding for name, declared in weights.values(model).items()}
+
+    @functools.partial(jax.jit, out_shardings=shardings)
+    def draw_weights(seed: jax.Array) -> dict[str, jax.Array]:
+        return weights.initial_values(model, jax.random.key(seed, impl="threefry2x32"))
+
+    return weights.with_values(model, draw_weights(np.uint32(seed)))

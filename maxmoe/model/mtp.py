@@ -1,0 +1,37 @@
+"""Multi-token prediction, as in section 2.2 of the DeepSeek-V3 report."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from maxmoe.config import Config
+from maxmoe.layers.basic import project, rms_norm
+from maxmoe.layers.context import Context, Sequences
+from maxmoe.layers.moe.router import RouterStats
+from maxmoe.layers.weights import gathered, matrix, norm_scale, stacked
+from maxmoe.model.block import Block
+from maxmoe.model.schedule import run_stack
+
+
+class PredictionDepth(nnx.Module):
+    """Sees one token further than the depth before it. It shares the model's embedding and head."""
+
+    def __init__(self, context: Context, config: Config) -> None:
+        self.context, self.memory = context, config.memory
+        width = config.model.base_emb_dim
+        self.embedding_norm = norm_scale(width)
+        self.hidden_norm = norm_scale(width)
+        self.merge = matrix(2 * width, width, (None, "embed"))
+        self.layers = stacked(Block(context, config, is_moe=config.moe_layer_count > 0), 1)
+        self.final_norm = norm_scale(width)
+
+    def __call__(
+        self, hidden_BLD: jax.Array, next_embedded_BLD: jax.Array, sequences: Sequences
+    ) -> tuple[jax.Array, RouterStats | None]:
+        context = self.context
+        embedding_norm, hidden_norm, merge = gathered(
+            (self.embedding_norm, self.hidden_norm, self.merge), context.dtype
+        )
+        # The embedding comes first, as in DeepSeek's released weights.
+        halves = [rms_norm(context, next_embedded_BLD, embedding_norm), rms_norm(context, hidden_BLD, hidden_norm)]
+        return run_stack(self.layers, project(context, jnp.concatenate(halves, axis=-1), merge), sequences, self.memory)

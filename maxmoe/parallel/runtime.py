@@ -1,0 +1,68 @@
+"""Settings of the whole process, which must be made before JAX first touches a device."""
+
+import ctypes
+import importlib.util
+import logging
+import os
+import platform
+
+import jax
+from jax._src import hardware_utils
+
+from maxmoe.config.sections import RunConfig
+from maxmoe.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # From glibc's malloc.h.
+
+
+def devices(run: RunConfig) -> list[jax.Device]:
+    """The devices that a run uses, simulated if `cpu_devices` says so."""
+    if not run.cpu_devices:
+        if not jax.config.values["jax_platforms"] and _has_only_tpu_compiler():
+            jax.config.update("jax_platforms", "cpu")
+        return jax.devices()
+    try:
+        jax.config.update("jax_num_cpu_devices", run.cpu_devices)
+        jax.config.update("jax_platforms", "cpu")
+    except RuntimeError:
+        pass  # JAX has started already, perhaps with enough devices.
+    available = jax.devices("cpu")
+    if len(available) < run.cpu_devices:
+        raise InputError(
+            f"cpu_devices={run.cpu_devices}, but JAX already started in this process with {len(available)}. "
+            f"Set JAX_NUM_CPU_DEVICES={run.cpu_devices} in the environment, or load the model before other JAX calls."
+        )
+    return available[: run.cpu_devices]
+
+
+def _has_only_tpu_compiler() -> bool:
+    """Whether libtpu is installed on a host with no accelerator, where JAX would load it only to print errors."""
+    if importlib.util.find_spec("libtpu") is None or importlib.util.find_spec("jax_plugins") is not None:
+        return False
+    return hardware_utils.num_available_tpu_chips_and_device_id()[0] == 0
+
+
+def enable_compilation_cache(directory: str) -> None:
+    if not directory:
+        return
+    if "://" not in directory:
+        directory = os.path.abspath(os.path.expanduser(directory))
+        try:
+            os.makedirs(directory, exist_ok=True)
+        except OSError as error:
+            logger.warning("Compiling without a cache: cannot make jax_cache_dir %s (%s).", directory, error.strerror)
+            return
+    jax.config.update("jax_compilation_cache_dir", directory)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+def keep_freed_memory() -> None:
+    """XLA:CPU frees its scratch memory after each step. Left alone, glibc would unmap it and fault it in again."""
+    if platform.libc_ver()[0] != "glibc":
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_MAX, 0)
+    libc.mallopt(_M_TRIM_THRESHOLD, -1)
+    libc.mallopt(_M_ARENA_MAX, 1)  # Other arenas map large blocks whatever the two settings above say.

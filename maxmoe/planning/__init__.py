@@ -1,0 +1,1 @@
+"""What a config will cost, worked out without compiling."""

@@ -1,0 +1,164 @@
+"""A training run, from its config to its last checkpoint."""
+
+import itertools
+import logging
+from contextlib import ExitStack, closing
+from typing import Any
+
+import jax
+
+from maxmoe.checkpoint.store import Checkpoint, CheckpointWriter, as_path, latest_checkpoint
+from maxmoe.checkpoint.weights import load_weights
+from maxmoe.config import Config
+from maxmoe.data.dataset import Dataset
+from maxmoe.data.packing import Batch
+from maxmoe.errors import InputError
+from maxmoe.layers import weights
+from maxmoe.parallel import runtime
+from maxmoe.parallel.mesh import build_mesh
+from maxmoe.planning.size import measure
+from maxmoe.training.display import StepDisplay, log_summary
+from maxmoe.training.metrics import MetricsWriter
+from maxmoe.training.reporter import Profiler, Reporter
+from maxmoe.training.state import TrainState, create_state
+from maxmoe.training.step import Steps
+from maxmoe.training.stopping import StopRequest
+
+logger = logging.getLogger(__name__)
+
+
+def train(config: Config) -> int:
+    """Trains, or resumes. Returns the exit code."""
+    runtime.keep_freed_memory()
+    runtime.enable_compilation_cache(config.run.jax_cache_dir)
+    devices = runtime.devices(config.run)
+    if jax.process_count() > 1:
+        raise InputError("Training on several hosts is not supported yet.")
+    with ExitStack() as cleanup:
+        return Run(config, Steps(config, build_mesh(config.mesh, devices)), cleanup).train()
+
+
+class Run:
+    def __init__(self, config: Config, steps: Steps, cleanup: ExitStack) -> None:
+        """Does all that can refuse the config, before anything is compiled or overwritten."""
+        self.config, self.steps, self.cleanup = config, steps, cleanup
+        self.size = measure(steps.model, config)
+        self.train_set = Dataset(config, steps.global_batch, is_training=True)
+        evaluates = config.evaluation.eval_interval > 0
+        self.eval_set = Dataset(config, steps.global_batch, is_training=False) if evaluates else None
+        log_summary(config, steps, self.size, self.train_set.describe())
+        _warn_if_unbalanced(config)
+
+        checkpoint = latest_checkpoint(config)
+        if checkpoint:
+            _check_global_batch(checkpoint, steps.global_batch)
+        self.batches = cleanup.enter_context(closing(self.train_set.batches(checkpoint and checkpoint.data_position)))
+        self.streams = self.batches.get_state()
+        model = load_weights(steps.model, config, checkpoint)
+        self.state: TrainState = create_state(steps.state, weights.values(model), checkpoint)
+        self.step = self.saved_step = self.evaluated_step = checkpoint.step if checkpoint else 0
+
+    def train(self) -> int:
+        config, first_step = self.config, self.step
+        if self.step >= config.run.steps:
+            logger.info("This run has finished %d steps. Raise steps, or choose a new run_name.", self.step)
+            return 0
+        self._open_outputs()
+        logger.info("%s", f"Resuming at step {self.step}" if self.step else "Compiling the step")
+        train_step = self.steps.lower_train().compile()
+        self.eval_step = self.eval_set and self.steps.lower_eval().compile()
+        stop = self.cleanup.enter_context(closing(StopRequest()))
+        profiler = self.cleanup.enter_context(closing(Profiler(config, first_step)))
+
+        with closing(StepDisplay(first_step, config.run.steps, self.steps.layout.mesh.size)) as display:
+            self.reporter = Reporter(config, self.metrics, display, self.size.flops_per_token)
+            try:
+                while self.step < config.run.steps and not stop.signal_number and (batch := self._next_batch()):
+                    profiler.before_step(self.step, self.state)
+                    self.state, metrics = train_step(self.state, batch)
+                    self.reporter.step_started(self.step, metrics)
+                    self.step += 1
+                    if self.eval_set and self.step % config.evaluation.eval_interval == 0:
+                        self._evaluate()
+                    if self.step % config.checkpoints.checkpoint_period == 0:
+                        self._save()
+                if not stop.signal_number:
+                    self._evaluate()
+            except InputError:
+                self._save()  # A broken record costs none of the steps before it.
+                raise
+            self._save()
+
+        if self.writer:
+            self.writer.close()
+            if self.step > first_step:
+                logger.info("Saved %s", self.writer.folder / str(self.step))
+        if stop.signal_number:
+            logger.info("Stopped after %d steps.%s", self.step, " The same command resumes." if self.writer else "")
+            return 128 + stop.signal_number
+        return 0
+
+    def _open_outputs(self) -> None:
+        config, folder = self.config, as_path(self.config.run.directory)
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / "config.yml").write_text(config.to_yaml())
+        except OSError as error:
+            raise InputError(f"Cannot write to {folder}: {error.strerror}. Set base_output_directory.") from None
+        self.metrics = self.cleanup.enter_context(closing(MetricsWriter(config, self.step)))
+        self.writer = None
+        if config.checkpoints.enable_checkpointing:
+            self.writer = self.cleanup.enter_context(closing(CheckpointWriter(config, self.steps.global_batch)))
+
+    def _next_batch(self) -> Batch | None:
+        batch = next(self.batches, None)
+        if batch is None:
+            self.reporter.finish_step()
+            epochs = self.config.data.num_epoch
+            logger.warning("The data ran out after %d steps, with num_epoch=%d.", self.step, epochs)
+            return None
+        self.streams = self.batches.get_state()
+        return self._on_devices(batch)
+
+    def _on_devices(self, batch: Batch) -> Any:
+        declared = self.steps.batch.inputs
+        return jax.device_put(Batch(*(array.reshape(declared.shape) for array in batch)), declared.sharding)
+
+    def _evaluate(self) -> None:
+        if not self.eval_set or not self.eval_step or self.evaluated_step == self.step:
+            return
+        self.reporter.finish_step()
+        limit = self.config.evaluation.eval_steps
+        total, tokens = 0.0, 0
+        with closing(self.eval_set.batches()) as batches:
+            for batch in itertools.islice(batches, None if limit == -1 else limit):
+                loss, count = self.eval_step(self.state.weights, self._on_devices(batch))
+                total, tokens = total + float(loss) * int(count), tokens + int(count)
+        if not tokens:
+            raise InputError("The evaluation files hold no token to predict.")
+        self.reporter.evaluated(self.step - 1, total / tokens, tokens)
+        self.evaluated_step = self.step
+
+    def _save(self) -> None:
+        self.reporter.finish_step()  # Raises if the step was not finite.
+        if self.writer and self.saved_step != self.step:
+            self.writer.save(self.step, self.state.checkpoint_groups(), self.train_set.position(self.streams))
+            self.saved_step = self.step
+
+
+def _warn_if_unbalanced(config: Config) -> None:
+    moves_bias = config.moe.routed_bias and config.objective.routed_bias_update_rate
+    if config.moe_layer_count and not moves_bias and not config.objective.load_balance_loss_weight:
+        logger.warning(
+            "Nothing balances the experts' load, so a few may take all tokens. "
+            "Set load_balance_loss_weight, or routed_bias with routed_bias_update_rate."
+        )
+
+
+def _check_global_batch(checkpoint: Checkpoint, global_batch: int) -> None:
+    if checkpoint.global_batch != global_batch:
+        raise InputError(
+            f"The run was saved with a global batch of {checkpoint.global_batch} rows, and this config gives "
+            f"{global_batch}. Keep per_device_batch_size x gradient_accumulation_steps x devices at "
+            f"{checkpoint.global_batch}, or choose a new run_name."
+        )

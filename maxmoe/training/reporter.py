@@ -1,0 +1,81 @@
+"""Reads each step's figures from the devices while the next step runs, and hands them on."""
+
+import logging
+import math
+import os
+import time
+
+import jax
+
+from maxmoe.config import Config
+from maxmoe.errors import RunError
+from maxmoe.training.display import StepDisplay
+from maxmoe.training.metrics import MetricsWriter, max_load_ratios
+
+logger = logging.getLogger(__name__)
+
+
+class Reporter:
+    def __init__(self, config: Config, writer: MetricsWriter, display: StepDisplay, flops_per_token: int) -> None:
+        batch = config.batch
+        self._writer, self._display = writer, display
+        self._device_tokens = batch.per_device_batch_size * batch.gradient_accumulation_steps * batch.max_target_length
+        self._device_tflops = self._device_tokens * flops_per_token / 1e12
+        self._running: tuple[int, dict[str, jax.Array]] | None = None
+        self._last_finish = time.perf_counter()
+
+    def step_started(self, step: int, metrics: dict[str, jax.Array]) -> None:
+        self.finish_step()
+        self._running = step, metrics
+
+    def finish_step(self) -> None:
+        """Waits for the step that is running, if any, and reports it."""
+        if self._running is None:
+            return
+        (step, metrics), self._running = jax.device_get(self._running), None
+        now = time.perf_counter()
+        seconds, self._last_finish = now - self._last_finish, now
+        counts = metrics.pop("expert_counts")
+        scalars = {name: value.item() for name, value in metrics.items()} | {
+            "learning/moe_max_load_ratio": float(max_load_ratios(counts).max(initial=0)),
+            "perf/step_time_seconds": seconds,
+            "perf/per_device_tokens_per_sec": self._device_tokens / seconds,
+            "perf/per_device_tflops_per_sec": self._device_tflops / seconds,
+        }
+        self._display.show_step(step, scalars)
+        self._writer.write(step, scalars)
+        self._writer.write_expert_load(step, counts)
+        for name in ("learning/loss", "learning/raw_grad_norm", "learning/param_norm"):
+            if not math.isfinite(scalars[name]):
+                raise RunError(f"{name} is {scalars[name]} at step {step}. Nothing from this step on was saved.")
+
+    def evaluated(self, step: int, loss: float, tokens: int) -> None:
+        logger.info("eval metrics after step: %d, loss=%.3f, total_weights=%d", step, loss, tokens)
+        self._writer.write(step, {"eval/avg_loss": loss, "eval/total_weights": tokens})
+
+
+class Profiler:
+    """Traces `profiler_steps` steps, after the first few of this process."""
+
+    def __init__(self, config: Config, first_step: int) -> None:
+        reporting = config.reporting
+        self._folder = os.path.join(config.run.directory, "tensorboard")
+        self._start = first_step + reporting.skip_first_n_steps_for_profiler if reporting.profiler else -1
+        self._end, self._is_tracing = self._start + reporting.profiler_steps, False
+        if self._start >= config.run.steps:
+            logger.warning("No profile: the run ends within skip_first_n_steps_for_profiler steps.")
+
+    def before_step(self, step: int, state: object) -> None:
+        if step == self._start:
+            jax.block_until_ready(state)
+            jax.profiler.start_trace(self._folder)
+            self._is_tracing = True
+        elif step == self._end and self._is_tracing:
+            jax.block_until_ready(state)
+            self.close()
+
+    def close(self) -> None:
+        if self._is_tracing:
+            self._is_tracing = False
+            jax.profiler.stop_trace()
+            logger.info("Wrote a profile under %s", self._folder)

@@ -1,0 +1,90 @@
+"""Training speed and peak memory on a CPU, in turn with transformers and MaxText.
+
+Each peer lives in an environment of its own, and is left out unless its Python is named.
+"""
+
+import argparse
+import json
+import re
+import statistics
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import workloads
+
+STEPS, WARM_UP = 8, 2
+TOKENS = workloads.TRAINING["max_target_length"] * workloads.TRAINING["per_device_batch_size"]
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40), "MALLOC_ARENA_MAX": "1"}
+
+Result = tuple[list[float], int]  # Each step's seconds, and peak bytes.
+
+
+def maxmoe(overrides: list[str]) -> Result:
+    lines, finished = workloads.train(workloads.TRAINING | {"steps": STEPS}, overrides)
+    return [line["perf/step_time_seconds"] for line in lines], finished.peak_bytes
+
+
+def transformers(python: str, dtype: str, environment: dict[str, str]) -> Result:
+    script = Path(__file__).with_name("peer_transformers.py")
+    finished = workloads.run([python, str(script), dtype, str(STEPS)], environment)
+    return json.loads(finished.output.splitlines()[-1]), finished.peak_bytes
+
+
+def maxtext(python: str) -> Result:
+    settings = workloads.TRAINING | {
+        "steps": STEPS,
+        "run_name": "peer",
+        "hardware": "cpu",
+        "attention": "dot_product",
+        "sparse_matmul": False,  # With megablox=false, its fastest dropless mode on a CPU.
+        "megablox": False,
+        "override_model_config": True,
+        "skip_jax_distributed_system": True,
+        "enable_checkpointing": False,
+        "enable_goodput_recording": False,
+        "monitor_goodput": False,
+    }
+    # MaxText carries cloud clients, so it gets a network with nothing on it.
+    offline = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+    with tempfile.TemporaryDirectory() as folder:
+        keys = workloads.arguments(settings | {"base_output_directory": folder})
+        command = [*offline, python, "-m", "maxtext.trainers.pre_train.train", *keys]
+        finished = workloads.run(command, {"DECOUPLE_GCLOUD": "TRUE"})
+    return [
+        float(x) for x in re.findall(r"completed step: \d+, seconds: ([\d.]+)", finished.output)
+    ], finished.peak_bytes
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("overrides", nargs="*", metavar="key=value", help="for maxmoe alone")
+    parser.add_argument("--torch-python", help="a Python with torch and transformers")
+    parser.add_argument("--torch-dtypes", nargs="+", default=["bfloat16", "float32"])
+    parser.add_argument("--maxtext-python", help="a Python with maxtext[tpu]")
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+
+    trainers: dict[str, Callable[[], Result]] = {"maxmoe": partial(maxmoe, options.overrides)}
+    for dtype in options.torch_dtypes if options.torch_python else []:
+        peer = partial(transformers, options.torch_python, dtype)
+        trainers[f"transformers, {dtype}"] = partial(peer, {})
+        trainers[f"transformers, {dtype}, keeping freed memory"] = partial(peer, KEEP_FREED_MEMORY)
+    if options.maxtext_python:
+        trainers["MaxText"] = partial(maxtext, options.maxtext_python)
+
+    rates: dict[str, list[float]] = {name: [] for name in trainers}
+    peaks = {}
+    for _ in range(options.rounds):
+        for name, trainer in trainers.items():
+            seconds, peaks[name] = trainer()
+            rates[name].append(TOKENS / statistics.median(seconds[WARM_UP:]))
+    print("| Trainer | Tokens/s | maxmoe's speed over it | Peak memory |\n|---|---|---|---|")
+    for name, rate in rates.items():
+        ratio = workloads.median_ratio(rates["maxmoe"], rate)
+        print(f"| {name} | {statistics.median(rate):,.0f} | {ratio:.2f} | {peaks[name] / 1e9:.1f} GB |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,95 @@
+import os
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+import maxmoe
+from maxmoe.kernels.gmm.cpu import CpuBackend
+from tests.kernels.builds import BUILDS, load
+from tests.kernels.dense_loop import dense_loop, random_operands
+
+
+@pytest.mark.parametrize("build", BUILDS)
+@settings(max_examples=12)
+@given(
+    sizes=st.lists(st.integers(0, 70), min_size=1, max_size=4),
+    spare_rows=st.integers(1, 9),
+    k=st.integers(1, 70),
+    n=st.integers(1, 70),
+    dtype=st.sampled_from([jnp.float32, jnp.bfloat16]),
+)
+@example(sizes=[1101, 0, 5], spare_rows=1, k=1031, n=1043, dtype=jnp.bfloat16)  # Past every cache block.
+@example(sizes=[7, 601], spare_rows=600, k=1031, n=523, dtype=jnp.float32)
+def test_every_build_at_any_shape(build, sizes, spare_rows, k, n, dtype):
+    backend, sizes = CpuBackend(load(build)), np.int32(sizes)
+    lhs, rhs, dout = random_operands(sizes.sum() + spare_rows, k, n, len(sizes), dtype)
+    lhs[-spare_rows:] = dout[-spare_rows:] = np.nan
+
+    @jax.jit
+    def run(lhs, rhs, dout):
+        return (
+            backend.forward(lhs, rhs, sizes, dtype),
+            backend.dlhs(dout, rhs, sizes, dtype),
+            backend.drhs(lhs, dout, sizes, jnp.float32),
+        )
+
+    for result, expected in zip(run(lhs, rhs, dout), dense_loop(lhs, rhs, dout, sizes), strict=True):
+        rounding = 2**-8 if result.dtype == jnp.bfloat16 else 0
+        np.testing.assert_allclose(np.asarray(result, np.float64), expected, rtol=rounding, atol=5e-4)
+
+
+def test_the_public_function_inside_shard_map_sums_the_gradient_of_shared_weights():
+    lhs, rhs, dout = random_operands(8 * 40, 200, 300, 3, np.float32)
+    sizes = np.random.default_rng(0).multinomial(40, [0.5, 0.3, 0.2], size=8).reshape(-1)
+    mesh = jax.sharding.Mesh(jax.devices(), ["x"])
+    sharded = jax.shard_map(
+        maxmoe.grouped_matmul, mesh=mesh, in_specs=(jax.P("x"), jax.P(), jax.P("x")), out_specs=jax.P("x")
+    )
+    out, pull_back = jax.vjp(jax.jit(lambda lhs, rhs: sharded(lhs, rhs, sizes)), lhs, rhs)
+    expected_out, dlhs, drhs = dense_loop(lhs, np.tile(rhs, (8, 1, 1)), dout, sizes)
+    for result, expected in zip(
+        (out, *pull_back(dout)), (expected_out, dlhs, drhs.reshape(8, *rhs.shape).sum(0)), strict=True
+    ):
+        np.testing.assert_allclose(result, expected, atol=2e-4)
+
+
+@pytest.mark.parametrize("sizes", [[9, 2], [-1, 3]])
+def test_impossible_sizes_are_refused(sizes):
+    lhs, rhs, _ = random_operands(10, 4, 4, 2, np.float32)
+    with pytest.raises(ValueError, match="nor sum to more than the 10 rows"):
+        maxmoe.grouped_matmul(lhs, rhs, sizes)
+    with pytest.raises(Exception, match="nor sum to more than the 10 rows"):
+        jax.jit(maxmoe.grouped_matmul)(lhs, rhs, np.int32(sizes)).block_until_ready()
+
+
+def start_product(**environment):
+    script = """
+import logging, maxmoe
+logging.basicConfig(level="WARNING"); logging.getLogger("maxmoe").setLevel("INFO")
+print(maxmoe.grouped_matmul([[1.0, 2.0]], [[[3.0], [4.0]]], [1]))"""
+    return subprocess.Popen(
+        [sys.executable, "-c", script],
+        env=os.environ | environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+
+
+def test_racing_processes_compile_once_and_all_get_the_kernel(tmp_path):
+    outputs = [process.communicate()[0] for process in [start_product(XDG_CACHE_HOME=str(tmp_path)) for _ in range(2)]]
+    assert all("[[11.]]" in output and "slower" not in output for output in outputs), outputs
+    assert sum("Compiling the CPU kernel" in output for output in outputs) == 1
+
+
+def test_without_a_compiler_the_fallback_is_logged(tmp_path):
+    output = start_product(XDG_CACHE_HOME=str(tmp_path), PATH="", CXX="").communicate()[0]
+    assert "[[11.]]" in output
+    assert "Using the slower xla grouped matmul" in output
+    assert "no C++ compiler" in output

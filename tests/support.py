@@ -1,0 +1,126 @@
+"""Small configs, weights and batches that tests share."""
+
+import functools
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+
+import maxmoe
+from maxmoe.data.packing import Batch
+from maxmoe.parallel import runtime
+from maxmoe.parallel.mesh import build_mesh
+from maxmoe.training.step import Steps
+
+FIXTURES = Path(__file__).parent / "fixtures"
+
+SMALL = {
+    "base_emb_dim": 16,
+    "base_mlp_dim": 24,
+    "base_moe_mlp_dim": 8,
+    "base_num_decoder_layers": 3,
+    "base_num_query_heads": 4,
+    "base_num_kv_heads": 4,
+    "q_lora_rank": 8,
+    "kv_lora_rank": 8,
+    "qk_nope_head_dim": 6,
+    "qk_rope_head_dim": 4,
+    "v_head_dim": 7,
+    "num_experts": 8,
+    "vocab_size": 264,
+    "max_target_length": 16,
+    "per_device_batch_size": 8,
+    "dtype": "float32",
+    "remat_policy": "none",
+    "cpu_devices": 1,
+    "jax_cache_dir": "",
+}
+ALL_LOSSES = {"mtp_num_layers": 1, "load_balance_loss_weight": 0.3, "z_loss_multiplier": 0.01}
+
+
+def small_config(**overrides):
+    return maxmoe.load_config("base.yml", **SMALL | overrides)
+
+
+def small_steps(**overrides):
+    config = small_config(**overrides)
+    return Steps(config, build_mesh(config.mesh, runtime.devices(config.run)))
+
+
+def random_weights(steps):
+    """Unlike initial weights, with norms and biases that matter."""
+    generator = np.random.default_rng(0)
+    return {
+        name: generator.normal(1 if "norm" in name else 0, 0.3, declared.shape).astype(np.float32)
+        for name, declared in sorted(steps.state.weights.items())
+    }
+
+
+def packed_batch(rows=8, length=16, vocab_size=264):
+    """Rows with several documents and unequal padding. Rows 2 and 3 are all padding, and id 0 is among the targets."""
+    generator = np.random.default_rng(1)
+    inputs, targets, positions, segment_ids = np.zeros((4, rows, length), np.int32)
+    for row in set(range(rows)) - {2, 3}:
+        ends = np.sort(generator.choice(np.arange(1, length + 1), size=3, replace=False))
+        for segment, (start, end) in enumerate(zip([0, *ends], ends, strict=False), 1):
+            tokens = generator.integers(vocab_size, size=end - start + 1)
+            tokens[-1] = 0
+            inputs[row, start:end], targets[row, start:end] = tokens[:-1], tokens[1:]
+            positions[row, start:end], segment_ids[row, start:end] = np.arange(end - start), segment
+    return Batch(inputs, targets, positions, segment_ids)
+
+
+def shaped(steps, batch):
+    return Batch(*(array.reshape(steps.batch.inputs.shape) for array in batch))
+
+
+@functools.cache
+def gradient_function(**overrides):
+    steps = small_steps(**overrides)
+    compiled = jax.jit(steps.gradients)
+    return steps, lambda weights, batch: jax.device_get(compiled(weights, shaped(steps, batch)))
+
+
+def gradients(**overrides):
+    """The tally and raw gradients of `random_weights` on `packed_batch`."""
+    steps, function = gradient_function(**overrides)
+    return function(random_weights(steps), packed_batch())
+
+
+def assert_trees_close(actual, expected, tolerance=2e-5):
+    """Each leaf within `tolerance` of its own largest magnitude."""
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    for (path, got), wanted in zip(jax.tree.leaves_with_path(actual), jax.tree.leaves(expected), strict=True):
+        got, wanted = np.asarray(got, np.float64), np.asarray(wanted, np.float64)
+        bound = tolerance * np.abs(wanted).max(initial=0)
+        np.testing.assert_allclose(got, wanted, rtol=0, atol=bound, equal_nan=False, err_msg=jax.tree_util.keystr(path))
+
+
+def arguments(settings):
+    return [f"{key}={value}" for key, value in settings.items()]
+
+
+def start_command(name, *words, environment=None):
+    """A maxmoe command in a process of its own, as a user would start it."""
+    inherited = {key: value for key, value in os.environ.items() if key != "JAX_NUM_CPU_DEVICES"}
+    return subprocess.Popen(
+        [sys.executable, "-m", f"maxmoe.{name}", *words],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        env=inherited | (environment or {}),
+    )
+
+
+def run_command(name, *words, environment=None):
+    process = start_command(name, *words, environment=environment)
+    output, errors = process.communicate(timeout=300)
+    return subprocess.CompletedProcess(process.args, process.returncode, output, errors)
+
+
+def read_metrics(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]

@@ -1,0 +1,239 @@
+"""Whole runs, through the command line."""
+
+import contextlib
+import json
+import os
+import pty
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+
+import maxmoe
+from maxmoe import cli
+from maxmoe.layers import weights
+from tests.support import SMALL, arguments, read_metrics, run_command, start_command
+
+KEYS = SMALL | {
+    "base_num_decoder_layers": 2,
+    "per_device_batch_size": 4,
+    "dataset_type": "grain",
+    "grain_train_files": "train.jsonl",
+    "grain_eval_files": "eval.txt",
+    "num_epoch": 1000,
+    "learning_rate": 0.01,
+    "learning_rate_schedule_steps": 10,
+    "steps": 10,
+    "eval_interval": 4,
+    "checkpoint_period": 4,
+    "base_output_directory": "my runs",
+    "run_name": "001",
+    "metrics_file": "out/metrics.jsonl",
+}
+RUN = Path("my runs/001")
+
+
+def words(**overrides):
+    return ["base.yml", *arguments(KEYS | overrides)]
+
+
+def train(**overrides):
+    return cli.main(["train", *words(**overrides)])
+
+
+def write_data(folder):
+    """An epoch is about four steps."""
+    (folder / "train.jsonl").write_text(
+        "".join(json.dumps({"text": f"{i} squared is {i * i}"}) + "\n" for i in range(17))
+    )
+    (folder / "eval.txt").write_text("20 squared is 400\n" * 9)
+
+
+def saved_arrays(path):
+    return jax.device_get(ocp.PyTreeCheckpointer().restore(Path(path).absolute() / "arrays"))
+
+
+def learning_figures(path):
+    return [{key: value for key, value in line.items() if "perf/" not in key} for line in read_metrics(path)]
+
+
+@pytest.fixture(autouse=True)
+def data(tmp_path):
+    write_data(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    """The folder and output of ten undisturbed steps."""
+    folder = tmp_path_factory.mktemp("finished")
+    write_data(folder)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        result = run_command("train", *words(profiler="xplane"), environment={"JAX_LOG_COMPILES": "1"})
+    assert result.returncode == 0, result.stderr
+    return folder, result
+
+
+@pytest.fixture
+def copy_of_finished(finished, tmp_path):
+    shutil.copytree(finished[0], tmp_path, dirs_exist_ok=True)
+
+
+def test_a_run_learns_and_leaves_what_it_promises(finished):
+    folder, result = finished
+    pattern = (
+        r"^completed step: (\d), seconds: [\d.]+, TFLOP/s/device: [\d.]+, Tokens/s/device: [\d.]+, "
+        r"total_weights: 64, loss: [\d.]+$"
+    )
+    assert re.findall(pattern, result.stdout, re.MULTILINE) == list("0123456789")
+    assert result.stderr.count("Compiling jit(train_step)") == 1
+
+    lines = read_metrics(folder / "out/metrics.jsonl")
+    evaluations = [line for line in lines if "eval/avg_loss" in line]
+    assert [(line["step"], line["eval/total_weights"]) for line in evaluations] == [(3, 163), (7, 163), (9, 163)]
+    assert evaluations[-1]["eval/avg_loss"] < evaluations[0]["eval/avg_loss"] < lines[0]["learning/loss"]
+    names = "loss lm_loss raw_grad_norm param_norm total_weights current_learning_rate"
+    names += " moe_lb_loss moe_max_load_ratio moe_dropped_tokens"
+    assert lines[0].keys() >= {
+        *(f"learning/{name}" for name in names.split()),
+        "perf/step_time_seconds",
+        "perf/per_device_tokens_per_sec",
+    }
+
+    assert {path.name for path in (folder / RUN / "checkpoints").iterdir()} == {"4", "8", "10"}
+    assert maxmoe.load_config(folder / RUN / "config.yml") == maxmoe.load_config(**KEYS, profiler="xplane")
+    (events,) = (folder / RUN / "tensorboard").glob("events.*")
+    assert events.read_bytes().count(b"expert_load/layer_1/max_ratio") == 10
+    assert list((folder / RUN / "tensorboard").rglob("*.xplane.pb"))
+
+
+def test_five_steps_and_five_more_in_a_new_process_equal_ten(finished):
+    assert train(steps=5, eval_interval=-1) == 0
+    result = run_command("train", *words(), environment={"JAX_LOG_COMPILES": "1"})
+    assert "Resuming at step 5" in result.stdout
+    assert result.stderr.count("Compiling jit(train_step)") == 1
+    np.testing.assert_equal(saved_arrays(RUN / "checkpoints/10"), saved_arrays(finished[0] / RUN / "checkpoints/10"))
+    expected = learning_figures(finished[0] / "out/metrics.jsonl")
+    assert learning_figures("out/metrics.jsonl") == expected[:4] + expected[5:]  # Less the first evaluation.
+
+
+def test_a_run_goes_on_with_other_devices_and_repeats_no_metrics(finished, copy_of_finished):
+    shutil.rmtree(RUN / "checkpoints/10")
+    assert train(cpu_devices=4, per_device_batch_size=1, scan_layers=False, max_num_checkpoints_to_keep=1) == 0
+    expected = learning_figures(finished[0] / "out/metrics.jsonl")
+    assert learning_figures("out/metrics.jsonl") == [pytest.approx(line, rel=1e-4) for line in expected]
+    assert [path.name for path in (RUN / "checkpoints").iterdir()] == ["10"]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ({"per_device_batch_size": 8}, "Keep per_device_batch_size x gradient_accumulation_steps x devices at 4"),
+        ({"routed_scaling_factor": 1}, "routed_scaling_factor was 2.5 and is 1.0"),
+        ({"packing": False}, "packing was True and is False"),
+        ({"run_name": "new", "load_parameters_path": RUN}, "is not a whole maxmoe checkpoint"),
+        ({"run_name": "new", "metrics_file": "eval.txt"}, "holds something other than metrics"),
+        (
+            {"run_name": "new", "load_parameters_path": RUN / "checkpoints/4", "vocab_size": 300, "q_lora_rank": 0},
+            "query_down is [1, 16, 8] in the checkpoint and absent in the model\n.*"
+            "head is [16, 264] in the checkpoint and [16, 300] in the model",
+        ),
+    ],
+)
+def test_what_cannot_go_on_is_refused_and_changes_nothing(copy_of_finished, capsys, overrides, message):
+    def contents():
+        return [Path(name).read_bytes() for name in (RUN / "config.yml", "out/metrics.jsonl", "eval.txt")]
+
+    before = contents()
+    assert train(steps=12, **overrides) == 2
+    errors = capsys.readouterr().err
+    assert all(part in errors for part in message.split("\n.*"))
+    assert contents() == before
+
+
+def test_load_model_takes_the_runs_checkpoint_before_load_parameters_path(copy_of_finished):
+    def bias(**overrides):
+        config = maxmoe.load_config(**KEYS | overrides, load_parameters_path=RUN / "checkpoints/4")
+        return weights.values(maxmoe.load_model(config))["moe_layers/router/bias"]
+
+    for found, step in ((bias(), 10), (bias(run_name="new"), 4)):
+        np.testing.assert_array_equal(
+            found, saved_arrays(RUN / f"checkpoints/{step}")["weights"]["moe_layers"]["router"]["bias"]
+        )
+        assert found.any()
+
+
+def test_a_newer_format_is_refused(copy_of_finished, capsys):
+    record = RUN / "checkpoints/10/run/metadata"
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"format_version": 99}))
+    assert train() == 2
+    assert "format version 99" in capsys.readouterr().err
+
+
+def test_when_data_ends_the_run_says_so_saves_and_succeeds(capsys):
+    assert train(num_epoch=1) == 0
+    assert "The data ran out" in capsys.readouterr().out
+    steps = [line for line in read_metrics("out/metrics.jsonl") if "learning/loss" in line]
+    assert sum(line["learning/total_weights"] for line in steps) == sum(
+        len(f"{i} squared is {i * i}") + 1 for i in range(17)
+    )
+    assert (RUN / f"checkpoints/{len(steps)}").is_dir()
+
+
+def test_a_failed_last_save_fails_the_run_and_harms_no_earlier_checkpoint(copy_of_finished, monkeypatch, capsys):
+    def fail(*_):
+        raise OSError("No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(ocp.PyTreeCheckpointHandler, "finalize", fail)
+        assert train(steps=11) == 1
+    assert "No space left on device" in capsys.readouterr().err
+    assert train(steps=11) == 0
+    assert "Resuming at step 10" in capsys.readouterr().out
+
+
+def test_a_loss_that_is_not_finite_stops_the_run_unsaved(capsys):
+    assert train(learning_rate=1e30, eval_interval=-1) == 1
+    assert re.search(r"is (nan|inf) at step 1", capsys.readouterr().err)
+    assert not list((RUN / "checkpoints").iterdir())
+
+
+def test_sigterm_saves_and_exits_143():
+    process = start_command("train", *words(steps=100_000, checkpoint_period=100_000))
+    assert any(line.startswith("completed step: 2") for line in process.stdout)
+    process.send_signal(signal.SIGTERM)
+    output, errors = process.communicate(timeout=60)
+    assert process.returncode == 143, errors
+    assert (RUN / "checkpoints" / re.search(r"Stopped after (\d+) steps", output)[1]).is_dir()
+
+
+def test_a_terminal_gets_a_progress_bar():
+    ours, theirs = pty.openpty()
+    command = [sys.executable, "-m", "maxmoe.train", *words(enable_checkpointing=False, eval_interval=-1)]
+    process = subprocess.Popen(command, stdout=theirs, env=os.environ | {"TERM": "xterm", "NO_COLOR": "1"})
+    os.close(theirs)
+    screen = b""
+    with contextlib.suppress(OSError):  # How Linux reports the end of a terminal.
+        while chunk := os.read(ours, 4096):
+            screen += chunk
+    assert process.wait() == 0
+    assert re.search(rb"10/10.*loss \d.*left", screen)
+    assert b"completed step" not in screen
+
+
+def test_a_bad_config_is_exit_2_without_a_traceback():
+    result = run_command("train", "smoke.yml", "stps=3")
+    assert (result.returncode, "Traceback" in result.stderr) == (2, False)
+    assert "Did you mean steps?" in result.stderr
+
+
+def test_an_unbalanced_moe_gets_a_warning(copy_of_finished, capsys):
+    assert train(routed_bias_update_rate=0) == 0
+    assert "Nothing balances the experts' load" in capsys.readouterr().out
