@@ -71,7 +71,7 @@ def parse(text: str, source: str) -> Node:
     total_nodes = 0
     try:
         for event in yaml.parse(text, Loader=_Loader):
-            line = event.start_mark.line + 1
+            line = event.start_mark.line + 1 if event.start_mark else 0
             if isinstance(event, yaml.CollectionEndEvent):
                 node = _close(stack.pop(), source)
             elif isinstance(event, yaml.AliasEvent):

@@ -63,7 +63,7 @@ def _totals(
 def _forward(
     loss: CrossEntropy, hidden: jax.Array, head: jax.Array, targets: jax.Array, weights: jax.Array
 ) -> tuple[jax.Array, Arrays]:
-    def add_part(head_gradient: jax.Array, part: Arrays) -> tuple[jax.Array, Arrays]:
+    def add_part(head_gradient: jax.Array, part: Arrays) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
         rows, sizes = part[0], one_group(part[0])
         totals, gradient = loss.of_part(head, *part)
         head_gradient += loss.backend.drhs(rows, gradient, sizes, jnp.float32)[0]

@@ -52,7 +52,8 @@ class Run:
         checkpoint = latest_checkpoint(config)
         if checkpoint:
             _check_global_batch(checkpoint, steps.global_batch)
-        self.batches = cleanup.enter_context(closing(self.train_set.batches(checkpoint and checkpoint.data_position)))
+        position = checkpoint.data_position if checkpoint else None
+        self.batches = cleanup.enter_context(closing(self.train_set.batches(position)))
         self.streams = self.batches.get_state()
         model = load_weights(steps.model, config, checkpoint)
         self.state: TrainState = create_state(steps.state, weights.values(model), checkpoint)
