@@ -70,11 +70,75 @@ dtype: bfloat16                 # Activations and products: bfloat16 or float32.
 weight_dtype: float32
 grad_dtype: float32
 mu_dtype: ""                    # Adam's first moment. Empty: weight_dtype.
+quantization: ""                # 8-bit products for experts and projections: fp8_full, fp8, fp8_block or int8.
+weight_quantization_calibration_method: absmax  # Or a range to clamp to, such as "fixed,-224,224".
+act_quantization_calibration_method: absmax
+bwd_quantization_calibration_method: absmax
 
 # ---- Kernels -----------------------------------------------------------------------------------
-gmm_backend: auto               # The grouped matmul: auto, cpu or xla.
+# The grouped matmul: auto, cpu, xla, megablox, tokamax or tokamax_v2. Under auto a CPU takes cpu,
+# and the next three keys choose for an accelerator.
+gmm_backend: auto
+megablox: true
+use_tokamax_gmm: false
+use_gmm_v2: false               # Needs use_tokamax_gmm.
+use_gmm_v2_tiling_fn: false     # Needs use_gmm_v2. tokamax's heuristic chooses all tiles.
 attention: autoselected         # flash, the fused kernel that autoselected prefers, or dot_product.
 use_iota_embed: false           # Look up embeddings by a one-hot product instead of a gather.
+
+# ---- Tiles of the TPU grouped matmuls ----------------------------------------------------------
+# For gate and up (wi) and down (wo), in each pass. -1: fitted to the shape and the chip, or for
+# tokamax_v2 512 x 1024 x 1024.
+wi_tile_fwd_batch_seq: -1
+wi_tile_fwd_embed_dim: -1
+wi_tile_fwd_mlp_dim: -1
+wi_tile_dlhs_batch_seq: -1
+wi_tile_dlhs_embed_dim: -1
+wi_tile_dlhs_mlp_dim: -1
+wi_tile_drhs_batch_seq: -1
+wi_tile_drhs_embed_dim: -1
+wi_tile_drhs_mlp_dim: -1
+wo_tile_fwd_batch_seq: -1
+wo_tile_fwd_embed_dim: -1
+wo_tile_fwd_mlp_dim: -1
+wo_tile_dlhs_batch_seq: -1
+wo_tile_dlhs_embed_dim: -1
+wo_tile_dlhs_mlp_dim: -1
+wo_tile_drhs_batch_seq: -1
+wo_tile_drhs_embed_dim: -1
+wo_tile_drhs_mlp_dim: -1
+# Input buffers, for tokamax in every pass and for tokamax_v2 in fwd and dlhs.
+wi_tile_fwd_buffer_count: 2
+wi_tile_dlhs_buffer_count: 2
+wi_tile_drhs_buffer_count: 2
+wo_tile_fwd_buffer_count: 2
+wo_tile_dlhs_buffer_count: 2
+wo_tile_drhs_buffer_count: 2
+
+# ---- Splash attention, on a TPU ----------------------------------------------------------------
+use_tokamax_splash: false       # tokamax's version instead of JAX's. Its backward pass is always fused.
+sa_block_q: 512
+sa_block_kv: 512
+sa_block_kv_compute: 512
+sa_block_q_dkv: 512
+sa_block_kv_dkv: 512
+sa_block_kv_dkv_compute: 512
+sa_block_q_dq: 512              # This and the next are for the unfused backward pass.
+sa_block_kv_dq: 512
+sa_use_fused_bwd_kernel: false
+sa_q_layout: HEAD_DIM_MINOR     # Or SEQ_MINOR.
+sa_k_layout: HEAD_DIM_MINOR
+sa_v_layout: HEAD_DIM_MINOR
+use_max_logit_estimate: -1      # tokamax only, as are the next two. If positive, it stands in for each row's maximum.
+cost_estimate_flops_fwd: -1     # What the scheduler is told that the kernel costs. -1: its own estimate.
+cost_estimate_flops_bwd: -1
+
+# ---- Compiling ---------------------------------------------------------------------------------
+compile_topology: ""            # The slice that train_compile targets, such as tpu7x-512, v6e-256 or v5p-128.
+compile_topology_num_slices: -1 # -1: one.
+compiled_trainstep_file: ""     # train_compile writes it, and train loads it instead of compiling.
+report_file: ""                 # Where train_compile writes its result as JSON.
+libtpu_flags: []                # TPU compiler flags. Those in LIBTPU_INIT_ARGS come after them, and so win.
 
 # ---- Memory ------------------------------------------------------------------------------------
 scan_layers: true               # Compile one layer and loop over it. Checkpoints are the same either way.

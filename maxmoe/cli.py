@@ -19,6 +19,9 @@ class Command(NamedTuple):
 
 COMMANDS = {
     "train": Command("maxmoe.training.loop", "train", "Train, evaluate and checkpoint. Run it again to resume."),
+    "train_compile": Command(
+        "maxmoe.compiling.command", "train_compile", "Compile the train step for compile_topology, with no TPU."
+    ),
 }
 
 _EPILOG = """\

@@ -1,6 +1,7 @@
 """The failures that a command reports as a short message instead of a traceback."""
 
 import difflib
+import importlib.util
 from collections.abc import Iterable
 
 
@@ -16,3 +17,10 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known name, or nothing if none is near."""
     nearest = difflib.get_close_matches(name.lower(), list(known), n=1, cutoff=0.5)
     return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def require(module: str, purpose: str, extra: str) -> None:
+    """Names the extra to install if an optional module is missing."""
+    if importlib.util.find_spec(module) is None:
+        newer = ", on Python 3.12 or newer" if module == "tokamax" else ""
+        raise InputError(f"{purpose} needs {module}. In maxmoe's folder, run pip install '.[{extra}]'{newer}.")

@@ -1,17 +1,17 @@
-"""What single keys cannot show: impossible combinations, and keys that others leave without effect."""
+"""Combinations of keys that are impossible."""
 
 import os
 import re
 from collections.abc import Iterator, Set
 
-from maxmoe.config.sections import MESH_AXES, REMAT_TENSORS, Config, MeshConfig, MoeConfig, RopeConfig, size_key
+from maxmoe.config.sections import MESH_AXES, Config, MeshConfig, size_key
+from maxmoe.config.support import accelerator_backend, unsupported
 from maxmoe.errors import did_you_mean
 
 # The keys at fault, and why.
 Conflict = tuple[tuple[str, ...], str]
 
 _UNSUPPORTED_AXES = ("stage", "context", "tensor", "expert")
-_PLAIN_ROPE_KEYS = ("rope_max_timescale", "rope_interleave")
 
 
 def conflicts(config: Config, changed: Set[str], logical_axes: Set[str]) -> Iterator[Conflict]:
@@ -19,6 +19,7 @@ def conflicts(config: Config, changed: Set[str], logical_axes: Set[str]) -> Iter
     yield from _model_conflicts(config)
     if config.moe.num_experts > 1:
         yield from _routing_conflicts(config, changed)
+    yield from _kernel_conflicts(config)
     yield from _size_conflicts(config.mesh)
     yield from _axis_name_conflicts(config.mesh, logical_axes)
     yield from _run_conflicts(config)
@@ -54,6 +55,17 @@ def _routing_conflicts(config: Config, changed: Set[str]) -> Iterator[Conflict]:
         yield groups, f"topk_routing_group must be from 1 to {moe.n_routing_groups}."
     elif moe.topk_routing_group * moe.num_experts // moe.n_routing_groups < moe.num_experts_per_tok:
         yield ("num_experts_per_tok", "num_experts", *groups), "the chosen groups hold too few experts."
+
+
+def _kernel_conflicts(config: Config) -> Iterator[Conflict]:
+    kernels, backend = config.kernels, accelerator_backend(config.kernels)
+    if kernels.gmm_backend == "auto" and kernels.use_gmm_v2 and not kernels.use_tokamax_gmm:
+        yield ("use_gmm_v2", "use_tokamax_gmm"), "GMM v2 is tokamax's, so use_gmm_v2 needs use_tokamax_gmm=true."
+    if kernels.use_gmm_v2_tiling_fn and not kernels.use_gmm_v2 and backend != "tokamax_v2":
+        yield ("use_gmm_v2_tiling_fn", "use_gmm_v2"), "the heuristic needs use_gmm_v2=true and use_tokamax_gmm=true."
+    if reason := unsupported(backend, config.numerics.quantization):
+        chosen_by = "use_tokamax_gmm" if kernels.gmm_backend == "auto" else "gmm_backend"
+        yield ("quantization", chosen_by), f"{backend} {reason}"
 
 
 def _size_conflicts(mesh: MeshConfig) -> Iterator[Conflict]:
@@ -102,49 +114,3 @@ def _run_conflicts(config: Config) -> Iterator[Conflict]:
             re.compile(pattern)
         except re.error as error:
             yield ("adamw_mask",), f"{pattern} is not a regular expression: {error}."
-
-
-def idle_keys(config: Config, changed: Set[str]) -> str:
-    """Names the changed keys that do nothing in this config, each with the setting that is the reason."""
-    parts, named = [], set()
-    for cause, keys in _switched_off(config):
-        if idle := [key for key in keys if key in changed and key != cause and key not in named]:
-            named.update(idle)
-            parts.append(f"{', '.join(idle)} (with {cause}={getattr(config, cause)})")
-    return "; ".join(parts)
-
-
-def _switched_off(config: Config) -> Iterator[tuple[str, tuple[str, ...]]]:
-    if config.heads.attention_type == "mla":
-        uses_own_count = config.heads.base_num_kv_heads != config.heads.base_num_query_heads
-        yield "attention_type", ("head_dim", "base_num_kv_heads") if uses_own_count else ("head_dim",)
-    else:
-        latent = ("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
-        yield "attention_type", (*latent, "query_wa_proj", "kv_wa_proj", "mscale", "max_position_embeddings")
-    if config.rope.rope_type != "yarn":
-        yield "rope_type", tuple(key for key in RopeConfig.model_fields if key not in _PLAIN_ROPE_KEYS)
-    if config.moe.num_experts == 1:
-        yield "num_experts", (*MoeConfig.model_fields, "routed_bias_update_rate", "load_balance_loss_weight")
-    if config.moe.n_routing_groups == -1 and config.moe.topk_routing_group != -1:
-        yield "n_routing_groups", ("topk_routing_group",)
-    if not config.objective.mtp_num_layers:
-        yield "mtp_num_layers", ("mtp_loss_scaling_factor",)
-    if config.memory.remat_policy != "custom":
-        yield "remat_policy", REMAT_TENSORS
-    if config.data.dataset_type != "grain":
-        files = ("grain_train_files", "grain_eval_files", "grain_file_type")
-        yield "dataset_type", (*files, "train_data_columns", "eval_data_columns", "num_epoch")
-    if config.data.dataset_type == "synthetic":
-        yield "dataset_type", ("tokenizer_type", "add_bos", "add_eos", "packing", "enable_data_shuffling")
-    elif not config.data.enable_data_shuffling:
-        yield "enable_data_shuffling", ("data_shuffle_seed",)
-    if config.schedule.lr_schedule_type != "wsd":
-        yield "lr_schedule_type", ("wsd_decay_steps_fraction", "wsd_decay_style")
-    if config.evaluation.eval_interval <= 0:
-        yield "eval_interval", ("eval_steps", "grain_eval_files", "eval_data_columns")
-    if not config.checkpoints.enable_checkpointing:
-        yield "enable_checkpointing", ("checkpoint_period", "max_num_checkpoints_to_keep", "async_checkpointing")
-    if not config.reporting.enable_tensorboard:
-        yield "enable_tensorboard", ("log_period",)
-    if not config.reporting.profiler:
-        yield "profiler", ("skip_first_n_steps_for_profiler", "profiler_steps")

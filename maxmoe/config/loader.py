@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import os
 import reprlib
@@ -10,7 +11,8 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from maxmoe.config import checks, sources, values
+from maxmoe.config import checks, sources, spellings, values
+from maxmoe.config.idle import idle_keys
 from maxmoe.config.sections import ARCHITECTURE_KEYS, Config, MeshConfig, section_of_key, sections
 from maxmoe.config.sources import Layer, Setting
 from maxmoe.errors import InputError, did_you_mean
@@ -41,6 +43,7 @@ def config_from_arguments(path: str, arguments: Sequence[str]) -> Config:
 def _resolve(path: str | os.PathLike[str], overrides: Layer, problems: list[str]) -> Config:
     base = sources.read_file(sources.BASE)
     user_layers = [*sources.read_chain(path), sources.read_environment(), overrides]
+    accepted = _take_maxtext_keys(user_layers, problems)
     problems += _unknown_keys(user_layers, known=base)
 
     default_layers = [base, *_read_preset(_flatten([base, *user_layers])["model_name"], problems)]
@@ -70,9 +73,22 @@ def _resolve(path: str | os.PathLike[str], overrides: Layer, problems: list[str]
     if contradicted:
         listed = ", ".join(f"{key}={getattr(config, key)}" for key in contradicted)
         logger.info("Changed from the preset %s: %s", config.run.model_name, listed)
-    if idle := checks.idle_keys(config, changed):
+    if idle := idle_keys(config, changed):
         logger.warning("These keys have no effect here: %s", idle)
+    if accepted:
+        logger.info("These keys of MaxText are accepted and have no effect: %s", ", ".join(accepted))
     return config
+
+
+def _take_maxtext_keys(layers: list[Layer], problems: list[str]) -> list[str]:
+    """Respells keys in place, and removes and returns those without effect."""
+    for layer in layers:
+        for other, key in spellings.OTHER_SPELLINGS.items():
+            if other in layer and key in layer:
+                problems.append(f"{_describe(other, layer)}, {_describe(key, layer)}: one key under two names.")
+            if other in layer:
+                layer[key] = layer.pop(other)
+    return sorted({key for layer in layers for key in spellings.WITHOUT_EFFECT if layer.pop(key, None)})
 
 
 def _unknown_keys(layers: list[Layer], known: Layer) -> list[str]:
@@ -158,3 +174,9 @@ def _describe(key: str, settings: Layer) -> str:
     value = settings[key].value
     shown = value if isinstance(value, str) and len(value) < 200 else reprlib.repr(value)
     return f"{key}{'' if key == _RULES else f'={shown}'} ({settings[key].origin})"
+
+
+@functools.cache
+def base_config() -> Config:
+    """base.yml as it stands, under no preset and no environment."""
+    return _validate(_flatten([sources.read_file(sources.BASE)]), fallback={})[0]

@@ -3,6 +3,7 @@
 Defaults and meanings are in configs/base.yml alone.
 """
 
+import contextlib
 import functools
 import math
 import os
@@ -20,6 +21,24 @@ def _positive_or_unset(value: int) -> int:
     return value
 
 
+def fixed_range(calibration: str) -> tuple[float, float] | None:
+    """The bounds of "fixed,LOW,HIGH", or None for "absmax"."""
+    if calibration == "absmax":
+        return None
+    with contextlib.suppress(ValueError):
+        method, low, high = calibration.split(",")
+        if method == "fixed" and -math.inf < float(low) <= 0 < float(high) < math.inf:
+            return float(low), float(high)
+    raise ValueError("expected absmax, or fixed,LOW,HIGH with 0 in the range, such as fixed,-224,224")
+
+
+def _calibration(text: str) -> str:
+    fixed_range(text)
+    return text
+
+
+Calibration = Annotated[str, AfterValidator(_calibration)]
+HeadLayout = Literal["HEAD_DIM_MINOR", "SEQ_MINOR"]
 Positive = Annotated[int, Field(gt=0)]
 Count = Annotated[int, Field(ge=0)]
 PositiveOrUnset = Annotated[int, AfterValidator(_positive_or_unset)]
@@ -131,12 +150,78 @@ class NumericsConfig(Section):
     weight_dtype: FloatType
     grad_dtype: FloatType
     mu_dtype: Literal["", "bfloat16", "float32"]
+    quantization: Literal["", "fp8_full", "fp8", "fp8_block", "int8"]
+    weight_quantization_calibration_method: Calibration
+    act_quantization_calibration_method: Calibration
+    bwd_quantization_calibration_method: Calibration
 
 
 class KernelConfig(Section):
-    gmm_backend: Literal["auto", "cpu", "xla"]
+    gmm_backend: Literal["auto", "cpu", "xla", "megablox", "tokamax", "tokamax_v2"]
+    megablox: bool
+    use_tokamax_gmm: bool
+    use_gmm_v2: bool
+    use_gmm_v2_tiling_fn: bool
     attention: Literal["autoselected", "dot_product", "flash"]
     use_iota_embed: bool
+
+
+class TileConfig(Section):
+    wi_tile_fwd_batch_seq: PositiveOrUnset
+    wi_tile_fwd_embed_dim: PositiveOrUnset
+    wi_tile_fwd_mlp_dim: PositiveOrUnset
+    wi_tile_dlhs_batch_seq: PositiveOrUnset
+    wi_tile_dlhs_embed_dim: PositiveOrUnset
+    wi_tile_dlhs_mlp_dim: PositiveOrUnset
+    wi_tile_drhs_batch_seq: PositiveOrUnset
+    wi_tile_drhs_embed_dim: PositiveOrUnset
+    wi_tile_drhs_mlp_dim: PositiveOrUnset
+    wo_tile_fwd_batch_seq: PositiveOrUnset
+    wo_tile_fwd_embed_dim: PositiveOrUnset
+    wo_tile_fwd_mlp_dim: PositiveOrUnset
+    wo_tile_dlhs_batch_seq: PositiveOrUnset
+    wo_tile_dlhs_embed_dim: PositiveOrUnset
+    wo_tile_dlhs_mlp_dim: PositiveOrUnset
+    wo_tile_drhs_batch_seq: PositiveOrUnset
+    wo_tile_drhs_embed_dim: PositiveOrUnset
+    wo_tile_drhs_mlp_dim: PositiveOrUnset
+    wi_tile_fwd_buffer_count: Positive
+    wi_tile_dlhs_buffer_count: Positive
+    wi_tile_drhs_buffer_count: Positive
+    wo_tile_fwd_buffer_count: Positive
+    wo_tile_dlhs_buffer_count: Positive
+    wo_tile_drhs_buffer_count: Positive
+
+
+class SplashConfig(Section):
+    use_tokamax_splash: bool
+    sa_block_q: Positive
+    sa_block_kv: Positive
+    sa_block_kv_compute: Positive
+    sa_block_q_dkv: Positive
+    sa_block_kv_dkv: Positive
+    sa_block_kv_dkv_compute: Positive
+    sa_block_q_dq: Positive
+    sa_block_kv_dq: Positive
+    sa_use_fused_bwd_kernel: bool
+    sa_q_layout: HeadLayout
+    sa_k_layout: HeadLayout
+    sa_v_layout: HeadLayout
+    use_max_logit_estimate: float
+    cost_estimate_flops_fwd: PositiveOrUnset
+    cost_estimate_flops_bwd: PositiveOrUnset
+
+
+class CompilingConfig(Section):
+    compile_topology: str
+    compile_topology_num_slices: PositiveOrUnset
+    compiled_trainstep_file: str
+    report_file: str
+    libtpu_flags: tuple[Annotated[str, Field(pattern=r"^--\S+$")], ...]
+
+    @property
+    def slices(self) -> int:
+        return max(self.compile_topology_num_slices, 1)
 
 
 class MemoryConfig(Section):
@@ -277,6 +362,9 @@ class Config(BaseModel):
     objective: ObjectiveConfig
     numerics: NumericsConfig
     kernels: KernelConfig
+    tiles: TileConfig
+    splash: SplashConfig
+    compiling: CompilingConfig
     memory: MemoryConfig
     mesh: MeshConfig
     batch: BatchConfig
@@ -330,3 +418,7 @@ def section_of_key() -> dict[str, str]:
 ARCHITECTURE_KEYS = tuple(
     key for section in (ModelConfig, AttentionConfig, RopeConfig, MoeConfig) for key in section.model_fields
 )
+
+# The keys that a compiled train step depends on.
+_HOST_SECTIONS = ("run", "compiling", "data", "evaluation", "checkpoints", "reporting")
+PROGRAM_KEYS = ("steps", *(key for key, section in section_of_key().items() if section not in _HOST_SECTIONS))

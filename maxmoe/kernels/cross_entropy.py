@@ -8,8 +8,10 @@ from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
-from maxmoe.kernels.gmm.backend import Backend, one_group
+from maxmoe.kernels.gmm.backend import Backend, Product, one_group
+from maxmoe.quant.scaled import Scaled
 
 Arrays = tuple[jax.Array, ...]
 
@@ -36,6 +38,9 @@ class CrossEntropy:
         total, z_total = _totals(self, hidden_TD, head_DV, targets_T, weights_T)
         return total, z_total
 
+    def multiply(self, product: Product, first: jax.Array, second: jax.Array, dtype: DTypeLike) -> jax.Array:
+        return self.backend.multiply(product, Scaled(first), Scaled(second), one_group(first), dtype)
+
     def in_parts(self, *arrays: jax.Array) -> Arrays:
         padding = -len(arrays[0]) % self.parts
         padded = (jnp.pad(array, [(0, padding)] + [(0, 0)] * (array.ndim - 1)) for array in arrays)
@@ -43,7 +48,7 @@ class CrossEntropy:
 
     def of_part(self, head: jax.Array, hidden: jax.Array, targets: jax.Array, weights: jax.Array) -> Arrays:
         """The two sums, and the first one's gradient with respect to the logits."""
-        logits = self.backend.forward(hidden, head[None], one_group(hidden), jnp.float32)
+        logits = self.multiply(Product.FWD, hidden, head[None], jnp.float32)
         log_z = jax.nn.logsumexp(logits, axis=-1)
         z_total = self.z_loss * jnp.sum(weights * log_z**2)
         target_logits = jnp.take_along_axis(logits, targets[:, None], axis=-1, mode="promise_in_bounds")[:, 0]
@@ -64,10 +69,10 @@ def _forward(
     loss: CrossEntropy, hidden: jax.Array, head: jax.Array, targets: jax.Array, weights: jax.Array
 ) -> tuple[jax.Array, Arrays]:
     def add_part(head_gradient: jax.Array, part: Arrays) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
-        rows, sizes = part[0], one_group(part[0])
+        rows = part[0]
         totals, gradient = loss.of_part(head, *part)
-        head_gradient += loss.backend.drhs(rows, gradient, sizes, jnp.float32)[0]
-        return head_gradient, (totals, loss.backend.dlhs(gradient, head[None], sizes, rows.dtype))
+        head_gradient += loss.multiply(Product.DRHS, rows, gradient, jnp.float32)[0]
+        return head_gradient, (totals, loss.multiply(Product.DLHS, gradient, head[None], rows.dtype))
 
     parts = loss.in_parts(hidden, targets, weights)
     head_gradient, (totals, hidden_gradient) = jax.lax.scan(add_part, jnp.zeros(head.shape, jnp.float32), parts)

@@ -27,4 +27,5 @@ def rms_norm(context: Context, x: jax.Array, scale: nnx.Param) -> jax.Array:
 def project(context: Context, x: jax.Array, kernel: nnx.Param) -> jax.Array:
     """A dense projection of the last axis."""
     rows = x.reshape(-1, x.shape[-1])
-    return multiply(Matmul(context.dense), rows, kernel[...][None], one_group(rows)).reshape(*x.shape[:-1], -1)
+    matmul = Matmul(context.backends.dense, context.recipe)
+    return multiply(matmul, rows, kernel[...][None], one_group(rows)).reshape(*x.shape[:-1], -1)

@@ -6,8 +6,9 @@ from typing import NamedTuple
 import jax
 
 from maxmoe.kernels.attention.kernel import AttentionKernel
-from maxmoe.kernels.gmm.backend import Backend
+from maxmoe.kernels.gmm.selection import Backends
 from maxmoe.parallel.layout import Layout
+from maxmoe.quant.recipes import Recipe
 
 
 @dataclass(frozen=True)
@@ -17,8 +18,8 @@ class Context:
     layout: Layout
     dtype: str
     norm_epsilon: float
-    gmm: Backend
-    dense: Backend
+    backends: Backends
+    recipe: Recipe | None
     attention: AttentionKernel
 
 

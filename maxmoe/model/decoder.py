@@ -12,8 +12,10 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from maxmoe.config import Config
+from maxmoe.config.idle import keys_for_a_tpu
+from maxmoe.config.loader import base_config
 from maxmoe.kernels.attention.selection import choose_attention
-from maxmoe.kernels.gmm.selection import choose_backend, dense_backend_beside
+from maxmoe.kernels.gmm.selection import choose_backends
 from maxmoe.layers import weights
 from maxmoe.layers.basic import rms_norm
 from maxmoe.layers.context import Context, Sequences
@@ -22,6 +24,7 @@ from maxmoe.model.block import Block
 from maxmoe.model.mtp import PredictionDepth
 from maxmoe.model.schedule import run_stack
 from maxmoe.parallel.layout import Layout, partition_spec
+from maxmoe.quant.recipes import choose_recipe
 
 logger = logging.getLogger(__name__)
 
@@ -93,10 +96,17 @@ def _logits(model: Decoder, tokens: jax.Array) -> jax.Array:
 def declare_model(config: Config, mesh: Mesh) -> Decoder:
     """The model with every weight's shape, type and sharding, and no values yet."""
     layout = Layout(mesh, config.mesh)
-    gmm = choose_backend(config.kernels.gmm_backend, layout.platform)
-    attention = choose_attention(config.kernels.attention, config.heads.attn_logits_soft_cap, layout.platform)
-    epsilon = config.model.normalization_layer_epsilon
-    context = Context(layout, config.numerics.dtype, epsilon, gmm, dense_backend_beside(gmm), attention)
+    target, numerics = layout.target, config.numerics
+    if target.platform != "tpu" and (idle := keys_for_a_tpu(config, base_config())):
+        logger.info("These keys have an effect only on a TPU: %s", ", ".join(idle))
+    context = Context(
+        layout,
+        numerics.dtype,
+        config.model.normalization_layer_epsilon,
+        choose_backends(config.kernels, config.tiles, numerics.quantization, target),
+        choose_recipe(numerics),
+        choose_attention(config.kernels.attention, config.splash, config.heads.attn_logits_soft_cap, target.platform),
+    )
     model = weights.placed(Decoder(context, config), layout, config.numerics.weight_dtype)
     _report_replicated(model, layout)
     return model

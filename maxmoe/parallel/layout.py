@@ -14,6 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from maxmoe.config.sections import BatchConfig, MeshConfig
 from maxmoe.errors import InputError
+from maxmoe.parallel.target import Target
 
 MeshAxes = tuple[str, ...]
 # For each dimension of an array, the mesh axes that split it, major first.
@@ -37,8 +38,8 @@ class Layout:
             )
 
     @property
-    def platform(self) -> str:
-        return self.mesh.devices.flat[0].platform
+    def target(self) -> Target:
+        return Target.of(self.mesh.devices.flat[0])
 
     @property
     def axes(self) -> MeshAxes:
@@ -99,7 +100,7 @@ class Layout:
 
     def describe(self) -> str:
         sizes = " x ".join(f"{axis} {self.mesh.shape[axis]}" for axis in self.axes)
-        count, kind = self.mesh.size, self.mesh.devices.flat[0].device_kind
+        count, kind = self.mesh.size, self.target.device_kind
         return f"{count} {kind} devices as {sizes}" if sizes else f"1 {kind} device"
 
 

@@ -44,6 +44,13 @@ def _has_only_tpu_compiler() -> bool:
     return hardware_utils.num_available_tpu_chips_and_device_id()[0] == 0
 
 
+def set_libtpu_flags(flags: tuple[str, ...]) -> None:
+    """libtpu reads them once, when it loads."""
+    present = os.environ.get("LIBTPU_INIT_ARGS", "").split()
+    if missing := [flag for flag in flags if flag not in present]:
+        os.environ["LIBTPU_INIT_ARGS"] = " ".join([*missing, *present])
+
+
 def enable_compilation_cache(directory: str) -> None:
     if not directory:
         return

@@ -7,32 +7,26 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from maxmoe.config import Config
+from maxmoe.planning.report import short_count
 from maxmoe.planning.size import ModelSize
 from maxmoe.training.step import Steps
 
 logger = logging.getLogger(__name__)
 
 
-def short_count(count: float) -> str:
-    for size, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "K")):
-        if count >= size * 0.9995:
-            return f"{count / size:.3g}{suffix}"
-    return f"{count:.0f}"
-
-
-def log_summary(config: Config, steps: Steps, size: ModelSize, data: str) -> None:
+def log_summary(config: Config, steps: Steps, size: ModelSize, **more_lines: str) -> None:
     model, moe, context = config.model, config.moe, steps.model.context
     experts = f", {moe.num_experts_per_tok} of {moe.num_experts} experts" if config.moe_layer_count else ""
+    precision = " and ".join(filter(None, [context.dtype, config.numerics.quantization]))
     lines = {
-        "Model": f"{config.run.model_name}, {model.base_num_decoder_layers} layers{experts}, "
+        "model": f"{config.run.model_name}, {model.base_num_decoder_layers} layers{experts}, "
         f"{short_count(size.total_params)} parameters ({short_count(size.active_params)} active)",
-        "Mesh": steps.layout.describe(),
-        "Kernel": f"{context.gmm.describe()} for experts, {context.attention.describe()} attention, {context.dtype}",
-        "Data": f"{data}, {steps.global_batch} x {config.batch.max_target_length} tokens a step",
-        "Output": config.run.directory,
+        "mesh": steps.layout.describe(),
+        "kernel": f"{context.backends.wi.describe()}, with {context.attention.describe()} attention, in {precision}",
+        "batch": f"{steps.global_batch} x {config.batch.max_target_length} tokens a step",
     }
-    for label, text in lines.items():
-        logger.info("%-8s %s", f"{label}:", text)
+    for label, text in (lines | more_lines).items():
+        logger.info("%-8s %s", f"{label.capitalize()}:", text)
 
 
 class StepDisplay:

@@ -18,6 +18,7 @@ from maxmoe.parallel import runtime
 from maxmoe.parallel.mesh import build_mesh
 from maxmoe.planning.size import measure
 from maxmoe.training.display import StepDisplay, log_summary
+from maxmoe.training.executable import compile_step, load_step
 from maxmoe.training.metrics import MetricsWriter
 from maxmoe.training.reporter import Profiler, Reporter
 from maxmoe.training.state import TrainState, create_state
@@ -31,6 +32,7 @@ def train(config: Config) -> int:
     """Trains, or resumes. Returns the exit code."""
     runtime.keep_freed_memory()
     runtime.enable_compilation_cache(config.run.jax_cache_dir)
+    runtime.set_libtpu_flags(config.compiling.libtpu_flags)
     devices = runtime.devices(config.run)
     if jax.process_count() > 1:
         raise InputError("Training on several hosts is not supported yet.")
@@ -46,7 +48,7 @@ class Run:
         self.train_set = Dataset(config, steps.global_batch, is_training=True)
         evaluates = config.evaluation.eval_interval > 0
         self.eval_set = Dataset(config, steps.global_batch, is_training=False) if evaluates else None
-        log_summary(config, steps, self.size, self.train_set.describe())
+        log_summary(config, steps, self.size, data=self.train_set.describe(), output=config.run.directory)
         _warn_if_unbalanced(config)
 
         checkpoint = latest_checkpoint(config)
@@ -64,10 +66,13 @@ class Run:
         if self.step >= config.run.steps:
             logger.info("This run has finished %d steps. Raise steps, or choose a new run_name.", self.step)
             return 0
+        if self.step:
+            logger.info("Resuming at step %d", self.step)
+        saved_step = config.compiling.compiled_trainstep_file
+        logger.info("%s", f"Loading the step from {saved_step}" if saved_step else "Compiling the step")
+        train_step = load_step(self.steps, saved_step) if saved_step else compile_step(self.steps.lower_train())
+        self.eval_step = compile_step(self.steps.lower_eval()) if self.eval_set else None
         self._open_outputs()
-        logger.info("%s", f"Resuming at step {self.step}" if self.step else "Compiling the step")
-        train_step = self.steps.lower_train().compile()
-        self.eval_step = self.eval_set and self.steps.lower_eval().compile()
         stop = self.cleanup.enter_context(closing(StopRequest()))
         profiler = self.cleanup.enter_context(closing(Profiler(config, first_step)))
 

@@ -54,8 +54,10 @@ def tally_losses(model: Decoder, depths: list[Batch], totals: Denominators, obje
     def head_loss(hidden: jax.Array, norm: nnx.Param, depth: int, z_loss: float) -> tuple[jax.Array, jax.Array]:
         batch, (normed, head) = depths[depth], model.head_operands(hidden, norm)
         weights = (batch.segment_ids.reshape(-1) != 0) / jnp.maximum(totals.tokens[depth], 1)
-        parts = count_parts(len(weights), head.shape[1], model.context.layout.platform, objective.num_vocab_tiling)
-        loss = CrossEntropy(model.context.dense, z_loss, parts)
+        parts = count_parts(
+            len(weights), head.shape[1], model.context.layout.target.platform, objective.num_vocab_tiling
+        )
+        loss = CrossEntropy(model.context.backends.dense, z_loss, parts)
         return loss(normed.reshape(len(weights), -1), head, batch.targets.reshape(-1), weights)
 
     def inputs(depth: int) -> tuple[jax.Array, Sequences]:

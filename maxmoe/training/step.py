@@ -43,6 +43,11 @@ class Steps:
         out_shardings = (shardings(self.state), self.layout.sharding(()))
         return jax.jit(self.train_step, donate_argnums=0, out_shardings=out_shardings).lower(self.state, self.batch)
 
+    def train_step_trees(self) -> tuple[Any, Any]:
+        """The structures of the train step's arguments and results."""
+        outputs = jax.eval_shape(self.train_step, self.state, self.batch)
+        return jax.tree.structure(((self.state, self.batch), {})), jax.tree.structure(outputs)
+
     def lower_eval(self) -> jax.stages.Lowered:
         return jax.jit(self.eval_step).lower(self.state.weights, self.batch)
 

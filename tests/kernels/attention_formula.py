@@ -1,4 +1,7 @@
+import jax
 import numpy as np
+
+from maxmoe.kernels.attention.visibility import Visibility
 
 
 def random_case(length, heads, key_heads, key_size, value_size, dtype, seed=0):
@@ -31,3 +34,28 @@ def attention_formula(query, key, value, dout, segment_ids, soft_cap):
         dkey[shared] += dscores.T @ query[own]
         dvalue[shared] += weights.T @ dout[own]
     return out, dquery, dkey, dvalue
+
+
+def with_gradients(kernel):
+    @jax.jit
+    def run(query, key, value, dout, segment_ids):
+        out, pull_back = jax.vjp(lambda *heads: kernel(*heads, Visibility(segment_ids)), query, key, value)
+        return out, *pull_back(dout)
+
+    return run
+
+
+def assert_follows_the_formula(kernel, sizes, soft_cap, dtype):
+    case, run = random_case(*sizes, dtype), with_gradients(kernel)
+    results = run(*case)
+    for result, expected in zip(results, attention_formula(*case, soft_cap), strict=True):
+        tolerance = 1e-5 if dtype == jax.numpy.float32 else 2e-2
+        np.testing.assert_allclose(np.float64(np.asarray(result)), expected, atol=tolerance * np.abs(expected).max())
+
+    # Changing one document leaves its neighbours exactly as they were.
+    *arrays, segment_ids = case
+    changed = segment_ids == 2
+    assert changed.any()
+    others = run(*(np.where(changed[..., None, None], 3 * x, x).astype(dtype) for x in arrays), segment_ids)
+    for before, after in zip(results, others, strict=True):
+        np.testing.assert_array_equal(np.asarray(before)[~changed], np.asarray(after)[~changed])

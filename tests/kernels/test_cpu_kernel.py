@@ -10,6 +10,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import maxmoe
+from maxmoe.kernels.gmm.backend import Product
 from maxmoe.kernels.gmm.cpu import CpuBackend
 from tests.kernels.builds import BUILDS, load
 from tests.kernels.dense_loop import dense_loop, random_operands
@@ -22,26 +23,33 @@ from tests.kernels.dense_loop import dense_loop, random_operands
     spare_rows=st.integers(1, 9),
     k=st.integers(1, 70),
     n=st.integers(1, 70),
-    dtype=st.sampled_from([jnp.float32, jnp.bfloat16]),
+    dtype=st.sampled_from([jnp.float32, jnp.bfloat16, jnp.float8_e4m3fn, jnp.float8_e5m2, jnp.int8]),
 )
 @example(sizes=[1101, 0, 5], spare_rows=1, k=1031, n=1043, dtype=jnp.bfloat16)  # Past every cache block.
 @example(sizes=[7, 601], spare_rows=600, k=1031, n=523, dtype=jnp.float32)
 def test_every_build_at_any_shape(build, sizes, spare_rows, k, n, dtype):
     backend, sizes = CpuBackend(load(build)), np.int32(sizes)
     lhs, rhs, dout = random_operands(sizes.sum() + spare_rows, k, n, len(sizes), dtype)
-    lhs[-spare_rows:] = dout[-spare_rows:] = np.nan
+    lhs[-spare_rows:] = dout[-spare_rows:] = 99 if dtype == jnp.int8 else np.nan
 
     @jax.jit
     def run(lhs, rhs, dout):
-        return (
-            backend.forward(lhs, rhs, sizes, dtype),
-            backend.dlhs(dout, rhs, sizes, dtype),
-            backend.drhs(lhs, dout, sizes, jnp.float32),
+        pairs = zip(
+            Product, [(lhs, rhs), (dout, rhs), (lhs, dout)], [jnp.bfloat16, jnp.float32, jnp.float32], strict=True
         )
+        return [backend.multiply_values(product, *pair, sizes, result_type) for product, pair, result_type in pairs]
 
     for result, expected in zip(run(lhs, rhs, dout), dense_loop(lhs, rhs, dout, sizes), strict=True):
         rounding = 2**-8 if result.dtype == jnp.bfloat16 else 0
         np.testing.assert_allclose(np.asarray(result, np.float64), expected, rtol=rounding, atol=5e-4)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float8_e4m3fn, jnp.float8_e5m2, jnp.int8])
+@pytest.mark.parametrize("build", BUILDS)
+def test_every_8_bit_code_is_decoded_exactly(build, dtype):
+    codes, one = np.arange(256, dtype=np.uint8).view(dtype).reshape(1, 1, 256), np.ones((1, 1), dtype)
+    result = CpuBackend(load(build)).multiply_values(Product.FWD, one, codes, np.int32([1]), jnp.float32)
+    np.testing.assert_array_equal(result, np.float32(codes[0]))
 
 
 def test_the_public_function_inside_shard_map_sums_the_gradient_of_shared_weights():

@@ -1,27 +1,58 @@
-"""What every back end of the grouped matmul must do, against a dense loop in float64."""
+"""What every back end of the grouped matmul must do, in every precision, against dense loops in NumPy.
+
+With JAX_PLATFORMS=tpu or cuda, `pytest -m accelerator tests/kernels` runs this on the real chip.
+"""
 
 import functools
+import importlib.util
+import itertools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import maxmoe
+from maxmoe.config.support import BACKENDS, unsupported
 from maxmoe.kernels.gmm.api import Matmul, multiply
-from maxmoe.kernels.gmm.selection import choose_backend
-from tests.kernels.dense_loop import dense_loop, random_operands
+from maxmoe.kernels.gmm.selection import choose_backends
+from maxmoe.parallel.target import Target
+from maxmoe.quant.recipes import choose_recipe
+from tests.kernels.dense_loop import random_operands
+from tests.kernels.quantized_loop import quantized_loop
 
-SIZES = {
-    "skewed": [3, 61, 1, 35],
-    "empty groups": [8, 0, 8, 0],
-    "all in one group": [0, 0, 100, 0],
-    "no rows": [0, 0, 0, 0],
+pytestmark = pytest.mark.accelerator
+
+TARGET = Target.of(jax.devices()[0])
+PRECISIONS = ["float32", "bfloat16", "fp8_full", "fp8", "fp8_block", "int8"]
+# No tile divides its axis, and the depth takes several steps.
+M, K, N = 300, 300, 200
+TILES = {
+    f"wi_tile_{product}_{axis}": size
+    for product in ("fwd", "dlhs", "drhs")
+    for axis, size in {"batch_seq": 128, "embed_dim": 256, "mlp_dim": 128}.items()
 }
+SIZES = [[3, 161, 1, 135], [8, 0, 8, 0], [0, 0, 300, 0], [128, 0, 128, 0], [0, 0, 0, 0]]
+
+
+def recipe_of(precision):
+    return "" if "float" in precision else precision
+
+
+def can_run(backend, precision):
+    is_installed = "tokamax" not in backend or importlib.util.find_spec("tokamax")
+    return is_installed and not unsupported(backend, recipe_of(precision), TARGET.platform, TARGET.chip.name)
+
+
+def cases(precisions):
+    return [case for case in itertools.product(BACKENDS, precisions) if can_run(*case)]
 
 
 @functools.cache
-def products(backend):
-    matmul = Matmul(choose_backend(backend, jax.default_backend()))
+def products(backend, precision, **keys):
+    config = maxmoe.load_config(gmm_backend=backend, quantization=recipe_of(precision), **TILES | keys)
+    backends = choose_backends(config.kernels, config.tiles, config.quantization, TARGET)
+    matmul = Matmul(backends.wi, choose_recipe(config.numerics))
 
     @jax.jit
     def run(lhs, rhs, dout, sizes):
@@ -31,26 +62,78 @@ def products(backend):
     return run
 
 
-@pytest.mark.parametrize("case", SIZES)
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
-@pytest.mark.parametrize("backend", ["cpu", "xla"])
-def test_three_products_with_nan_past_the_last_group(backend, dtype, case):
-    sizes = np.int32(SIZES[case])
-    lhs, rhs, dout = random_operands(100, 37, 45, 4, dtype)
-    lhs[sizes.sum() :] = dout[sizes.sum() :] = np.nan
-    results = products(backend)(lhs, rhs, dout, sizes)
-    for result, expected in zip(results, dense_loop(lhs, rhs, dout, sizes), strict=True):
-        assert result.dtype == dtype
+def uneven_operands(precision):
+    """Rows, columns and blocks of unlike sizes, so that a misplaced scale shows."""
+    generator = np.random.default_rng(1)
+    return [
+        (x * generator.lognormal(size=(*x.shape[:-1], 1)) * generator.lognormal(size=x.shape[-1])).astype(
+            jnp.bfloat16 if precision == "bfloat16" else jnp.float32
+        )
+        for x in random_operands(M, K, N, 4, np.float32)
+    ]
+
+
+def assert_match(results, expected, precision):
+    for result, wanted in zip(results, expected, strict=True):
         result = np.asarray(result, np.float64)
-        np.testing.assert_allclose(result, expected, rtol=2**-8 if dtype == jnp.bfloat16 else 0, atol=2e-5)
-        assert not result[expected == 0].any()
+        assert np.isfinite(result).all()
+        assert not result[~wanted.any(axis=-1)].any()  # Spare rows and empty groups are exactly 0.
+        # A quotient on the edge between two 8-bit values may round either way, which moves one row or column.
+        close = np.isclose(
+            result, wanted, rtol=2**-8 if precision == "bfloat16" else 0, atol=1e-5 * np.abs(wanted).max()
+        )
+        assert close.mean() >= (0.99 if recipe_of(precision) else 1)
+        assert np.linalg.norm(result - wanted) <= 3e-3 * np.linalg.norm(wanted)
 
 
-@pytest.mark.parametrize("backend", ["cpu", "xla"])
+@pytest.mark.parametrize(("backend", "precision"), cases(PRECISIONS))
+def test_three_products_with_nan_past_the_last_group(backend, precision):
+    for sizes in map(np.int32, SIZES):
+        lhs, rhs, dout = uneven_operands(precision)
+        lhs[sizes.sum() :] = dout[sizes.sum() :] = np.nan
+        results = products(backend, precision)(lhs, rhs, dout, sizes)
+        assert {result.dtype for result in results} == {lhs.dtype}
+        assert_match(results, quantized_loop(recipe_of(precision), lhs, rhs, dout, sizes), precision)
+
+
+@pytest.mark.parametrize(("backend", "precision"), cases(PRECISIONS[2:]))
+def test_zeros_and_extremes_stay_finite_through_8_bits(backend, precision):
+    lhs, rhs, dout = random_operands(M, K, N, 4, np.float32)
+    lhs[0], lhs[1], lhs[2], rhs[..., 0], dout[3], dout[4] = 0, 1e-30, 1e30, 0, 0, 1e-30
+    out, dlhs, drhs = map(np.asarray, products(backend, precision)(lhs, rhs, dout, np.int32(SIZES[0])))
+    assert all(np.isfinite(x).all() for x in (out, dlhs, drhs))
+    assert not (out[0].any() or out[:, 0].any() or dlhs[3].any())
+    for row, size in ((1, 1e-30), (2, 1e30)):
+        np.testing.assert_allclose(out[row] / size, rhs[0].sum(axis=0), atol=3)
+
+
+@pytest.mark.parametrize(("backend", "precision"), cases(["fp8_full"]))
+def test_fixed_ranges_clamp(backend, precision):
+    keys = {f"{kind}_quantization_calibration_method": "fixed,-3.5,3.5" for kind in ("weight", "act")}
+    operands, sizes = uneven_operands(precision), np.int32(SIZES[0])
+    assert_match(
+        products(backend, precision, **keys)(*operands, sizes),
+        quantized_loop(precision, *operands, sizes, 3.5),
+        precision,
+    )
+
+
+@pytest.mark.parametrize(("backend", "precision"), cases(["float32"]))
+def test_axes_smaller_than_any_tile(backend, precision, caplog):
+    operands, sizes = random_operands(20, 7, 9, 4, np.float32), np.int32([8, 0, 8, 0])
+    assert_match(products(backend, precision)(*operands, sizes), quantized_loop("", *operands, sizes), precision)
+    assert ("wi_tile_fwd_embed_dim=256 becomes" in caplog.text) == (
+        backend not in ("cpu", "xla") and TARGET.platform != "gpu"
+    )
+
+
+@pytest.mark.parametrize(
+    "backend", [name for name, _ in cases(["float32"]) if TARGET.platform != "cpu" or name in ("cpu", "xla")]
+)
 def test_scratch_memory_does_not_grow_with_the_experts(backend):
     def scratch(groups):
-        operands = random_operands(1024, 32, 32, groups, jnp.float32)
-        compiled = products(backend).lower(*operands, np.zeros(groups, np.int32)).compile()
+        operands = random_operands(1024, 128, 128, groups, jnp.float32)
+        compiled = products(backend, "float32").lower(*operands, np.zeros(groups, np.int32)).compile()
         return compiled.memory_analysis().temp_size_in_bytes
 
-    assert scratch(256) <= scratch(4) + 4096
+    assert scratch(256) <= scratch(4) + 65536

@@ -1,7 +1,10 @@
 """Chooses the attention kernel, from the platform that will run the program."""
 
+import importlib.util
 import logging
 
+from maxmoe.config.sections import SplashConfig
+from maxmoe.errors import require
 from maxmoe.kernels.attention.cpu import CpuAttention
 from maxmoe.kernels.attention.kernel import AttentionKernel
 from maxmoe.kernels.attention.xla import XlaAttention
@@ -12,11 +15,24 @@ logger = logging.getLogger(__name__)
 _QUERY_BLOCK = 256
 
 
-def choose_attention(name: str, soft_cap: float, platform: str) -> AttentionKernel:
+def choose_attention(name: str, splash: SplashConfig, soft_cap: float, platform: str) -> AttentionKernel:
+    """Accelerator kernels are imported here, since Pallas takes a second to load."""
     if name == "dot_product":
         return XlaAttention(soft_cap)
-    if platform != "cpu":
-        reason = f"there is no fused kernel for a {platform.upper()} yet"
+    if platform == "tpu":
+        from maxmoe.kernels.attention.splash import SplashAttention
+
+        if splash.use_tokamax_splash:
+            require("tokamax", "use_tokamax_splash", extra="tpu")
+        return SplashAttention(splash, soft_cap)
+    if platform == "gpu":
+        if name == "flash":
+            require("tokamax", "attention=flash on a GPU", extra="cuda")
+        if importlib.util.find_spec("tokamax"):
+            from maxmoe.kernels.attention.gpu import GpuAttention
+
+            return GpuAttention(soft_cap)
+        reason = "tokamax, which has the GPU kernels, is not installed"
     elif isinstance(native := library.load(), library.Library):
         return CpuAttention(native, soft_cap)
     else:

@@ -2,15 +2,20 @@
 
 import functools
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from maxmoe.kernels.gmm.backend import Backend
-from maxmoe.kernels.gmm.selection import choose_backend
+from maxmoe.config.loader import base_config
+from maxmoe.kernels.gmm.backend import Backend, Product, without_spare_rows
+from maxmoe.kernels.gmm.selection import choose_backends
 from maxmoe.parallel.layout import Split, gather, scatter_sum, vary_alike
+from maxmoe.parallel.target import Target
+from maxmoe.quant.recipes import Recipe
+from maxmoe.quant.scaled import Scaled
 
 
 @dataclass(frozen=True)
@@ -18,29 +23,44 @@ class Matmul:
     """All that is fixed about one grouped matmul."""
 
     backend: Backend
+    recipe: Recipe | None = None
     rhs_split: Split = ()  # How `rhs` is stored, if each device passes only its shard.
+
+
+class _Residuals(NamedTuple):
+    lhs: Scaled  # In 8 bits under a recipe, as is the next.
+    rhs: Scaled
+    sizes: jax.Array
+    like_stored_rhs: jax.Array  # Empty. It carries the type, since residuals must be arrays.
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def multiply(matmul: Matmul, lhs_MK: jax.Array, rhs_GKN: jax.Array, sizes_G: jax.Array) -> jax.Array:
-    """Computes in the type of `lhs`, to which `rhs` is cast before it is gathered."""
+    """Computes in the type of `lhs`, or as the recipe says. `rhs` is cast or quantized before it is gathered."""
     return _forward(matmul, lhs_MK, rhs_GKN, sizes_G)[0]
 
 
-def _forward(
-    matmul: Matmul, lhs: jax.Array, stored_rhs: jax.Array, sizes: jax.Array
-) -> tuple[jax.Array, tuple[jax.Array, ...]]:
-    rhs = gather(stored_rhs.astype(lhs.dtype), matmul.rhs_split)
-    stored_type = jnp.zeros((0,), stored_rhs.dtype)  # Residuals must be arrays.
-    return matmul.backend.forward(lhs, rhs, sizes, lhs.dtype), (lhs, rhs, sizes, stored_type)
+def _forward(matmul: Matmul, lhs: jax.Array, rhs: jax.Array, sizes: jax.Array) -> tuple[jax.Array, _Residuals]:
+    if matmul.recipe:  # Spare rows must not reach a scale.
+        operands = matmul.recipe.forward(without_spare_rows(lhs, sizes), rhs, matmul.rhs_split)
+    else:
+        operands = Scaled(lhs), Scaled(gather(rhs.astype(lhs.dtype), matmul.rhs_split))
+    out = matmul.backend.multiply(Product.FWD, *operands, sizes, lhs.dtype)
+    return out, _Residuals(*operands, sizes, jnp.zeros(0, rhs.dtype))
 
 
-def _backward(matmul: Matmul, residuals: tuple[jax.Array, ...], dout: jax.Array) -> tuple[jax.Array, jax.Array, None]:
-    lhs, rhs, sizes, stored_type = residuals
-    dlhs = matmul.backend.dlhs(dout, rhs, sizes, dout.dtype)
+def _backward(matmul: Matmul, residuals: _Residuals, dout: jax.Array) -> tuple[jax.Array, jax.Array, None]:
+    lhs, rhs, sizes, like_stored_rhs = residuals
+    if matmul.recipe:
+        dout = without_spare_rows(dout, sizes)
+        for_dlhs, for_drhs = matmul.recipe.dlhs(dout, rhs), matmul.recipe.drhs(lhs, dout)
+    else:
+        for_dlhs, for_drhs = (Scaled(dout), rhs), (lhs, Scaled(dout))
+    dlhs = matmul.backend.multiply(Product.DLHS, *for_dlhs, sizes, dout.dtype)
     # A gradient that stays on this device need not be rounded to the type in which it would travel.
-    drhs = matmul.backend.drhs(lhs, dout, sizes, dout.dtype if any(matmul.rhs_split) else stored_type.dtype)
-    return dlhs, scatter_sum(drhs, matmul.rhs_split).astype(stored_type.dtype), None
+    drhs_type = dout.dtype if any(matmul.rhs_split) else like_stored_rhs.dtype
+    drhs = matmul.backend.multiply(Product.DRHS, *for_drhs, sizes, drhs_type)
+    return dlhs, scatter_sum(drhs, matmul.rhs_split).astype(like_stored_rhs.dtype), None
 
 
 multiply.defvjp(_forward, _backward)
@@ -64,4 +84,5 @@ def grouped_matmul(lhs: ArrayLike, rhs: ArrayLike, group_sizes: ArrayLike) -> ja
     if not lhs.size or not rhs.size:
         return jnp.zeros((len(lhs), rhs.shape[2]), dtype)
     operands = vary_alike(lhs.astype(dtype), rhs.astype(dtype), sizes.astype(jnp.int32))
-    return multiply(Matmul(choose_backend("auto", jax.default_backend())), *operands)
+    backends = choose_backends(base_config().kernels, base_config().tiles, "", Target.of(jax.devices()[0]))
+    return multiply(Matmul(backends.wi), *operands)

@@ -1,30 +1,91 @@
-"""What a back end supplies."""
+"""What a back end supplies: the three products of a grouped matmul."""
 
+import enum
 from typing import Protocol
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from maxmoe.quant.scaled import Scaled
+
+
+class Product(enum.Enum):
+    """The axes of each product's first operand, second operand and result. m is the rows, and g the groups."""
+
+    FWD = ("mk", "gkn", "mn")
+    DLHS = ("mn", "gkn", "mk")
+    DRHS = ("mk", "mn", "gkn")
+
+    @property
+    def depth(self) -> str:
+        """The axis that is contracted."""
+        return {"FWD": "k", "DLHS": "n", "DRHS": "m"}[self.name]
+
+    @property
+    def equation(self) -> str:
+        """The product within one group, for einsum."""
+        return "{},{}->{}".format(*self.value).replace("g", "")
+
+    def dimensions(self, first: jax.Array, second: jax.Array, sizes: jax.Array) -> dict[str, int]:
+        return dict(zip(self.value[0] + self.value[1] + "g", first.shape + second.shape + sizes.shape, strict=True))
+
+    def result_shape(self, first: jax.Array, second: jax.Array, sizes: jax.Array) -> tuple[int, ...]:
+        return tuple(self.dimensions(first, second, sizes)[axis] for axis in self.value[2])
+
 
 class Backend(Protocol):
-    """Three products over rows that are sorted by group, each accumulated in float32 and returned in `dtype`.
-
-    Rows past the last group give zeros, whatever they hold, and so does the gradient of an empty group.
-    """
+    @property
+    def name(self) -> str: ...
 
     def describe(self) -> str: ...
 
-    def forward(self, lhs_MK: jax.Array, rhs_GKN: jax.Array, sizes_G: jax.Array, dtype: DTypeLike) -> jax.Array:
-        """[M, N]"""
+    def multiply(
+        self, product: Product, first: Scaled, second: Scaled, sizes_G: jax.Array, dtype: DTypeLike
+    ) -> jax.Array:
+        """One product over rows that are sorted by group, accumulated in float32 and returned in `dtype`.
 
-    def dlhs(self, dout_MN: jax.Array, rhs_GKN: jax.Array, sizes_G: jax.Array, dtype: DTypeLike) -> jax.Array:
-        """[M, K]"""
+        Rows past the last group give zeros, whatever they hold, and so does the gradient of an empty group.
+        """
 
-    def drhs(self, lhs_MK: jax.Array, dout_MN: jax.Array, sizes_G: jax.Array, dtype: DTypeLike) -> jax.Array:
-        """[G, K, N]"""
+
+class ScalesOutside:
+    """The base of back ends whose kernel takes 8-bit values but not their scales."""
+
+    def multiply_values(
+        self, product: Product, first: jax.Array, second: jax.Array, sizes_G: jax.Array, dtype: DTypeLike
+    ) -> jax.Array:
+        raise NotImplementedError
+
+    def unscaled_type(self, dtype: DTypeLike) -> DTypeLike:
+        """The type of the kernel's result, before the scales are applied."""
+        return jnp.float32
+
+    def multiply(
+        self, product: Product, first: Scaled, second: Scaled, sizes_G: jax.Array, dtype: DTypeLike
+    ) -> jax.Array:
+        if first.scale is None or second.scale is None:
+            return self.multiply_values(product, first.values, second.values, sizes_G, dtype)
+        scales = [(first.scale, product.value[0]), (second.scale, product.value[1])]
+        if any(
+            size > 1 and axis in (product.depth, "g")
+            for s, axes in scales
+            for size, axis in zip(s.shape, axes, strict=True)
+        ):
+            return self.multiply_values(product, first.dequantized(), second.dequantized(), sizes_G, dtype)
+        result = self.multiply_values(product, first.values, second.values, sizes_G, self.unscaled_type(dtype))
+        for operand, axes in zip((first, second), product.value, strict=False):
+            (outer,) = set(axes) - {product.depth, "g"}
+            shape = [-1 if axis == outer else 1 for axis in product.value[2]]
+            result = result * operand.spread_scale(axes.index(outer)).reshape(shape)
+        return result.astype(dtype)
 
 
 def one_group(rows: jax.Array) -> jax.Array:
     """The group sizes of a dense product."""
     return jnp.full(1, len(rows), jnp.int32)
+
+
+def without_spare_rows(rows: jax.Array, sizes_G: jax.Array) -> jax.Array:
+    """Zeros in place of the rows past the last group."""
+    return jnp.where(jnp.arange(len(rows))[:, None] < sizes_G.sum(), rows, jnp.zeros((), rows.dtype))

@@ -6,17 +6,33 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from maxmoe.kernels.gmm.backend import Product, ScalesOutside
+
+
+def matrix_product(product: Product, first: jax.Array, second: jax.Array) -> jax.Array:
+    """One group's product, in float32. Unlike einsum, dot_general leaves two different 8-bit types as they are."""
+    first_axes, second_axes = product.equation.split("->")[0].split(",")
+    contracted = ([first_axes.index(product.depth)], [second_axes.index(product.depth)])
+    if first.dtype == jnp.int8 and first.shape[contracted[0][0]] * 127**2 >= 2**31:
+        first, second = first.astype(jnp.bfloat16), second.astype(jnp.bfloat16)  # Exact, where int32 could overflow.
+    return jax.lax.dot_general(
+        first,
+        second,
+        (contracted, ([], [])),
+        precision="highest" if first.dtype == jnp.float32 else None,
+        preferred_element_type=jnp.int32 if first.dtype == jnp.int8 else jnp.float32,
+    ).astype(jnp.float32)
+
 
 @dataclass(frozen=True)
-class DenseBackend:
+class DenseBackend(ScalesOutside):
+    name = "dense"
+
     def describe(self) -> str:
         return "xla"
 
-    def forward(self, lhs_MK: jax.Array, rhs_GKN: jax.Array, sizes_G: jax.Array, dtype: DTypeLike) -> jax.Array:
-        return jnp.einsum("mk,kn->mn", lhs_MK, rhs_GKN[0], preferred_element_type=jnp.float32).astype(dtype)
-
-    def dlhs(self, dout_MN: jax.Array, rhs_GKN: jax.Array, sizes_G: jax.Array, dtype: DTypeLike) -> jax.Array:
-        return jnp.einsum("mn,kn->mk", dout_MN, rhs_GKN[0], preferred_element_type=jnp.float32).astype(dtype)
-
-    def drhs(self, lhs_MK: jax.Array, dout_MN: jax.Array, sizes_G: jax.Array, dtype: DTypeLike) -> jax.Array:
-        return jnp.einsum("mk,mn->kn", lhs_MK, dout_MN, preferred_element_type=jnp.float32).astype(dtype)[None]
+    def multiply_values(
+        self, product: Product, first: jax.Array, second: jax.Array, sizes_G: jax.Array, dtype: DTypeLike
+    ) -> jax.Array:
+        result = matrix_product(product, first, second.reshape(second.shape[-2:]))
+        return result.astype(dtype).reshape(product.result_shape(first, second, sizes_G))

@@ -1,36 +1,94 @@
-"""Chooses the back end, from the platform that will run the program."""
+"""Chooses the back end, once, from the hardware that will run the program."""
 
 import functools
+import importlib.util
 import logging
+from typing import NamedTuple
 
-from maxmoe.errors import InputError
+from maxmoe.config.sections import KernelConfig, TileConfig
+from maxmoe.config.support import accelerator_backend, unsupported
+from maxmoe.errors import InputError, require
 from maxmoe.kernels.gmm.backend import Backend
 from maxmoe.kernels.gmm.cpu import CpuBackend
 from maxmoe.kernels.gmm.dense import DenseBackend
+from maxmoe.kernels.gmm.tiles import TileKeys
 from maxmoe.kernels.gmm.xla import XlaBackend
 from maxmoe.kernels.native import library
+from maxmoe.parallel.target import Target
 
 logger = logging.getLogger(__name__)
 
 
+class Backends(NamedTuple):
+    """The experts' two projections differ only in their tiles."""
+
+    wi: Backend
+    wo: Backend
+    dense: Backend
+
+
 @functools.cache
-def choose_backend(name: str, platform: str) -> Backend:
+def choose_backends(config: KernelConfig, tiles: TileConfig, quantization: str, target: Target) -> Backends:
+    name = config.gmm_backend if config.gmm_backend != "auto" else _automatic(config, quantization, target)
+    if reason := unsupported(name, quantization, target.platform, target.chip.name):
+        raise InputError(f"The {name} grouped matmul {reason}")
+    wi, wo = (_build(name, TileKeys(tiles, projection), config, target) for projection in ("wi", "wo"))
+    if quantization == "fp8_block" and name != "megablox":
+        logger.warning("fp8_block is exact but slower here: %s applies block scales by multiplying in float32.", name)
+    elif quantization and target.platform == "tpu" and quantization.split("_")[0] not in target.chip.eight_bit_flops:
+        logger.warning(
+            "A %s has no units for %s, so its products run at bfloat16's rate.", target.chip.name, quantization
+        )
+
+    dense: Backend = DenseBackend()
+    if name == "cpu":  # It also beats XLA:CPU at dense products.
+        dense = wi
+    elif name == "megablox" and quantization == "fp8_block":  # XLA has no product with block scales.
+        dense = _build(name, None, config, target)
+    return Backends(wi, wo, dense)
+
+
+def _automatic(config: KernelConfig, quantization: str, target: Target) -> str:
+    name = accelerator_backend(config)
+    if target.platform == "cpu":
+        native = library.load()
+        if isinstance(native, library.Library):
+            if config.use_tokamax_gmm:
+                logger.info("On a CPU the C++ kernel stands in for %s, with the same numerics.", name)
+            return "cpu"
+        reason = f"the CPU kernel cannot be built: {native}"
+    elif name == "xla":
+        reason = "megablox and use_tokamax_gmm are both false"
+    elif target.platform == "tpu" or name != "megablox":
+        return name
+    elif importlib.util.find_spec("tokamax") is None:
+        reason = "tokamax, which has the GPU kernels, is not installed"
+    elif lack := unsupported("tokamax", quantization, "gpu"):
+        reason = f"tokamax {lack.partition('.')[0]}"
+    else:
+        return "tokamax"
+    logger.warning("Using the slower xla grouped matmul, since %s.", reason)
+    return "xla"
+
+
+def _build(name: str, keys: TileKeys | None, config: KernelConfig, target: Target) -> Backend:
+    """Accelerator back ends are imported here, since Pallas and tokamax take seconds to load."""
     if name == "xla":
         return XlaBackend()
-    if platform != "cpu":
-        if name == "cpu":
-            raise InputError(f"gmm_backend=cpu cannot run on a {platform.upper()}.")
-        logger.warning("Using the xla grouped matmul: there is no tuned kernel for a %s yet.", platform.upper())
-        return XlaBackend()
-    native = library.load()
-    if isinstance(native, library.Library):
-        return CpuBackend(native)
     if name == "cpu":
-        raise InputError(f"gmm_backend=cpu cannot be built: {native}.")
-    logger.warning("Using the slower xla grouped matmul, since the CPU kernel cannot be built: %s.", native)
-    return XlaBackend()
+        native = library.load()
+        if not isinstance(native, library.Library):
+            raise InputError(f"gmm_backend=cpu cannot be built: {native}.")
+        return CpuBackend(native)
+    if name == "megablox" or keys is None:
+        from maxmoe.kernels.gmm.megablox import MegabloxBackend
 
+        return MegabloxBackend(target, keys)
+    require("tokamax", f"The {name} grouped matmul", extra="cuda" if target.platform == "gpu" else "tpu")
+    from maxmoe.kernels.gmm import tokamax
 
-def dense_backend_beside(grouped: Backend) -> Backend:
-    """The C++ kernel also beats XLA:CPU at dense products, which elsewhere are XLA's to fuse."""
-    return grouped if isinstance(grouped, CpuBackend) else DenseBackend()
+    if target.platform == "gpu":
+        return tokamax.TokamaxGpu(target)
+    if name == "tokamax":
+        return tokamax.TokamaxV1(target, keys)
+    return tokamax.TokamaxV2(target, keys, config.use_gmm_v2_tiling_fn)

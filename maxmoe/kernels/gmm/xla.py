@@ -7,6 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from maxmoe.kernels.gmm.backend import Product, ScalesOutside
+from maxmoe.kernels.gmm.dense import matrix_product
+
 
 def _tile_rows(rows: int, groups: int) -> int:
     """About half of an average group, so that little of a group's last tile is wasted."""
@@ -33,46 +36,48 @@ def _fold_tiles(
     return jax.lax.fori_loop(0, (size + tile - 1) // tile, step, carry)
 
 
-def _rows_by_group(equation: str, lhs: jax.Array, rhs: jax.Array, sizes: jax.Array, output: jax.Array) -> jax.Array:
+def _rows_by_group(product: Product, lhs: jax.Array, rhs: jax.Array, sizes: jax.Array, dtype: DTypeLike) -> jax.Array:
     tile = _tile_rows(len(lhs), len(rhs))
 
     def add_group(output: jax.Array, group: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:
         matrix, start, size = group
 
         def visit(output: jax.Array, first: jax.Array, mask: jax.Array) -> jax.Array:
-            rows = jax.lax.dynamic_slice_in_dim(lhs, first, tile)
-            product = jnp.einsum(equation, rows, matrix, preferred_element_type=jnp.float32).astype(output.dtype)
-            merged = jnp.where(mask, product, jax.lax.dynamic_slice_in_dim(output, first, tile))
+            result = matrix_product(product, jax.lax.dynamic_slice_in_dim(lhs, first, tile), matrix).astype(dtype)
+            merged = jnp.where(mask, result, jax.lax.dynamic_slice_in_dim(output, first, tile))
             return jax.lax.dynamic_update_slice_in_dim(output, merged, first, 0)
 
         return _fold_tiles(visit, output, start, size, tile, len(lhs)), None
 
-    return jax.lax.scan(add_group, output, (rhs, jnp.cumsum(sizes) - sizes, sizes))[0]
+    zeros = jnp.zeros_like(lhs, dtype, shape=product.result_shape(lhs, rhs, sizes))
+    return jax.lax.scan(add_group, zeros, (rhs, jnp.cumsum(sizes) - sizes, sizes))[0]
+
+
+def _weights_by_group(lhs: jax.Array, dout: jax.Array, sizes: jax.Array, dtype: DTypeLike) -> jax.Array:
+    tile = _tile_rows(len(lhs), len(sizes))
+
+    def visit(total: jax.Array, first: jax.Array, mask: jax.Array) -> jax.Array:
+        # Both sides are masked, since 0 x NaN is NaN.
+        left, right = (jnp.where(mask, jax.lax.dynamic_slice_in_dim(x, first, tile), 0) for x in (lhs, dout))
+        return total + matrix_product(Product.DRHS, left, right)
+
+    def one_group(group: tuple[jax.Array, jax.Array]) -> jax.Array:
+        zeros = jnp.zeros_like(lhs, jnp.float32, shape=(lhs.shape[1], dout.shape[1]))
+        return _fold_tiles(visit, zeros, *group, tile, len(lhs)).astype(dtype)
+
+    return jax.lax.map(one_group, (jnp.cumsum(sizes) - sizes, sizes))
 
 
 @dataclass(frozen=True)
-class XlaBackend:
+class XlaBackend(ScalesOutside):
+    name = "xla"
+
     def describe(self) -> str:
         return "xla (a loop over row tiles)"
 
-    def forward(self, lhs_MK: jax.Array, rhs_GKN: jax.Array, sizes_G: jax.Array, dtype: DTypeLike) -> jax.Array:
-        zeros = jnp.zeros_like(lhs_MK, dtype, shape=(len(lhs_MK), rhs_GKN.shape[2]))
-        return _rows_by_group("mk,kn->mn", lhs_MK, rhs_GKN, sizes_G, zeros)
-
-    def dlhs(self, dout_MN: jax.Array, rhs_GKN: jax.Array, sizes_G: jax.Array, dtype: DTypeLike) -> jax.Array:
-        zeros = jnp.zeros_like(dout_MN, dtype, shape=(len(dout_MN), rhs_GKN.shape[1]))
-        return _rows_by_group("mn,kn->mk", dout_MN, rhs_GKN, sizes_G, zeros)
-
-    def drhs(self, lhs_MK: jax.Array, dout_MN: jax.Array, sizes_G: jax.Array, dtype: DTypeLike) -> jax.Array:
-        tile = _tile_rows(len(lhs_MK), len(sizes_G))
-
-        def visit(total: jax.Array, first: jax.Array, mask: jax.Array) -> jax.Array:
-            # Both sides are masked, since 0 x NaN is NaN.
-            lhs, dout = (jnp.where(mask, jax.lax.dynamic_slice_in_dim(x, first, tile), 0) for x in (lhs_MK, dout_MN))
-            return total + jnp.einsum("mk,mn->kn", lhs, dout, preferred_element_type=jnp.float32)
-
-        def one_group(group: tuple[jax.Array, jax.Array]) -> jax.Array:
-            zeros = jnp.zeros_like(lhs_MK, jnp.float32, shape=(lhs_MK.shape[1], dout_MN.shape[1]))
-            return _fold_tiles(visit, zeros, *group, tile, len(lhs_MK)).astype(dtype)
-
-        return jax.lax.map(one_group, (jnp.cumsum(sizes_G) - sizes_G, sizes_G))
+    def multiply_values(
+        self, product: Product, first: jax.Array, second: jax.Array, sizes_G: jax.Array, dtype: DTypeLike
+    ) -> jax.Array:
+        if product == Product.DRHS:
+            return _weights_by_group(first, second, sizes_G, dtype)
+        return _rows_by_group(product, first, second, sizes_G, dtype)

@@ -28,4 +28,32 @@ struct Bfloat16 {
   }
 };
 
+// An 8-bit float. Subnormals go through integers, since XLA's threads flush subnormal floats to zero.
+template <int kMantissaBits, int kBias, Word kFirstSpecial>
+struct Float8 {
+  using Stored = uint8_t;
+  template <int N>
+  static MAXMOE_INLINE Vector<Word, N> Decode(const Stored* from) {
+    using Bits = Vector<Word, N>;
+    Bits byte = Widen<N>(from), magnitude = byte & 0x7f;
+    Bits normal = (magnitude << (23 - kMantissaBits)) + ((127 - kBias) << 23);
+    auto counted = __builtin_convertvector(BitCast<Vector<int32_t, N>>(magnitude), Vector<float, N>);
+    Bits subnormal = BitCast<Bits>(counted * (1.0f / (1 << (kBias - 1 + kMantissaBits))));
+    Bits is_subnormal = BitCast<Bits>(counted < float{1 << kMantissaBits});
+    Bits is_special = BitCast<Bits>(counted >= float{kFirstSpecial});
+    return (subnormal & is_subnormal) | (normal & ~is_subnormal) | (is_special & 0x7f800000) | ((byte & 0x80) << 24);
+  }
+};
+using Float8E4M3 = Float8<3, 7, 0x7f>;
+using Float8E5M2 = Float8<2, 15, 0x7c>;
+
+struct Int8 {
+  using Stored = int8_t;
+  template <int N>
+  static MAXMOE_INLINE Vector<Word, N> Decode(const Stored* from) {
+    auto integers = BitCast<Vector<int32_t, N>>(Widen<N>(from));
+    return BitCast<Vector<Word, N>>(__builtin_convertvector(integers, Vector<float, N>));
+  }
+};
+
 }  // namespace maxmoe

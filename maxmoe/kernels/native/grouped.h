@@ -9,7 +9,7 @@
 
 namespace maxmoe {
 
-enum class Type { kFloat32, kBfloat16 };
+enum class Type { kFloat32, kBfloat16, kFloat8E4M3, kFloat8E5M2, kInt8 };
 
 enum class Product : int32_t {
   kForward,  // [m, k] x [groups, k, n] -> [m, n]
@@ -17,7 +17,7 @@ enum class Product : int32_t {
   kDrhs,     // [m, k] x [m, n] -> [groups, k, n]
 };
 
-constexpr int64_t BytesOf(Type type) { return type == Type::kFloat32 ? 4 : 2; }
+constexpr int64_t BytesOf(Type type) { return type == Type::kFloat32 ? 4 : type == Type::kBfloat16 ? 2 : 1; }
 
 struct Matrix {
   char* data;
@@ -46,6 +46,9 @@ template <bool kPairs>
 Operand Describe(Matrix matrix, bool is_left, bool depth_is_columns) {
   switch (matrix.type) {
     case Type::kBfloat16: return Describe<Bfloat16, kPairs>(matrix, is_left, depth_is_columns);
+    case Type::kFloat8E4M3: return Describe<Float8E4M3, kPairs>(matrix, is_left, depth_is_columns);
+    case Type::kFloat8E5M2: return Describe<Float8E5M2, kPairs>(matrix, is_left, depth_is_columns);
+    case Type::kInt8: return Describe<Int8, kPairs>(matrix, is_left, depth_is_columns);
     default: return Describe<Float32, false>(matrix, is_left, depth_is_columns);
   }
 }
@@ -55,6 +58,7 @@ template <class Take>
 void CutIntoTasks(Matrix left_matrix, bool left_depth_is_columns, Matrix right_matrix, bool right_depth_is_columns,
                   Matrix result, bool accumulates, int64_t fewest, Take take) {
   if (result.rows == 0 || result.columns == 0) return;
+  // bfloat16 holds every 8-bit value exactly.
   bool pairs = kHasPairs && left_matrix.type != Type::kFloat32 && right_matrix.type != Type::kFloat32;
   auto describe = pairs ? Describe<kHasPairs> : Describe<false>;
   Operand left = describe(left_matrix, true, left_depth_is_columns);

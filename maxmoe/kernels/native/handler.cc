@@ -22,6 +22,9 @@ std::optional<Type> TypeOf(const Buffer& buffer) {
   switch (buffer.element_type()) {
     case ffi::F32: return Type::kFloat32;
     case ffi::BF16: return Type::kBfloat16;
+    case ffi::F8E4M3FN: return Type::kFloat8E4M3;
+    case ffi::F8E5M2: return Type::kFloat8E5M2;
+    case ffi::S8: return Type::kInt8;
     default: return std::nullopt;
   }
 }

@@ -99,7 +99,7 @@ MAXMOE_INLINE void Transpose(Vector<Word, 4> (&rows)[4]) {
   rows[3] = MAXMOE_SHUFFLE(high01, high23, 2, 3, 6, 7);
 }
 
-// N narrow integers, each zero-extended to a word.
+// N narrow integers, each extended to a word.
 template <int N, class T>
 MAXMOE_INLINE Vector<Word, N> Widen(const T* from) {
   // GCC splits __builtin_convertvector into halves; it compiles this loop to one instruction.

@@ -5,6 +5,7 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
 from maxmoe.kernels.gmm.api import Matmul, multiply
+from maxmoe.kernels.gmm.backend import Backend
 from maxmoe.layers.context import Context
 from maxmoe.layers.mlp import swiglu
 from maxmoe.layers.moe.exchange import ExpertRows
@@ -23,10 +24,11 @@ class Experts(nnx.Module):
         self.down = _expert_matrices(count, hidden, width, ("mlp_moe", "embed_moe"))
 
     def __call__(self, work: ExpertRows) -> jax.Array:
-        def product(rows: jax.Array, weight: nnx.Param) -> jax.Array:
-            return multiply(Matmul(self.context.gmm, own_split(weight)), rows, weight[...], work.sizes_G)
+        def product(backend: Backend, rows: jax.Array, weight: nnx.Param) -> jax.Array:
+            return multiply(Matmul(backend, self.context.recipe, own_split(weight)), rows, weight[...], work.sizes_G)
 
-        gate = checkpoint_name(product(work.rows_MD, self.gate), "moe_mlpwi_0")
-        up = checkpoint_name(product(work.rows_MD, self.up), "moe_mlpwi_1")
+        wi, wo, _ = self.context.backends
+        gate = checkpoint_name(product(wi, work.rows_MD, self.gate), "moe_mlpwi_0")
+        up = checkpoint_name(product(wi, work.rows_MD, self.up), "moe_mlpwi_1")
         # Weighting before the down projection makes all that follows linear, so no backward pass needs its result.
-        return product(swiglu(gate, up, work.weights_M[:, None]), self.down)
+        return product(wo, swiglu(gate, up, work.weights_M[:, None]), self.down)

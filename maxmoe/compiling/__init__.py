@@ -1,0 +1,1 @@
+"""Compiling the train step for TPUs that are not there."""

@@ -1,0 +1,95 @@
+"""Keys that were changed, and that other keys or the hardware leave without effect."""
+
+from collections.abc import Iterator, Set
+
+from maxmoe.config.sections import (
+    REMAT_TENSORS,
+    Config,
+    MoeConfig,
+    NumericsConfig,
+    RopeConfig,
+    SplashConfig,
+    TileConfig,
+)
+from maxmoe.config.support import accelerator_backend
+
+_PLAIN_ROPE_KEYS = ("rope_max_timescale", "rope_interleave")
+
+
+def idle_keys(config: Config, changed: Set[str]) -> str:
+    """Names the changed keys that do nothing in this config, each with the setting that is the reason."""
+    parts, named = [], set()
+    for cause, keys in (*_switched_off(config), *_kernels_switched_off(config)):
+        if idle := [key for key in keys if key in changed and key != cause and key not in named]:
+            named.update(idle)
+            parts.append(f"{', '.join(idle)} (with {cause}={getattr(config, cause)})")
+    return "; ".join(parts)
+
+
+def _switched_off(config: Config) -> Iterator[tuple[str, tuple[str, ...]]]:
+    if config.heads.attention_type == "mla":
+        uses_own_count = config.heads.base_num_kv_heads != config.heads.base_num_query_heads
+        yield "attention_type", ("head_dim", "base_num_kv_heads") if uses_own_count else ("head_dim",)
+    else:
+        latent = ("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
+        yield "attention_type", (*latent, "query_wa_proj", "kv_wa_proj", "mscale", "max_position_embeddings")
+    if config.rope.rope_type != "yarn":
+        yield "rope_type", tuple(key for key in RopeConfig.model_fields if key not in _PLAIN_ROPE_KEYS)
+    if config.moe.num_experts == 1:
+        yield "num_experts", (*MoeConfig.model_fields, "routed_bias_update_rate", "load_balance_loss_weight")
+    if config.moe.n_routing_groups == -1 and config.moe.topk_routing_group != -1:
+        yield "n_routing_groups", ("topk_routing_group",)
+    if not config.objective.mtp_num_layers:
+        yield "mtp_num_layers", ("mtp_loss_scaling_factor",)
+    if config.memory.remat_policy != "custom":
+        yield "remat_policy", REMAT_TENSORS
+    if config.data.dataset_type != "grain":
+        files = ("grain_train_files", "grain_eval_files", "grain_file_type")
+        yield "dataset_type", (*files, "train_data_columns", "eval_data_columns", "num_epoch")
+    if config.data.dataset_type == "synthetic":
+        yield "dataset_type", ("tokenizer_type", "add_bos", "add_eos", "packing", "enable_data_shuffling")
+    elif not config.data.enable_data_shuffling:
+        yield "enable_data_shuffling", ("data_shuffle_seed",)
+    if config.schedule.lr_schedule_type != "wsd":
+        yield "lr_schedule_type", ("wsd_decay_steps_fraction", "wsd_decay_style")
+    if config.evaluation.eval_interval <= 0:
+        yield "eval_interval", ("eval_steps", "grain_eval_files", "eval_data_columns")
+    if not config.checkpoints.enable_checkpointing:
+        yield "enable_checkpointing", ("checkpoint_period", "max_num_checkpoints_to_keep", "async_checkpointing")
+    if not config.reporting.enable_tensorboard:
+        yield "enable_tensorboard", ("log_period",)
+    if not config.reporting.profiler:
+        yield "profiler", ("skip_first_n_steps_for_profiler", "profiler_steps")
+
+
+def _kernels_switched_off(config: Config) -> Iterator[tuple[str, tuple[str, ...]]]:
+    kernels, backend, tiles = config.kernels, accelerator_backend(config.kernels), tuple(TileConfig.model_fields)
+    chosen_by = "gmm_backend"
+    if kernels.gmm_backend == "auto":
+        chosen_by = "use_gmm_v2" if kernels.use_gmm_v2 else "use_tokamax_gmm" if kernels.megablox else "megablox"
+    else:
+        yield chosen_by, ("megablox", "use_tokamax_gmm", "use_gmm_v2")
+    if backend in ("cpu", "xla"):
+        yield chosen_by, (*tiles, "use_gmm_v2_tiling_fn")
+    elif kernels.use_gmm_v2_tiling_fn:
+        yield "use_gmm_v2_tiling_fn", tiles
+    elif backend != "tokamax":
+        unused = "_buffer_count" if backend == "megablox" else "_drhs_buffer_count"
+        yield chosen_by, tuple(key for key in tiles if key.endswith(unused))
+    if not config.numerics.quantization:
+        yield "quantization", tuple(key for key in NumericsConfig.model_fields if "calibration" in key)
+    if kernels.attention == "dot_product":
+        yield "attention", tuple(SplashConfig.model_fields)
+    if not config.splash.use_tokamax_splash:
+        yield "use_tokamax_splash", ("use_max_logit_estimate", "cost_estimate_flops_fwd", "cost_estimate_flops_bwd")
+    for cause in ("sa_use_fused_bwd_kernel", "use_tokamax_splash"):
+        if getattr(config, cause):
+            yield cause, ("sa_block_q_dq", "sa_block_kv_dq")
+
+
+def keys_for_a_tpu(config: Config, defaults: Config) -> list[str]:
+    """The changed keys that only a TPU's kernels and compiler read."""
+    keys = [*SplashConfig.model_fields, "libtpu_flags", "allow_split_physical_axes"]
+    if config.kernels.gmm_backend == "auto":
+        keys += ["use_gmm_v2_tiling_fn", *TileConfig.model_fields]
+    return [key for key in keys if getattr(config, key) != getattr(defaults, key)]

@@ -1,0 +1,43 @@
+"""What each grouped-matmul back end can do, known without importing any of them."""
+
+from typing import NamedTuple
+
+from maxmoe.config.sections import KernelConfig
+
+
+class Support(NamedTuple):
+    platforms: tuple[str, ...]  # An accelerator's kernel runs on "cpu" in Pallas's interpreter.
+    recipes: tuple[str, ...]
+
+
+_AXIS_FP8 = ("fp8_full", "fp8")
+_EVERY_RECIPE = (*_AXIS_FP8, "fp8_block", "int8")
+BACKENDS = {
+    "cpu": Support(("cpu",), _EVERY_RECIPE),
+    "xla": Support(("cpu", "gpu", "tpu"), _EVERY_RECIPE),
+    "megablox": Support(("cpu", "tpu"), _EVERY_RECIPE),
+    "tokamax": Support(("cpu", "gpu", "tpu"), (*_AXIS_FP8, "int8")),
+    "tokamax_v2": Support(("tpu",), _AXIS_FP8),
+}
+
+
+def accelerator_backend(config: KernelConfig) -> str:
+    """`gmm_backend`, or under "auto" what MaxText's three booleans choose for a TPU."""
+    if config.gmm_backend != "auto":
+        return config.gmm_backend
+    if config.use_tokamax_gmm:
+        return "tokamax_v2" if config.use_gmm_v2 else "tokamax"
+    return "megablox" if config.megablox else "xla"
+
+
+def unsupported(backend: str, quantization: str, platform: str | None = None, chip: str | None = None) -> str:
+    """Why not, as the end of a sentence that begins with the back end. Empty if it can."""
+    if quantization and quantization not in BACKENDS[backend].recipes:
+        able = ", ".join(name for name, support in BACKENDS.items() if quantization in support.recipes)
+        return f"cannot do {quantization}. These can: {able}."
+    if platform and platform not in BACKENDS[backend].platforms:
+        hint = " Pallas's interpreter cannot run it; train_compile compiles it." if backend == "tokamax_v2" else ""
+        return f"cannot run on a {platform.upper()}.{hint}"
+    if backend == "tokamax" and quantization == "int8" and (platform == "gpu" or (platform, chip) == ("tpu", "tpu7x")):
+        return f"cannot do int8 on a {'GPU' if platform == 'gpu' else chip}. Use fp8_full."
+    return ""

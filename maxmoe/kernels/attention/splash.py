@@ -1,0 +1,98 @@
+"""Splash attention for TPUs, from JAX's Pallas library or from tokamax."""
+
+import functools
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+
+from maxmoe.config.sections import SplashConfig
+from maxmoe.kernels.attention.kernel import CONTEXT
+from maxmoe.kernels.attention.visibility import Visibility
+
+logger = logging.getLogger(__name__)
+
+_LANES = 128
+
+
+@dataclass(frozen=True)
+class SplashAttention:
+    config: SplashConfig
+    soft_cap: float
+    interpret: bool = False
+
+    def describe(self) -> str:
+        return "splash (tokamax)" if self.config.use_tokamax_splash else "splash"
+
+    def __call__(
+        self, query_BLHK: jax.Array, key_BSGK: jax.Array, value_BSGV: jax.Array, visibility: Visibility
+    ) -> jax.Array:
+        length = query_BLHK.shape[1]
+        padding = -length % _LANES  # It comes last, where no real query sees it.
+        heads = (
+            jnp.pad(x, [(0, 0), (0, padding), (0, 0), (0, 0)]).swapaxes(1, 2)
+            for x in (query_BLHK, key_BSGK, value_BSGV)
+        )
+        ids = jnp.pad(visibility.segment_ids_BS, [(0, 0), (0, padding)])
+        build = self._from_tokamax if self.config.use_tokamax_splash else self._from_jax
+        kernel, segment_ids = build(length + padding, query_BLHK.shape[2])
+        return jax.vmap(kernel)(*heads, segment_ids(ids, ids)).swapaxes(1, 2)[:, :length]
+
+    def _sizes(self, length: int, layouts: Any) -> dict[str, Any]:
+        in_order = {f"{x}_layout": layouts[getattr(self.config, f"sa_{x}_layout")] for x in "qkv"}
+        return _blocks(self.config, length) | in_order
+
+    def _from_jax(self, length: int, heads: int) -> tuple[Any, Any]:
+        from jax.experimental.pallas.ops.tpu import splash_attention as splash
+
+        is_fused = self.config.sa_use_fused_bwd_kernel
+        kernel = splash.make_splash_mha_single_device(
+            splash.MultiHeadMask([splash.CausalMask((length, length))] * heads),
+            block_sizes=splash.BlockSizes(**self._sizes(length, splash.QKVLayout), use_fused_bwd_kernel=is_fused),
+            attn_logits_soft_cap=self.soft_cap or None,
+            residual_checkpoint_name=CONTEXT,
+            interpret=self.interpret,
+        )
+        return kernel, splash.SegmentIds
+
+    def _from_tokamax(self, length: int, heads: int) -> tuple[Any, Any]:
+        # tokamax's public op does not expose these settings.
+        from tokamax._src.ops.splash_attention import splash_attention_kernel as splash
+        from tokamax._src.ops.splash_attention.splash_attention_mask import CausalMask
+
+        def cost(flops: int) -> pl.CostEstimate | None:
+            return None if flops == -1 else pl.CostEstimate(flops=flops, transcendentals=0, bytes_accessed=0)
+
+        config = self.config
+        settings = splash.SplashConfig(
+            **self._sizes(length, splash.QKVLayout),
+            attn_logits_soft_cap=self.soft_cap or None,
+            residual_checkpoint_name=CONTEXT,
+            max_logit_const=config.use_max_logit_estimate if config.use_max_logit_estimate > 0 else None,
+            fwd_cost_estimate=cost(config.cost_estimate_flops_fwd),
+            bwd_cost_estimate=cost(config.cost_estimate_flops_bwd),
+            interpret=self.interpret,
+        )
+        return splash.make_splash_mha_single_device(
+            CausalMask((length, length)), config=settings
+        ), splash.base.SegmentIds
+
+
+@functools.cache  # So that it logs once.
+def _blocks(config: SplashConfig, length: int) -> dict[str, int]:
+    """Each block size, cut down until it divides the length, or the block that it is a part of."""
+    names = ["q", "kv", "kv_compute", "q_dkv", "kv_dkv", "kv_dkv_compute"]
+    if not config.sa_use_fused_bwd_kernel and not config.use_tokamax_splash:
+        names += ["q_dq", "kv_dq"]
+    blocks: dict[str, int] = {}
+    for name in (f"block_{name}" for name in names):
+        whole = blocks.get(name.removesuffix("_compute"), length)
+        asked = max(getattr(config, f"sa_{name}"), _LANES)
+        blocks[name] = max(size for size in range(_LANES, min(asked, whole) + 1, _LANES) if whole % size == 0)
+    changed = [f"sa_{name}={size}" for name, size in blocks.items() if size != getattr(config, f"sa_{name}")]
+    if changed:
+        logger.info("Attention blocks, cut to divide %d tokens: %s", length, " ".join(changed))
+    return blocks

@@ -1,0 +1,89 @@
+"""Arrays of 8-bit values with float32 scales, and how to make them."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from maxmoe.parallel.layout import Split, gather
+
+BLOCK = 128
+WHOLE = 0
+# For each axis, how many neighbours share a scale: 1, BLOCK or WHOLE.
+Sharing = tuple[int, ...]
+
+# Keeps an all-zero block from dividing 0 by 0, and has a finite reciprocal.
+_SMALLEST_SCALE = 1e-36
+
+
+class Scaled(NamedTuple):
+    """Stands for values x scale. Along each axis the scale has one entry, one for each BLOCK, or one for each value."""
+
+    values: jax.Array
+    scale: jax.Array | None = None
+
+    def spread_scale(self, *axes: int) -> jax.Array:
+        """The scale, repeated along these axes until it broadcasts against the values."""
+        scale = jnp.ones((1,) * self.values.ndim) if self.scale is None else self.scale
+        for axis in axes:
+            if scale.shape[axis] not in (1, size := self.values.shape[axis]):
+                scale = jax.lax.slice_in_dim(jnp.repeat(scale, BLOCK, axis), 0, size, axis=axis)
+        return scale
+
+    def dequantized(self) -> jax.Array:
+        return self.values.astype(jnp.float32) * self.spread_scale(*range(self.values.ndim))
+
+
+@dataclass(frozen=True)
+class Quantizer:
+    dtype: str
+    fixed_range: tuple[float, float] | None = None  # None scales by the largest magnitude.
+
+    @property
+    def largest(self) -> float:
+        return 127.0 if self.dtype == "int8" else float(jnp.finfo(self.dtype).max)
+
+    def __call__(self, x: jax.Array, sharing: Sharing, split: Split = ()) -> Scaled:
+        """With a split, `x` is this device's shard, and the result is the whole array, gathered in 8 bits."""
+        x, split = x.astype(jnp.float32), split or ((),) * x.ndim
+        if self.fixed_range:
+            scale = jnp.full((1,) * x.ndim, max(map(abs, self.fixed_range)) / self.largest, jnp.float32)
+            scaled = jnp.clip(x, *self.fixed_range) / scale
+        else:
+            scale = jnp.maximum(_largest_magnitudes(x, sharing, split) / self.largest, _SMALLEST_SCALE)
+            scaled = x / _scale_of_shard(scale, x.shape, sharing, split)
+        # E4M3 has no infinity, so a value that rounds past its range would become NaN.
+        scaled = jnp.clip(jnp.round(scaled) if self.dtype == "int8" else scaled, -self.largest, self.largest)
+        return Scaled(gather(scaled.astype(self.dtype), split), scale)
+
+
+def _block_maxima(x: jax.Array, axis: int, block: int) -> jax.Array:
+    if block == 1:
+        return x
+    padded = jnp.pad(x, [(0, -size % block if index == axis else 0) for index, size in enumerate(x.shape)])
+    return padded.reshape(*x.shape[:axis], -1, block, *x.shape[axis + 1 :]).max(axis=axis + 1)
+
+
+def _largest_magnitudes(shard: jax.Array, sharing: Sharing, split: Split) -> jax.Array:
+    """For the whole array. A block may span devices, so each reduces what it can before the rest is gathered."""
+    whole_axes = tuple(axis for axis, size in enumerate(sharing) if size == WHOLE)
+    maxima = jnp.abs(shard).max(axis=whole_axes, keepdims=True)
+    maxima = jax.lax.pmax(maxima, sum((split[axis] for axis in whole_axes), ()))
+    blocks = {axis: size for axis, size in enumerate(sharing) if size != WHOLE}
+    local = {axis: math.gcd(size, shard.shape[axis]) if split[axis] else size for axis, size in blocks.items()}
+    for axis in blocks:
+        maxima = _block_maxima(maxima, axis, local[axis])
+    maxima = gather(maxima, tuple(axes if axis in blocks else () for axis, axes in enumerate(split)))
+    for axis in blocks:
+        maxima = _block_maxima(maxima, axis, blocks[axis] // local[axis])
+    return maxima
+
+
+def _scale_of_shard(scale: jax.Array, shape: tuple[int, ...], sharing: Sharing, split: Split) -> jax.Array:
+    for axis, (size, shared) in enumerate(zip(shape, sharing, strict=True)):
+        if shared != WHOLE:
+            start = jax.lax.axis_index(split[axis]) * size if split[axis] else 0
+            scale = jax.lax.dynamic_slice_in_dim(jnp.repeat(scale, shared, axis), start, size, axis)
+    return scale

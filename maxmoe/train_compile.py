@@ -1,0 +1,8 @@
+"""python -m maxmoe.train_compile CONFIG [key=value ...]"""
+
+import sys
+
+from maxmoe.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main(["train_compile", *sys.argv[1:]]))

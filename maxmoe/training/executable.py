@@ -1,0 +1,105 @@
+"""Gets the compiled train step: from the compiler, or from a file that `train_compile` wrote."""
+
+import hashlib
+import importlib.metadata
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax.experimental import serialize_executable
+
+from maxmoe.checkpoint.store import as_path
+from maxmoe.config.sections import PROGRAM_KEYS
+from maxmoe.errors import InputError
+from maxmoe.training.step import Steps
+
+_MAGIC = b"maxmoe train step\n"
+_UNITS = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30, "T": 1 << 40}
+
+MEMORY_ADVICE = (
+    "Lower per_device_batch_size and raise gradient_accumulation_steps, use remat_policy=full, "
+    "set mu_dtype and grad_dtype to bfloat16, or use more devices."
+)
+
+
+class DoesNotFit(InputError):
+    def __init__(self, needed_bytes: int | None, detail: str) -> None:
+        super().__init__(f"The step does not fit a device's memory. {detail} {MEMORY_ADVICE}")
+        self.needed_bytes = needed_bytes
+
+
+def compile_step(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
+    """Turns the compiler's pages about memory into a few lines."""
+    try:
+        return lowered.compile()
+    except jax.errors.JaxRuntimeError as error:
+        message = str(error)
+        if "RESOURCE_EXHAUSTED" not in message:
+            raise
+        if "vmem" in message[:600].lower():
+            kernel = re.search(r"%(\S+) = ", message)
+            raise InputError(
+                f"The kernel {kernel[1] if kernel else ''} overflows VMEM. Halve its largest wi_tile_*, wo_tile_* or "
+                "sa_block_* key, unset the tile keys to have them fitted, or raise --xla_tpu_scoped_vmem_limit_kib in "
+                "libtpu_flags."
+            ) from None
+        summary = message.removeprefix("RESOURCE_EXHAUSTED: ").strip().splitlines()[0]
+        used = re.search(r"(?:Used |\()([\d.]+)([KMGT]?)", summary)
+        raise DoesNotFit(int(float(used[1]) * _UNITS[used[2]]) if used else None, summary[:300]) from None
+
+
+def _identity(steps: Steps) -> dict[str, Any]:
+    """All that decides what the compiled step computes, and where it can run."""
+    source = hashlib.sha256()
+    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
+        source.update(path.read_bytes())
+    settings, mesh, platform = steps.config.to_dict(), steps.layout.mesh, steps.layout.target.platform
+    return {
+        "maxmoe's source": source.hexdigest()[:12],
+        "jax": jax.__version__,
+        "libtpu": importlib.metadata.version("libtpu") if platform == "tpu" else None,
+        "the device": steps.layout.target.device_kind,
+        "the mesh": dict(mesh.shape),
+        "the grouped matmul": steps.model.context.backends.wi.describe(),
+        **{key: settings[key] for key in PROGRAM_KEYS},
+    }
+
+
+def save_step(compiled: jax.stages.Compiled, steps: Steps, name: str) -> None:
+    payload = serialize_executable.serialize(compiled)[0]
+    header = {"identity": _identity(steps), "sha256": hashlib.sha256(payload).hexdigest()}
+    path = as_path(name)
+    partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial.write_bytes(_MAGIC + json.dumps(header).encode() + b"\n" + payload)
+        partial.replace(path)
+    except OSError as error:
+        raise InputError(f"Cannot write compiled_trainstep_file {name}: {error.strerror}.") from None
+
+
+def load_step(steps: Steps, name: str) -> jax.stages.Compiled:
+    """The file holds a program, so like any other it must come from a source that you trust."""
+    try:
+        content = as_path(name).read_bytes()
+        first_line, _, payload = content.removeprefix(_MAGIC).partition(b"\n")
+        header = json.loads(first_line) if content.startswith(_MAGIC) else {}
+    except OSError as error:
+        raise InputError(f"Cannot read compiled_trainstep_file {name}: {error.strerror}.") from None
+    except ValueError:
+        header = {}
+    if header.get("sha256") != hashlib.sha256(payload).hexdigest():
+        raise InputError(f"compiled_trainstep_file {name} is damaged, or was not written by train_compile.")
+    saved = header["identity"]
+    differences = [
+        f"{key} was {saved.get(key)} and is {now}" for key, now in _identity(steps).items() if saved.get(key) != now
+    ]
+    if differences:
+        raise InputError(f"{name} was compiled for another run: {'; '.join(differences)}. Run train_compile again.")
+    inputs, outputs = steps.train_step_trees()
+    return serialize_executable.deserialize_and_load(
+        payload, inputs, outputs, execution_devices=list(steps.layout.mesh.devices.flat)
+    )
