@@ -8,6 +8,8 @@ steps: 1000
 init_weights_seed: 0
 jax_cache_dir: ~/jax_cache      # Keeps compiled programs between runs. Empty: off.
 cpu_devices: 0                  # Simulate this many devices on the CPU. 0: use the real ones.
+skip_jax_distributed_system: false      # Run alone, even where the environment shows a job of several hosts.
+jax_distributed_initialization_timeout: 300     # Seconds to wait for the other hosts.
 
 # ---- Model -------------------------------------------------------------------------------------
 # The preset replaces the architecture below. "default" is no preset: these values as they stand.
@@ -56,6 +58,12 @@ routed_scaling_factor: 1.0      # Multiplies those weights.
 routed_bias: false              # A bias that helps to choose experts and never weights them.
 n_routing_groups: -1            # -1: no groups.
 topk_routing_group: -1          # Groups that one token may use. A group scores as its two best experts.
+
+# ---- Sending tokens to experts -----------------------------------------------------------------
+use_ring_of_experts: false      # Under expert parallelism, all-gather and reduce-scatter instead of all-to-all.
+ragged_buffer_factor: -1.0      # A device's rows, as a multiple of an even share. More are dropped. -1: no bound.
+capacity_factor: -1.0           # The same bound for each expert in each row of the batch.
+use_random_routing: false       # An even load, for benchmarks. Such a model cannot learn to route.
 
 # ---- Objective ---------------------------------------------------------------------------------
 routed_bias_update_rate: 0.0    # How far the bias moves towards balance at each step. 0: off.
@@ -134,17 +142,18 @@ cost_estimate_flops_fwd: -1     # What the scheduler is told that the kernel cos
 cost_estimate_flops_bwd: -1
 
 # ---- Compiling ---------------------------------------------------------------------------------
-compile_topology: ""            # The slice that train_compile targets, such as tpu7x-512, v6e-256 or v5p-128.
+compile_topology: ""            # The slice for plan and train_compile, such as tpu7x-512, v6e-256 or v5p-128.
 compile_topology_num_slices: -1 # -1: one.
 compiled_trainstep_file: ""     # train_compile writes it, and train loads it instead of compiling.
-report_file: ""                 # Where train_compile writes its result as JSON.
+report_file: ""                 # Where plan and train_compile write their result as JSON.
 libtpu_flags: []                # TPU compiler flags. Those in LIBTPU_INIT_ARGS come after them, and so win.
 
 # ---- Memory ------------------------------------------------------------------------------------
 scan_layers: true               # Compile one layer and loop over it. Checkpoints are the same either way.
 # What a layer keeps for its backward pass. none: everything. minimal: the results of its projections.
-# full: its input alone. custom: its input, and each tensor below that is set to device.
+# full: its input alone. custom: its input, and each tensor below that is set to device, or to offload (the host).
 remat_policy: full
+decoder_layer_input: device     # device or offload.
 query_wa_proj: remat            # mla's compressed query.
 kv_wa_proj: remat               # mla's compressed keys and values.
 query_proj: remat
@@ -156,6 +165,7 @@ mlpwi_0: remat                  # Gate of a dense MLP or shared expert.
 mlpwi_1: remat                  # Its up projection.
 moe_mlpwi_0: remat              # The same two for routed experts.
 moe_mlpwi_1: remat
+optimizer_memory_host_offload: false    # Keep Adam's moments on the host between steps.
 
 # ---- Mesh --------------------------------------------------------------------------------------
 mesh_axes: [data, stage, fsdp, fsdp_transpose, context, tensor, expert]
@@ -189,10 +199,10 @@ logical_axis_rules:
 ici_data_parallelism: 1
 ici_fsdp_parallelism: -1
 ici_fsdp_transpose_parallelism: 1
-ici_context_parallelism: 1      # This and the next three must be 1 for now, also across slices.
+ici_context_parallelism: 1
 ici_tensor_parallelism: 1
 ici_expert_parallelism: 1
-ici_pipeline_parallelism: 1
+ici_pipeline_parallelism: 1     # Must be 1 for now, also across slices.
 dcn_data_parallelism: -1
 dcn_fsdp_parallelism: 1
 dcn_fsdp_transpose_parallelism: 1
@@ -201,6 +211,11 @@ dcn_tensor_parallelism: 1
 dcn_expert_parallelism: 1
 dcn_pipeline_parallelism: 1
 allow_split_physical_axes: false        # Let one axis of a TPU's torus serve several mesh axes.
+shard_exp_on_fsdp: false                # Store the experts' weights over fsdp by expert, not by width.
+use_2d_fsdp_sharding: false             # The same, with their contracted axis over fsdp_transpose and expert.
+moe_fsdp_use_two_stage_all_gather: false        # Gather the experts' weights along one mesh axis at a time.
+use_batch_split_schedule: false         # Overlap one micro-batch's token traffic with another's arithmetic.
+batch_split_factor: 1                   # That schedule's micro-batches: 2 or more.
 
 # ---- Batch -------------------------------------------------------------------------------------
 per_device_batch_size: 8        # Rows. A fraction is fine where the mesh can split the total.
@@ -251,6 +266,8 @@ checkpoint_period: 10000
 max_num_checkpoints_to_keep: None       # None: all.
 async_checkpointing: true
 load_parameters_path: ""        # Start a new run from the weights in this checkpoints/<step> folder.
+checkpoint_storage_concurrent_gb: 96    # The most that a host holds in flight while it saves or restores.
+checkpoint_storage_target_data_file_size_bytes: 2147483648
 
 # ---- Reporting ---------------------------------------------------------------------------------
 metrics_file: ""                # One JSON object a line, for each step and each evaluation.
@@ -259,3 +276,4 @@ log_period: 100                 # Steps between TensorBoard's flushes, and its r
 profiler: ""                    # xplane: write a trace under tensorboard/.
 skip_first_n_steps_for_profiler: 1
 profiler_steps: 5
+profile_periodically_period: -1 # Steps from the start of one trace to the next. -1: only one.

@@ -3,11 +3,15 @@ run_name: quickstart
 model_name: deepseek3-tiny
 dataset_type: builtin
 
-steps: 400
-per_device_batch_size: 8
-max_target_length: 128
-learning_rate: 3.0e-3
+steps: 320
+per_device_batch_size: 16
+max_target_length: 64
 remat_policy: none              # A model this small has no need to recompute.
 
-eval_interval: 100
-eval_steps: 32
+learning_rate: 3.0e-3
+lr_schedule_type: wsd
+wsd_decay_steps_fraction: 0.4
+learning_rate_final_fraction: 0.02
+
+eval_interval: 160
+eval_steps: 48

@@ -5,8 +5,9 @@ import importlib
 import logging
 import os
 import sys
+import traceback
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 from maxmoe.errors import InputError, RunError
 
@@ -23,6 +24,8 @@ COMMANDS = {
         "maxmoe.compiling.command", "train_compile", "Compile the train step for compile_topology, with no TPU."
     ),
 }
+
+_RANK_VARIABLES = ("JAX_PROCESS_ID", "SLURM_PROCID", "TPU_WORKER_ID")
 
 _EPILOG = """\
 Keys rank from lowest to highest: base.yml, the preset named by model_name, CONFIG,
@@ -57,10 +60,13 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def run(argv: Sequence[str] | None = None) -> int:
+    """Runs a command in this process, and returns its exit code."""
     arguments = _parser().parse_args(argv)
     logger, handler = logging.getLogger("maxmoe"), _StdoutHandler()
-    logger.setLevel(logging.INFO)
+    # Only the first host prints. Until JAX has started, only the environment can tell which that is.
+    rank = next((os.environ[name] for name in _RANK_VARIABLES if name in os.environ), "0")
+    logger.setLevel(logging.INFO if rank == "0" else logging.ERROR)
     logger.addHandler(handler)
     logger.propagate = False
     try:
@@ -80,3 +86,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     finally:
         logger.removeHandler(handler)
         logger.propagate = True
+
+
+def main(argv: Sequence[str] | None = None) -> NoReturn:
+    try:
+        code = run(argv)
+    except Exception:
+        traceback.print_exc()
+        code = 1
+    jax = sys.modules.get("jax")
+    if code in (1, 2) and jax and jax.distributed.is_initialized():
+        # At a normal exit JAX waits for the other hosts, which may themselves be waiting for this one.
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(code)
+    sys.exit(code)

@@ -5,4 +5,4 @@ import sys
 from maxmoe.cli import main
 
 if __name__ == "__main__":
-    sys.exit(main(["train_compile", *sys.argv[1:]]))
+    main(["train_compile", *sys.argv[1:]])

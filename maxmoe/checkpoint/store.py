@@ -16,6 +16,7 @@ from etils import epath
 from flax import traverse_util
 
 from maxmoe.config import Config
+from maxmoe.config.sections import CheckpointConfig
 from maxmoe.errors import InputError, RunError
 
 FORMAT_VERSION = 1
@@ -33,8 +34,8 @@ def _checkpoints_folder(config: Config) -> epath.Path:
 class Checkpoint:
     """One saved step."""
 
-    def __init__(self, path: epath.Path) -> None:
-        self.path = path
+    def __init__(self, path: epath.Path, config: CheckpointConfig) -> None:
+        self.path, self._concurrent_gb = path, config.checkpoint_storage_concurrent_gb
         try:
             record = json.loads((path / "run" / "metadata").read_text())
             version = record["format_version"]
@@ -52,7 +53,7 @@ class Checkpoint:
     def restore(self, group: str, declared: dict[str, jax.ShapeDtypeStruct]) -> dict[str, jax.Array]:
         """The arrays under `group`, in the declared types and shardings. Names and shapes must match exactly."""
         folder = self.path / "arrays"
-        with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as reader:
+        with ocp.Checkpointer(ocp.PyTreeCheckpointHandler(restore_concurrent_gb=self._concurrent_gb)) as reader:
             with self._reading():
                 saved = traverse_util.flatten_dict(reader.metadata(folder).item_metadata.tree[group], sep="/")
             self._check_shapes({name: tuple(entry.shape) for name, entry in saved.items()}, declared)
@@ -93,7 +94,7 @@ def latest_checkpoint(config: Config) -> Checkpoint | None:
     if not config.checkpoints.enable_checkpointing or not folder.exists():
         return None
     steps = ocp.utils.checkpoint_steps(folder)
-    return Checkpoint(folder / str(max(steps))) if steps else None
+    return Checkpoint(folder / str(max(steps)), config.checkpoints) if steps else None
 
 
 class CheckpointWriter:
@@ -107,14 +108,22 @@ class CheckpointWriter:
             enable_async_checkpointing=config.checkpoints.async_checkpointing,
             cleanup_tmp_directories=True,
         )
+        self._file_bytes = config.checkpoints.checkpoint_storage_target_data_file_size_bytes
+        arrays = ocp.PyTreeCheckpointHandler(
+            use_zarr3=True, save_concurrent_gb=config.checkpoints.checkpoint_storage_concurrent_gb
+        )
+        handlers = {"arrays": arrays, "run": ocp.JsonCheckpointHandler()}
         with self._writing():
-            self._manager = ocp.CheckpointManager(self.folder, options=options)
+            self._manager = ocp.CheckpointManager(self.folder, options=options, item_handlers=handlers)
 
     def save(self, step: int, groups: dict[str, dict[str, jax.Array]], data_position: dict[str, Any]) -> None:
         """Returns once the arrays are copied, so the next step may donate them."""
         tree = {group: traverse_util.unflatten_dict(arrays, sep="/") for group, arrays in groups.items()}
         record = {**self._record, "step": step, "data_position": data_position}
-        items = ocp.args.Composite(arrays=ocp.args.PyTreeSave(tree), run=ocp.args.JsonSave(record))
+        items = ocp.args.Composite(
+            arrays=ocp.args.PyTreeSave(tree, ocdbt_target_data_file_size=self._file_bytes),
+            run=ocp.args.JsonSave(record),
+        )
         with self._writing():
             self._manager.save(step, args=items, force=True)
 

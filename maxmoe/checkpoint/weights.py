@@ -29,7 +29,7 @@ def load_weights(declared: Decoder, config: Config, own: Checkpoint | None) -> D
             )
         source = own
     elif config.checkpoints.load_parameters_path:
-        source = Checkpoint(as_path(config.checkpoints.load_parameters_path))
+        source = Checkpoint(as_path(config.checkpoints.load_parameters_path), config.checkpoints)
         if changes := _architecture_changes(source, config):
             logger.warning("The model differs from the one in load_parameters_path: %s.", changes)
     else:

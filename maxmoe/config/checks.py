@@ -11,8 +11,6 @@ from maxmoe.errors import did_you_mean
 # The keys at fault, and why.
 Conflict = tuple[tuple[str, ...], str]
 
-_UNSUPPORTED_AXES = ("stage", "context", "tensor", "expert")
-
 
 def conflicts(config: Config, changed: Set[str], logical_axes: Set[str]) -> Iterator[Conflict]:
     """`changed` holds the keys that differ from base.yml and the preset."""
@@ -69,14 +67,16 @@ def _kernel_conflicts(config: Config) -> Iterator[Conflict]:
 
 
 def _size_conflicts(mesh: MeshConfig) -> Iterator[Conflict]:
+    if mesh.use_batch_split_schedule and mesh.batch_split_factor < 2:
+        yield ("use_batch_split_schedule", "batch_split_factor"), "the schedule needs 2 or more micro-batches."
     for network in ("ici", "dcn"):
         sizes = mesh.sizes(network)
         unset = tuple(size_key(network, axis) for axis, size in sizes.items() if size == -1)
         if len(unset) > 1:
             yield unset, f"only one {network} size can be -1."
         for axis, size in sizes.items():
-            if size != 1 and axis in _UNSUPPORTED_AXES:
-                yield (size_key(network, axis),), f"{MESH_AXES[axis]} parallelism is not supported yet."
+            if size != 1 and axis == "stage":
+                yield (size_key(network, axis),), "pipeline parallelism is not supported yet."
             elif size > 1 and axis not in mesh.mesh_axes:
                 yield (size_key(network, axis), "mesh_axes"), f"the mesh has no {axis} axis."
 
@@ -90,6 +90,8 @@ def _axis_name_conflicts(mesh: MeshConfig, logical_axes: Set[str]) -> Iterator[C
                 yield (key,), f"{axis} is not a mesh axis.{did_you_mean(axis, MESH_AXES)}"
             elif axis in axes[:index]:
                 yield (key,), f"{axis} is listed twice."
+    if any(name == "layers" and set(axes) - {"stage"} for name, axes in mesh.logical_axis_rules):
+        yield ("logical_axis_rules",), "only the stage axis can split layers."
     if not mesh.mesh_axes:
         yield ("mesh_axes",), "a mesh needs an axis."
     for name in dict(mesh.logical_axis_rules):

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Set
 from maxmoe.config.sections import (
     REMAT_TENSORS,
     Config,
+    DispatchConfig,
     MoeConfig,
     NumericsConfig,
     RopeConfig,
@@ -39,10 +40,19 @@ def _switched_off(config: Config) -> Iterator[tuple[str, tuple[str, ...]]]:
         yield "num_experts", (*MoeConfig.model_fields, "routed_bias_update_rate", "load_balance_loss_weight")
     if config.moe.n_routing_groups == -1 and config.moe.topk_routing_group != -1:
         yield "n_routing_groups", ("topk_routing_group",)
+    if config.moe.num_experts == 1:
+        for_experts = ("shard_exp_on_fsdp", "use_2d_fsdp_sharding", "moe_fsdp_use_two_stage_all_gather")
+        yield "num_experts", (*DispatchConfig.model_fields, *for_experts, "use_batch_split_schedule")
+    if config.mesh.ici_expert_parallelism == config.mesh.dcn_expert_parallelism == 1:
+        yield "ici_expert_parallelism", ("use_ring_of_experts",)
+    if config.mesh.use_2d_fsdp_sharding:
+        yield "use_2d_fsdp_sharding", ("shard_exp_on_fsdp", "use_ring_of_experts")
+    if not config.mesh.use_batch_split_schedule:
+        yield "use_batch_split_schedule", ("batch_split_factor",)
     if not config.objective.mtp_num_layers:
         yield "mtp_num_layers", ("mtp_loss_scaling_factor",)
     if config.memory.remat_policy != "custom":
-        yield "remat_policy", REMAT_TENSORS
+        yield "remat_policy", ("decoder_layer_input", *REMAT_TENSORS)
     if config.data.dataset_type != "grain":
         files = ("grain_train_files", "grain_eval_files", "grain_file_type")
         yield "dataset_type", (*files, "train_data_columns", "eval_data_columns", "num_epoch")
@@ -55,11 +65,19 @@ def _switched_off(config: Config) -> Iterator[tuple[str, tuple[str, ...]]]:
     if config.evaluation.eval_interval <= 0:
         yield "eval_interval", ("eval_steps", "grain_eval_files", "eval_data_columns")
     if not config.checkpoints.enable_checkpointing:
-        yield "enable_checkpointing", ("checkpoint_period", "max_num_checkpoints_to_keep", "async_checkpointing")
+        yield (
+            "enable_checkpointing",
+            (
+                "checkpoint_period",
+                "max_num_checkpoints_to_keep",
+                "async_checkpointing",
+                "checkpoint_storage_target_data_file_size_bytes",
+            ),
+        )
     if not config.reporting.enable_tensorboard:
         yield "enable_tensorboard", ("log_period",)
     if not config.reporting.profiler:
-        yield "profiler", ("skip_first_n_steps_for_profiler", "profiler_steps")
+        yield "profiler", ("skip_first_n_steps_for_profiler", "profiler_steps", "profile_periodically_period")
 
 
 def _kernels_switched_off(config: Config) -> Iterator[tuple[str, tuple[str, ...]]]:

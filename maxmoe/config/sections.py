@@ -15,8 +15,8 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInf
 from maxmoe.config import values
 
 
-def _positive_or_unset(value: int) -> int:
-    if value != -1 and value < 1:
+def _positive_or_unset(value: float) -> float:
+    if value != -1 and value <= 0:
         raise ValueError("expected a positive number, or -1")
     return value
 
@@ -42,13 +42,14 @@ HeadLayout = Literal["HEAD_DIM_MINOR", "SEQ_MINOR"]
 Positive = Annotated[int, Field(gt=0)]
 Count = Annotated[int, Field(ge=0)]
 PositiveOrUnset = Annotated[int, AfterValidator(_positive_or_unset)]
+Factor = Annotated[float, AfterValidator(_positive_or_unset)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 PositiveReal = Annotated[float, Field(gt=0)]
 Weight = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
 FloatType = Literal["bfloat16", "float32"]
-Placement = Literal["remat", "device"]
+Placement = Literal["remat", "device", "offload"]
 Names = tuple[str, ...]
 
 
@@ -69,6 +70,8 @@ class RunConfig(Section):
     init_weights_seed: Seed
     jax_cache_dir: str
     cpu_devices: Annotated[int, Field(ge=0, le=4096)]
+    skip_jax_distributed_system: bool
+    jax_distributed_initialization_timeout: Positive
 
     @property
     def directory(self) -> str:
@@ -134,6 +137,13 @@ class MoeConfig(Section):
     routed_bias: bool
     n_routing_groups: PositiveOrUnset
     topk_routing_group: PositiveOrUnset
+
+
+class DispatchConfig(Section):
+    use_ring_of_experts: bool
+    ragged_buffer_factor: Factor
+    capacity_factor: Factor
+    use_random_routing: bool
 
 
 class ObjectiveConfig(Section):
@@ -227,6 +237,8 @@ class CompilingConfig(Section):
 class MemoryConfig(Section):
     scan_layers: bool
     remat_policy: Literal["none", "minimal", "full", "custom"]
+    optimizer_memory_host_offload: bool
+    decoder_layer_input: Literal["device", "offload"]
     query_wa_proj: Placement
     kv_wa_proj: Placement
     query_proj: Placement
@@ -278,6 +290,11 @@ class MeshConfig(Section):
     dcn_expert_parallelism: PositiveOrUnset
     dcn_pipeline_parallelism: PositiveOrUnset
     allow_split_physical_axes: bool
+    shard_exp_on_fsdp: bool
+    use_2d_fsdp_sharding: bool
+    moe_fsdp_use_two_stage_all_gather: bool
+    use_batch_split_schedule: bool
+    batch_split_factor: Positive
 
     def sizes(self, network: str) -> dict[str, int]:
         """The size asked of each axis on "ici" or "dcn", with -1 still in place."""
@@ -338,6 +355,8 @@ class CheckpointConfig(Section):
     max_num_checkpoints_to_keep: Positive | None
     async_checkpointing: bool
     load_parameters_path: str
+    checkpoint_storage_concurrent_gb: Positive
+    checkpoint_storage_target_data_file_size_bytes: Positive
 
 
 class ReportingConfig(Section):
@@ -347,6 +366,7 @@ class ReportingConfig(Section):
     profiler: Literal["", "xplane"]
     skip_first_n_steps_for_profiler: Count
     profiler_steps: Positive
+    profile_periodically_period: PositiveOrUnset
 
 
 class Config(BaseModel):
@@ -359,6 +379,7 @@ class Config(BaseModel):
     heads: AttentionConfig
     rope: RopeConfig
     moe: MoeConfig
+    dispatch: DispatchConfig
     objective: ObjectiveConfig
     numerics: NumericsConfig
     kernels: KernelConfig
@@ -385,6 +406,10 @@ class Config(BaseModel):
         if self.moe.num_experts == 1:
             return 0
         return self.model.base_num_decoder_layers - self.moe.first_num_dense_layers
+
+    @property
+    def expert_size(self) -> int:
+        return self.model.base_mlp_dim if self.moe.base_moe_mlp_dim == -1 else self.moe.base_moe_mlp_dim
 
     def to_dict(self) -> dict[str, Any]:
         """Every key with its value, as JSON would hold them."""

@@ -8,19 +8,19 @@ import jax.numpy as jnp
 
 
 class Permutation(NamedTuple):
-    """A sort of the tokens x top-k choices into rows."""
+    """A sort of the tokens x top-k choices into rows. There may be rows for only the first of them."""
 
     choice_of_row: jax.Array  # [rows], an index into the flattened choices
     row_of_choice: jax.Array  # [tokens, top-k]
 
 
-def sort_by_expert(experts_TK: jax.Array) -> Permutation:
+def sort_by_expert(experts_TK: jax.Array, rows: int) -> Permutation:
     choice_of_row = jnp.argsort(experts_TK.reshape(-1), stable=True)
-    return Permutation(choice_of_row, jnp.argsort(choice_of_row, stable=False).reshape(experts_TK.shape))
+    return Permutation(choice_of_row[:rows], jnp.argsort(choice_of_row, stable=False).reshape(experts_TK.shape))
 
 
-def _take(values: jax.Array, indices: jax.Array) -> jax.Array:
-    return jnp.asarray(values).at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
+def _take(values: jax.Array, indices: jax.Array, mode: str = "promise_in_bounds") -> jax.Array:
+    return jnp.asarray(values).at[indices].get(mode=mode, fill_value=0, wrap_negative_indices=False)
 
 
 @jax.custom_vjp
@@ -31,9 +31,10 @@ def route(tokens_TD: jax.Array, permutation: Permutation) -> jax.Array:
 
 @jax.custom_vjp
 def unroute(rows_MD: jax.Array, permutation: Permutation) -> jax.Array:
-    """Sums each token's rows, in float32."""
+    """Sums each token's rows, in float32. A choice without a row adds 0."""
+    mode = "promise_in_bounds" if len(rows_MD) == permutation.row_of_choice.size else "fill"
     # One gather for each choice fuses into the sum; a [tokens, top-k, width] array would be written out.
-    parts = (_take(rows_MD, rows).astype(jnp.float32) for rows in jnp.unstack(permutation.row_of_choice, axis=1))
+    parts = (_take(rows_MD, rows, mode).astype(jnp.float32) for rows in jnp.unstack(permutation.row_of_choice, axis=1))
     return functools.reduce(jnp.add, parts).astype(rows_MD.dtype)
 
 

@@ -6,11 +6,13 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
 from maxmoe.config.sections import AttentionConfig, RopeConfig
+from maxmoe.errors import InputError
 from maxmoe.kernels.attention.visibility import Visibility
 from maxmoe.layers import rope
 from maxmoe.layers.basic import project, rms_norm
 from maxmoe.layers.context import Context, Sequences
 from maxmoe.layers.weights import matrix, norm_scale
+from maxmoe.parallel.collectives import gather
 
 Heads = tuple[jax.Array, jax.Array, jax.Array]  # Scaled queries, keys and values, as [batch, length, heads, size].
 
@@ -27,6 +29,10 @@ def _scaled(query: jax.Array, factor: float) -> jax.Array:
 class Attention(nnx.Module):
     def __init__(self, context: Context, config: AttentionConfig, rope_config: RopeConfig, width: int) -> None:
         self.context, self.config, self.rope = context, config, rope_config
+        tensor_size = context.layout.size(context.layout.tensor_axes)
+        key = "base_num_query_heads" if config.attention_type == "mla" else "base_num_kv_heads"
+        if getattr(config, key) % tensor_size:
+            raise InputError(f"Tensor parallelism over {tensor_size} devices must divide {key}={getattr(config, key)}.")
         self.out = matrix(config.base_num_query_heads * config.value_size, width, ("heads", "embed_attn"))
         self.declare_inputs(width)
 
@@ -40,9 +46,10 @@ class Attention(nnx.Module):
         names = ("query_proj", "key_proj", "value_proj")
         heads = self.heads(x_BLD, sequences.positions_BL)
         query, key, value = (checkpoint_name(x, name) for x, name in zip(heads, names, strict=True))
-        attended = self.context.attention(query, key, value, Visibility(sequences.segment_ids_BL))
-        merged = attended.reshape(*x_BLD.shape[:2], -1)
-        return checkpoint_name(project(self.context, merged, self.out), "out_proj")
+        context_axes = self.context.layout.context_axes
+        key, value = (gather(x, ((), context_axes)) for x in (key, value))
+        attended = self.context.attention(query, key, value, Visibility(sequences.segment_ids_BS, context_axes))
+        return project(self.context, attended.reshape(*x_BLD.shape[:2], -1), self.out)
 
 
 class GroupedQueryAttention(Attention):

@@ -7,6 +7,7 @@ import jax
 
 from maxmoe.kernels.attention.kernel import AttentionKernel
 from maxmoe.kernels.gmm.selection import Backends
+from maxmoe.parallel.collectives import gather
 from maxmoe.parallel.layout import Layout
 from maxmoe.quant.recipes import Recipe
 
@@ -24,7 +25,13 @@ class Context:
 
 
 class Sequences(NamedTuple):
-    """Where each of a device's tokens stands."""
+    """Where a device's tokens stand in their rows."""
 
-    positions_BL: jax.Array  # Within its document.
-    segment_ids_BL: jax.Array  # Which document of the row. 0 is padding.
+    is_token_BL: jax.Array  # For its own tokens. The others are padding.
+    positions_BL: jax.Array  # For the tokens that its heads attend from: those of its tensor-parallel peers too.
+    segment_ids_BS: jax.Array  # For the whole row.
+
+    @classmethod
+    def of(cls, layout: Layout, positions_BL: jax.Array, segment_ids_BL: jax.Array) -> "Sequences":
+        positions = gather(positions_BL, ((), layout.tensor_axes))
+        return cls(segment_ids_BL != 0, positions, gather(segment_ids_BL, ((), layout.length_axes)))

@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from maxmoe.parallel.layout import Layout, Split, gather, partition_spec
+from maxmoe.parallel.collectives import Split, gather
+from maxmoe.parallel.layout import Layout, partition_spec
 
 Tree = TypeVar("Tree")
 
@@ -25,6 +26,8 @@ class WeightInfo:
     # Left in shards for the grouped matmul, which gathers them itself.
     is_expert: bool = False
     split: Split = ()
+    # The part of `split` that is gathered for use. The rest is tensor or expert parallelism.
+    gathers: Split = ()
 
 
 class SelectionBias(nnx.Variable):
@@ -87,7 +90,8 @@ def placed(model: Tree, layout: Layout, weight_dtype: str) -> Tree:
         split = layout.split(weight.info.axes, weight.shape)
         dtype = weight_dtype if isinstance(weight, nnx.Param) else weight.dtype
         declared = jax.ShapeDtypeStruct(weight.shape, dtype, sharding=layout.sharding(split))
-        return weight.replace(declared, info=dataclasses.replace(weight.info, split=split))
+        gathers = tuple(axes[len(layout.kept_axes(name)) :] for name, axes in zip(weight.info.axes, split, strict=True))
+        return weight.replace(declared, info=dataclasses.replace(weight.info, split=split, gathers=gathers))
 
     return map_weights(place, model)
 
@@ -96,19 +100,19 @@ def partition_specs(model: Any) -> dict[str, jax.P]:
     return {name: partition_spec(weight.info.split) for name, weight in named_weights(model).items()}
 
 
-def own_split(weight: Any) -> Split:
-    """A weight's split, less the axis of layers once a scan has taken that away."""
-    return weight.info.split[len(weight.info.split) - weight.ndim :]
+def gather_split(weight: Any) -> Split:
+    """What is left to gather, less the axis of layers once a scan has taken that away."""
+    return weight.info.gathers[-weight.ndim :]
 
 
-def gathered(tree: Tree, dtype: str) -> Tree:
+def gathered(tree: Tree, dtype: str, with_experts: bool = False) -> Tree:
     """Inside shard_map, a module whose weights are ready to compute with. They are cast before they travel."""
 
     def prepare(_: str, weight: Any) -> Any:
-        if weight.info.is_expert:
+        if weight.info.is_expert and not with_experts:
             return weight
         shard = weight[...].astype(jnp.float32 if weight.info.is_precise else dtype)
-        return weight.replace(gather(shard, own_split(weight)))
+        return weight.replace(gather(shard, gather_split(weight)), info=dataclasses.replace(weight.info, gathers=()))
 
     return map_weights(prepare, tree)
 

@@ -4,22 +4,25 @@ from typing import Any, NamedTuple
 
 import jax
 from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
 
 from maxmoe.config import Config
 from maxmoe.layers.attention import ATTENTION_TYPES
 from maxmoe.layers.basic import rms_norm
 from maxmoe.layers.context import Context, Sequences
 from maxmoe.layers.mlp import Mlp
-from maxmoe.layers.moe.exchange import ExpertRows, LocalExchange
+from maxmoe.layers.moe.exchange import ExpertRows, choose_exchange
 from maxmoe.layers.moe.experts import Experts
 from maxmoe.layers.moe.router import Choices, Router, RouterStats
 from maxmoe.layers.weights import norm_scale
+from maxmoe.parallel.collectives import Split, gather, scatter_sum
 
 
 class Attended(NamedTuple):
     residual_BLD: jax.Array
     normed_BLD: jax.Array
     choices: Choices | None  # None in a dense block, as is all that follows from it.
+    stats: RouterStats | None
 
 
 class Dispatched(NamedTuple):
@@ -36,7 +39,11 @@ class Computed(NamedTuple):
 
 
 class Block(nnx.Module):
-    """`attend` and `compute` are arithmetic. `dispatch` and `combine` only move tokens."""
+    """`attend` and `compute` are arithmetic. `dispatch` and `combine` only move tokens.
+
+    Under tensor parallelism each half of the block gathers its peers' tokens, computes its own heads or its own
+    share of the MLP for all of them, and reduce-scatters the result.
+    """
 
     def __init__(self, context: Context, config: Config, is_moe: bool) -> None:
         self.context, self.is_moe = context, is_moe
@@ -46,33 +53,47 @@ class Block(nnx.Module):
         self.mlp_norm = norm_scale(width)
         dense_size = config.model.base_mlp_dim
         if is_moe:
-            expert_size = dense_size if moe.base_moe_mlp_dim == -1 else moe.base_moe_mlp_dim
-            self.router = Router(moe, width, wants_balance_loss=config.objective.load_balance_loss_weight > 0)
-            self.exchange = LocalExchange(moe.num_experts)
-            self.experts = Experts(context, moe.num_experts, width, expert_size)
-            dense_size = moe.shared_experts * expert_size
+            wants_balance_loss = config.objective.load_balance_loss_weight > 0
+            self.router = Router(moe, config.dispatch, context.layout.length_axes, width, wants_balance_loss)
+            self.exchange = choose_exchange(config.dispatch, moe.num_experts, context.layout)
+            self.experts = Experts(context, moe.num_experts, width, config.expert_size)
+            dense_size = moe.shared_experts * config.expert_size
         self.mlp = Mlp(context, width, dense_size) if dense_size else None
 
-    def attend(self, x_BLD: jax.Array, sequences: Sequences) -> tuple[Attended, RouterStats | None]:
-        residual = x_BLD + self.attention(rms_norm(self.context, x_BLD, self.attention_norm), sequences)
-        normed = rms_norm(self.context, residual, self.mlp_norm)
-        choices, stats = self.router(normed, sequences.segment_ids_BL != 0) if self.is_moe else (None, None)
-        return Attended(residual, normed, choices), stats
+    @property
+    def _tensor_split(self) -> Split:
+        return ((), self.context.layout.tensor_axes)
 
-    def dispatch(self, attended: Attended) -> Dispatched:
-        residual, normed, choices = attended
-        if choices is None:
-            return Dispatched(residual, normed, None, None)
-        return Dispatched(residual, normed, *self.exchange.dispatch(normed.reshape(-1, normed.shape[-1]), choices))
+    def attend(self, x_BLD: jax.Array, sequences: Sequences) -> Attended:
+        normed = gather(rms_norm(self.context, x_BLD, self.attention_norm), self._tensor_split)
+        residual = x_BLD + checkpoint_name(
+            scatter_sum(self.attention(normed, sequences), self._tensor_split), "out_proj"
+        )
+        normed = rms_norm(self.context, residual, self.mlp_norm)
+        return Attended(
+            residual, normed, *(self.router(normed, sequences.is_token_BL) if self.is_moe else (None, None))
+        )
+
+    def dispatch(self, attended: Attended) -> tuple[Dispatched, RouterStats | None]:
+        residual, normed, choices, stats = attended
+        normed, choices = jax.tree.map(lambda x: gather(x, self._tensor_split), (normed, choices))
+        if choices is None or stats is None:
+            return Dispatched(residual, normed, None, None), None
+        work, way_back = self.exchange.dispatch(normed, choices)
+        tensor_axes = self.context.layout.tensor_axes  # Peers along these drop the same rows.
+        dropped = work.dropped * (jax.lax.axis_index(tensor_axes) == 0) if tensor_axes else work.dropped
+        return Dispatched(residual, normed, work, way_back), stats._replace(dropped=stats.dropped + dropped)
 
     def compute(self, dispatched: Dispatched) -> Computed:
         residual, normed, work, way_back = dispatched
         if self.mlp is not None:
-            residual += self.mlp(normed)
+            residual += scatter_sum(self.mlp(normed), self._tensor_split)
         return Computed(residual, None if work is None else self.experts(work), way_back)
 
     def combine(self, computed: Computed) -> jax.Array:
+        """It reads no weight, so any layer's block can finish any other's work."""
         residual, results, way_back = computed
         if results is None:
             return residual
-        return residual + self.exchange.combine(results, way_back).reshape(residual.shape)
+        summed = self.exchange.combine(results, way_back).reshape(len(residual), -1, residual.shape[2])
+        return residual + scatter_sum(summed, self._tensor_split)

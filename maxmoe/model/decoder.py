@@ -24,6 +24,7 @@ from maxmoe.model.block import Block
 from maxmoe.model.mtp import PredictionDepth
 from maxmoe.model.schedule import run_stack
 from maxmoe.parallel.layout import Layout, partition_spec
+from maxmoe.parallel.target import Target
 from maxmoe.quant.recipes import choose_recipe
 
 logger = logging.getLogger(__name__)
@@ -79,23 +80,26 @@ class Decoder(nnx.Module):
 
 @jax.jit
 def _logits(model: Decoder, tokens: jax.Array) -> jax.Array:
-    def on_device(arrays: dict[str, jax.Array], tokens: jax.Array, sequences: Sequences) -> jax.Array:
+    def on_device(arrays: dict[str, jax.Array], tokens: jax.Array, places: tuple[jax.Array, jax.Array]) -> jax.Array:
         local = weights.with_values(model, arrays)
-        hidden, _ = local.run_layers(local.embed(tokens), sequences)
+        hidden, _ = local.run_layers(local.embed(tokens), Sequences.of(layout, *places))
         return jnp.dot(*local.head_operands(hidden, local.final_norm), preferred_element_type=jnp.float32)
 
     layout, (rows, length) = model.context.layout, tokens.shape
-    padding = [(0, -size % layout.size(axes)) for size, axes in zip(tokens.shape, layout.token_split, strict=True)]
+    padding = [
+        (0, -rows % (layout.size(layout.row_axes) * layout.batch_splits)),
+        (0, -length % layout.size(layout.length_axes)),
+    ]
     positions = jnp.broadcast_to(jnp.arange(length), tokens.shape)
-    sequences = Sequences(jnp.pad(positions, padding), jnp.pad(jnp.ones_like(positions), padding))
+    places = (jnp.pad(positions, padding), jnp.pad(jnp.ones_like(positions), padding))
     spec = partition_spec(layout.token_split)
     run = layout.per_device(on_device, (weights.partition_specs(model), spec, spec), spec)
-    return run(weights.values(model), jnp.pad(tokens, padding), sequences)[:rows, :length]
+    return run(weights.values(model), jnp.pad(tokens, padding), places)[:rows, :length]
 
 
 def declare_model(config: Config, mesh: Mesh) -> Decoder:
     """The model with every weight's shape, type and sharding, and no values yet."""
-    layout = Layout(mesh, config.mesh)
+    layout = Layout(mesh, config.mesh, Target.of(mesh.devices.flat[0]))
     target, numerics = layout.target, config.numerics
     if target.platform != "tpu" and (idle := keys_for_a_tpu(config, base_config())):
         logger.info("These keys have an effect only on a TPU: %s", ", ".join(idle))

@@ -1,24 +1,25 @@
 """Applies the logical axis rules: where each weight is stored, and which tokens each device takes.
 
-The model runs inside one shard_map over the whole mesh. Every device holds different tokens, so the loss
-is the sum of all devices' losses, and a weight's gradient is the sum of all devices' gradients.
+The model runs inside one shard_map over the whole mesh. Between layers every device holds different tokens, so the
+loss is the sum of all devices' losses, and a weight's gradient is the sum of all devices' gradients.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from maxmoe.config.sections import BatchConfig, MeshConfig
 from maxmoe.errors import InputError
+from maxmoe.parallel.collectives import MeshAxes, Split
 from maxmoe.parallel.target import Target
 
-MeshAxes = tuple[str, ...]
-# For each dimension of an array, the mesh axes that split it, major first.
-Split = tuple[MeshAxes, ...]
+# Under tensor parallelism a device computes with only its share of these axes.
+_TENSOR_PARALLEL = ("heads", "q_heads", "kv_heads", "mlp", "mlp_moe")
 
 
 def partition_spec(split: Split) -> PartitionSpec:
@@ -27,67 +28,128 @@ def partition_spec(split: Split) -> PartitionSpec:
 
 @dataclass(frozen=True)
 class Layout:
-    mesh: Mesh
+    mesh: Mesh | AbstractMesh
     config: MeshConfig
+    target: Target
 
     def __post_init__(self) -> None:
-        if idle := [axis for axis in self.axes if axis not in self.row_axes]:
+        if idle := [axis for axis in self.axes if axis not in self.row_axes + self.length_axes]:
             raise InputError(
                 f"Devices along the mesh axis {idle[0]} would all repeat the same work. "
                 "Add it to the activation_batch rule of logical_axis_rules."
             )
 
-    @property
-    def target(self) -> Target:
-        return Target.of(self.mesh.devices.flat[0])
-
-    @property
+    @functools.cached_property
     def axes(self) -> MeshAxes:
         """The mesh axes that have more than one device."""
         return self._in_use(self.mesh.axis_names)
 
-    @property
+    @functools.cached_property
     def row_axes(self) -> MeshAxes:
-        return self._in_use(dict(reversed(self.config.logical_axis_rules))["activation_batch"])
+        return self._in_use(self._rule("activation_batch"))
+
+    @functools.cached_property
+    def context_axes(self) -> MeshAxes:
+        """Splits each row's length, unless the rules give it rows to split. The same holds for the next."""
+        return self._in_use({"context"} - set(self.row_axes))
+
+    @functools.cached_property
+    def tensor_axes(self) -> MeshAxes:
+        """Splits heads and MLPs within a layer, and each row's length between layers."""
+        return self._in_use({"tensor"} - set(self.row_axes))
+
+    @functools.cached_property
+    def expert_axes(self) -> MeshAxes:
+        """Splits the experts, so that tokens travel to them."""
+        return () if self.config.use_2d_fsdp_sharding else self._in_use({"expert"} & set(self._rule("exp")))
+
+    @property
+    def length_axes(self) -> MeshAxes:
+        return self.context_axes + self.tensor_axes
 
     @property
     def token_split(self) -> Split:
         """How the model splits [rows, length]."""
-        return (self.row_axes, ())
+        return (self.row_axes, self.length_axes)
+
+    @property
+    def batch_splits(self) -> int:
+        """The micro-batches that the schedule interleaves."""
+        return self.config.batch_split_factor if self.config.use_batch_split_schedule else 1
 
     def size(self, axes: Sequence[str]) -> int:
         return math.prod(self.mesh.shape[axis] for axis in axes)
 
-    def _in_use(self, axes: Sequence[str]) -> MeshAxes:
+    def _rule(self, name: str) -> MeshAxes:
+        return next(axes for rule, axes in self.config.logical_axis_rules if rule == name)
+
+    def _in_use(self, axes: Any) -> MeshAxes:
         return tuple(axis for axis in axes if self.mesh.shape.get(axis, 1) > 1)
 
-    def _dividing(self, axes: MeshAxes, size: int) -> MeshAxes:
+    def kept_axes(self, name: str | None) -> MeshAxes:
+        """The mesh axes along which this axis of a weight stays split while it is used."""
+        return self.tensor_axes if name in _TENSOR_PARALLEL else self.expert_axes if name == "exp" else ()
+
+    def split(self, names: Sequence[str | None], shape: Sequence[int]) -> Split:
+        """How to store a weight with these logical axes. A mesh axis that does not divide its dimension is left out."""
+        assigned: dict[int, MeshAxes] = {}
+        for name, rule in self._rules_for(names, shape):
+            if name in names and (dimension := names.index(name)) not in assigned:
+                axes, kept = self._in_use(rule), self.kept_axes(name)
+                if not any(axis in taken for axis in axes for taken in assigned.values()):
+                    # Kept axes go first, so that gathering the others gives one unbroken block.
+                    assigned[dimension] = self._dividing(
+                        sorted(axes, key=lambda axis: axis not in kept), shape[dimension]
+                    )
+        split = tuple(assigned.get(dimension, ()) for dimension in range(len(shape)))
+        for name, size, axes in zip(names, shape, split, strict=True):
+            for axis in set(self.kept_axes(name)) - set(axes):
+                raise InputError(
+                    f"{axis.capitalize()} parallelism splits the axis {name} {self.size([axis])} ways. "
+                    f"That must divide its size, {size}, and its rule in logical_axis_rules must name {axis}."
+                )
+        return split
+
+    def _rules_for(self, names: Sequence[str | None], shape: Sequence[int]) -> list[tuple[str | None, MeshAxes]]:
+        """Two keys put rules of their own first for the experts' [experts, contracted, output] weights."""
+        rules: list[tuple[str | None, MeshAxes]] = list(self.config.logical_axis_rules)
+        if "exp" not in names or not (self.config.use_2d_fsdp_sharding or self.config.shard_exp_on_fsdp):
+            return rules
+        axes = (*self.expert_axes, *self._in_use(["fsdp"]))
+        if shape[-3] % self.size(axes):
+            key = "use_2d_fsdp_sharding" if self.config.use_2d_fsdp_sharding else "shard_exp_on_fsdp"
+            raise InputError(
+                f"{key} stores {shape[-3]} experts over {self.size(axes)} devices, which must divide them."
+            )
+        contracted, output = names[-2:]
+        if not self.config.use_2d_fsdp_sharding:
+            return [("exp", axes), *rules]
+        contracted_axes = (*self.kept_axes(contracted), "fsdp_transpose", "expert")
+        return [("exp", axes), (contracted, contracted_axes), (output, self.kept_axes(output))]
+
+    def _dividing(self, axes: Sequence[str], size: int) -> MeshAxes:
         kept: MeshAxes = ()
         for axis in axes:
             if size % self.size((*kept, axis)) == 0:
                 kept += (axis,)
         return kept
 
-    def split(self, names: Sequence[str | None], shape: Sequence[int]) -> Split:
-        """How to store a weight with these logical axes. A mesh axis that does not divide its dimension is left out."""
-        assigned: dict[int, MeshAxes] = {}
-        for name, rule in self.config.logical_axis_rules:
-            if name in names and (dimension := names.index(name)) not in assigned:
-                axes = self._in_use(rule)
-                if not any(axis in taken for axis in axes for taken in assigned.values()):
-                    assigned[dimension] = self._dividing(axes, shape[dimension])
-        return tuple(assigned.get(dimension, ()) for dimension in range(len(shape)))
-
     def sharding(self, split: Split) -> NamedSharding:
         return NamedSharding(self.mesh, partition_spec(split))
 
     def micro_batch_rows(self, batch: BatchConfig) -> int:
         """The rows that all devices together take in one pass."""
-        rows, shards = batch.per_device_batch_size * self.mesh.size, self.size(self.row_axes)
+        rows, shards = batch.per_device_batch_size * self.mesh.size, self.size(self.row_axes) * self.batch_splits
         if not math.isclose(rows, round(rows)) or round(rows) % shards:
+            who = "the mesh and batch_split_factor" if self.batch_splits > 1 else "the mesh"
             raise InputError(
                 f"per_device_batch_size={batch.per_device_batch_size:g} on {self.mesh.size} devices gives {rows:g} "
-                f"rows, which the mesh cannot split {shards} ways. Use a multiple of {shards / self.mesh.size:g}."
+                f"rows, which {who} cannot split {shards} ways. Use a multiple of {shards / self.mesh.size:g}."
+            )
+        if batch.max_target_length % (pieces := self.size(self.length_axes)):
+            raise InputError(
+                f"{' and '.join(self.length_axes).capitalize()} parallelism splits each row {pieces} ways, "
+                f"which must divide max_target_length={batch.max_target_length}."
             )
         return round(rows)
 
@@ -102,26 +164,3 @@ class Layout:
         sizes = " x ".join(f"{axis} {self.mesh.shape[axis]}" for axis in self.axes)
         count, kind = self.mesh.size, self.target.device_kind
         return f"{count} {kind} devices as {sizes}" if sizes else f"1 {kind} device"
-
-
-def gather(shard: jax.Array, split: Split) -> jax.Array:
-    """Inside shard_map, the whole array. Its gradient is a reduce-scatter."""
-    for dimension, axes in enumerate(split):
-        if axes:
-            shard = jax.lax.all_gather(shard, axes, axis=dimension, tiled=True)
-    return shard
-
-
-def scatter_sum(whole: jax.Array, split: Split) -> jax.Array:
-    """The transpose of `gather`: this device's shard of the sum over devices."""
-    for dimension, axes in reversed(list(enumerate(split))):
-        if axes:
-            whole = jax.lax.psum_scatter(whole, axes, scatter_dimension=dimension, tiled=True)
-    return whole
-
-
-def vary_alike(*arrays: jax.Array) -> list[jax.Array]:
-    """In a shard_map that tracks which values differ between devices, marks each array as differing where any does."""
-    varying = [jax.typeof(array).manual_axis_type.varying for array in arrays]
-    every = frozenset().union(*varying)
-    return [jax.lax.pcast(x, tuple(every - own), to="varying") for x, own in zip(arrays, varying, strict=True)]

@@ -1,5 +1,6 @@
 """Settings of the whole process, which must be made before JAX first touches a device."""
 
+import contextlib
 import ctypes
 import importlib.util
 import logging
@@ -7,10 +8,10 @@ import os
 import platform
 
 import jax
-from jax._src import hardware_utils
 
 from maxmoe.config.sections import RunConfig
 from maxmoe.errors import InputError
+from maxmoe.parallel import hosts
 
 logger = logging.getLogger(__name__)
 
@@ -18,16 +19,15 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # From glibc's malloc
 
 
 def devices(run: RunConfig) -> list[jax.Device]:
-    """The devices that a run uses, simulated if `cpu_devices` says so."""
-    if not run.cpu_devices:
-        if not jax.config.values["jax_platforms"] and _has_only_tpu_compiler():
+    """The devices of all hosts that a run uses, simulated if `cpu_devices` says so."""
+    with contextlib.suppress(RuntimeError):  # JAX has started already, perhaps with enough devices.
+        if run.cpu_devices:
+            jax.config.update("jax_num_cpu_devices", run.cpu_devices)
+        if run.cpu_devices or (not jax.config.values["jax_platforms"] and _has_only_tpu_compiler()):
             jax.config.update("jax_platforms", "cpu")
+    hosts.join_cluster(run)
+    if not run.cpu_devices or jax.process_count() > 1:
         return jax.devices()
-    try:
-        jax.config.update("jax_num_cpu_devices", run.cpu_devices)
-        jax.config.update("jax_platforms", "cpu")
-    except RuntimeError:
-        pass  # JAX has started already, perhaps with enough devices.
     available = jax.devices("cpu")
     if len(available) < run.cpu_devices:
         raise InputError(
@@ -39,9 +39,9 @@ def devices(run: RunConfig) -> list[jax.Device]:
 
 def _has_only_tpu_compiler() -> bool:
     """Whether libtpu is installed on a host with no accelerator, where JAX would load it only to print errors."""
-    if importlib.util.find_spec("libtpu") is None or importlib.util.find_spec("jax_plugins") is not None:
-        return False
-    return hardware_utils.num_available_tpu_chips_and_device_id()[0] == 0
+    return bool(
+        importlib.util.find_spec("libtpu") and not importlib.util.find_spec("jax_plugins") and not hosts.has_tpu()
+    )
 
 
 def set_libtpu_flags(flags: tuple[str, ...]) -> None:

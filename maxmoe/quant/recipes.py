@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from maxmoe.config.sections import NumericsConfig, fixed_range
-from maxmoe.parallel.layout import Split
+from maxmoe.parallel.collectives import Split
 from maxmoe.quant.scaled import BLOCK, WHOLE, Quantizer, Scaled
 
 Operands = tuple[Scaled, Scaled]
@@ -21,7 +21,7 @@ class Recipe:
     activations: Quantizer
     gradients: Quantizer
 
-    def forward(self, lhs_MK: jax.Array, rhs_GKN: jax.Array, rhs_split: Split) -> Operands:
+    def forward(self, lhs_MK: jax.Array, rhs_GKN: jax.Array, rhs_split: Split, axis_by_axis: bool) -> Operands:
         raise NotImplementedError
 
     def dlhs(self, dout_MN: jax.Array, rhs_GKN: Scaled) -> Operands:
@@ -38,8 +38,8 @@ class AxisRecipe(Recipe):
     quantize it, and so reuse the forward pass's 8-bit values as they are.
     """
 
-    def forward(self, lhs_MK: jax.Array, rhs_GKN: jax.Array, rhs_split: Split) -> Operands:
-        return self.activations(lhs_MK, (1, WHOLE)), self.weights(rhs_GKN, (WHOLE, WHOLE, 1), rhs_split)
+    def forward(self, lhs_MK: jax.Array, rhs_GKN: jax.Array, rhs_split: Split, axis_by_axis: bool) -> Operands:
+        return self.activations(lhs_MK, (1, WHOLE)), self.weights(rhs_GKN, (WHOLE, WHOLE, 1), rhs_split, axis_by_axis)
 
     def dlhs(self, dout_MN: jax.Array, rhs_GKN: Scaled) -> Operands:
         rhs, relative = _with_one_scale(rhs_GKN)
@@ -60,8 +60,8 @@ def _with_one_scale(operand: Scaled) -> tuple[Scaled, jax.Array]:
 class BlockRecipe(Recipe):
     """Section 3.3 of the DeepSeek-V3 report: tiles of 1 x 128 along the contracted axis, and 128 x 128 weights."""
 
-    def forward(self, lhs_MK: jax.Array, rhs_GKN: jax.Array, rhs_split: Split) -> Operands:
-        return self.activations(lhs_MK, (1, BLOCK)), self.weights(rhs_GKN, (1, BLOCK, BLOCK), rhs_split)
+    def forward(self, lhs_MK: jax.Array, rhs_GKN: jax.Array, rhs_split: Split, axis_by_axis: bool) -> Operands:
+        return self.activations(lhs_MK, (1, BLOCK)), self.weights(rhs_GKN, (1, BLOCK, BLOCK), rhs_split, axis_by_axis)
 
     def dlhs(self, dout_MN: jax.Array, rhs_GKN: Scaled) -> Operands:
         return self.gradients(dout_MN, (1, BLOCK)), rhs_GKN

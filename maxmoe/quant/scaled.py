@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from maxmoe.parallel.layout import Split, gather
+from maxmoe.parallel.collectives import Split, gather
 
 BLOCK = 128
 WHOLE = 0
@@ -45,7 +45,7 @@ class Quantizer:
     def largest(self) -> float:
         return 127.0 if self.dtype == "int8" else float(jnp.finfo(self.dtype).max)
 
-    def __call__(self, x: jax.Array, sharing: Sharing, split: Split = ()) -> Scaled:
+    def __call__(self, x: jax.Array, sharing: Sharing, split: Split = (), axis_by_axis: bool = False) -> Scaled:
         """With a split, `x` is this device's shard, and the result is the whole array, gathered in 8 bits."""
         x, split = x.astype(jnp.float32), split or ((),) * x.ndim
         if self.fixed_range:
@@ -56,7 +56,7 @@ class Quantizer:
             scaled = x / _scale_of_shard(scale, x.shape, sharing, split)
         # E4M3 has no infinity, so a value that rounds past its range would become NaN.
         scaled = jnp.clip(jnp.round(scaled) if self.dtype == "int8" else scaled, -self.largest, self.largest)
-        return Scaled(gather(scaled.astype(self.dtype), split), scale)
+        return Scaled(gather(scaled.astype(self.dtype), split, axis_by_axis), scale)
 
 
 def _block_maxima(x: jax.Array, axis: int, block: int) -> jax.Array:

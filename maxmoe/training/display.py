@@ -3,6 +3,7 @@
 import logging
 import sys
 
+import jax
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
@@ -33,7 +34,7 @@ class StepDisplay:
     def __init__(self, first_step: int, steps: int, devices: int) -> None:
         self._devices, self._bar = devices, None
         console = Console(highlight=False)
-        if sys.stdout.isatty() and console.is_interactive:
+        if jax.process_index() == 0 and sys.stdout.isatty() and console.is_interactive:
             columns = (BarColumn(24), MofNCompleteColumn(), TextColumn("{task.description}"), TimeRemainingColumn())
             self._bar = Progress("Training", *columns, "left", console=console, refresh_per_second=2)
             self._task = self._bar.add_task("", total=steps, completed=first_step)
@@ -45,11 +46,11 @@ class StepDisplay:
             description = f"loss {loss:.3f}  {rate * self._devices:,.0f} tokens/s"
             self._bar.update(self._task, completed=step + 1, description=description)
             return
-        print(
+        logger.info(
+            "%s",
             f"completed step: {step}, seconds: {scalars['perf/step_time_seconds']:.3f}, "
             f"TFLOP/s/device: {scalars['perf/per_device_tflops_per_sec']:.3f}, Tokens/s/device: {rate:.3f}, "
             f"total_weights: {scalars['learning/total_weights']:.0f}, loss: {loss:.3f}",
-            flush=True,
         )
 
     def close(self) -> None:

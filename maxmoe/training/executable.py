@@ -56,7 +56,7 @@ def _identity(steps: Steps) -> dict[str, Any]:
     source = hashlib.sha256()
     for path in sorted(Path(__file__).parents[1].rglob("*.py")):
         source.update(path.read_bytes())
-    settings, mesh, platform = steps.config.to_dict(), steps.layout.mesh, steps.layout.target.platform
+    settings, mesh, platform = steps.config.to_dict(), steps.mesh, steps.layout.target.platform
     return {
         "maxmoe's source": source.hexdigest()[:12],
         "jax": jax.__version__,
@@ -101,5 +101,5 @@ def load_step(steps: Steps, name: str) -> jax.stages.Compiled:
         raise InputError(f"{name} was compiled for another run: {'; '.join(differences)}. Run train_compile again.")
     inputs, outputs = steps.train_step_trees()
     return serialize_executable.deserialize_and_load(
-        payload, inputs, outputs, execution_devices=list(steps.layout.mesh.devices.flat)
+        payload, inputs, outputs, execution_devices=list(steps.mesh.devices.flat)
     )

@@ -3,22 +3,22 @@
 import itertools
 import logging
 from contextlib import ExitStack, closing
-from typing import Any
 
 import jax
+import numpy as np
 
 from maxmoe.checkpoint.store import Checkpoint, CheckpointWriter, as_path, latest_checkpoint
 from maxmoe.checkpoint.weights import load_weights
 from maxmoe.config import Config
 from maxmoe.data.dataset import Dataset
-from maxmoe.data.packing import Batch
 from maxmoe.errors import InputError
 from maxmoe.layers import weights
-from maxmoe.parallel import runtime
+from maxmoe.parallel import hosts, runtime
 from maxmoe.parallel.mesh import build_mesh
 from maxmoe.planning.size import measure
 from maxmoe.training.display import StepDisplay, log_summary
 from maxmoe.training.executable import compile_step, load_step
+from maxmoe.training.feed import Feed
 from maxmoe.training.metrics import MetricsWriter
 from maxmoe.training.reporter import Profiler, Reporter
 from maxmoe.training.state import TrainState, create_state
@@ -34,8 +34,7 @@ def train(config: Config) -> int:
     runtime.enable_compilation_cache(config.run.jax_cache_dir)
     runtime.set_libtpu_flags(config.compiling.libtpu_flags)
     devices = runtime.devices(config.run)
-    if jax.process_count() > 1:
-        raise InputError("Training on several hosts is not supported yet.")
+    hosts.quiet_other_hosts()
     with ExitStack() as cleanup:
         return Run(config, Steps(config, build_mesh(config.mesh, devices)), cleanup).train()
 
@@ -44,19 +43,18 @@ class Run:
     def __init__(self, config: Config, steps: Steps, cleanup: ExitStack) -> None:
         """Does all that can refuse the config, before anything is compiled or overwritten."""
         self.config, self.steps, self.cleanup = config, steps, cleanup
-        self.size = measure(steps.model, config)
-        self.train_set = Dataset(config, steps.global_batch, is_training=True)
+        self.size, self.poll = measure(steps.model, config), hosts.Poll(steps.mesh)
+        train_set = Dataset(config, steps.global_batch, is_training=True)
         evaluates = config.evaluation.eval_interval > 0
         self.eval_set = Dataset(config, steps.global_batch, is_training=False) if evaluates else None
-        log_summary(config, steps, self.size, data=self.train_set.describe(), output=config.run.directory)
+        log_summary(config, steps, self.size, data=train_set.describe(), output=config.run.directory)
         _warn_if_unbalanced(config)
 
         checkpoint = latest_checkpoint(config)
         if checkpoint:
             _check_global_batch(checkpoint, steps.global_batch)
         position = checkpoint.data_position if checkpoint else None
-        self.batches = cleanup.enter_context(closing(self.train_set.batches(position)))
-        self.streams = self.batches.get_state()
+        self.feed = cleanup.enter_context(closing(Feed(train_set, steps.batch.inputs, position)))
         model = load_weights(steps.model, config, checkpoint)
         self.state: TrainState = create_state(steps.state, weights.values(model), checkpoint)
         self.step = self.saved_step = self.evaluated_step = checkpoint.step if checkpoint else 0
@@ -68,67 +66,70 @@ class Run:
             return 0
         if self.step:
             logger.info("Resuming at step %d", self.step)
-        saved_step = config.compiling.compiled_trainstep_file
-        logger.info("%s", f"Loading the step from {saved_step}" if saved_step else "Compiling the step")
-        train_step = load_step(self.steps, saved_step) if saved_step else compile_step(self.steps.lower_train())
+        step_file = config.compiling.compiled_trainstep_file
+        logger.info("%s", f"Loading the step from {step_file}" if step_file else "Compiling the step")
+        self.train_step = load_step(self.steps, step_file) if step_file else compile_step(self.steps.lower_train())
         self.eval_step = compile_step(self.steps.lower_eval()) if self.eval_set else None
         self._open_outputs()
-        stop = self.cleanup.enter_context(closing(StopRequest()))
-        profiler = self.cleanup.enter_context(closing(Profiler(config, first_step)))
 
-        with closing(StepDisplay(first_step, config.run.steps, self.steps.layout.mesh.size)) as display:
+        with closing(StepDisplay(first_step, config.run.steps, self.steps.mesh.size)) as display:
             self.reporter = Reporter(config, self.metrics, display, self.size.flops_per_token)
             try:
-                while self.step < config.run.steps and not stop.signal_number and (batch := self._next_batch()):
-                    profiler.before_step(self.step, self.state)
-                    self.state, metrics = train_step(self.state, batch)
-                    self.reporter.step_started(self.step, metrics)
-                    self.step += 1
-                    if self.eval_set and self.step % config.evaluation.eval_interval == 0:
-                        self._evaluate()
-                    if self.step % config.checkpoints.checkpoint_period == 0:
-                        self._save()
-                if not stop.signal_number:
-                    self._evaluate()
-            except InputError:
+                signal_number = self._take_steps()
+            except _BadData:
                 self._save()  # A broken record costs none of the steps before it.
+                self._finish_saving(first_step)
                 raise
             self._save()
-
-        if self.writer:
-            self.writer.close()
-            if self.step > first_step:
-                logger.info("Saved %s", self.writer.folder / str(self.step))
-        if stop.signal_number:
+        self._finish_saving(first_step)
+        if signal_number:
             logger.info("Stopped after %d steps.%s", self.step, " The same command resumes." if self.writer else "")
-            return 128 + stop.signal_number
+            return 128 + signal_number
+        return 0
+
+    def _take_steps(self) -> int:
+        """Until the steps or the data run out, or a signal comes, whose number it returns."""
+        config, feed = self.config, self.feed
+        stop = self.cleanup.enter_context(closing(StopRequest()))
+        profiler = self.cleanup.enter_context(closing(Profiler(config, self.step)))
+        answer = self.poll(stop.signal_number, feed.has_data, bool(feed.error))
+        while self.step < config.run.steps:
+            signal_number, has_data, has_error = np.asarray(answer).tolist()
+            if signal_number:
+                return signal_number
+            _raise_if(has_error, feed)
+            if not has_data:
+                self.reporter.finish_step()
+                logger.warning("The data ran out after %d steps, with num_epoch=%d.", self.step, config.data.num_epoch)
+                break
+            profiler.before_step(self.step, self.state)
+            batch = feed.take()
+            # Asked before the step starts, so that the answer does not wait for it.
+            answer = self.poll(stop.signal_number, feed.has_data, bool(feed.error))
+            self.state, metrics = self.train_step(self.state, batch)
+            self.reporter.step_started(self.step, metrics)
+            self.step += 1
+            if self.eval_set and self.step % config.evaluation.eval_interval == 0:
+                self._evaluate()
+            if self.step % config.checkpoints.checkpoint_period == 0:
+                self._save()
+        self._evaluate()
         return 0
 
     def _open_outputs(self) -> None:
         config, folder = self.config, as_path(self.config.run.directory)
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            (folder / "config.yml").write_text(config.to_yaml())
-        except OSError as error:
-            raise InputError(f"Cannot write to {folder}: {error.strerror}. Set base_output_directory.") from None
-        self.metrics = self.cleanup.enter_context(closing(MetricsWriter(config, self.step)))
-        self.writer = None
-        if config.checkpoints.enable_checkpointing:
-            self.writer = self.cleanup.enter_context(closing(CheckpointWriter(config, self.steps.global_batch)))
-
-    def _next_batch(self) -> Batch | None:
-        batch = next(self.batches, None)
-        if batch is None:
-            self.reporter.finish_step()
-            epochs = self.config.data.num_epoch
-            logger.warning("The data ran out after %d steps, with num_epoch=%d.", self.step, epochs)
-            return None
-        self.streams = self.batches.get_state()
-        return self._on_devices(batch)
-
-    def _on_devices(self, batch: Batch) -> Any:
-        declared = self.steps.batch.inputs
-        return jax.device_put(Batch(*(array.reshape(declared.shape) for array in batch)), declared.sharding)
+        if jax.process_index() == 0:
+            try:
+                folder.mkdir(parents=True, exist_ok=True)
+                (folder / "config.yml").write_text(config.to_yaml())
+            except OSError as error:
+                raise InputError(f"Cannot write to {folder}: {error.strerror}. Set base_output_directory.") from None
+        self.metrics = self.cleanup.enter_context(closing(MetricsWriter(config, self.step, jax.process_index() == 0)))
+        self.writer = (
+            CheckpointWriter(config, self.steps.global_batch) if config.checkpoints.enable_checkpointing else None
+        )
+        if self.writer and jax.process_count() == 1:  # With more hosts, a failed one must not wait for the others.
+            self.cleanup.callback(self.writer.close)
 
     def _evaluate(self) -> None:
         if not self.eval_set or not self.eval_step or self.evaluated_step == self.step:
@@ -136,20 +137,39 @@ class Run:
         self.reporter.finish_step()
         limit = self.config.evaluation.eval_steps
         total, tokens = 0.0, 0
-        with closing(self.eval_set.batches()) as batches:
-            for batch in itertools.islice(batches, None if limit == -1 else limit):
-                loss, count = self.eval_step(self.state.weights, self._on_devices(batch))
+        with closing(Feed(self.eval_set, self.steps.batch.inputs)) as feed:
+            for _ in itertools.count() if limit == -1 else range(limit):
+                has_data, has_error = np.asarray(self.poll(feed.has_data, bool(feed.error)))
+                _raise_if(has_error, feed)
+                if not has_data:
+                    break
+                loss, count = jax.device_get(self.eval_step(self.state.weights, feed.take()))
                 total, tokens = total + float(loss) * int(count), tokens + int(count)
         if not tokens:
-            raise InputError("The evaluation files hold no token to predict.")
+            raise _BadData("The evaluation files hold no token to predict.")
         self.reporter.evaluated(self.step - 1, total / tokens, tokens)
         self.evaluated_step = self.step
 
     def _save(self) -> None:
         self.reporter.finish_step()  # Raises if the step was not finite.
         if self.writer and self.saved_step != self.step:
-            self.writer.save(self.step, self.state.checkpoint_groups(), self.train_set.position(self.streams))
+            self.writer.save(self.step, self.state.checkpoint_groups(), self.feed.position())
             self.saved_step = self.step
+
+    def _finish_saving(self, first_step: int) -> None:
+        if self.writer:
+            self.writer.close()
+            if self.step > first_step:
+                logger.info("Saved %s", self.writer.folder / str(self.step))
+
+
+class _BadData(InputError):
+    """Raised on all hosts at the same step, so that they can still save together."""
+
+
+def _raise_if(any_host_has_error: bool, feed: Feed) -> None:
+    if any_host_has_error:
+        raise _BadData(feed.error or "Another host met a broken record; its output names it.")
 
 
 def _warn_if_unbalanced(config: Config) -> None:

@@ -28,6 +28,7 @@ class Tally(NamedTuple):
     z_loss: jax.Array
     mtp_loss: jax.Array  # Weighted, as is the next.
     balance_loss: jax.Array
+    dropped: jax.Array
     counts: dict[str, jax.Array]  # [layers, experts] for each stack of MoE blocks, by its name in the model.
 
 
@@ -62,7 +63,7 @@ def tally_losses(model: Decoder, depths: list[Batch], totals: Denominators, obje
 
     def inputs(depth: int) -> tuple[jax.Array, Sequences]:
         batch = depths[depth]
-        return model.embed(batch.inputs), Sequences(batch.positions, batch.segment_ids)
+        return model.embed(batch.inputs), Sequences.of(model.context.layout, batch.positions, batch.segment_ids)
 
     stats = {}
     hidden, stats["moe_layers"] = model.run_layers(*inputs(0))
@@ -80,4 +81,5 @@ def tally_losses(model: Decoder, depths: list[Batch], totals: Denominators, obje
         by_layer = jnp.concatenate([stack.balance_loss for stack in routed.values()])
         balance_loss = objective.load_balance_loss_weight * by_layer.mean() / jnp.maximum(totals.rows, 1)
     counts = {name: stack.counts_E for name, stack in routed.items()}
-    return Tally(lm_loss + mtp_loss + balance_loss, lm_loss, z_loss, mtp_loss, balance_loss, counts)
+    dropped = sum((stack.dropped.sum() for stack in routed.values()), jnp.zeros((), jnp.int32))
+    return Tally(lm_loss + mtp_loss + balance_loss, lm_loss, z_loss, mtp_loss, balance_loss, dropped, counts)

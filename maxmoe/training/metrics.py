@@ -18,13 +18,15 @@ def max_load_ratios(counts_LE: np.ndarray) -> np.ndarray:
 
 
 class MetricsWriter:
-    def __init__(self, config: Config, first_step: int) -> None:
+    def __init__(self, config: Config, first_step: int, is_first_host: bool) -> None:
         reporting = config.reporting
         self._period, self._last_step = reporting.log_period, config.run.steps - 1
         self._first_moe_layer = config.model.base_num_decoder_layers - config.moe_layer_count
-        self._file = _open_from(reporting.metrics_file, first_step) if reporting.metrics_file else None
+        self._file = (
+            _open_from(reporting.metrics_file, first_step) if reporting.metrics_file and is_first_host else None
+        )
         self._board: Any = None
-        if reporting.enable_tensorboard:
+        if reporting.enable_tensorboard and is_first_host:
             from tensorboardX import SummaryWriter  # Slow to import.
 
             self._board = SummaryWriter(os.path.join(config.run.directory, "tensorboard"), purge_step=first_step)

@@ -31,14 +31,21 @@ def _by_name(optimizer_state: Any) -> dict[str, Any]:
 
 
 def declare_state(
-    weights: dict[str, Any], params: dict[str, Any], optimizer: optax.GradientTransformation, layout: Layout
+    weights: dict[str, Any],
+    params: dict[str, Any],
+    optimizer: optax.GradientTransformation,
+    layout: Layout,
+    on_host: bool,
 ) -> TrainState:
     """Shapes and shardings only. A parameter's moments are stored as it is."""
     replicated = layout.sharding(())
 
     def place(path: Any, leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
         param = params.get(getattr(path[-1], "key", ""))
-        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=replicated if param is None else param.sharding)
+        sharding = replicated if param is None else param.sharding
+        if on_host and param is not None:
+            sharding = sharding.with_memory_kind("pinned_host")
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
 
     moments = jax.tree.map_with_path(place, jax.eval_shape(optimizer.init, params))
     return TrainState(jax.ShapeDtypeStruct((), jnp.int32, sharding=replicated), weights, moments)
@@ -61,4 +68,6 @@ def create_state(declared: TrainState, weights: dict[str, jax.Array], checkpoint
             checkpoint.step,
             jax.tree.map_with_path(lambda path, _: saved[_name(path)], declared.optimizer),
         )
-    return TrainState(jax.device_put(np.int32(step), declared.step.sharding), weights, optimizer)
+    return TrainState(
+        jax.make_array_from_callback((), declared.step.sharding, lambda _: np.int32(step)), weights, optimizer
+    )

@@ -26,13 +26,15 @@ class Steps:
     """Holds only shapes, so it can be built, and its steps compiled, for devices that are not there."""
 
     def __init__(self, config: Config, mesh: Mesh) -> None:
-        self.config = config
+        self.config, self.mesh = config, mesh
         self.model = declare_model(config, mesh)
         self.layout = self.model.context.layout
         params = weights.values(self.model, nnx.Param)
         self._decays = optimizer.decay_mask(config.optimizer.adamw_mask, params)
         adam = optimizer.build_optimizer(config, self._decays, rate=0.0)
-        self.state = declare_state(weights.values(self.model), params, adam, self.layout)
+        self.state = declare_state(
+            weights.values(self.model), params, adam, self.layout, config.memory.optimizer_memory_host_offload
+        )
 
         rows = self.layout.micro_batch_rows(config.batch)
         shape = (config.batch.gradient_accumulation_steps, rows, config.batch.max_target_length)
@@ -60,9 +62,10 @@ class Steps:
         factor = optimizer.clipping_factor(norm, config.optimizer.gradient_clipping_threshold)
         clipped = {name: (factor * gradient).astype(params[name].dtype) for name, gradient in gradients.items()}
         rate = optimizer.learning_rate(config.schedule, config.run.steps, state.step)
-        updates, moments = optimizer.build_optimizer(config, self._decays, rate).update(
-            clipped, state.optimizer, params
-        )
+        moments = state.optimizer
+        if config.memory.optimizer_memory_host_offload:
+            moments = jax.device_put(moments, jax.memory.Space.Device)
+        updates, moments = optimizer.build_optimizer(config, self._decays, rate).update(clipped, moments, params)
         params = optax.apply_updates(params, updates)
 
         new_weights = state.weights | params
@@ -82,7 +85,7 @@ class Steps:
             "learning/param_norm": optimizer.global_norm(params),
             "learning/total_weights": jnp.count_nonzero(batch.segment_ids),
             "learning/current_learning_rate": rate,
-            "learning/moe_dropped_tokens": jnp.zeros((), jnp.int32),  # The exchange has room for every choice.
+            "learning/moe_dropped_tokens": tally.dropped,
             "expert_counts": jnp.concatenate([*tally.counts.values(), jnp.zeros((0, config.moe.num_experts), int)]),
         }
         return TrainState(state.step + 1, new_weights, moments), metrics

@@ -15,7 +15,7 @@ def choices(logits, bias, **overrides):
     router = small_steps(norm_topk_prob=False, routed_scaling_factor=1, **overrides).model.moe_layers.router
     router = weights.with_values(router, {"kernel": np.float32([logits]), "bias": np.float32(bias)})
     (experts, chosen_weights), _ = jax.jit(router)(np.ones((1, 1, 1), np.float32), np.ones((1, 1), bool))
-    return dict(zip(experts[0].tolist(), chosen_weights[0].tolist(), strict=True))
+    return dict(zip(experts[0, 0].tolist(), chosen_weights[0, 0].tolist(), strict=True))
 
 
 def test_the_bias_picks_experts_and_never_weights_them():
@@ -40,7 +40,7 @@ def test_route_and_unroute_are_each_others_gradient(seed):
     experts = generator.integers(5, size=(7, 3))
     tokens, rows = generator.normal(size=(7, 4)).astype(np.float32), generator.normal(size=(21, 4)).astype(np.float32)
     matrix = np.eye(7)[[token for expert in range(5) for token in range(7) for e in experts[token] if e == expert]]
-    permutation = sort_by_expert(experts)
+    permutation = sort_by_expert(experts, 21)
 
     routed, route_gradient = jax.vjp(lambda x: route(x, permutation), tokens)
     summed, unroute_gradient = jax.vjp(lambda x: unroute(x, permutation), rows)

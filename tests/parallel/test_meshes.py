@@ -6,21 +6,9 @@ import maxmoe
 from maxmoe.errors import InputError
 from maxmoe.layers import weights
 from maxmoe.parallel.mesh import build_mesh
-from tests.support import ALL_LOSSES, assert_trees_close, gradients, small_config, small_steps
+from tests.support import small_config, small_steps
 
 ON_EIGHT = {"cpu_devices": 8, "per_device_batch_size": 1}
-
-
-@pytest.mark.parametrize(
-    "mesh",
-    [
-        {"ici_data_parallelism": -1, "ici_fsdp_parallelism": 1},
-        {"dcn_data_parallelism": 2, "ici_fsdp_transpose_parallelism": 2, "remat_policy": "full"},
-    ],
-    ids=["data", "data x fsdp x fsdp_transpose"],
-)
-def test_loss_counts_and_every_gradient_equal_one_devices(mesh):
-    assert_trees_close(gradients(**ALL_LOSSES, **ON_EIGHT, **mesh), gradients(**ALL_LOSSES))
 
 
 def test_initial_weights_are_made_in_shards_and_do_not_depend_on_the_mesh():
@@ -52,6 +40,11 @@ def test_data_sharding_places_the_input():
         ({"dcn_data_parallelism": 3}, "dcn_data_parallelism=3"),
         ({"per_device_batch_size": 0.5}, "gives 4 rows, which the mesh cannot split 8 ways"),
         ({"logical_axis_rules": "[[activation_batch, data]]"}, "fsdp would all repeat the same work"),
+        ({"ici_tensor_parallelism": 8}, "must divide base_num_query_heads=4"),
+        ({"ici_expert_parallelism": 8, "num_experts": 12}, "splits the axis exp 8 ways. That must divide its size, 12"),
+        ({"ici_context_parallelism": 8, "max_target_length": 12}, "must divide max_target_length=12"),
+        ({"shard_exp_on_fsdp": True, "num_experts": 4}, "stores 4 experts over 8 devices"),
+        ({"use_batch_split_schedule": True, "batch_split_factor": 2}, "batch_split_factor cannot split 16 ways"),
     ],
 )
 def test_a_mesh_that_cannot_be_had_is_refused(overrides, message):

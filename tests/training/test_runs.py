@@ -45,7 +45,7 @@ def words(**overrides):
 
 
 def train(**overrides):
-    return cli.main(["train", *words(**overrides)])
+    return cli.run(["train", *words(**overrides)])
 
 
 def write_data(folder):

@@ -34,4 +34,6 @@ class GpuAttention:
                 return checkpoint_name(api.IMPLEMENTATIONS[name](query_BLHK, key_BSGK, value_BSGV, **options), CONTEXT)
             except NotImplementedError as error:
                 refusals.append(f"{name}: {error}")
-        raise InputError(f"No fused attention kernel takes this model ({'; '.join(refusals)}). Set attention=dot_product.")
+        raise InputError(
+            f"No fused attention kernel takes this model ({'; '.join(refusals)}). Set attention=dot_product."
+        )

@@ -10,8 +10,10 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from maxmoe.config.sections import SplashConfig
+from maxmoe.errors import InputError
 from maxmoe.kernels.attention.kernel import CONTEXT
 from maxmoe.kernels.attention.visibility import Visibility
+from maxmoe.parallel.collectives import MeshAxes, own_part
 
 logger = logging.getLogger(__name__)
 
@@ -30,27 +32,35 @@ class SplashAttention:
     def __call__(
         self, query_BLHK: jax.Array, key_BSGK: jax.Array, value_BSGV: jax.Array, visibility: Visibility
     ) -> jax.Array:
-        length = query_BLHK.shape[1]
+        length, total, axes = query_BLHK.shape[1], key_BSGK.shape[1], visibility.query_axes
         padding = -length % _LANES  # It comes last, where no real query sees it.
+        if axes and padding:
+            raise InputError(
+                f"Context parallelism on a TPU needs pieces of a multiple of {_LANES} tokens, not {length}."
+            )
         heads = (
             jnp.pad(x, [(0, 0), (0, padding), (0, 0), (0, 0)]).swapaxes(1, 2)
             for x in (query_BLHK, key_BSGK, value_BSGV)
         )
         ids = jnp.pad(visibility.segment_ids_BS, [(0, 0), (0, padding)])
         build = self._from_tokamax if self.config.use_tokamax_splash else self._from_jax
-        kernel, segment_ids = build(length + padding, query_BLHK.shape[2])
-        return jax.vmap(kernel)(*heads, segment_ids(ids, ids)).swapaxes(1, 2)[:, :length]
+        kernel, segment_ids = build(length + padding, total + padding, query_BLHK.shape[2])
+        if axes:
+            kernel = _own_piece(kernel, axes, leading_axes=0 if self.config.use_tokamax_splash else 1)
+        return jax.vmap(kernel)(*heads, segment_ids(own_part(ids, 1, axes), ids)).swapaxes(1, 2)[:, :length]
 
     def _sizes(self, length: int, layouts: Any) -> dict[str, Any]:
         in_order = {f"{x}_layout": layouts[getattr(self.config, f"sa_{x}_layout")] for x in "qkv"}
         return _blocks(self.config, length) | in_order
 
-    def _from_jax(self, length: int, heads: int) -> tuple[Any, Any]:
+    def _from_jax(self, length: int, total: int, heads: int) -> tuple[Any, Any]:
         from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
         is_fused = self.config.sa_use_fused_bwd_kernel
-        kernel = splash.make_splash_mha_single_device(
-            splash.MultiHeadMask([splash.CausalMask((length, length))] * heads),
+        kernel = splash.make_splash_mha(
+            splash.MultiHeadMask([splash.CausalMask((total, total))] * heads),
+            head_shards=1,
+            q_seq_shards=total // length,
             block_sizes=splash.BlockSizes(**self._sizes(length, splash.QKVLayout), use_fused_bwd_kernel=is_fused),
             attn_logits_soft_cap=self.soft_cap or None,
             residual_checkpoint_name=CONTEXT,
@@ -58,7 +68,7 @@ class SplashAttention:
         )
         return kernel, splash.SegmentIds
 
-    def _from_tokamax(self, length: int, heads: int) -> tuple[Any, Any]:
+    def _from_tokamax(self, length: int, total: int, heads: int) -> tuple[Any, Any]:
         # tokamax's public op does not expose these settings.
         from tokamax._src.ops.splash_attention import splash_attention_kernel as splash
         from tokamax._src.ops.splash_attention.splash_attention_mask import CausalMask
@@ -76,9 +86,19 @@ class SplashAttention:
             bwd_cost_estimate=cost(config.cost_estimate_flops_bwd),
             interpret=self.interpret,
         )
-        return splash.make_splash_mha_single_device(
-            CausalMask((length, length)), config=settings
+        return splash.make_splash_mha(
+            CausalMask((total, total)), config=settings, q_seq_shards=total // length
         ), splash.base.SegmentIds
+
+
+def _own_piece(kernel: Any, axes: MeshAxes, leading_axes: int) -> Any:
+    """The kernel with only this device's part of the mask's tables."""
+    sharding = jax.NamedSharding(jax.sharding.get_abstract_mesh(), jax.P(*[None] * leading_axes, axes))
+
+    def cut(table: jax.Array, spec: jax.P) -> jax.Array:
+        return own_part(table, len(spec) - 1, axes) if any(spec) else table
+
+    return jax.tree.map(cut, kernel, kernel.manual_sharding_spec(sharding))
 
 
 @functools.cache  # So that it logs once.

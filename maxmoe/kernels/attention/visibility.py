@@ -5,15 +5,18 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from maxmoe.parallel.collectives import MeshAxes, own_part
+
 
 class Visibility(NamedTuple):
     """A query sees the keys up to itself in its own segment. A segment is one unbroken run of a row."""
 
     segment_ids_BS: jax.Array
+    query_axes: MeshAxes = ()  # Under context parallelism a device has all keys, and one piece of the queries.
 
     def ranges(self) -> jax.Array:
         """[batch, queries, 2]: each query's first key, and one past its last."""
         ids = self.segment_ids_BS
         index = jnp.broadcast_to(jnp.arange(ids.shape[1], dtype=jnp.int32), ids.shape)
         first = jax.lax.cummax(jnp.where(ids != jnp.roll(ids, 1, axis=1), index, 0), axis=1)
-        return jnp.stack([first, index + 1], axis=-1)
+        return own_part(jnp.stack([first, index + 1], axis=-1), 1, self.query_axes)

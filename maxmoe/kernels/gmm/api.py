@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from maxmoe.config.loader import base_config
 from maxmoe.kernels.gmm.backend import Backend, Product, without_spare_rows
 from maxmoe.kernels.gmm.selection import choose_backends
-from maxmoe.parallel.layout import Split, gather, scatter_sum, vary_alike
+from maxmoe.parallel.collectives import Split, gather, scatter_sum, vary_alike
 from maxmoe.parallel.target import Target
 from maxmoe.quant.recipes import Recipe
 from maxmoe.quant.scaled import Scaled
@@ -25,6 +25,7 @@ class Matmul:
     backend: Backend
     recipe: Recipe | None = None
     rhs_split: Split = ()  # How `rhs` is stored, if each device passes only its shard.
+    axis_by_axis: bool = False  # Gather it by one collective for each mesh axis.
 
 
 class _Residuals(NamedTuple):
@@ -42,9 +43,9 @@ def multiply(matmul: Matmul, lhs_MK: jax.Array, rhs_GKN: jax.Array, sizes_G: jax
 
 def _forward(matmul: Matmul, lhs: jax.Array, rhs: jax.Array, sizes: jax.Array) -> tuple[jax.Array, _Residuals]:
     if matmul.recipe:  # Spare rows must not reach a scale.
-        operands = matmul.recipe.forward(without_spare_rows(lhs, sizes), rhs, matmul.rhs_split)
+        operands = matmul.recipe.forward(without_spare_rows(lhs, sizes), rhs, matmul.rhs_split, matmul.axis_by_axis)
     else:
-        operands = Scaled(lhs), Scaled(gather(rhs.astype(lhs.dtype), matmul.rhs_split))
+        operands = Scaled(lhs), Scaled(gather(rhs.astype(lhs.dtype), matmul.rhs_split, matmul.axis_by_axis))
     out = matmul.backend.multiply(Product.FWD, *operands, sizes, lhs.dtype)
     return out, _Residuals(*operands, sizes, jnp.zeros(0, rhs.dtype))
 
@@ -60,7 +61,7 @@ def _backward(matmul: Matmul, residuals: _Residuals, dout: jax.Array) -> tuple[j
     # A gradient that stays on this device need not be rounded to the type in which it would travel.
     drhs_type = dout.dtype if any(matmul.rhs_split) else like_stored_rhs.dtype
     drhs = matmul.backend.multiply(Product.DRHS, *for_drhs, sizes, drhs_type)
-    return dlhs, scatter_sum(drhs, matmul.rhs_split).astype(like_stored_rhs.dtype), None
+    return dlhs, scatter_sum(drhs, matmul.rhs_split, matmul.axis_by_axis).astype(like_stored_rhs.dtype), None
 
 
 multiply.defvjp(_forward, _backward)

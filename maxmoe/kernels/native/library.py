@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from maxmoe.kernels.native import build
-from maxmoe.parallel.layout import vary_alike
+from maxmoe.parallel.collectives import vary_alike
 
 logger = logging.getLogger(__name__)
 

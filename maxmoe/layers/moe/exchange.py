@@ -1,34 +1,172 @@
-"""Brings tokens to their experts' rows, and the results back."""
+"""Brings tokens to their experts' rows, and the results back. Three exchanges share `dispatch` and `combine`."""
 
+import functools
+import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
+import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
+from maxmoe.config.sections import DispatchConfig
 from maxmoe.kernels.routing import Permutation, route, route_choices, sort_by_expert, unroute
-from maxmoe.layers.moe.router import ROUTING, Choices, count_choices
+from maxmoe.layers.moe.router import ROUTING, Choices, count_choices, expert_capacity
+from maxmoe.parallel.collectives import Slices, gather, ragged_all_to_all, scatter_sum
+from maxmoe.parallel.layout import Layout
+
+_AXIS = "expert"
 
 
 class ExpertRows(NamedTuple):
-    """The work of one device's experts, sorted by expert."""
+    """The work of one device's experts, sorted by expert. Rows past the last group may hold anything."""
 
     rows_MD: jax.Array
     weights_M: jax.Array
     sizes_G: jax.Array
+    dropped: jax.Array  # Choices of this device's experts that found no row.
+
+
+class Exchange(Protocol):
+    def dispatch(self, tokens_BLD: jax.Array, choices: Choices) -> tuple[ExpertRows, Any]:
+        """The rows, and the way back, which holds only indices."""
+
+    def combine(self, results_MD: jax.Array, way_back: Any) -> jax.Array:
+        """Each token's sum, as [tokens, width]. It is linear, so its gradient needs only the way back."""
+
+
+def _kept(indices: Any) -> Any:
+    return jax.tree.map(lambda x: checkpoint_name(x, ROUTING), indices)
+
+
+def _sorted_rows(tokens: jax.Array, choices: Choices, groups: int, rows: int) -> tuple[ExpertRows, Permutation]:
+    """The first `rows` choices in the order of their experts. Those of expert number `groups` sort last."""
+    experts_TK = choices.experts.reshape(-1, choices.experts.shape[-1])
+    permutation = _kept(sort_by_expert(experts_TK, rows))
+    ends = jnp.cumsum(count_choices(experts_TK, groups, axis=(0, 1)))
+    sizes = jnp.diff(jnp.minimum(ends, rows), prepend=0)
+    routed = route(tokens.reshape(-1, tokens.shape[-1]), permutation)
+    return ExpertRows(routed, route_choices(choices.weights, permutation), sizes, ends[-1] - sizes.sum()), permutation
+
+
+@dataclass(frozen=True)
+class Buffers:
+    """How many rows one device's experts have room for."""
+
+    config: DispatchConfig
+    num_experts: int
+    shards: int
+    context_shards: int
+
+    @property
+    def groups(self) -> int:
+        return self.num_experts // self.shards
+
+    def rows(self, batch: int, length: int, top_k: int) -> int:
+        """For this many tokens on each device. Without a bound, it is enough for every token to come here."""
+        rows = self.shards * batch * length * min(top_k, self.groups)
+        if self.config.capacity_factor > 0:
+            capacity = expert_capacity(
+                self.config.capacity_factor, length * self.context_shards, top_k, self.num_experts
+            )
+            rows = min(rows, self.shards * batch * self.groups * capacity)
+        if self.config.ragged_buffer_factor > 0:
+            rows = min(rows, math.ceil(self.config.ragged_buffer_factor * batch * length * top_k))
+        return rows
 
 
 @dataclass(frozen=True)
 class LocalExchange:
     """Every device has every expert, so no token travels."""
 
-    num_experts: int
+    buffers: Buffers
 
-    def dispatch(self, tokens_TD: jax.Array, choices: Choices) -> tuple[ExpertRows, Permutation]:
-        permutation = jax.tree.map(lambda x: checkpoint_name(x, ROUTING), sort_by_expert(choices.experts_TK))
-        sizes = count_choices(choices.experts_TK, self.num_experts, axis=(0, 1))
-        weights = route_choices(choices.weights_TK, permutation)
-        return ExpertRows(route(tokens_TD, permutation), weights, sizes), permutation
+    def dispatch(self, tokens_BLD: jax.Array, choices: Choices) -> tuple[ExpertRows, Permutation]:
+        return _sorted_rows(tokens_BLD, choices, self.buffers.groups, self.buffers.rows(*choices.experts.shape))
 
-    def combine(self, results_MD: jax.Array, permutation: Permutation) -> jax.Array:
-        return unroute(results_MD, permutation)
+    def combine(self, results_MD: jax.Array, way_back: Permutation) -> jax.Array:
+        return unroute(results_MD, way_back)
+
+
+@dataclass(frozen=True)
+class AllGatherExchange:
+    """Every device gets every token, picks out its own experts' rows, and reduce-scatters their results."""
+
+    buffers: Buffers
+
+    def dispatch(self, tokens_BLD: jax.Array, choices: Choices) -> tuple[ExpertRows, Permutation]:
+        groups, rows = self.buffers.groups, self.buffers.rows(*choices.experts.shape)
+        tokens, experts, weights = (gather(x, ((_AXIS,),)) for x in (tokens_BLD, *choices))
+        experts -= jax.lax.axis_index(_AXIS) * groups
+        own = jnp.where((experts >= 0) & (experts < groups), experts, groups)
+        return _sorted_rows(tokens, Choices(own, weights), groups, rows)
+
+    def combine(self, results_MD: jax.Array, way_back: Permutation) -> jax.Array:
+        return scatter_sum(unroute(results_MD, way_back), ((_AXIS,),))
+
+
+class _Trip(NamedTuple):
+    permutation: Permutation
+    there: Slices
+    back: Slices
+
+
+@dataclass(frozen=True)
+class AllToAllExchange:
+    """Each row travels only to its expert's device, and lands there already sorted by expert."""
+
+    buffers: Buffers
+    is_emulated: bool
+
+    def dispatch(self, tokens_BLD: jax.Array, choices: Choices) -> tuple[ExpertRows, _Trip]:
+        shards, groups, rows = self.buffers.shards, self.buffers.groups, self.buffers.rows(*choices.experts.shape)
+        local, permutation = _sorted_rows(tokens_BLD, choices, self.buffers.num_experts, choices.experts.size)
+
+        # Every device works out every slice, as [source, destination, the destination's expert].
+        counts = _kept(jax.lax.all_gather(local.sizes_G, _AXIS))
+        sources = (jnp.cumsum(counts, axis=1) - counts).reshape(shards, shards, groups)
+        counts = counts.reshape(shards, shards, groups)
+        totals = counts.sum(axis=0)
+        targets = jnp.minimum((jnp.cumsum(totals, axis=1) - totals) + (jnp.cumsum(counts, axis=0) - counts), rows)
+        sizes = jnp.minimum(counts, rows - targets)
+
+        here = jax.lax.axis_index(_AXIS)
+        sent, received = sizes[here].ravel(), sizes[:, here].ravel()
+        there = Slices(sources[here].ravel(), sent, targets[here].ravel(), received)
+        back = Slices(targets[:, here].ravel(), received, sources[:, here].ravel(), sent)
+        trip = _Trip(permutation, there, back)
+        routed, weights = (_send(self.is_emulated, rows, x, trip) for x in (local.rows_MD, local.weights_M[:, None]))
+        return ExpertRows(routed, weights[:, 0], sizes[:, here].sum(axis=0), totals[here].sum() - received.sum()), trip
+
+    def combine(self, results_MD: jax.Array, way_back: _Trip) -> jax.Array:
+        return unroute(_bring_back(self.is_emulated, len(results_MD), results_MD, way_back), way_back.permutation)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _send(is_emulated: bool, rows: int, local: jax.Array, trip: _Trip) -> jax.Array:
+    return ragged_all_to_all(local, jax.lax.empty((rows, local.shape[1]), local.dtype), trip.there, _AXIS, is_emulated)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _bring_back(is_emulated: bool, rows: int, remote: jax.Array, trip: _Trip) -> jax.Array:
+    zeros = jnp.zeros((len(trip.permutation.choice_of_row), remote.shape[1]), remote.dtype)  # For rows that never left.
+    return ragged_all_to_all(remote, zeros, trip.back, _AXIS, is_emulated)
+
+
+_send.defvjp(
+    lambda is_emulated, rows, local, trip: (_send(is_emulated, rows, local, trip), trip),
+    lambda is_emulated, rows, trip, gradient: (_bring_back(is_emulated, rows, gradient, trip), None),
+)
+_bring_back.defvjp(
+    lambda is_emulated, rows, remote, trip: (_bring_back(is_emulated, rows, remote, trip), trip),
+    lambda is_emulated, rows, trip, gradient: (_send(is_emulated, rows, gradient, trip), None),
+)
+
+
+def choose_exchange(config: DispatchConfig, num_experts: int, layout: Layout) -> Exchange:
+    buffers = Buffers(config, num_experts, layout.size(layout.expert_axes), layout.size(layout.context_axes))
+    if not layout.expert_axes:
+        return LocalExchange(buffers)
+    if config.use_ring_of_experts:
+        return AllGatherExchange(buffers)
+    return AllToAllExchange(buffers, is_emulated=layout.target.platform == "cpu")

@@ -9,7 +9,7 @@ from maxmoe.kernels.gmm.backend import Backend
 from maxmoe.layers.context import Context
 from maxmoe.layers.mlp import swiglu
 from maxmoe.layers.moe.exchange import ExpertRows
-from maxmoe.layers.weights import WeightInfo, declare, own_split
+from maxmoe.layers.weights import WeightInfo, declare, gather_split
 
 
 def _expert_matrices(count: int, inputs: int, outputs: int, axes: tuple[str, str]) -> nnx.Param:
@@ -25,7 +25,9 @@ class Experts(nnx.Module):
 
     def __call__(self, work: ExpertRows) -> jax.Array:
         def product(backend: Backend, rows: jax.Array, weight: nnx.Param) -> jax.Array:
-            return multiply(Matmul(backend, self.context.recipe, own_split(weight)), rows, weight[...], work.sizes_G)
+            axis_by_axis = self.context.layout.config.moe_fsdp_use_two_stage_all_gather
+            matmul = Matmul(backend, self.context.recipe, gather_split(weight), axis_by_axis)
+            return multiply(matmul, rows, weight[...], work.sizes_G)
 
         wi, wo, _ = self.context.backends
         gate = checkpoint_name(product(wi, work.rows_MD, self.gate), "moe_mlpwi_0")

@@ -1,5 +1,6 @@
 """Chooses and weights each token's experts, in float32, as in DeepSeek-V3 (arXiv:2412.19437)."""
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -7,9 +8,10 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
-from maxmoe.config.sections import MoeConfig
+from maxmoe.config.sections import DispatchConfig, MoeConfig
 from maxmoe.layers.basic import recomputed
 from maxmoe.layers.weights import SelectionBias, WeightInfo, declare
+from maxmoe.parallel.collectives import MeshAxes, gather, own_part
 
 # Every remat policy keeps what has this name. A recomputed choice could break a near tie the other way, and the
 # backward pass would then pair rows with the wrong experts.
@@ -17,8 +19,10 @@ ROUTING = "routing"
 
 
 class Choices(NamedTuple):
-    experts_TK: jax.Array  # Padding chooses num_experts, which sorts past every group.
-    weights_TK: jax.Array
+    """Two arrays of [batch, length, top-k]."""
+
+    experts: jax.Array  # Padding and dropped choices have num_experts, which sorts past every group.
+    weights: jax.Array
 
 
 class RouterStats(NamedTuple):
@@ -26,14 +30,23 @@ class RouterStats(NamedTuple):
 
     counts_E: jax.Array
     balance_loss: jax.Array  # Summed over rows, and not yet weighted.
+    dropped: jax.Array  # Choices that a bounded buffer had no room for.
 
 
 def count_choices(experts: jax.Array, num_experts: int, axis: tuple[int, ...]) -> jax.Array:
     return jnp.sum(experts[..., None] == jnp.arange(num_experts), axis=axis, dtype=jnp.int32)
 
 
+def expert_capacity(factor: float, length: int, top_k: int, num_experts: int) -> int:
+    """The tokens of one row that an expert takes under `capacity_factor`."""
+    return max(1, int(math.ceil(length * top_k / num_experts) * factor))
+
+
 class Router(nnx.Module):
-    def __init__(self, config: MoeConfig, width: int, wants_balance_loss: bool) -> None:
+    def __init__(
+        self, config: MoeConfig, dispatch: DispatchConfig, length_axes: MeshAxes, width: int, wants_balance_loss: bool
+    ) -> None:
+        self.dispatch, self.length_axes = dispatch, length_axes
         self.config, self.wants_balance_loss = config, wants_balance_loss
         info = WeightInfo(("embed_router", None), mean=0, std=width**-0.5, is_precise=True)
         self.kernel = declare((width, config.num_experts), info)
@@ -53,12 +66,22 @@ class Router(nnx.Module):
         weights *= config.routed_scaling_factor
 
         balance_loss = self._balance_loss(scores, is_token_BL) if self.wants_balance_loss else jnp.zeros(())
-        stats = RouterStats(count_choices(experts, config.num_experts, axis=(0, 1, 2)), balance_loss)
-        top_k = config.num_experts_per_tok
-        return Choices(experts.reshape(-1, top_k), weights.reshape(-1, top_k)), stats
+        counts = count_choices(experts, config.num_experts, axis=(0, 1, 2))
+        served = self._within_capacity(experts) if self.dispatch.capacity_factor > 0 else experts
+        return Choices(served, weights), RouterStats(counts, balance_loss, jnp.sum(served != experts))
+
+    def _within_capacity(self, experts_BLK: jax.Array) -> jax.Array:
+        """Each expert serves the first of each row's tokens, so what is dropped does not depend on the mesh."""
+        count, rows = self.config.num_experts, gather(experts_BLK, ((), self.length_axes))
+        capacity = expert_capacity(self.dispatch.capacity_factor, *rows.shape[1:], count)
+        arrivals_BLE = own_part(jnp.cumsum(count_choices(rows, count, axis=(2,)), axis=1), 1, self.length_axes)
+        return jnp.where(_pick(arrivals_BLE, experts_BLK) <= capacity, experts_BLK, count)
 
     def _select(self, scores: jax.Array) -> jax.Array:
         config = self.config
+        if self.dispatch.use_random_routing:  # A hash of each score's bits is uniform, and new at every step.
+            scrambled = jax.lax.bitcast_convert_type(scores, jnp.uint32) * jnp.uint32(0x9E3779B1)
+            return jax.lax.top_k((scrambled >> 8).astype(jnp.float32), config.num_experts_per_tok)[1]
         if config.routed_bias:
             scores += self.bias[...]
         if config.n_routing_groups > 1:
@@ -73,8 +96,10 @@ class Router(nnx.Module):
         """Equations 17 to 20 of the paper, which count each token's best scores before bias and groups."""
         experts, top_k = self.config.num_experts, self.config.num_experts_per_tok
         best = jnp.where(is_token_BL[..., None], jax.lax.top_k(jax.lax.stop_gradient(scores_BLE), top_k)[1], experts)
-        tokens = jnp.maximum(is_token_BL.sum(axis=1, keepdims=True), 1)
-        load_BE = count_choices(best, experts, axis=(1, 2)) * (experts / top_k) / tokens
+        own = (count_choices(best, experts, axis=(1, 2)), is_token_BL.sum(axis=1, keepdims=True))
+        counts_BE, tokens = jax.lax.psum(own, self.length_axes)
+        tokens = jnp.maximum(tokens, 1)
+        load_BE = counts_BE * (experts / top_k) / tokens
         share_BE = jnp.sum(_normalized(scores_BLE), axis=1, where=is_token_BL[..., None]) / tokens
         return jnp.sum(load_BE * share_BE)
 

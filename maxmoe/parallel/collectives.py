@@ -1,0 +1,68 @@
+"""Moving arrays between devices, inside shard_map."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+MeshAxes = tuple[str, ...]
+# For each dimension of an array, the mesh axes that split it, major first.
+Split = tuple[MeshAxes, ...]
+
+
+def _stages(split: Split, axis_by_axis: bool) -> list[tuple[int, MeshAxes]]:
+    if axis_by_axis:
+        return [(dimension, (axis,)) for dimension, axes in enumerate(split) for axis in reversed(axes)]
+    return [(dimension, axes) for dimension, axes in enumerate(split) if axes]
+
+
+def gather(shard: jax.Array, split: Split, axis_by_axis: bool = False) -> jax.Array:
+    """The whole array. Its gradient is `scatter_sum`."""
+    for dimension, axes in _stages(split, axis_by_axis):
+        shard = jax.lax.all_gather(shard, axes, axis=dimension, tiled=True)
+    return shard
+
+
+def scatter_sum(whole: jax.Array, split: Split, axis_by_axis: bool = False) -> jax.Array:
+    """This device's shard of the sum over devices."""
+    for dimension, axes in reversed(_stages(split, axis_by_axis)):
+        whole = jax.lax.psum_scatter(whole, axes, scatter_dimension=dimension, tiled=True)
+    return whole
+
+
+def own_part(whole: jax.Array, dimension: int, axes: MeshAxes) -> jax.Array:
+    """This device's shard of an array that every device along `axes` holds."""
+    if not axes:
+        return whole
+    size = whole.shape[dimension] // jax.lax.axis_size(axes)
+    return jax.lax.dynamic_slice_in_dim(whole, jax.lax.axis_index(axes) * size, size, dimension)
+
+
+class Slices(NamedTuple):
+    """Runs of rows to exchange, an equal number for each peer in turn, as `jax.lax.ragged_all_to_all` takes them."""
+
+    input_offsets: Any
+    send_sizes: Any
+    output_offsets: Any  # In the peer's output.
+    receive_sizes: Any
+
+
+def ragged_all_to_all(rows: jax.Array, output: jax.Array, slices: Slices, axis: str, is_emulated: bool) -> jax.Array:
+    """`output` with the received rows written into it. XLA:CPU lacks the operation, so there it is emulated."""
+    if not is_emulated:
+        return jax.lax.ragged_all_to_all(rows, output, *slices, axis_name=axis)
+    sources, targets = (
+        jax.lax.all_to_all(x, axis, 0, 0, tiled=True) for x in (slices.input_offsets, slices.output_offsets)
+    )
+    sources += jnp.arange(len(sources)) // (len(sources) // jax.lax.axis_size(axis)) * len(rows)
+    offset = jnp.arange(len(output))[:, None] - targets
+    is_inside = (offset >= 0) & (offset < slices.receive_sizes)
+    received = gather(rows, ((axis,),))[jnp.sum(jnp.where(is_inside, sources + offset, 0), axis=1)]
+    return jnp.where(is_inside.any(axis=1).reshape(-1, *[1] * (rows.ndim - 1)), received, output)
+
+
+def vary_alike(*arrays: jax.Array) -> list[jax.Array]:
+    """In a shard_map that tracks which values differ between devices, marks each array as differing where any does."""
+    varying = [jax.typeof(array).manual_axis_type.varying for array in arrays]
+    every = frozenset().union(*varying)
+    return [jax.lax.pcast(x, tuple(every - own), to="varying") for x, own in zip(arrays, varying, strict=True)]

@@ -1,0 +1,70 @@
+"""Several processes as one job: joining it, and agreeing on what to do next."""
+
+import logging
+import os
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src import hardware_utils
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding
+
+from maxmoe.config.sections import RunConfig
+from maxmoe.errors import InputError
+
+_NAMED_CLUSTER = ("JAX_COORDINATOR_ADDRESS", "JAX_NUM_PROCESSES", "JAX_PROCESS_ID")
+_HEARTBEAT_SECONDS = 60  # A host that is silent for this long ends the job on all others.
+
+
+def has_tpu() -> bool:
+    return hardware_utils.num_available_tpu_chips_and_device_id()[0] > 0
+
+
+def join_cluster(run: RunConfig) -> None:
+    """Only where the environment shows one, since JAX would otherwise probe the network for it."""
+    if run.skip_jax_distributed_system or jax.distributed.is_initialized():
+        return
+    address, count, index = (os.environ.get(name, "") for name in _NAMED_CLUSTER)
+    options: dict[str, Any] = {}
+    if count or index:
+        if not (address and count.isdigit() and index.isdigit() and int(index) < int(count)):
+            found = ", ".join(f"{name}={os.environ.get(name, '')}" for name in _NAMED_CLUSTER)
+            raise InputError(f"A job of several processes needs HOST:PORT, their number and an id from 0, not {found}.")
+        options = {"coordinator_address": address, "num_processes": int(count), "process_id": int(index)}
+        options["cluster_detection_method"] = "deactivate"
+    elif int(os.environ.get("SLURM_STEP_NUM_TASKS", "1")) > 1:
+        options = {"cluster_detection_method": "slurm"}
+    elif run.cpu_devices or not has_tpu():
+        return
+    # Otherwise JAX takes SIGTERM for itself.
+    jax.config.update("jax_enable_preemption_service", False)
+    timeout = run.jax_distributed_initialization_timeout
+    jax.distributed.initialize(**options, initialization_timeout=timeout, heartbeat_timeout_seconds=_HEARTBEAT_SECONDS)
+
+
+def quiet_other_hosts() -> None:
+    logging.getLogger("maxmoe").setLevel(logging.ERROR if jax.process_index() else logging.INFO)
+
+
+def largest_of_hosts(values: np.ndarray) -> np.ndarray:
+    """The elementwise maximum of int64 arrays. They travel as pairs of int32, the widest that JAX keeps."""
+    if jax.process_count() == 1:
+        return values
+    return np.array(multihost_utils.process_allgather(values.view(np.int32))).view(np.int64).max(axis=0)
+
+
+class Poll:
+    """The largest of each host's small numbers. It runs on the devices, in order with the steps, and never waits."""
+
+    def __init__(self, mesh: Mesh) -> None:
+        self._each = NamedSharding(mesh, jax.P(mesh.axis_names))
+        self._largest = jax.jit(lambda votes: votes.max(axis=0), out_shardings=NamedSharding(mesh, jax.P()))
+
+    def __call__(self, *votes: int) -> Any:
+        own = np.array([votes], np.int32)
+        if jax.process_count() == 1:
+            return own[0]
+        return self._largest(
+            jax.make_array_from_callback((self._each.mesh.size, len(votes)), self._each, lambda _: own)
+        )
