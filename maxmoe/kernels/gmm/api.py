@@ -47,12 +47,19 @@ def _forward(matmul: Matmul, lhs: jax.Array, rhs: jax.Array, sizes: jax.Array) -
     else:
         operands = Scaled(lhs), Scaled(gather(rhs.astype(lhs.dtype), matmul.rhs_split, matmul.axis_by_axis))
     out = matmul.backend.multiply(Product.FWD, *operands, sizes, lhs.dtype)
+    if matmul.recipe:  # Kept as bytes, since XLA:CPU widens a whole stack of 8-bit floats to write one layer of it.
+        operands = _viewed(operands[0], "uint8"), _viewed(operands[1], "uint8")
     return out, _Residuals(*operands, sizes, jnp.zeros(0, rhs.dtype))
+
+
+def _viewed(operand: Scaled, dtype: str) -> Scaled:
+    return Scaled(jax.lax.bitcast_convert_type(operand.values, dtype), operand.scale)
 
 
 def _backward(matmul: Matmul, residuals: _Residuals, dout: jax.Array) -> tuple[jax.Array, jax.Array, None]:
     lhs, rhs, sizes, like_stored_rhs = residuals
     if matmul.recipe:
+        lhs, rhs = _viewed(lhs, matmul.recipe.activations.dtype), _viewed(rhs, matmul.recipe.weights.dtype)
         dout = without_spare_rows(dout, sizes)
         for_dlhs, for_drhs = matmul.recipe.dlhs(dout, rhs), matmul.recipe.drhs(lhs, dout)
     else:

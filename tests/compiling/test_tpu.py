@@ -1,0 +1,160 @@
+"""Whole train steps through the real TPU compiler."""
+
+import functools
+import importlib.util
+import json
+import re
+from pathlib import Path
+
+import jax
+import pytest
+
+import maxmoe
+from maxmoe import cli
+from maxmoe.compiling.command import steps_for_topology
+from maxmoe.compiling.program import count_kernels
+from maxmoe.errors import InputError
+from maxmoe.kernels.gmm.tiles import resolve_tiles
+from maxmoe.training.executable import compile_step
+from tests.support import arguments
+
+pytestmark = pytest.mark.skipif(
+    not all(map(importlib.util.find_spec, ["libtpu", "tokamax"])), reason="needs libtpu and tokamax"
+)
+
+# One layer, and the least attention that there is. Compile time follows the number of operations.
+KEYS = {
+    "compile_topology": "tpu7x-2",
+    "base_num_decoder_layers": 1,
+    "first_num_dense_layers": 0,
+    "shared_experts": 0,
+    "num_experts": 4,
+    "base_emb_dim": 256,
+    "base_moe_mlp_dim": 128,
+    "attention_type": "global",
+    "base_num_query_heads": 1,
+    "base_num_kv_heads": 1,
+    "per_device_batch_size": 1,
+    "max_target_length": 128,
+    "remat_policy": "none",
+    "use_iota_embed": True,
+}
+V1 = {"use_tokamax_gmm": True}
+V2 = {**V1, "use_gmm_v2": True}
+HEURISTIC = {**V2, "use_gmm_v2_tiling_fn": True}
+
+
+def lowered(**keys):
+    return steps_for_topology(maxmoe.load_config(**KEYS | keys)).lower_train()
+
+
+@functools.cache
+def compiled_text(**keys):
+    return compile_step(lowered(**keys)).as_text()
+
+
+def expert_kernels(text):
+    """Each grouped matmul's name, and the text of its operands' types."""
+    calls = re.findall(r'%(\S+) = .*"tpu_custom_call".*?operand_layout_constraints=\{(.*?\})\}', text)
+    return [(name, operands) for name, operands in calls if "splash" not in name]
+
+
+@pytest.mark.parametrize("quantization", ["", "fp8_full"])
+@pytest.mark.parametrize("backend", [{}, V1, V2, HEURISTIC], ids=["megablox", "v1", "v2", "v2 heuristic"])
+def test_a_train_step_compiles_for_tpu7x(backend, quantization):
+    text = compiled_text(**backend, quantization=quantization)
+    kernels = expert_kernels(text)
+    assert len(kernels) == 9
+    assert any("splash" in name for name in count_kernels(text))
+    eight_bit = sorted(tuple(re.findall(r"f8e\dm\d", operands)) for _, operands in kernels)
+    if quantization:
+        assert eight_bit == [("f8e4m3", "f8e4m3")] * 3 + [("f8e4m3", "f8e5m2")] * 3 + [("f8e5m2", "f8e4m3")] * 3
+        assert re.search(r"f8e4m3fn\[4,256,128\]\S* all-gather", text)
+    else:
+        assert not any(eight_bit)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"compile_topology": "v5p-8", "quantization": "int8", "ici_context_parallelism": 2, "max_target_length": 256},
+        {"compile_topology": "v6e-1", "quantization": "fp8_block", "compile_topology_num_slices": 2},
+    ],
+    ids=["v5p", "v6e"],
+)
+def test_other_chips(keys):
+    kernels = expert_kernels(compiled_text(**keys))
+    assert len(kernels) >= 9
+    assert all(re.search(r"s8\[|f8e4m3", operands) for _, operands in kernels)
+
+
+def tiles_by_kernel(**keys):
+    """The operands' block shapes in each grouped matmul, in the order in which the step runs them."""
+    sizes = {"base_emb_dim": 4096, "base_moe_mlp_dim": 4096, "max_target_length": 4096, "attention": "dot_product"}
+    steps = steps_for_topology(maxmoe.load_config(**KEYS | sizes | keys))
+    found = []
+
+    def visit(jaxpr):
+        for equation in jaxpr.eqns:
+            if equation.primitive.name == "pallas_call":
+                found.append(f"{equation.params['name']} {equation.params['metadata']}")
+            else:
+                for inner in jax.core.jaxprs_in_params(equation.params):
+                    visit(inner)
+
+    visit(jax.make_jaxpr(steps.train_step)(steps.state, steps.batch).jaxpr)
+    return [tuple(map(int, re.search(r"m\W*_?(\d+)\D+k\W*_?(\d+)\D+n\W*_?(\d+)", name[name.find("tm_") + 1 :]).groups())) for name in found]
+
+
+@pytest.mark.parametrize("backend", [{}, V1, V2], ids=["megablox", "v1", "v2"])
+def test_18_distinct_tiles_each_reach_their_pass_and_axis(backend):
+    passes = [f"{projection}_tile_{product}" for projection in ("wi", "wo") for product in ("fwd", "dlhs", "drhs")]
+    keys = {}
+    for index, name in enumerate(passes):
+        keys |= {f"{name}_batch_seq": 128 * (1 + index), f"{name}_embed_dim": 128 * (7 + index), f"{name}_mlp_dim": 128 * (18 - index)}
+
+    def expected(name):
+        """Rows, and the weight's input and output axes. In dlhs, v2 names the contracted axis first."""
+        axes = ["embed_dim", "mlp_dim"][:: 1 if name.startswith("wi") else -1]
+        axes = axes[::-1] if backend == V2 and "dlhs" in name else axes
+        return tuple(keys[f"{name}_{axis}"] for axis in ["batch_seq", *axes])
+
+    order = "wi_fwd wi_fwd wo_fwd wo_dlhs wo_drhs wi_dlhs wi_drhs wi_dlhs wi_drhs"
+    assert tiles_by_kernel(**backend, **keys) == [expected(name.replace("_", "_tile_")) for name in order.split()]
+
+
+def test_heuristic_tiles_differ_from_explicit_ones_in_every_pass_and_are_logged(caplog):
+    with caplog.at_level("INFO"):
+        explicit, heuristic = tiles_by_kernel(**V2), tiles_by_kernel(**HEURISTIC)
+    assert explicit == [(512, 1024, 1024)] * 9
+    assert (512, 1024, 1024) not in heuristic
+    assert "wi_tile_fwd: batch_seq {}, embed_dim {}, mlp_dim {} (tokamax's heuristic)".format(*heuristic[0]) in caplog.text
+
+
+@pytest.mark.parametrize("backend", [{}, V1, V2], ids=["megablox", "v1", "v2"])
+def test_a_tile_that_overflows_vmem_is_a_short_error_that_offers_a_fit(backend):
+    with pytest.raises(InputError, match=r"wo_tile_drhs_mlp_dim=4096 wo_tile_drhs_embed_dim=4096 need \d+ MiB of VMEM") as caught:
+        tiles_by_kernel(**backend, wo_tile_drhs_embed_dim=4096, wo_tile_drhs_mlp_dim=4096)
+    offered = dict(pair.split("=") for pair in str(caught.value).split("These fit: ")[1].rstrip(".").split())
+    assert tuple(map(int, offered.values())) in tiles_by_kernel(**backend, **offered)
+
+
+def test_the_command_reports_and_saves_a_step_that_train_refuses_on_other_hardware(capsys):
+    resolve_tiles.cache_clear()
+    words = ["base.yml", *arguments(KEYS), "report_file=out/report.json", "compiled_trainstep_file=step.bin"]
+    assert cli.run(["train_compile", *words]) == 0
+    output, report = capsys.readouterr().out, json.loads(Path("out/report.json").read_text())
+    assert all(part in output for part in ("of 94.7 GiB", "wo_tile_drhs: batch_seq 128", "megablox_dlhs", "all-gather"))
+    assert (report["fits"], report["gmm_backend"], report["kernel_calls"]) == (True, "megablox", 12)
+    assert report["total_params"] - report["active_params"] == 2 * 3 * 256 * 128
+    assert report["hbm_bytes"] > report["total_params"] * 12 / 2
+    assert cli.run(["train", *words, "cpu_devices=1"]) == 2
+    assert "the device was TPU7x and is cpu" in capsys.readouterr().err
+
+
+def test_a_step_that_does_not_fit_says_so_briefly(capsys):
+    keys = {"compile_topology": "v5e-1", "vocab_size": 2**22, "use_iota_embed": False, "report_file": "report.json"}
+    assert cli.run(["train_compile", "base.yml", *arguments(KEYS | keys | {"num_experts": 1})]) == 2
+    errors, report = capsys.readouterr().err, json.loads(Path("report.json").read_text())
+    assert "does not fit" in errors and "per_device_batch_size" in errors and len(errors) < 700
+    assert not report["fits"] and report["hbm_bytes"] > report["hbm_capacity_bytes"]
