@@ -23,6 +23,9 @@ COMMANDS = {
     "train_compile": Command(
         "maxmoe.compiling.command", "train_compile", "Compile the train step for compile_topology, with no TPU."
     ),
+    "plan": Command(
+        "maxmoe.planning.command", "plan", "Estimate memory and traffic on compile_topology, and rank layouts."
+    ),
 }
 
 _RANK_VARIABLES = ("JAX_PROCESS_ID", "SLURM_PROCID", "TPU_WORKER_ID")

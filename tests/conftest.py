@@ -12,9 +12,11 @@ os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_llvm_disable
 for name in [name for name in os.environ if name.startswith("M_")]:
     del os.environ[name]
 
+import jax  # noqa: E402
 import pytest  # noqa: E402
 from hypothesis import settings  # noqa: E402
 
+jax.devices()  # Starts with all 8, before a config can ask for fewer.
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 

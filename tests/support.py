@@ -9,6 +9,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import orbax.checkpoint as ocp
 
 import maxmoe
 from maxmoe.data.packing import Batch
@@ -124,3 +125,14 @@ def run_command(name, *words, environment=None):
 
 def read_metrics(path):
     return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def learning_figures(path):
+    return [{key: value for key, value in line.items() if "perf/" not in key} for line in read_metrics(path)]
+
+
+def saved_arrays(path):
+    """A checkpoint's arrays, read by Orbax alone."""
+    reader, folder = ocp.PyTreeCheckpointer(), Path(path).absolute() / "arrays"
+    tree = reader.metadata(folder).item_metadata.tree
+    return reader.restore(folder, restore_args=jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), tree))

@@ -13,6 +13,7 @@ from maxmoe.layers.basic import project, rms_norm
 from maxmoe.layers.context import Context, Sequences
 from maxmoe.layers.weights import matrix, norm_scale
 from maxmoe.parallel.collectives import gather
+from maxmoe.parallel.layout import Layout
 
 Heads = tuple[jax.Array, jax.Array, jax.Array]  # Scaled queries, keys and values, as [batch, length, heads, size].
 
@@ -26,13 +27,16 @@ def _scaled(query: jax.Array, factor: float) -> jax.Array:
     return (query.astype(jnp.float32) * factor).astype(query.dtype)
 
 
+def check_heads(config: AttentionConfig, layout: Layout) -> None:
+    key = "base_num_query_heads" if config.attention_type == "mla" else "base_num_kv_heads"
+    if getattr(config, key) % (devices := layout.size(layout.tensor_axes)):
+        raise InputError(f"Tensor parallelism over {devices} devices must divide {key}={getattr(config, key)}.")
+
+
 class Attention(nnx.Module):
     def __init__(self, context: Context, config: AttentionConfig, rope_config: RopeConfig, width: int) -> None:
         self.context, self.config, self.rope = context, config, rope_config
-        tensor_size = context.layout.size(context.layout.tensor_axes)
-        key = "base_num_query_heads" if config.attention_type == "mla" else "base_num_kv_heads"
-        if getattr(config, key) % tensor_size:
-            raise InputError(f"Tensor parallelism over {tensor_size} devices must divide {key}={getattr(config, key)}.")
+        check_heads(config, context.layout)
         self.out = matrix(config.base_num_query_heads * config.value_size, width, ("heads", "embed_attn"))
         self.declare_inputs(width)
 

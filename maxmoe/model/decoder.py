@@ -15,7 +15,9 @@ from maxmoe.config import Config
 from maxmoe.config.idle import keys_for_a_tpu
 from maxmoe.config.loader import base_config
 from maxmoe.kernels.attention.selection import choose_attention
-from maxmoe.kernels.gmm.selection import choose_backends
+from maxmoe.kernels.attention.xla import XlaAttention
+from maxmoe.kernels.gmm.selection import Backends, choose_backends
+from maxmoe.kernels.gmm.xla import XlaBackend
 from maxmoe.layers import weights
 from maxmoe.layers.basic import rms_norm
 from maxmoe.layers.context import Context, Sequences
@@ -114,6 +116,12 @@ def declare_model(config: Config, mesh: Mesh) -> Decoder:
     model = weights.placed(Decoder(context, config), layout, config.numerics.weight_dtype)
     _report_replicated(model, layout)
     return model
+
+
+def declare_shapes(config: Config, layout: Layout) -> Decoder:
+    """The model's shapes alone, without the seconds that choosing and loading kernels takes."""
+    backends = Backends(XlaBackend(), XlaBackend(), XlaBackend())
+    return Decoder(Context(layout, config.numerics.dtype, 0.0, backends, None, XlaAttention(0.0)), config)
 
 
 def _report_replicated(model: Decoder, layout: Layout) -> None:

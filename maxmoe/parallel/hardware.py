@@ -20,8 +20,9 @@ class Chip(NamedTuple):
     default_scoped_vmem_bytes: int  # What a kernel gets unless it, or a compiler flag, asks for more.
     bf16_flops: float
     eight_bit_flops: dict[str, float]
-    hbm_bandwidth: float  # Bytes a second, as is the next.
+    hbm_bandwidth: float  # Bytes a second, as are the next two.
     ici_bandwidth: float  # Over all links, in one direction.
+    dcn_bandwidth: float
     torus_axes: int
     cores_per_chip: int = 1  # What the number in a slice's name counts.
     devices_per_chip: int = 1
@@ -31,37 +32,62 @@ class Chip(NamedTuple):
 CHIPS = {
     chip.name: chip
     for chip in (
-        Chip("v5e", "TPU v5 lite", int(15.75 * GIB), 128 * MIB, 16 * MIB, 197e12, {"int8": 393e12}, 819e9, 200e9, 2),
         Chip(
-            "v5p",
-            "TPU v5",
-            int(95.73 * GIB),
-            64 * MIB,
-            16 * MIB,
-            459e12,
-            {"int8": 918e12},
-            2765e9,
-            600e9,
-            3,
-            2,
-            1,
-            8960,
+            name="v5e",
+            device_kind="TPU v5 lite",
+            hbm_bytes=int(15.75 * GIB),
+            vmem_bytes=128 * MIB,
+            default_scoped_vmem_bytes=16 * MIB,
+            bf16_flops=197e12,
+            eight_bit_flops={"int8": 393e12},
+            hbm_bandwidth=819e9,
+            ici_bandwidth=200e9,
+            dcn_bandwidth=25e9 / 8,
+            torus_axes=2,
         ),
-        Chip("v6e", "TPU v6 lite", int(31.24 * GIB), 128 * MIB, 32 * MIB, 918e12, {"int8": 1836e12}, 1638e9, 400e9, 2),
         Chip(
-            "tpu7x",
-            "TPU7x",
-            int(94.74 * GIB),
-            64 * MIB,
-            32 * MIB,
-            1153.5e12,
-            {"fp8": 2307e12},
-            3690e9,
-            300e9,
-            3,
-            2,
-            2,
-            9216,
+            name="v5p",
+            device_kind="TPU v5",
+            hbm_bytes=int(95.73 * GIB),
+            vmem_bytes=64 * MIB,
+            default_scoped_vmem_bytes=16 * MIB,
+            bf16_flops=459e12,
+            eight_bit_flops={"int8": 918e12},
+            hbm_bandwidth=2765e9,
+            ici_bandwidth=600e9,
+            dcn_bandwidth=50e9 / 8,
+            torus_axes=3,
+            cores_per_chip=2,
+            most_chips=8960,
+        ),
+        Chip(
+            name="v6e",
+            device_kind="TPU v6 lite",
+            hbm_bytes=int(31.24 * GIB),
+            vmem_bytes=128 * MIB,
+            default_scoped_vmem_bytes=32 * MIB,
+            bf16_flops=918e12,
+            eight_bit_flops={"int8": 1836e12},
+            hbm_bandwidth=1638e9,
+            ici_bandwidth=400e9,
+            dcn_bandwidth=100e9 / 8,
+            torus_axes=2,
+        ),
+        Chip(
+            name="tpu7x",
+            device_kind="TPU7x",
+            hbm_bytes=int(94.74 * GIB),
+            vmem_bytes=64 * MIB,
+            default_scoped_vmem_bytes=32 * MIB,
+            bf16_flops=1153.5e12,
+            eight_bit_flops={"fp8": 2307e12},
+            hbm_bandwidth=3690e9,
+            ici_bandwidth=600e9,  # The whole chip's: what one of its devices receives, the other can copy.
+            dcn_bandwidth=50e9 / 8,
+            torus_axes=3,
+            cores_per_chip=2,
+            most_chips=9216,
+            devices_per_chip=2,
         ),
     )
 }

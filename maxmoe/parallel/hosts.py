@@ -55,16 +55,20 @@ def largest_of_hosts(values: np.ndarray) -> np.ndarray:
 
 
 class Poll:
-    """The largest of each host's small numbers. It runs on the devices, in order with the steps, and never waits."""
+    """The largest of each host's small numbers. It runs on the devices, between two steps."""
 
     def __init__(self, mesh: Mesh) -> None:
-        self._each = NamedSharding(mesh, jax.P(mesh.axis_names))
+        self._mesh, self._each = mesh, NamedSharding(mesh, jax.P(mesh.axis_names))
         self._largest = jax.jit(lambda votes: votes.max(axis=0), out_shardings=NamedSharding(mesh, jax.P()))
 
-    def __call__(self, *votes: int) -> Any:
+    def __call__(self, after: Any, *votes: int) -> Any:
+        """On an accelerator it does not wait, either for the arrays `after` or for its own answer."""
         own = np.array([votes], np.int32)
         if jax.process_count() == 1:
             return own[0]
-        return self._largest(
-            jax.make_array_from_callback((self._each.mesh.size, len(votes)), self._each, lambda _: own)
+        # A CPU runs independent programs at once, and their collectives would meet in another order on each host.
+        wait = jax.block_until_ready if jax.default_backend() == "cpu" else lambda arrays: arrays
+        wait(after)
+        return wait(
+            self._largest(jax.make_array_from_callback((self._mesh.size, len(votes)), self._each, lambda _: own))
         )

@@ -160,7 +160,9 @@ class Layout:
     def per_device(self, function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
         return jax.shard_map(function, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
 
+    def describe_axes(self) -> str:
+        return " x ".join(f"{axis} {self.mesh.shape[axis]}" for axis in self.axes) or "one device"
+
     def describe(self) -> str:
-        sizes = " x ".join(f"{axis} {self.mesh.shape[axis]}" for axis in self.axes)
         count, kind = self.mesh.size, self.target.device_kind
-        return f"{count} {kind} devices as {sizes}" if sizes else f"1 {kind} device"
+        return f"{count} {kind} devices as {self.describe_axes()}" if count > 1 else f"1 {kind} device"

@@ -52,6 +52,11 @@ def set_libtpu_flags(flags: tuple[str, ...]) -> None:
 
 
 def enable_compilation_cache(directory: str) -> None:
+    if jax.process_count() > 1 and jax.default_backend() == "cpu":
+        # A cached XLA:CPU program orders its collectives unlike a fresh one, so hosts that mix them deadlock.
+        logger.info("The compilation cache is off, as it must be for several CPU processes.")
+        jax.config.update("jax_enable_compilation_cache", False)
+        return
     if not directory:
         return
     if "://" not in directory:

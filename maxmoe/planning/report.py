@@ -1,10 +1,15 @@
-"""The result of `plan` or `train_compile`, for programs to read."""
+"""How `plan` and `train_compile` present their results, to people and to programs."""
 
 import json
 from pathlib import Path
 from typing import Any
 
 from maxmoe.errors import InputError
+
+MEMORY_ADVICE = (
+    "Lower per_device_batch_size and raise gradient_accumulation_steps, use remat_policy=full, "
+    "set mu_dtype and grad_dtype to bfloat16, or use more devices."
+)
 
 
 def write_report(name: str, report: dict[str, Any]) -> None:

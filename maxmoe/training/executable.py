@@ -14,15 +14,11 @@ from jax.experimental import serialize_executable
 from maxmoe.checkpoint.store import as_path
 from maxmoe.config.sections import PROGRAM_KEYS
 from maxmoe.errors import InputError
+from maxmoe.planning.report import MEMORY_ADVICE
 from maxmoe.training.step import Steps
 
 _MAGIC = b"maxmoe train step\n"
 _UNITS = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30, "T": 1 << 40}
-
-MEMORY_ADVICE = (
-    "Lower per_device_batch_size and raise gradient_accumulation_steps, use remat_policy=full, "
-    "set mu_dtype and grad_dtype to bfloat16, or use more devices."
-)
 
 
 class DoesNotFit(InputError):

@@ -31,10 +31,10 @@ logger = logging.getLogger(__name__)
 def train(config: Config) -> int:
     """Trains, or resumes. Returns the exit code."""
     runtime.keep_freed_memory()
-    runtime.enable_compilation_cache(config.run.jax_cache_dir)
     runtime.set_libtpu_flags(config.compiling.libtpu_flags)
     devices = runtime.devices(config.run)
     hosts.quiet_other_hosts()
+    runtime.enable_compilation_cache(config.run.jax_cache_dir)
     with ExitStack() as cleanup:
         return Run(config, Steps(config, build_mesh(config.mesh, devices)), cleanup).train()
 
@@ -92,7 +92,7 @@ class Run:
         config, feed = self.config, self.feed
         stop = self.cleanup.enter_context(closing(StopRequest()))
         profiler = self.cleanup.enter_context(closing(Profiler(config, self.step)))
-        answer = self.poll(stop.signal_number, feed.has_data, bool(feed.error))
+        answer = self.poll(self.state, stop.signal_number, feed.has_data, bool(feed.error))
         while self.step < config.run.steps:
             signal_number, has_data, has_error = np.asarray(answer).tolist()
             if signal_number:
@@ -105,7 +105,7 @@ class Run:
             profiler.before_step(self.step, self.state)
             batch = feed.take()
             # Asked before the step starts, so that the answer does not wait for it.
-            answer = self.poll(stop.signal_number, feed.has_data, bool(feed.error))
+            answer = self.poll(self.state, stop.signal_number, feed.has_data, bool(feed.error))
             self.state, metrics = self.train_step(self.state, batch)
             self.reporter.step_started(self.step, metrics)
             self.step += 1
@@ -139,7 +139,7 @@ class Run:
         total, tokens = 0.0, 0
         with closing(Feed(self.eval_set, self.steps.batch.inputs)) as feed:
             for _ in itertools.count() if limit == -1 else range(limit):
-                has_data, has_error = np.asarray(self.poll(feed.has_data, bool(feed.error)))
+                has_data, has_error = np.asarray(self.poll(self.state, feed.has_data, bool(feed.error)))
                 _raise_if(has_error, feed)
                 if not has_data:
                     break

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import jax
 import pytest
+from jax.extend.core import jaxprs_in_params
 
 import maxmoe
 from maxmoe import cli
@@ -85,7 +86,7 @@ def test_a_train_step_compiles_for_tpu7x(backend, quantization):
 def test_other_chips(keys):
     kernels = expert_kernels(compiled_text(**keys))
     assert len(kernels) >= 9
-    assert all(re.search(r"s8\[|f8e4m3", operands) for _, operands in kernels)
+    assert all(re.search(r"s8\[|f8e4m3", operands) for _, operands in kernels), kernels
 
 
 def tiles_by_kernel(**keys):
@@ -99,11 +100,14 @@ def tiles_by_kernel(**keys):
             if equation.primitive.name == "pallas_call":
                 found.append(f"{equation.params['name']} {equation.params['metadata']}")
             else:
-                for inner in jax.core.jaxprs_in_params(equation.params):
+                for inner in jaxprs_in_params(equation.params):
                     visit(inner)
 
     visit(jax.make_jaxpr(steps.train_step)(steps.state, steps.batch).jaxpr)
-    return [tuple(map(int, re.search(r"m\W*_?(\d+)\D+k\W*_?(\d+)\D+n\W*_?(\d+)", name[name.find("tm_") + 1 :]).groups())) for name in found]
+    return [
+        tuple(map(int, re.search(r"m\W*_?(\d+)\D+k\W*_?(\d+)\D+n\W*_?(\d+)", name[name.find("tm_") + 1 :]).groups()))
+        for name in found
+    ]
 
 
 @pytest.mark.parametrize("backend", [{}, V1, V2], ids=["megablox", "v1", "v2"])
@@ -111,7 +115,11 @@ def test_18_distinct_tiles_each_reach_their_pass_and_axis(backend):
     passes = [f"{projection}_tile_{product}" for projection in ("wi", "wo") for product in ("fwd", "dlhs", "drhs")]
     keys = {}
     for index, name in enumerate(passes):
-        keys |= {f"{name}_batch_seq": 128 * (1 + index), f"{name}_embed_dim": 128 * (7 + index), f"{name}_mlp_dim": 128 * (18 - index)}
+        keys |= {
+            f"{name}_batch_seq": 128 * (1 + index),
+            f"{name}_embed_dim": 128 * (7 + index),
+            f"{name}_mlp_dim": 128 * (18 - index),
+        }
 
     def expected(name):
         """Rows, and the weight's input and output axes. In dlhs, v2 names the contracted axis first."""
@@ -128,12 +136,16 @@ def test_heuristic_tiles_differ_from_explicit_ones_in_every_pass_and_are_logged(
         explicit, heuristic = tiles_by_kernel(**V2), tiles_by_kernel(**HEURISTIC)
     assert explicit == [(512, 1024, 1024)] * 9
     assert (512, 1024, 1024) not in heuristic
-    assert "wi_tile_fwd: batch_seq {}, embed_dim {}, mlp_dim {} (tokamax's heuristic)".format(*heuristic[0]) in caplog.text
+    assert (
+        "wi_tile_fwd: batch_seq {}, embed_dim {}, mlp_dim {} (tokamax's heuristic)".format(*heuristic[0]) in caplog.text
+    )
 
 
 @pytest.mark.parametrize("backend", [{}, V1, V2], ids=["megablox", "v1", "v2"])
 def test_a_tile_that_overflows_vmem_is_a_short_error_that_offers_a_fit(backend):
-    with pytest.raises(InputError, match=r"wo_tile_drhs_mlp_dim=4096 wo_tile_drhs_embed_dim=4096 need \d+ MiB of VMEM") as caught:
+    with pytest.raises(
+        InputError, match=r"wo_tile_drhs_mlp_dim=4096 wo_tile_drhs_embed_dim=4096 need \d+ MiB of VMEM"
+    ) as caught:
         tiles_by_kernel(**backend, wo_tile_drhs_embed_dim=4096, wo_tile_drhs_mlp_dim=4096)
     offered = dict(pair.split("=") for pair in str(caught.value).split("These fit: ")[1].rstrip(".").split())
     assert tuple(map(int, offered.values())) in tiles_by_kernel(**backend, **offered)

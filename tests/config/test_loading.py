@@ -215,3 +215,25 @@ next(Dataset(config, 2, True).batches())
 from jax._src import xla_bridge
 assert not xla_bridge.backends_are_initialized()"""
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("use_gmm_v2=true", "use_gmm_v2 needs use_tokamax_gmm=true"),
+        ("use_tokamax_gmm=true use_gmm_v2_heuristic_tiling=true", "the heuristic needs use_gmm_v2=true"),
+        ("use_tokamax_gmm=true quantization=fp8_block", "tokamax cannot do fp8_block. These can: cpu, xla, megablox"),
+        ("gmm_backend=tokamax_v2 quantization=int8", "tokamax_v2 cannot do int8"),
+        ("act_quantization_calibration_method=fixed,1", "expected absmax, or fixed,LOW,HIGH"),
+        ("fsdp_shard_on_exp=true shard_exp_on_fsdp=false", "one key under two names"),
+        ("use_batch_split_schedule=true", "needs 2 or more micro-batches"),
+    ],
+)
+def test_kernel_and_schedule_conflicts_are_named(arguments, message):
+    assert message in error_of("base.yml", *arguments.split())
+
+
+def test_maxtexts_other_spellings_work_and_its_idle_keys_are_named_in_one_line(caplog):
+    with caplog.at_level("INFO"):
+        assert load_config(fsdp_shard_on_exp=True, sparse_matmul=True, mlpwo="offload").shard_exp_on_fsdp
+    assert caplog.messages == ["These keys of MaxText are accepted and have no effect: mlpwo, sparse_matmul"]

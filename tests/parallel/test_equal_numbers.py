@@ -28,7 +28,12 @@ LAYOUTS = {
         **SPLIT,
         "batch_split_factor": 4,
     },
-    "tensor x all-to-all, split 2": {"ici_tensor_parallelism": 2, "ici_expert_parallelism": 4, "remat_policy": "full", **SPLIT},
+    "tensor x all-to-all, split 2": {
+        "ici_tensor_parallelism": 2,
+        "ici_expert_parallelism": 4,
+        "remat_policy": "full",
+        **SPLIT,
+    },
 }
 
 
@@ -82,7 +87,7 @@ def test_capacity_factor_serves_each_rows_first_tokens_on_any_mesh():
     batch, capacity = packed_batch(), 6  # 16 tokens x 2 choices / 8 experts x 1.5
     assert tally.dropped == 2 * np.maximum(np.count_nonzero(batch.segment_ids, axis=1) - capacity, 0).sum() > 0
 
-    # With one layer, a token's loss is that of the whole model if it was served, and otherwise that of one without experts.
+    # With one layer, a served token has the whole model's loss, and any other that of a model without experts.
     def summed_loss(weights, length):
         cut = batch._replace(segment_ids=batch.segment_ids * (np.arange(16) < length))
         return reference.losses(steps.config, weights, cut)[0]["loss"] * np.count_nonzero(cut.segment_ids)

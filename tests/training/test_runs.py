@@ -11,7 +11,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import jax
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
@@ -19,7 +18,7 @@ import pytest
 import maxmoe
 from maxmoe import cli
 from maxmoe.layers import weights
-from tests.support import SMALL, arguments, read_metrics, run_command, start_command
+from tests.support import SMALL, arguments, learning_figures, read_metrics, run_command, saved_arrays, start_command
 
 KEYS = SMALL | {
     "base_num_decoder_layers": 2,
@@ -54,14 +53,6 @@ def write_data(folder):
         "".join(json.dumps({"text": f"{i} squared is {i * i}"}) + "\n" for i in range(17))
     )
     (folder / "eval.txt").write_text("20 squared is 400\n" * 9)
-
-
-def saved_arrays(path):
-    return jax.device_get(ocp.PyTreeCheckpointer().restore(Path(path).absolute() / "arrays"))
-
-
-def learning_figures(path):
-    return [{key: value for key, value in line.items() if "perf/" not in key} for line in read_metrics(path)]
 
 
 @pytest.fixture(autouse=True)
@@ -237,3 +228,19 @@ def test_a_bad_config_is_exit_2_without_a_traceback():
 def test_an_unbalanced_moe_gets_a_warning(copy_of_finished, capsys):
     assert train(routed_bias_update_rate=0) == 0
     assert "Nothing balances the experts' load" in capsys.readouterr().out
+
+
+def test_train_runs_the_step_that_train_compile_saved_and_refuses_another(finished, capsys):
+    keys = {"compiled_trainstep_file": "step.bin", "eval_interval": -1, "enable_checkpointing": False}
+    assert (
+        run_command("train_compile", *words(**keys), environment={"JAX_ENABLE_COMPILATION_CACHE": "0"}).returncode == 0
+    )
+    assert train(**keys) == 0
+    expected = learning_figures(finished[0] / "out/metrics.jsonl")
+    assert learning_figures("out/metrics.jsonl") == [line for line in expected if "learning/loss" in line]
+
+    assert train(**keys, learning_rate=0.02) == 2
+    assert "learning_rate was 0.01 and is 0.02" in capsys.readouterr().err
+    Path("step.bin").write_bytes(Path("step.bin").read_bytes()[:-1])
+    assert train(**keys) == 2
+    assert "is damaged" in capsys.readouterr().err

@@ -114,3 +114,17 @@ def test_schedules(keys, expected):
     assert {step: float(learning_rate(schedule, 101, np.int32(step))) for step in expected} == pytest.approx(
         expected, abs=1e-6
     )
+
+
+@pytest.mark.parametrize("backend", ["megablox", "tokamax"])
+def test_interpreted_tpu_kernels_train_as_the_cpu_kernel_does(backend):
+    if backend == "tokamax":
+        pytest.importorskip("tokamax")
+    keys = {"mtp_num_layers": 0, "base_num_decoder_layers": 1, "first_num_dense_layers": 0, "remat_policy": "full"}
+    assert_trees_close(two_steps(gmm_backend=backend, **keys), two_steps(gmm_backend="cpu", **keys), tolerance=1e-4)
+
+
+def test_offloaded_moments_live_on_the_host_and_change_nothing():
+    moments = small_steps(optimizer_memory_host_offload=True).state.checkpoint_groups()["optimizer"]
+    assert moments["nu/head"].sharding.memory_kind == "pinned_host"
+    assert_trees_close(two_steps(optimizer_memory_host_offload=True), two_steps())

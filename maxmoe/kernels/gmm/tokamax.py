@@ -3,17 +3,16 @@
 Only their three products are called. Their own VJP asks about the host's device, and dequantizes on the way back.
 """
 
-import contextlib
 import dataclasses
 import functools
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import tokamax
+from jax._src import tpu_info
 from jax.experimental.pallas import tpu as pltpu
 from jax.typing import DTypeLike
 from tokamax.ops import tpu
@@ -91,19 +90,12 @@ class TokamaxV1(_Tokamax):
         tiles = resolve_tiles(self.keys, problem, self.target.scoped_vmem_bytes)
         first, second = _padded(product, [first, second], {"m": _round_up(len(first), tiles.m)})
         config = tpu.RaggedDotConfig(tile_m=tiles.m, tile_k=tiles.k, tile_n=tiles.n, input_buffer_count=problem.buffers)
-        with contextlib.nullcontext() if self.target.platform == "tpu" else self._interpreter():
-            return tpu.RaggedDot(config=config, bypass_device_check=True)(
-                first, second, **_arguments(product, first, sizes, dtype)
-            )
-
-    @contextlib.contextmanager
-    def _interpreter(self) -> Iterator[None]:
-        """The kernel asks the mesh which chip it is on."""
-        mesh = jax.sharding.get_abstract_mesh()
-        device = jax.sharding.AbstractDevice(self.target.chip.device_kind, 1, "tpu")
-        as_tpu = jax.sharding.AbstractMesh(mesh.axis_sizes, mesh.axis_names, mesh.axis_types, abstract_device=device)
-        with jax.sharding.use_abstract_mesh(as_tpu), pltpu.force_tpu_interpret_mode():
-            yield
+        is_interpreted = self.target.platform != "tpu"
+        if is_interpreted:  # The kernel asks which chip it is on.
+            as_tpu7x = functools.partial(pltpu.get_tpu_info_for_chip, pltpu.ChipVersion.TPU_7X, 1)
+            tpu_info.registry.setdefault(self.target.device_kind, as_tpu7x)
+        kernel = tpu.RaggedDot(config=config, bypass_device_check=True, interpret=is_interpreted)
+        return kernel(first, second, **_arguments(product, first, sizes, dtype))
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,83 @@
+"""Estimates one layout, and ranks the others that the same devices allow."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from jax.sharding import AbstractMesh
+
+from maxmoe.config import Config
+from maxmoe.config.sections import MeshConfig, size_key
+from maxmoe.errors import InputError
+from maxmoe.model.decoder import declare_shapes
+from maxmoe.parallel.hardware import Topology
+from maxmoe.parallel.layout import Layout
+from maxmoe.parallel.mesh import resolve_sizes
+from maxmoe.parallel.target import Target
+from maxmoe.planning.memory import estimate_memory
+from maxmoe.planning.shapes import DeviceShapes, declared_params
+from maxmoe.planning.size import measure
+from maxmoe.planning.traffic import estimate_traffic, roofline
+
+# The sizes that are tried along each axis. fsdp takes the devices that are left.
+_SIZES_TO_TRY = {
+    "data": (1, 2, 4, 8, 16, 64),
+    "fsdp_transpose": (1, 2, 4),
+    "expert": (1, 2, 4, 8, 16, 32, 64),
+    "tensor": (1, 2, 4, 8),
+    "context": (1, 2, 4, 8),
+}
+
+
+class Estimate(NamedTuple):
+    layout: Layout
+    memory: dict[str, int]
+    traffic: dict[str, int]
+    seconds: dict[str, float]
+
+    @property
+    def hbm_bytes(self) -> int:
+        return sum(self.memory.values())
+
+    @property
+    def fits(self) -> bool:
+        return self.hbm_bytes <= self.layout.target.chip.hbm_bytes
+
+    @property
+    def step_seconds(self) -> float:
+        return max(self.seconds.values())
+
+
+class Planner:
+    def __init__(self, config: Config, topology: Topology) -> None:
+        self.config, self.topology = config, topology
+        axes = config.mesh.mesh_axes
+        self._target = Target("tpu", topology.chip.device_kind)
+        self._dcn = dict(zip(axes, resolve_sizes(config.mesh, "dcn", config.compiling.slices), strict=True))
+        model = declare_shapes(config, Layout(AbstractMesh((1,) * len(axes), axes), config.mesh, self._target))
+        self.size, self._params = measure(model, config), declared_params(model)
+
+    def estimate(self, mesh: MeshConfig) -> Estimate:
+        ici = resolve_sizes(mesh, "ici", self.topology.devices)
+        sizes = tuple(size * self._dcn[axis] for axis, size in zip(mesh.mesh_axes, ici, strict=True))
+        layout = Layout(AbstractMesh(sizes, mesh.mesh_axes), mesh, self._target)
+        shapes = DeviceShapes(self.config, self._params, layout)
+        traffic = estimate_traffic(shapes)
+        return Estimate(
+            layout, estimate_memory(shapes), traffic, roofline(shapes, self.size.flops_per_token, traffic, self._dcn)
+        )
+
+    def ranked(self) -> list[Estimate]:
+        """The layouts that fit. Among those with the same bound, the one with the least to overlap comes first."""
+        fitting = (estimate for estimate in self._alternatives() if estimate.fits)
+        return sorted(fitting, key=lambda x: (x.step_seconds, sum(x.seconds.values()), len(x.layout.axes), x.hbm_bytes))
+
+    def _alternatives(self) -> Iterator[Estimate]:
+        mesh = self.config.mesh
+        axes = [axis for axis in _SIZES_TO_TRY if axis in mesh.mesh_axes]
+        for sizes in itertools.product(*(_SIZES_TO_TRY[axis] for axis in axes)):
+            if sum(size > 1 for size in sizes) <= 2:
+                keys = {size_key("ici", axis): size for axis, size in zip(axes, sizes, strict=True)}
+                with contextlib.suppress(InputError):
+                    yield self.estimate(mesh.model_copy(update={**keys, "ici_fsdp_parallelism": -1}))

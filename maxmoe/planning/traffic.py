@@ -1,0 +1,57 @@
+"""The bytes that a device receives along each mesh axis in one step, and the step time that nothing can beat."""
+
+from collections import Counter
+
+from maxmoe.planning.shapes import BYTES, DeviceShapes
+
+
+def estimate_traffic(shapes: DeviceShapes) -> dict[str, int]:
+    config, layout = shapes.config, shapes.layout
+    recomputes = config.memory.remat_policy != "none"
+    each_pass: Counter[str] = Counter()
+    once: Counter[str] = Counter()
+
+    for weight in shapes.weights:
+        item = shapes.operand_item if weight.is_expert else shapes.item
+        gathers = 2 if weight.stack and recomputes else 1
+        held = weight.stored
+        for axis in weight.gathered_over:
+            each_pass[axis] += held * (layout.size([axis]) - 1) * (gathers * item + shapes.item)  # And the gradient.
+            held *= layout.size([axis])
+        for axis in weight.copied_over:
+            size = layout.size([axis])
+            once[axis] += 2 * weight.stored * BYTES[config.numerics.grad_dtype] * (size - 1) // size
+
+    counts, heads = shapes.layer_counts(), config.heads
+    layers, row = sum(counts.values()), config.model.base_emb_dim * shapes.item
+    if layout.expert_axes:  # There and back, in both passes. Recomputation repeats only the way there.
+        shards = shapes.expert_shards
+        rows = shapes.layer_tokens if config.dispatch.use_ring_of_experts else shapes.choices // shards
+        each_pass["expert"] += counts["moe_layers"] * (4 + recomputes) * rows * (shards - 1) * row
+    if layout.tensor_axes:  # A gather and a reduce-scatter around each half of a block, and one for shared experts.
+        collectives = layers * (8 + 3 * recomputes) + counts["moe_layers"] * 2 * bool(config.moe.shared_experts)
+        each_pass["tensor"] += collectives * shapes.tokens * (shapes.tensor - 1) * row
+    if layout.context_axes:
+        key_heads = heads.base_num_query_heads if heads.attention_type == "mla" else heads.base_num_kv_heads
+        keys_and_values = shapes.tokens * key_heads * (heads.key_size + heads.value_size) * shapes.item
+        each_pass["context"] += layers * (2 + recomputes) * keys_and_values * (shapes.context - 1)
+    return {axis: each_pass[axis] * config.batch.gradient_accumulation_steps + once[axis] for axis in layout.axes}
+
+
+def roofline(
+    shapes: DeviceShapes, flops_per_token: int, traffic: dict[str, int], dcn: dict[str, int]
+) -> dict[str, float]:
+    """The seconds that each resource needs at its peak rate. With perfect overlap a step takes the longest of them."""
+    config, chip, layout = shapes.config, shapes.layout.target.chip, shapes.layout
+    passes = config.batch.gradient_accumulation_steps
+    rate = chip.eight_bit_flops.get(config.numerics.quantization.split("_")[0], chip.bf16_flops)
+    # Each weight is read by two products and its gradient is written. Then Adam reads four arrays and writes three.
+    hbm = sum(3 * passes * shapes.in_use(w) * w.layers * shapes.operand_item + 7 * 4 * w.stored for w in shapes.weights)
+    # Of a ring's hops along an axis, one for each slice crosses the data-centre network.
+    across = sum(size * (dcn[axis] - 1) / (layout.size([axis]) - 1) for axis, size in traffic.items())
+    return {
+        "arithmetic": shapes.tokens * passes * flops_per_token / rate,
+        "HBM": hbm / chip.hbm_bandwidth,
+        "ICI": (sum(traffic.values()) - across) / chip.ici_bandwidth,
+        "DCN": across / chip.dcn_bandwidth,
+    }

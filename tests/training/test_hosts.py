@@ -1,0 +1,104 @@
+"""Jobs of two real processes on loopback."""
+
+import signal
+import socket
+from pathlib import Path
+
+import pytest
+
+from maxmoe import cli
+from tests.support import (
+    ALL_LOSSES,
+    SMALL,
+    arguments,
+    assert_trees_close,
+    learning_figures,
+    read_metrics,
+    saved_arrays,
+    start_command,
+)
+
+KEYS = {
+    **SMALL,
+    **ALL_LOSSES,
+    "base_num_decoder_layers": 1,
+    "first_num_dense_layers": 0,
+    "mtp_num_layers": 0,
+    "dataset_type": "grain",
+    "grain_train_files": "train.txt",
+    "grain_eval_files": "eval.txt",
+    "learning_rate": 0.01,
+    "learning_rate_schedule_steps": 20,
+    "adam_eps": 1e-3,
+    "eval_interval": 100_000,
+    "enable_tensorboard": False,
+}
+TWO_HOSTS = {"cpu_devices": 4, "per_device_batch_size": 1, "ici_expert_parallelism": 2, "ici_tensor_parallelism": 2}
+ONE_DEVICE_EACH = {"cpu_devices": 1, "per_device_batch_size": 4, "num_experts": 1}
+FOREVER = {"num_epoch": 100_000, "steps": 100_000}
+
+
+def words(run_name, **keys):
+    return ["base.yml", *arguments(KEYS | keys), f"run_name={run_name}", f"metrics_file={run_name}.jsonl"]
+
+
+@pytest.fixture
+def start_hosts():
+    # Ten passages for eight rows, so that one host's data ends well before the other's.
+    Path("train.txt").write_text("".join(f"{i} cubed is {i**3}\n" for i in range(70)))
+    Path("eval.txt").write_text("99 cubed is 970299\n" * 9)
+    started = []
+
+    def start(**keys):
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            cluster = {"JAX_COORDINATOR_ADDRESS": f"127.0.0.1:{probe.getsockname()[1]}", "JAX_NUM_PROCESSES": "2"}
+        command = words("pair", **keys)
+        started.extend(
+            start_command("train", *command, environment=cluster | {"JAX_PROCESS_ID": rank}) for rank in "01"
+        )
+        return started[-2:]
+
+    yield start
+    for process in started:
+        process.kill()
+        process.communicate()
+
+
+def wait_for_a_step(process):
+    assert any(line.startswith("completed step: 1") for line in process.stdout), process.stderr.read()
+
+
+def test_a_signal_to_one_host_stops_both_and_one_device_goes_on_with_the_same_numbers(start_hosts):
+    first, second = start_hosts(**TWO_HOSTS, **FOREVER)
+    wait_for_a_step(first)
+    second.send_signal(signal.SIGTERM)
+    outputs = [process.communicate(timeout=120) for process in (first, second)]
+    assert (first.returncode, second.returncode) == (143, 143), outputs
+    assert "step" not in outputs[1][0]  # Only the first host prints.
+
+    (saved,) = (int(path.name) for path in Path("runs/pair/checkpoints").iterdir())
+    for run_name in ("pair", "alone"):
+        assert cli.run(["train", *words(run_name, **FOREVER | {"steps": saved + 3, "checkpoint_period": saved})]) == 0
+    assert learning_figures("pair.jsonl") == [pytest.approx(line, rel=1e-4) for line in learning_figures("alone.jsonl")]
+    # Adam's first moment holds every leaf's gradient, and the bias every expert's count.
+    assert_trees_close(
+        *(saved_arrays(f"runs/{name}/checkpoints/{saved}") for name in ("pair", "alone")), tolerance=1e-4
+    )
+
+
+def test_uneven_shards_end_together_with_every_token_trained_and_evaluated(start_hosts):
+    hosts = start_hosts(**ONE_DEVICE_EACH)
+    outputs = [process.communicate(timeout=120) for process in hosts]
+    assert [process.returncode for process in hosts] == [0, 0], outputs
+    *steps, evaluation = read_metrics("pair.jsonl")
+    assert sum(line["learning/total_weights"] for line in steps) == len(Path("train.txt").read_bytes()) + 1
+    assert evaluation["eval/total_weights"] == len(Path("eval.txt").read_bytes()) + 1
+
+
+def test_one_hosts_death_ends_the_job(start_hosts):
+    first, second = start_hosts(**ONE_DEVICE_EACH, **FOREVER, eval_interval=-1)
+    wait_for_a_step(first)
+    second.kill()
+    first.communicate(timeout=90)
+    assert first.returncode != 0
