@@ -146,7 +146,7 @@ compile_topology: ""            # The slice for plan and train_compile, such as 
 compile_topology_num_slices: -1 # -1: one.
 compiled_trainstep_file: ""     # train_compile writes it, and train loads it instead of compiling.
 report_file: ""                 # Where plan and train_compile write their result as JSON.
-libtpu_flags: []                # TPU compiler flags. Those in LIBTPU_INIT_ARGS come after them, and so win.
+libtpu_flags: []                # TPU compiler flags, added to a preset's or base_config's. LIBTPU_INIT_ARGS wins.
 
 # ---- Memory ------------------------------------------------------------------------------------
 scan_layers: true               # Compile one layer and loop over it. Checkpoints are the same either way.
@@ -261,7 +261,7 @@ eval_interval: -1               # Evaluate after this many steps, and after the 
 eval_steps: -1                  # Batches in one evaluation. -1: the whole set.
 
 # ---- Checkpoints -------------------------------------------------------------------------------
-enable_checkpointing: true      # Save, also at the end, and resume.
+enable_checkpointing: true      # Save, also at the end. A run that has a checkpoint resumes either way.
 checkpoint_period: 10000
 max_num_checkpoints_to_keep: None       # None: all.
 async_checkpointing: true

@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Sequence
 from typing import NamedTuple, NoReturn
 
+from maxmoe import stopping
 from maxmoe.errors import InputError, RunError
 
 
@@ -73,16 +74,15 @@ def run(argv: Sequence[str] | None = None) -> int:
     logger.addHandler(handler)
     logger.propagate = False
     try:
-        from maxmoe.config import config_from_arguments
+        with stopping.handling_signals():
+            from maxmoe.config import config_from_arguments
 
-        config = config_from_arguments(arguments.config, arguments.overrides)
-        command = COMMANDS[arguments.command]
-        return getattr(importlib.import_module(command.module), command.function)(config)
+            config = config_from_arguments(arguments.config, arguments.overrides)
+            command = COMMANDS[arguments.command]
+            return getattr(importlib.import_module(command.module), command.function)(config)
     except (InputError, RunError) as error:
         print(f"Error: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
-    except KeyboardInterrupt:
-        return 130
     except BrokenPipeError:  # The reader of our output has gone, as `head` does.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1

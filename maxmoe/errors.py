@@ -2,6 +2,7 @@
 
 import difflib
 import importlib.util
+import os
 from collections.abc import Iterable
 
 
@@ -24,3 +25,15 @@ def require(module: str, purpose: str, extra: str) -> None:
     if importlib.util.find_spec(module) is None:
         newer = ", on Python 3.12 or newer" if module == "tokamax" else ""
         raise InputError(f"{purpose} needs {module}. In maxmoe's folder, run pip install '.[{extra}]'{newer}.")
+
+
+def check_writable(key: str, name: str) -> None:
+    """Finds a bad local output path before minutes of compiling, and creates nothing."""
+    if not name or "://" in name:
+        return
+    path = existing = os.path.abspath(os.path.expanduser(name))
+    while not os.path.exists(existing):
+        existing = os.path.dirname(existing)
+    if os.path.isdir(existing) == (existing == path) or not os.access(existing, os.W_OK):
+        reason = "is a folder" if os.path.isdir(path) else "is read-only or not a folder"
+        raise InputError(f"Cannot write {name}, from {key}: {existing} {reason}.")

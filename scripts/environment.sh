@@ -24,7 +24,7 @@ find_python() {
 
 prepare_environment() {
   local extra=${1:-} base stamp wanted
-  if ! "$python" -m pip --version >/dev/null 2>&1; then
+  if ! "$python" --version >/dev/null 2>&1; then
     base=${PYTHON:-$(find_python)} || exit 1
     echo "Making $venv with $("$base" --version)"
     "$base" -m venv --clear "$venv" || exit 1
@@ -34,6 +34,7 @@ prepare_environment() {
   wanted="$root $(cat "$root/pyproject.toml" "$root/constraints.txt" | cksum)"
   if [ "$(cat "$stamp" 2>/dev/null)" != "$wanted" ]; then
     echo "Installing maxmoe${extra:+[$extra]} and its pinned dependencies"
+    "$python" -m pip --version >/dev/null 2>&1 || "$python" -m ensurepip >/dev/null || exit 1
     (cd "$root" && "$python" -m pip install --quiet --constraint constraints.txt --editable ".${extra:+[$extra]}") || exit 1
     echo "$wanted" >"$stamp"
   fi

@@ -3,7 +3,7 @@
 set -euo pipefail
 # shellcheck source=scripts/environment.sh
 source "$(dirname "$0")/environment.sh"
-prepare_environment
+prepare_environment ""
 
 if [ $# -eq 0 ] || [[ $1 == *=* && ! -f $1 ]]; then
   set -- quickstart.yml "$@"

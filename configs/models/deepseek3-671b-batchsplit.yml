@@ -4,3 +4,4 @@ base_config: deepseek3-671b.yml
 
 use_batch_split_schedule: true
 batch_split_factor: 2
+libtpu_flags: [--xla_tpu_enable_async_ragged_all_to_all=true]    # Otherwise nothing can overlap with the exchange.

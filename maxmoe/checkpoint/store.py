@@ -91,7 +91,7 @@ def _first_line(error: BaseException) -> str:
 
 def latest_checkpoint(config: Config) -> Checkpoint | None:
     folder = _checkpoints_folder(config)
-    if not config.checkpoints.enable_checkpointing or not folder.exists():
+    if not folder.exists():
         return None
     steps = ocp.utils.checkpoint_steps(folder)
     return Checkpoint(folder / str(max(steps)), config.checkpoints) if steps else None

@@ -17,7 +17,10 @@ logger = logging.getLogger(__name__)
 def load_model(config: Config) -> Decoder:
     """The model, sharded, with weights from the first of: the run's checkpoint, `load_parameters_path`, the seed."""
     declared = declare_model(config, build_mesh(config.mesh, runtime.devices(config.run)))
-    return load_weights(declared, config, latest_checkpoint(config))
+    own = latest_checkpoint(config)
+    if own is None and config.run.run_name and not config.checkpoints.load_parameters_path:
+        logger.warning("%s has no checkpoint, so the model has random weights.", config.run.directory)
+    return load_weights(declared, config, own)
 
 
 def load_weights(declared: Decoder, config: Config, own: Checkpoint | None) -> Decoder:

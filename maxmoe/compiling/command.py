@@ -4,9 +4,10 @@ import logging
 import time
 from typing import Any
 
-from maxmoe.compiling.program import count_collectives, count_kernels
+from maxmoe.compiling.program import count_collectives, count_kernels, count_token_overlap
 from maxmoe.compiling.topology import absent_devices
 from maxmoe.config import Config
+from maxmoe.errors import check_writable
 from maxmoe.parallel import runtime
 from maxmoe.parallel.hardware import parse_topology
 from maxmoe.parallel.mesh import build_mesh
@@ -31,6 +32,8 @@ def steps_for_topology(config: Config) -> Steps:
 
 
 def train_compile(config: Config) -> int:
+    for key in ("report_file", "compiled_trainstep_file"):
+        check_writable(key, getattr(config.compiling, key))
     steps = steps_for_topology(config)
     size, target = measure(steps.model, config), steps.layout.target
     log_summary(config, steps, size)
@@ -71,6 +74,8 @@ def train_compile(config: Config) -> int:
     )
     for kind, traffic in collectives.items():
         logger.info("  %3d x %-18s %s", traffic.calls, kind, short_bytes(traffic.bytes))
+    if (overlap := count_token_overlap(text)).collectives:
+        logger.info("  Of %d that move tokens to experts and back, %d overlap with a product", *overlap)
 
     report |= {
         "hbm_bytes": used,
@@ -81,6 +86,7 @@ def train_compile(config: Config) -> int:
         "kernel_calls": kernels.total(),
         "kernels": kernels,
         "collectives": {kind: traffic._asdict() for kind, traffic in collectives.items()},
+        "token_overlap": overlap._asdict(),
     }
     write_report(config.compiling.report_file, report)
     if name := config.compiling.compiled_trainstep_file:

@@ -5,6 +5,8 @@ import re
 from collections import Counter
 from typing import NamedTuple
 
+from maxmoe.model.block import EXCHANGE_SCOPE
+
 COLLECTIVES = ("all-gather", "all-reduce", "reduce-scatter", "all-to-all", "ragged-all-to-all", "collective-permute")
 
 _INSTRUCTION = re.compile(
@@ -40,3 +42,27 @@ def count_collectives(text: str) -> dict[str, Traffic]:
             chain = re.search(r'chain_id="(\d+)"', found["rest"])
             sizes.setdefault(kind, {})[chain[1] if chain else found["name"]] = sum(array_bytes(found["type"]))
     return {kind: Traffic(len(calls), sum(calls.values())) for kind, calls in sizes.items()}
+
+
+class Overlap(NamedTuple):
+    collectives: int
+    overlapped: int
+
+
+def count_token_overlap(text: str) -> Overlap:
+    """The collectives of the token exchange, and those of them with a product between their start and their end.
+
+    A compiled program lists its instructions in the order in which they run.
+    """
+    collectives, overlapped, products, started = 0, 0, 0, {}
+    for found in _INSTRUCTION.finditer(text):
+        name, rest = found["name"], found["rest"]
+        products += '"tpu_custom_call"' in rest or "kind=kOutput" in rest
+        if f"/{EXCHANGE_SCOPE}/" not in rest and f"({EXCHANGE_SCOPE})" not in rest:
+            continue
+        collectives += found["operation"].removesuffix("-start") in COLLECTIVES
+        if name.startswith(COLLECTIVES) and "-start" in name:
+            started[name] = products
+        elif (start := name.replace("-done", "-start")) in started:
+            overlapped += products > started.pop(start)
+    return Overlap(collectives, overlapped)

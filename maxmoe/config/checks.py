@@ -18,7 +18,7 @@ def conflicts(config: Config, changed: Set[str], logical_axes: Set[str]) -> Iter
     if config.moe.num_experts > 1:
         yield from _routing_conflicts(config, changed)
     yield from _kernel_conflicts(config)
-    yield from _size_conflicts(config.mesh)
+    yield from _size_conflicts(config.mesh, changed)
     yield from _axis_name_conflicts(config.mesh, logical_axes)
     yield from _run_conflicts(config)
 
@@ -59,14 +59,14 @@ def _kernel_conflicts(config: Config) -> Iterator[Conflict]:
     kernels, backend = config.kernels, accelerator_backend(config.kernels)
     if kernels.gmm_backend == "auto" and kernels.use_gmm_v2 and not kernels.use_tokamax_gmm:
         yield ("use_gmm_v2", "use_tokamax_gmm"), "GMM v2 is tokamax's, so use_gmm_v2 needs use_tokamax_gmm=true."
-    if kernels.use_gmm_v2_tiling_fn and not kernels.use_gmm_v2 and backend != "tokamax_v2":
+    if kernels.use_gmm_v2_tiling_fn and backend != "tokamax_v2" and not kernels.use_gmm_v2:
         yield ("use_gmm_v2_tiling_fn", "use_gmm_v2"), "the heuristic needs use_gmm_v2=true and use_tokamax_gmm=true."
     if reason := unsupported(backend, config.numerics.quantization):
         chosen_by = "use_tokamax_gmm" if kernels.gmm_backend == "auto" else "gmm_backend"
         yield ("quantization", chosen_by), f"{backend} {reason}"
 
 
-def _size_conflicts(mesh: MeshConfig) -> Iterator[Conflict]:
+def _size_conflicts(mesh: MeshConfig, changed: Set[str]) -> Iterator[Conflict]:
     if mesh.use_batch_split_schedule and mesh.batch_split_factor < 2:
         yield ("use_batch_split_schedule", "batch_split_factor"), "the schedule needs 2 or more micro-batches."
     for network in ("ici", "dcn"):
@@ -77,7 +77,7 @@ def _size_conflicts(mesh: MeshConfig) -> Iterator[Conflict]:
         for axis, size in sizes.items():
             if size != 1 and axis == "stage":
                 yield (size_key(network, axis),), "pipeline parallelism is not supported yet."
-            elif size > 1 and axis not in mesh.mesh_axes:
+            elif axis not in mesh.mesh_axes and size != 1 and size_key(network, axis) in changed:
                 yield (size_key(network, axis), "mesh_axes"), f"the mesh has no {axis} axis."
 
 

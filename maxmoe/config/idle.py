@@ -15,6 +15,14 @@ from maxmoe.config.sections import (
 from maxmoe.config.support import accelerator_backend
 
 _PLAIN_ROPE_KEYS = ("rope_max_timescale", "rope_interleave")
+_OTHER_EXPERT_KEYS = (
+    "routed_bias_update_rate",
+    "load_balance_loss_weight",
+    "shard_exp_on_fsdp",
+    "use_2d_fsdp_sharding",
+    "moe_fsdp_use_two_stage_all_gather",
+    "use_batch_split_schedule",
+)
 
 
 def idle_keys(config: Config, changed: Set[str]) -> str:
@@ -36,13 +44,13 @@ def _switched_off(config: Config) -> Iterator[tuple[str, tuple[str, ...]]]:
         yield "attention_type", (*latent, "query_wa_proj", "kv_wa_proj", "mscale", "max_position_embeddings")
     if config.rope.rope_type != "yarn":
         yield "rope_type", tuple(key for key in RopeConfig.model_fields if key not in _PLAIN_ROPE_KEYS)
-    if config.moe.num_experts == 1:
-        yield "num_experts", (*MoeConfig.model_fields, "routed_bias_update_rate", "load_balance_loss_weight")
+    if not config.moe_layer_count:
+        cause = "num_experts" if config.moe.num_experts == 1 else "first_num_dense_layers"
+        yield cause, (*MoeConfig.model_fields, *DispatchConfig.model_fields, *_OTHER_EXPERT_KEYS)
+    if not config.compiling.compile_topology:
+        yield "compile_topology", ("compile_topology_num_slices",)
     if config.moe.n_routing_groups == -1 and config.moe.topk_routing_group != -1:
         yield "n_routing_groups", ("topk_routing_group",)
-    if config.moe.num_experts == 1:
-        for_experts = ("shard_exp_on_fsdp", "use_2d_fsdp_sharding", "moe_fsdp_use_two_stage_all_gather")
-        yield "num_experts", (*DispatchConfig.model_fields, *for_experts, "use_batch_split_schedule")
     if config.mesh.ici_expert_parallelism == config.mesh.dcn_expert_parallelism == 1:
         yield "ici_expert_parallelism", ("use_ring_of_experts",)
     if config.mesh.use_2d_fsdp_sharding:
@@ -87,9 +95,11 @@ def _kernels_switched_off(config: Config) -> Iterator[tuple[str, tuple[str, ...]
         chosen_by = "use_gmm_v2" if kernels.use_gmm_v2 else "use_tokamax_gmm" if kernels.megablox else "megablox"
     else:
         yield chosen_by, ("megablox", "use_tokamax_gmm", "use_gmm_v2")
+    if backend != "tokamax_v2":
+        yield chosen_by, ("use_gmm_v2_tiling_fn",)
     if backend in ("cpu", "xla"):
-        yield chosen_by, (*tiles, "use_gmm_v2_tiling_fn")
-    elif kernels.use_gmm_v2_tiling_fn:
+        yield chosen_by, tiles
+    elif backend == "tokamax_v2" and kernels.use_gmm_v2_tiling_fn:
         yield "use_gmm_v2_tiling_fn", tiles
     elif backend != "tokamax":
         unused = "_buffer_count" if backend == "megablox" else "_drhs_buffer_count"
@@ -105,9 +115,9 @@ def _kernels_switched_off(config: Config) -> Iterator[tuple[str, tuple[str, ...]
             yield cause, ("sa_block_q_dq", "sa_block_kv_dq")
 
 
-def keys_for_a_tpu(config: Config, defaults: Config) -> list[str]:
+def keys_for_a_tpu(config: Config, defaults: Config, platform: str) -> list[str]:
     """The changed keys that only a TPU's kernels and compiler read."""
     keys = [*SplashConfig.model_fields, "libtpu_flags", "allow_split_physical_axes"]
-    if config.kernels.gmm_backend == "auto":
+    if config.kernels.gmm_backend == "auto" or platform == "gpu":  # A CPU interprets a named TPU kernel, tiles and all.
         keys += ["use_gmm_v2_tiling_fn", *TileConfig.model_fields]
     return [key for key in keys if getattr(config, key) != getattr(defaults, key)]

@@ -13,12 +13,13 @@ from pydantic import TypeAdapter, ValidationError
 
 from maxmoe.config import checks, sources, spellings, values
 from maxmoe.config.idle import idle_keys
-from maxmoe.config.sections import ARCHITECTURE_KEYS, Config, MeshConfig, section_of_key, sections
+from maxmoe.config.sections import ARCHITECTURE_KEYS, Config, section_of_key, sections
 from maxmoe.config.sources import Layer, Setting
 from maxmoe.errors import InputError, did_you_mean
 
 logger = logging.getLogger(__name__)
 
+_FLAGS = "libtpu_flags"
 _OVERRIDE_MODEL = "override_model_config"
 _RULES, _OVERRIDE_RULES = "logical_axis_rules", "override_logical_axis_rules"
 
@@ -42,7 +43,7 @@ def config_from_arguments(path: str, arguments: Sequence[str]) -> Config:
 
 def _resolve(path: str | os.PathLike[str], overrides: Layer, problems: list[str]) -> Config:
     base = sources.read_file(sources.BASE)
-    user_layers = [*sources.read_chain(path), sources.read_environment(), overrides]
+    user_layers = [*sources.read_user_chain(path), sources.read_environment(), overrides]
     accepted = _take_maxtext_keys(user_layers, problems)
     problems += _unknown_keys(user_layers, known=base)
 
@@ -114,35 +115,41 @@ def _read_preset(model_name: Setting, problems: list[str]) -> list[Layer]:
 
 def _flatten(layers: list[Layer]) -> Layer:
     settings = {key: setting for layer in layers for key, setting in layer.items()}
-    if _RULES in settings:
-        # A malformed value stays as it is, for validation to report.
-        with contextlib.suppress(ValueError):
-            settings[_RULES] = dataclasses.replace(settings[_RULES], value=_merge_rules(layers))
+    for key, merge in ((_RULES, _merge_rules), (_FLAGS, _merge_flags)):
+        if key in settings:
+            with contextlib.suppress(ValueError):  # A malformed value stays as it is, for validation to report.
+                settings[key] = dataclasses.replace(settings[key], value=merge(layers))
     return settings
 
 
-def _parse_rules(setting: Setting) -> tuple[tuple[str, tuple[str, ...]], ...]:
-    annotation: Any = MeshConfig.model_fields[_RULES].annotation
-    return TypeAdapter(annotation).validate_python(values.prepare(setting.value, annotation))
+def _parse(key: str, layer: Layer) -> Any:
+    annotation: Any = sections()[section_of_key()[key]].model_fields[key].annotation
+    return TypeAdapter(annotation).validate_python(values.prepare(layer[key].value, annotation))
+
+
+def _merge_flags(layers: list[Layer]) -> list[str]:
+    """A layer's compiler flags replace lower ones of the same name, and keep the rest."""
+    flags = (flag for layer in layers if _FLAGS in layer for flag in _parse(_FLAGS, layer))
+    return list({flag.partition("=")[0]: flag for flag in flags}.values())
 
 
 def _merge_rules(layers: list[Layer]) -> list[tuple[str, tuple[str, ...]]]:
     """A layer's rules replace lower ones of the same name, or all of them under the override flag."""
     rules: list[tuple[str, tuple[str, ...]]] = []
-    replace_all = replaced = False
+    replaced, above = False, {}
     for layer in reversed(layers):
-        replace_all = replace_all or (_OVERRIDE_RULES in layer and _is_true(_OVERRIDE_RULES, layer, []))
+        above = layer | above
         if _RULES in layer:
             named = {name for name, _ in rules}
-            added = [rule for rule in _parse_rules(layer[_RULES]) if rule[0] not in named]
+            added = [rule for rule in _parse(_RULES, layer) if rule[0] not in named]
             # A dropped name keeps an empty rule, so that a saved config reloads without reviving it.
             rules += [(name, ()) for name in dict(added)] if replaced else added
-            replaced = replace_all
+            replaced = replaced or (_OVERRIDE_RULES in above and _is_true(_OVERRIDE_RULES, above, []))
     return rules
 
 
 def _logical_axes(base: Layer) -> set[str]:
-    return {name for name, _ in _parse_rules(base[_RULES])}
+    return {name for name, _ in _parse(_RULES, base)}
 
 
 def _is_true(key: str, settings: Layer, problems: list[str]) -> bool:

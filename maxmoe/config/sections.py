@@ -311,10 +311,10 @@ class DataConfig(Section):
     dataset_type: Literal["builtin", "synthetic", "grain"]
     grain_train_files: str
     grain_eval_files: str
-    grain_file_type: Literal["", "text", "jsonl"]
+    grain_file_type: Literal["", "text", "jsonl", "arrayrecord", "parquet"]
     train_data_columns: Annotated[Names, Field(min_length=1, max_length=1)]
     eval_data_columns: Annotated[Names, Field(min_length=1, max_length=1)]
-    tokenizer_type: Literal["byte"]
+    tokenizer_type: Literal["byte", "huggingface", "sentencepiece", "tiktoken"]
     add_bos: bool
     add_eos: bool
     packing: bool
@@ -446,4 +446,8 @@ ARCHITECTURE_KEYS = tuple(
 
 # The keys that a compiled train step depends on.
 _HOST_SECTIONS = ("run", "compiling", "data", "evaluation", "checkpoints", "reporting")
-PROGRAM_KEYS = ("steps", *(key for key, section in section_of_key().items() if section not in _HOST_SECTIONS))
+PROGRAM_KEYS = (
+    "steps",
+    "libtpu_flags",
+    *(key for key, section in section_of_key().items() if section not in _HOST_SECTIONS),
+)

@@ -50,6 +50,13 @@ def read_chain(name: str | os.PathLike[str]) -> list[Layer]:
     return layers
 
 
+def read_user_chain(name: str | os.PathLike[str]) -> list[Layer]:
+    path = _find(os.fspath(name), named_by=None)
+    if path.resolve() in presets().values():
+        raise InputError(f"{name} is a preset. Choose it with: base.yml model_name={path.stem}")
+    return read_chain(path)
+
+
 def _is_base(path: Path) -> bool:
     # By content, so that a checkout's copy counts when the package is installed from a wheel.
     return (

@@ -1,6 +1,7 @@
 """Parses a value by its field's type, alike from YAML, the environment, the command line and Python."""
 
 import os
+import re
 import types
 import typing
 from decimal import Decimal, InvalidOperation
@@ -8,6 +9,7 @@ from typing import Any
 
 from maxmoe.config import yaml_text
 
+_COMMA = re.compile(r",(?![^{]*\})")  # Not one within a regular expression's {1,2}.
 _NOTHING = {"", "~", "none", "null"}
 
 
@@ -20,6 +22,8 @@ def prepare(value: Any, annotation: Any) -> Any:
         return None if is_nothing(value) else prepare(value, arguments[0])
     if origin is tuple:
         items = _as_list(value)
+        if any(map(is_nothing, items)) and arguments[-1] is ...:
+            raise ValueError("the list has an empty item")
         kinds = arguments[:1] * len(items) if arguments[-1] is ... else arguments
         if len(items) != len(kinds):
             raise ValueError(f"expected {len(kinds)} items in {items}")
@@ -75,7 +79,7 @@ def _as_list(value: Any) -> list[Any]:
     if isinstance(value, str):
         if value.lstrip().startswith("["):
             return _as_list(yaml_text.parse(value, "the list").value)
-        return [value] if isinstance(value, yaml_text.Quoted) else [item.strip() for item in value.split(",")]
+        return [value] if isinstance(value, yaml_text.Quoted) else [item.strip() for item in _COMMA.split(value)]
     if not isinstance(value, list | tuple):
         raise ValueError("expected a list")
     return list(value)

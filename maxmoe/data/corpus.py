@@ -46,7 +46,9 @@ def open_corpus(config: DataConfig, is_training: bool, passage_bytes: int) -> Co
                 f"Cannot tell the type of {path} from its extension, as with {', '.join(_FILE_TYPES)}. "
                 f"Set grain_file_type, or narrow {key}."
             )
-        files[path] = TextFile(path, passage_bytes) if file_type == "text" else JsonLinesFile(path, column)
+        files[path] = (
+            TextFile(path, passage_bytes) if file_type == "text" else JsonLinesFile(path, column, passage_bytes)
+        )
     corpus = Corpus(files)
     if not len(corpus):
         raise InputError(f"{key}={getattr(config, key)} holds no text.")

@@ -16,7 +16,7 @@ from maxmoe.errors import InputError
 
 logger = logging.getLogger(__name__)
 
-# A text file is shuffled in passages of about this many rows. Each start of one costs a little context.
+# A long document is shuffled in passages of about this many rows. Each start of one costs a little context.
 _ROWS_IN_A_PASSAGE = 8
 _SYNTHETIC_EVAL_BATCHES = 8
 _ENDLESS = 2**62
@@ -57,6 +57,11 @@ class Dataset:
 
     def _text_sequences(self, is_training: bool) -> grain.MapDataset:
         data, tokenizer = self._config.data, ByteTokenizer()
+        # MaxText's other values load, so that its recipes can be planned and compiled.
+        for key, supported in (("tokenizer_type", ("byte",)), ("grain_file_type", ("", "text", "jsonl"))):
+            if getattr(data, key) not in supported:
+                choices = " or ".join(filter(None, supported))
+                raise InputError(f"Training with {key}={getattr(data, key)} is not supported yet. Use {choices}.")
         if tokenizer.vocab_size > self._config.model.vocab_size:
             raise InputError(
                 f"The {data.tokenizer_type} tokenizer has {tokenizer.vocab_size} ids, "
@@ -71,6 +76,13 @@ class Dataset:
             if data.enable_data_shuffling:
                 passages = passages.shuffle(seed=data.data_shuffle_seed)
             passages = passages.repeat(None if data.dataset_type == "builtin" else data.num_epoch)
+            if len(passages) < 4 * self._rows:
+                logger.warning(
+                    "The data is only %d passages for %d rows, so much of each batch will be padding. "
+                    "Use a smaller batch, or raise num_epoch.",
+                    len(passages),
+                    self._rows,
+                )
         return passages.map(
             functools.partial(tokenize, tokenizer=tokenizer, add_bos=data.add_bos, add_eos=data.add_eos)
         )

@@ -1,5 +1,6 @@
 """Reads files as passages: the pieces of text that are shuffled and dealt to the rows of a batch."""
 
+import bisect
 import codecs
 import contextlib
 import json
@@ -13,6 +14,7 @@ from maxmoe.errors import InputError
 
 MAX_RECORD_BYTES = 256 << 20
 _CONTEXT_BYTES = 64
+_MOST_PASSAGES_IN_A_RECORD = 64  # Reading any of them parses the whole record.
 
 
 class Passage(NamedTuple):
@@ -112,30 +114,37 @@ class TextFile:
 
 
 class JsonLinesFile:
-    """One document on each line that is not blank."""
+    """One document on each line that is not blank. A long one is several passages, so that rows get even shares."""
 
-    def __init__(self, path: Path, column: str) -> None:
-        self._path, self._column, self._starts, self.checksum = path, column, array("q"), 0
+    def __init__(self, path: Path, column: str, passage_bytes: int) -> None:
+        """Checks every record, since one that was repaired in the middle of a run would change that run's data."""
+        self._path, self._column, self.checksum = path, column, 0
+        self._starts = array("q")  # For each passage, where its record starts.
         with _open(path) as file:
             offset = _skip_byte_order_mark(file, path)
             while line := file.readline(MAX_RECORD_BYTES + 1):
                 if len(line) > MAX_RECORD_BYTES:
                     raise _fault(path, offset, "a record is larger than 256 MiB.")
-                if record := line.strip():
-                    self._starts.append(offset)
-                    self.checksum = zlib.crc32(record, self.checksum)
+                if line.strip():
+                    content = self._text(line, offset).encode()
+                    self._starts.extend([offset] * min(1 + len(content) // passage_bytes, _MOST_PASSAGES_IN_A_RECORD))
+                    self.checksum = zlib.crc32(content + b"\xff", self.checksum)
                 offset += len(line)
-        if self._starts:
-            self[0]  # A wrong column or format shows now, not after compiling.
 
     def __len__(self) -> int:
         return len(self._starts)
 
     def __getitem__(self, index: int) -> Passage:
-        path, start = self._path, self._starts[index]
-        with _open(path) as file:
-            file.seek(start)
-            line = _decode(file.readline(), path, start)
+        offset = self._starts[index]
+        with _open(self._path) as file:
+            file.seek(offset)
+            text = self._text(file.readline(), offset)
+        first, end = bisect.bisect_left(self._starts, offset), bisect.bisect_right(self._starts, offset)
+        start, stop = (len(text) * (place - first) // (end - first) for place in (index, index + 1))
+        return Passage(text[start:stop], text[max(0, start - _CONTEXT_BYTES) : start], is_last=index + 1 == end)
+
+    def _text(self, content: bytes, start: int) -> str:
+        path, line = self._path, _decode(content, self._path, start)
         try:
             record = json.loads(line)
         except (ValueError, RecursionError) as error:
@@ -151,4 +160,4 @@ class JsonLinesFile:
             text.encode()
         except UnicodeEncodeError:
             raise _fault(path, start, "the text holds half of a surrogate pair, which is no character.") from None
-        return Passage(text)
+        return text

@@ -17,6 +17,8 @@ from maxmoe.layers.moe.router import Choices, Router, RouterStats
 from maxmoe.layers.weights import norm_scale
 from maxmoe.parallel.collectives import Split, gather, scatter_sum
 
+EXCHANGE_SCOPE = "token_exchange"  # Marks its operations in profiles and compiled programs.
+
 
 class Attended(NamedTuple):
     residual_BLD: jax.Array
@@ -79,7 +81,8 @@ class Block(nnx.Module):
         normed, choices = jax.tree.map(lambda x: gather(x, self._tensor_split), (normed, choices))
         if choices is None or stats is None:
             return Dispatched(residual, normed, None, None), None
-        work, way_back = self.exchange.dispatch(normed, choices)
+        with jax.named_scope(EXCHANGE_SCOPE):
+            work, way_back = self.exchange.dispatch(normed, choices)
         tensor_axes = self.context.layout.tensor_axes  # Peers along these drop the same rows.
         dropped = work.dropped * (jax.lax.axis_index(tensor_axes) == 0) if tensor_axes else work.dropped
         return Dispatched(residual, normed, work, way_back), stats._replace(dropped=stats.dropped + dropped)
@@ -95,5 +98,6 @@ class Block(nnx.Module):
         residual, results, way_back = computed
         if results is None:
             return residual
-        summed = self.exchange.combine(results, way_back).reshape(len(residual), -1, residual.shape[2])
+        with jax.named_scope(EXCHANGE_SCOPE):
+            summed = self.exchange.combine(results, way_back).reshape(len(residual), -1, residual.shape[2])
         return residual + scatter_sum(summed, self._tensor_split)

@@ -103,7 +103,7 @@ def declare_model(config: Config, mesh: Mesh) -> Decoder:
     """The model with every weight's shape, type and sharding, and no values yet."""
     layout = Layout(mesh, config.mesh, Target.of(mesh.devices.flat[0]))
     target, numerics = layout.target, config.numerics
-    if target.platform != "tpu" and (idle := keys_for_a_tpu(config, base_config())):
+    if target.platform != "tpu" and (idle := keys_for_a_tpu(config, base_config(), target.platform)):
         logger.info("These keys have an effect only on a TPU: %s", ", ".join(idle))
     context = Context(
         layout,

@@ -16,17 +16,33 @@ def _stages(split: Split, axis_by_axis: bool) -> list[tuple[int, MeshAxes]]:
     return [(dimension, axes) for dimension, axes in enumerate(split) if axes]
 
 
+def _fills_whole_tiles(dimension: int, rank: int, size: int) -> bool:
+    """A TPU lays an array's last two dimensions out in tiles. Where shards end inside a tile, its compiler turns a
+    reduce-scatter into an all-reduce and dozens of permutes, unless the shards get a leading axis of their own."""
+    return size % {rank - 1: 128, rank - 2: 32}.get(dimension, 1) == 0
+
+
 def gather(shard: jax.Array, split: Split, axis_by_axis: bool = False) -> jax.Array:
     """The whole array. Its gradient is `scatter_sum`."""
     for dimension, axes in _stages(split, axis_by_axis):
-        shard = jax.lax.all_gather(shard, axes, axis=dimension, tiled=True)
+        if _fills_whole_tiles(dimension, shard.ndim, shard.shape[dimension]):
+            shard = jax.lax.all_gather(shard, axes, axis=dimension, tiled=True)
+        else:
+            shard = jax.lax.collapse(
+                jnp.moveaxis(jax.lax.all_gather(shard, axes), 0, dimension), dimension, dimension + 2
+            )
     return shard
 
 
 def scatter_sum(whole: jax.Array, split: Split, axis_by_axis: bool = False) -> jax.Array:
     """This device's shard of the sum over devices."""
     for dimension, axes in reversed(_stages(split, axis_by_axis)):
-        whole = jax.lax.psum_scatter(whole, axes, scatter_dimension=dimension, tiled=True)
+        count = jax.lax.axis_size(axes)
+        if _fills_whole_tiles(dimension, whole.ndim, whole.shape[dimension] // count):
+            whole = jax.lax.psum_scatter(whole, axes, scatter_dimension=dimension, tiled=True)
+        else:
+            shards = whole.reshape(*whole.shape[:dimension], count, -1, *whole.shape[dimension + 1 :])
+            whole = jax.lax.psum_scatter(jnp.moveaxis(shards, dimension, 0), axes)
     return whole
 
 

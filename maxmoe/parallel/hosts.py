@@ -27,15 +27,16 @@ def join_cluster(run: RunConfig) -> None:
         return
     address, count, index = (os.environ.get(name, "") for name in _NAMED_CLUSTER)
     options: dict[str, Any] = {}
-    if count or index:
+    is_slurm, is_tpu = int(os.environ.get("SLURM_STEP_NUM_TASKS", "1")) > 1, not run.cpu_devices and has_tpu()
+    if count or index or (address and not is_slurm and not is_tpu):
         if not (address and count.isdigit() and index.isdigit() and int(index) < int(count)):
             found = ", ".join(f"{name}={os.environ.get(name, '')}" for name in _NAMED_CLUSTER)
             raise InputError(f"A job of several processes needs HOST:PORT, their number and an id from 0, not {found}.")
         options = {"coordinator_address": address, "num_processes": int(count), "process_id": int(index)}
         options["cluster_detection_method"] = "deactivate"
-    elif int(os.environ.get("SLURM_STEP_NUM_TASKS", "1")) > 1:
+    elif is_slurm:
         options = {"cluster_detection_method": "slurm"}
-    elif run.cpu_devices or not has_tpu():
+    elif not is_tpu:
         return
     # Otherwise JAX takes SIGTERM for itself.
     jax.config.update("jax_enable_preemption_service", False)

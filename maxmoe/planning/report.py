@@ -1,6 +1,7 @@
 """How `plan` and `train_compile` present their results, to people and to programs."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ MEMORY_ADVICE = (
 def write_report(name: str, report: dict[str, Any]) -> None:
     if not name:
         return
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(report, indent=2) + "\n")

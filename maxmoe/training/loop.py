@@ -2,16 +2,20 @@
 
 import itertools
 import logging
+import os
 from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from typing import Any
 
 import jax
 import numpy as np
 
+from maxmoe import stopping
 from maxmoe.checkpoint.store import Checkpoint, CheckpointWriter, as_path, latest_checkpoint
 from maxmoe.checkpoint.weights import load_weights
 from maxmoe.config import Config
 from maxmoe.data.dataset import Dataset
-from maxmoe.errors import InputError
+from maxmoe.errors import InputError, check_writable
 from maxmoe.layers import weights
 from maxmoe.parallel import hosts, runtime
 from maxmoe.parallel.mesh import build_mesh
@@ -23,7 +27,6 @@ from maxmoe.training.metrics import MetricsWriter
 from maxmoe.training.reporter import Profiler, Reporter
 from maxmoe.training.state import TrainState, create_state
 from maxmoe.training.step import Steps
-from maxmoe.training.stopping import StopRequest
 
 logger = logging.getLogger(__name__)
 
@@ -43,12 +46,16 @@ class Run:
     def __init__(self, config: Config, steps: Steps, cleanup: ExitStack) -> None:
         """Does all that can refuse the config, before anything is compiled or overwritten."""
         self.config, self.steps, self.cleanup = config, steps, cleanup
+        check_writable("base_output_directory", os.path.join(config.run.directory, "config.yml"))
+        check_writable("metrics_file", config.reporting.metrics_file)
         self.size, self.poll = measure(steps.model, config), hosts.Poll(steps.mesh)
         train_set = Dataset(config, steps.global_batch, is_training=True)
         evaluates = config.evaluation.eval_interval > 0
         self.eval_set = Dataset(config, steps.global_batch, is_training=False) if evaluates else None
         log_summary(config, steps, self.size, data=train_set.describe(), output=config.run.directory)
         _warn_if_unbalanced(config)
+        if idle := [key for key in ("compile_topology", "report_file") if getattr(config, key)]:
+            logger.info("These keys are for plan and train_compile: %s", ", ".join(idle))
 
         checkpoint = latest_checkpoint(config)
         if checkpoint:
@@ -72,40 +79,38 @@ class Run:
         self.eval_step = compile_step(self.steps.lower_eval()) if self.eval_set else None
         self._open_outputs()
 
+        self.stop = self.cleanup.enter_context(stopping.deferred())
+        interruption = None
         with closing(StepDisplay(first_step, config.run.steps, self.steps.mesh.size)) as display:
             self.reporter = Reporter(config, self.metrics, display, self.size.flops_per_token)
             try:
-                signal_number = self._take_steps()
-            except _BadData:
-                self._save()  # A broken record costs none of the steps before it.
-                self._finish_saving(first_step)
-                raise
+                self._take_steps()
+            except _Interruption as error:
+                interruption = error
             self._save()
-        self._finish_saving(first_step)
-        if signal_number:
-            logger.info("Stopped after %d steps.%s", self.step, " The same command resumes." if self.writer else "")
-            return 128 + signal_number
-        return 0
+        if self.writer:
+            self.writer.close()
+            if self.step > first_step:
+                logger.info("Saved %s", self.writer.folder / str(self.step))
+        if not interruption:
+            return 0
+        if interruption.bad_data:
+            raise interruption.bad_data
+        logger.info("Stopped after %d steps.%s", self.step, " The same command resumes." if self.writer else "")
+        return 128 + interruption.signal_number
 
-    def _take_steps(self) -> int:
-        """Until the steps or the data run out, or a signal comes, whose number it returns."""
+    def _take_steps(self) -> None:
         config, feed = self.config, self.feed
-        stop = self.cleanup.enter_context(closing(StopRequest()))
         profiler = self.cleanup.enter_context(closing(Profiler(config, self.step)))
-        answer = self.poll(self.state, stop.signal_number, feed.has_data, bool(feed.error))
+        answer = self._ask_hosts(feed)
         while self.step < config.run.steps:
-            signal_number, has_data, has_error = np.asarray(answer).tolist()
-            if signal_number:
-                return signal_number
-            _raise_if(has_error, feed)
-            if not has_data:
+            if not _has_data(answer, feed):
                 self.reporter.finish_step()
                 logger.warning("The data ran out after %d steps, with num_epoch=%d.", self.step, config.data.num_epoch)
                 break
             profiler.before_step(self.step, self.state)
             batch = feed.take()
-            # Asked before the step starts, so that the answer does not wait for it.
-            answer = self.poll(self.state, stop.signal_number, feed.has_data, bool(feed.error))
+            answer = self._ask_hosts(feed)  # Before the step starts, so that the answer does not wait for it.
             self.state, metrics = self.train_step(self.state, batch)
             self.reporter.step_started(self.step, metrics)
             self.step += 1
@@ -114,7 +119,9 @@ class Run:
             if self.step % config.checkpoints.checkpoint_period == 0:
                 self._save()
         self._evaluate()
-        return 0
+
+    def _ask_hosts(self, feed: Feed) -> Any:
+        return self.poll(self.state, self.stop.signal_number, bool(feed.error), feed.has_data)
 
     def _open_outputs(self) -> None:
         config, folder = self.config, as_path(self.config.run.directory)
@@ -139,14 +146,12 @@ class Run:
         total, tokens = 0.0, 0
         with closing(Feed(self.eval_set, self.steps.batch.inputs)) as feed:
             for _ in itertools.count() if limit == -1 else range(limit):
-                has_data, has_error = np.asarray(self.poll(self.state, feed.has_data, bool(feed.error)))
-                _raise_if(has_error, feed)
-                if not has_data:
+                if not _has_data(self._ask_hosts(feed), feed):
                     break
                 loss, count = jax.device_get(self.eval_step(self.state.weights, feed.take()))
                 total, tokens = total + float(loss) * int(count), tokens + int(count)
         if not tokens:
-            raise _BadData("The evaluation files hold no token to predict.")
+            raise _Interruption(bad_data=InputError("The evaluation files hold no token to predict."))
         self.reporter.evaluated(self.step - 1, total / tokens, tokens)
         self.evaluated_step = self.step
 
@@ -156,20 +161,24 @@ class Run:
             self.writer.save(self.step, self.state.checkpoint_groups(), self.feed.position())
             self.saved_step = self.step
 
-    def _finish_saving(self, first_step: int) -> None:
-        if self.writer:
-            self.writer.close()
-            if self.step > first_step:
-                logger.info("Saved %s", self.writer.folder / str(self.step))
 
-
-class _BadData(InputError):
+@dataclass
+class _Interruption(Exception):
     """Raised on all hosts at the same step, so that they can still save together."""
 
+    signal_number: int = 0
+    bad_data: InputError | None = None
 
-def _raise_if(any_host_has_error: bool, feed: Feed) -> None:
-    if any_host_has_error:
-        raise _BadData(feed.error or "Another host met a broken record; its output names it.")
+
+def _has_data(answer: Any, feed: Feed) -> bool:
+    signal_number, has_error, has_data = np.asarray(answer).tolist()
+    if signal_number:
+        raise _Interruption(signal_number)
+    if has_error:
+        raise _Interruption(
+            bad_data=feed.error or InputError("Another host cannot read its data. Its output says why.")
+        )
+    return bool(has_data)
 
 
 def _warn_if_unbalanced(config: Config) -> None:

@@ -64,7 +64,7 @@ class MetricsWriter:
 
 def _open_from(name: str, first_step: int) -> Any:
     """Opens the file for appending, less the steps that this run is about to repeat."""
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         if path.is_file():

@@ -13,7 +13,7 @@ from jax.extend.core import jaxprs_in_params
 import maxmoe
 from maxmoe import cli
 from maxmoe.compiling.command import steps_for_topology
-from maxmoe.compiling.program import count_kernels
+from maxmoe.compiling.program import count_kernels, count_token_overlap
 from maxmoe.errors import InputError
 from maxmoe.kernels.gmm.tiles import resolve_tiles
 from maxmoe.training.executable import compile_step
@@ -170,3 +170,15 @@ def test_a_step_that_does_not_fit_says_so_briefly(capsys):
     errors, report = capsys.readouterr().err, json.loads(Path("report.json").read_text())
     assert "does not fit" in errors and "per_device_batch_size" in errors and len(errors) < 700
     assert not report["fits"] and report["hbm_bytes"] > report["hbm_capacity_bytes"]
+
+
+def test_the_batch_split_schedule_overlaps_more_of_the_token_exchange():
+    keys = KEYS | {"compile_topology": "tpu7x-8", "ici_expert_parallelism": 4, "ici_data_parallelism": 2}
+    keys |= {"per_device_batch_size": 2, "batch_split_factor": 2}
+
+    def overlap(is_on):
+        lowered = steps_for_topology(maxmoe.load_config(**keys, use_batch_split_schedule=is_on)).lower_train()
+        return count_token_overlap(lowered.compile({"xla_tpu_enable_async_ragged_all_to_all": True}).as_text())
+
+    plain, split = overlap(False), overlap(True)
+    assert split.overlapped / split.collectives > plain.overlapped / plain.collectives, (plain, split)

@@ -64,6 +64,7 @@ def test_precedence(monkeypatch):
         ("per_device_batch_size", "8.0", 8),
         ("adamw_mask", "[norm, 'a{1,2}']", ("norm", "a{1,2}")),
         ("adamw_mask", "norm,head", ("norm", "head")),
+        ("adamw_mask", "norm, a{1,2}", ("norm", "a{1,2}")),
         ("adamw_mask", "[]", ()),
     ],
 )
@@ -165,6 +166,8 @@ def test_a_bad_file_is_refused_at_once(content, message):
         ("remat_policy=custom query_prj=device", "Did you mean query_proj?"),
         ("dataset_type=grain eval_interval=5", "evaluation needs files"),
         ("grain_train_files=a.txt", "set dataset_type=grain"),
+        ("adamw_mask=norm,", "the list has an empty item"),
+        ("mesh_axes=[fsdp] ici_fsdp_parallelism=1 ici_tensor_parallelism=-1", "the mesh has no tensor axis"),
         ("adamw_mask=(", "not a regular expression"),
         ("run_name=../elsewhere", "inside base_output_directory"),
     ],
@@ -237,3 +240,19 @@ def test_maxtexts_other_spellings_work_and_its_idle_keys_are_named_in_one_line(c
     with caplog.at_level("INFO"):
         assert load_config(fsdp_shard_on_exp=True, sparse_matmul=True, mlpwo="offload").shard_exp_on_fsdp
     assert caplog.messages == ["These keys of MaxText are accepted and have no effect: mlpwo, sparse_matmul"]
+
+
+def test_compiler_flags_add_to_a_recipes_and_replace_their_namesakes():
+    recipe = "recipes/deepseek3-671b-fp8-tpu7x-512.yml"
+    first, *rest = load_config(recipe).libtpu_flags
+    changed = first.partition("=")[0] + "=other"
+    assert load_config(recipe, libtpu_flags=["--new=1", changed]).libtpu_flags == (changed, *rest, "--new=1")
+
+
+def test_the_highest_override_flag_decides():
+    rules = load_config(model_name="deepseek3-671b-2dfsdp", override_logical_axis_rules=False).logical_axis_rules
+    assert (dict(rules)["exp"], dict(rules)["embed"]) == (("expert",), ("fsdp",))
+
+
+def test_a_preset_file_as_the_config_points_to_model_name():
+    assert "model_name=deepseek3-671b" in error_of("configs/models/deepseek3-671b.yml")

@@ -51,7 +51,9 @@ def pairs(documents):
 
 
 @given(
-    documents=st.lists(st.text(st.characters(codec="utf-8"), max_size=30), min_size=1, max_size=8),
+    documents=st.lists(
+        st.text(st.characters(codec="utf-8"), max_size=30) | st.just(TEXT[:200]), min_size=1, max_size=8
+    ),
     rows=st.integers(1, 5),
     epochs=st.integers(1, 3),
     packing=st.booleans(),
@@ -76,6 +78,14 @@ def test_rows_hold_pieces_of_documents_with_their_own_positions():
 @pytest.mark.parametrize("text", [TEXT, "x" * 28], ids=["many passages", "3.5 rows"])
 def test_a_text_file_is_one_document(text, is_training):
     assert predictions(read(dataset(write("a.txt", text), is_training=is_training))) == pairs([text])
+
+
+def test_a_few_long_records_fill_every_row_and_too_little_data_gets_a_warning(caplog):
+    batches = read(dataset(write("a.jsonl", records([TEXT] * 3)), rows=8))
+    assert np.mean([batch.segment_ids > 0 for batch in batches]) > 0.8
+    assert "padding" not in caplog.text
+    dataset("a.jsonl", rows=64)
+    assert "much of each batch will be padding" in caplog.text
 
 
 def test_bos_and_eos_can_be_left_out():
@@ -162,7 +172,7 @@ def test_the_built_in_held_out_files_are_not_trained_on():
 )
 def test_a_bad_file_is_named_with_its_line(name, content, message):
     with pytest.raises(InputError, match=message):
-        read(dataset(write(name, content)))
+        dataset(write(name, content))
 
 
 def test_folders_and_globs():
@@ -177,3 +187,9 @@ def test_folders_and_globs():
 def test_a_tokenizer_larger_than_the_vocabulary_is_refused():
     with pytest.raises(InputError, match="258 ids, more than vocab_size=256"):
         dataset(write("a.txt", "a"), vocab_size=256)
+
+
+def test_a_format_or_tokenizer_that_only_compiles_is_refused_by_name():
+    for key, value in (("tokenizer_type", "huggingface"), ("grain_file_type", "arrayrecord")):
+        with pytest.raises(InputError, match=f"{key}={value} is not supported"):
+            dataset(write("a.txt", "a"), **{key: value})

@@ -21,7 +21,7 @@ def test_shards_quantize_as_the_whole_does_and_travel_in_8_bits(sharing):
         return Quantizer("float8_e4m3fn")(shard, sharing, (("a",), ("b",), ("c",))).dequantized()
 
     assert np.isclose(gathered(weights), np.multiply(*quantize(weights, E4M3, sharing)), rtol=1e-6).mean() > 0.9999
-    assert re.search(r"f8_e4m3fn\[2,192,200\] = all_gather", str(jax.make_jaxpr(gathered)(weights)))
+    assert len(re.findall(r"f8_e4m3fn\[[\d,]+\] = all_gather", str(jax.make_jaxpr(gathered)(weights)))) == 3
 
 
 def test_experts_and_projections_are_8_bit_and_the_router_and_logits_are_not():

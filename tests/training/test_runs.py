@@ -130,6 +130,7 @@ def test_a_run_goes_on_with_other_devices_and_repeats_no_metrics(finished, copy_
         ({"routed_scaling_factor": 1}, "routed_scaling_factor was 2.5 and is 1.0"),
         ({"packing": False}, "packing was True and is False"),
         ({"run_name": "new", "load_parameters_path": RUN}, "is not a whole maxmoe checkpoint"),
+        ({"metrics_file": "eval.txt/metrics"}, "Cannot write eval.txt/metrics, from metrics_file"),
         ({"run_name": "new", "metrics_file": "eval.txt"}, "holds something other than metrics"),
         (
             {"run_name": "new", "load_parameters_path": RUN / "checkpoints/4", "vocab_size": 300, "q_lora_rank": 0},
@@ -196,13 +197,23 @@ def test_a_loss_that_is_not_finite_stops_the_run_unsaved(capsys):
     assert not list((RUN / "checkpoints").iterdir())
 
 
-def test_sigterm_saves_and_exits_143():
-    process = start_command("train", *words(steps=100_000, checkpoint_period=100_000))
-    assert any(line.startswith("completed step: 2") for line in process.stdout)
+@pytest.mark.parametrize(
+    ("keys", "awaited", "saved"),
+    [
+        ({"max_target_length": 24, "jax_cache_dir": "empty"}, "Compiling the step", []),
+        ({"grain_eval_files": "long.txt"}, "completed step: 3", ["4"]),
+    ],
+    ids=["compiling", "evaluating"],
+)
+def test_sigterm_ends_the_run_promptly_and_resumably(keys, awaited, saved):
+    Path("long.txt").write_text("An evaluation of many minutes.\n" * 500_000)
+    process = start_command("train", *words(checkpoint_period=100, **keys))
+    assert any(line.startswith(awaited) for line in process.stdout)
     process.send_signal(signal.SIGTERM)
-    output, errors = process.communicate(timeout=60)
+    output, errors = process.communicate(timeout=30)
     assert process.returncode == 143, errors
-    assert (RUN / "checkpoints" / re.search(r"Stopped after (\d+) steps", output)[1]).is_dir()
+    assert [path.name for path in RUN.glob("checkpoints/*")] == saved
+    assert "eval metrics" not in output
 
 
 def test_a_terminal_gets_a_progress_bar():

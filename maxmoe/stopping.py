@@ -1,0 +1,57 @@
+"""SIGTERM and Ctrl-C: an exit at once while there is nothing to save, and otherwise a request to the training loop."""
+
+import contextlib
+import os
+import signal
+import socket
+import threading
+from collections.abc import Iterator
+
+_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+
+
+class Request:
+    signal_number = 0
+
+
+_listening: list[Request] = []
+
+
+@contextlib.contextmanager
+def handling_signals() -> Iterator[None]:
+    """A thread answers them, since Python's own handlers wait for the compiler to return, which can take minutes."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    reader, writer = socket.socketpair()
+    writer.setblocking(False)
+    handlers = {number: signal.signal(number, lambda *_: None) for number in _SIGNALS}
+    previous = signal.set_wakeup_fd(writer.fileno())
+    threading.Thread(target=_answer, args=[reader], daemon=True).start()
+    try:
+        yield
+    finally:
+        signal.set_wakeup_fd(previous)
+        writer.close()
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
+def _answer(reader: socket.socket) -> None:
+    with reader:
+        while received := reader.recv(1):
+            if received[0] in _SIGNALS:
+                if not _listening:
+                    os._exit(128 + received[0])
+                for request in _listening:
+                    request.signal_number = received[0]
+
+
+@contextlib.contextmanager
+def deferred() -> Iterator[Request]:
+    """Within this, a signal is only noted."""
+    _listening.append(Request())
+    try:
+        yield _listening[-1]
+    finally:
+        _listening.pop()

@@ -1,0 +1,58 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from maxmoe import cli
+from maxmoe.errors import InputError
+from maxmoe.parallel.hardware import parse_topology
+
+RECIPE = "recipes/deepseek3-671b-bf16-tpu7x-512.yml"
+
+
+def plan(*words):
+    assert cli.run(["plan", *words, "report_file=report.json"]) == 0
+    return json.loads(Path("report.json").read_text())
+
+
+def test_the_pod_recipe_fits_at_batch_8_and_not_at_32(capsys):
+    report = plan(RECIPE)
+    assert (report["fits"], report["total_params"] // 10**9, report["active_params"] // 10**9) == (True, 671, 37)
+    assert report["hbm_bytes_by_part"]["optimizer"] == pytest.approx(671e9 * (2 + 4) / 512, rel=0.01)
+    assert "roofline estimate" in capsys.readouterr().out
+    assert not plan(RECIPE, "per_device_batch_size=32")["fits"]
+
+
+def test_the_best_layout_fits_where_the_configs_own_does_not():
+    words = ["base.yml", "model_name=deepseek3-671b", "compile_topology=v5p-1024", "max_target_length=4096"]
+    words += ["per_device_batch_size=4", "ici_data_parallelism=16"]
+    own = plan(*words)
+    best = plan(*words, *(f"{key}={value}" for key, value in own["best_layout"].items()))
+    assert (own["fits"], best["fits"]) == (False, True)
+
+
+def test_traffic_is_two_gathers_a_reduce_scatter_and_an_all_reduce():
+    sizes = ["base_num_decoder_layers=200", "base_emb_dim=1024", "compile_topology=v6e-8"]
+    report = plan("base.yml", *sizes, "compile_topology_num_slices=2")
+    params = report["total_params"]
+    expected = {"fsdp": 3 * params * 2 * 7 / 8, "data": 2 * params / 8 * 4 * 1 / 2}
+    assert report["traffic_bytes_by_axis"] == pytest.approx(expected, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "devices"),
+    [
+        ("tpu7x-512", (4, 8, 8), 512),
+        ("v5p-1024", (8, 8, 8), 512),
+        ("v5p-8", (2, 2, 1), 4),
+        ("v5litepod-32", (4, 8), 32),
+    ],
+)
+def test_slices_by_name(name, shape, devices):
+    assert (parse_topology(name).shape, parse_topology(name).devices) == (shape, devices)
+
+
+@pytest.mark.parametrize(("name", "message"), [("v6e-100", "v6e-64 and v6e-128"), ("h100", "not a TPU slice")])
+def test_an_unknown_slice_is_refused(name, message):
+    with pytest.raises(InputError, match=message):
+        parse_topology(name)
