@@ -1,3 +1,4 @@
+import contextlib
 import os
 from pathlib import Path
 
@@ -7,18 +8,20 @@ os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
 os.environ["JAX_COMPILATION_CACHE_DIR"] = str(Path(__file__).parents[1] / ".jax_cache")
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
-# Tests spend their time compiling, not running.
-os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+if os.environ["JAX_PLATFORMS"] == "cpu":  # Tests spend their time compiling, not running.
+    os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
 for name in [name for name in os.environ if name.startswith("M_")]:
     del os.environ[name]
 
 import jax  # noqa: E402
 import pytest  # noqa: E402
-from hypothesis import settings  # noqa: E402
 
 jax.devices()  # Starts with all 8, before a config can ask for fewer.
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
-settings.load_profile("seeded")
+with contextlib.suppress(ImportError):  # The accelerator tests run without it.
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+    settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)

@@ -136,7 +136,8 @@ def _merge_flags(layers: list[Layer]) -> list[str]:
 def _merge_rules(layers: list[Layer]) -> list[tuple[str, tuple[str, ...]]]:
     """A layer's rules replace lower ones of the same name, or all of them under the override flag."""
     rules: list[tuple[str, tuple[str, ...]]] = []
-    replaced, above = False, {}
+    above: Layer = {}
+    replaced = False
     for layer in reversed(layers):
         above = layer | above
         if _RULES in layer:

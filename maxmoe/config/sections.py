@@ -3,63 +3,31 @@
 Defaults and meanings are in configs/base.yml alone.
 """
 
-import contextlib
 import functools
 import math
 import os
 from typing import Annotated, Any, Literal
 
 import yaml
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInfo, field_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
-from maxmoe.config import values
-
-
-def _positive_or_unset(value: float) -> float:
-    if value != -1 and value <= 0:
-        raise ValueError("expected a positive number, or -1")
-    return value
-
-
-def fixed_range(calibration: str) -> tuple[float, float] | None:
-    """The bounds of "fixed,LOW,HIGH", or None for "absmax"."""
-    if calibration == "absmax":
-        return None
-    with contextlib.suppress(ValueError):
-        method, low, high = calibration.split(",")
-        if method == "fixed" and -math.inf < float(low) <= 0 < float(high) < math.inf:
-            return float(low), float(high)
-    raise ValueError("expected absmax, or fixed,LOW,HIGH with 0 in the range, such as fixed,-224,224")
-
-
-def _calibration(text: str) -> str:
-    fixed_range(text)
-    return text
-
-
-Calibration = Annotated[str, AfterValidator(_calibration)]
-HeadLayout = Literal["HEAD_DIM_MINOR", "SEQ_MINOR"]
-Positive = Annotated[int, Field(gt=0)]
-Count = Annotated[int, Field(ge=0)]
-PositiveOrUnset = Annotated[int, AfterValidator(_positive_or_unset)]
-Factor = Annotated[float, AfterValidator(_positive_or_unset)]
-Seed = Annotated[int, Field(ge=0, lt=2**32)]
-PositiveReal = Annotated[float, Field(gt=0)]
-Weight = Annotated[float, Field(ge=0)]
-Fraction = Annotated[float, Field(ge=0, le=1)]
-Decay = Annotated[float, Field(ge=0, lt=1)]
-FloatType = Literal["bfloat16", "float32"]
-Placement = Literal["remat", "device", "offload"]
-Names = tuple[str, ...]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, protected_namespaces=())
-
-    @field_validator("*", mode="before")
-    @classmethod
-    def _prepare(cls, value: Any, info: ValidationInfo) -> Any:
-        return values.prepare(value, cls.model_fields[str(info.field_name)].annotation)
+from maxmoe.config.fields import (
+    Calibration,
+    Count,
+    Decay,
+    Factor,
+    FloatType,
+    Fraction,
+    HeadLayout,
+    Names,
+    Placement,
+    Positive,
+    PositiveOrUnset,
+    PositiveReal,
+    Section,
+    Seed,
+    Weight,
+)
 
 
 class RunConfig(Section):

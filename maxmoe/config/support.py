@@ -38,6 +38,6 @@ def unsupported(backend: str, quantization: str, platform: str | None = None, ch
     if platform and platform not in BACKENDS[backend].platforms:
         hint = " Pallas's interpreter cannot run it; train_compile compiles it." if backend == "tokamax_v2" else ""
         return f"cannot run on a {platform.upper()}.{hint}"
-    if backend == "tokamax" and quantization == "int8" and (platform == "gpu" or (platform, chip) == ("tpu", "tpu7x")):
-        return f"cannot do int8 on a {'GPU' if platform == 'gpu' else chip}. Use fp8_full."
+    if (backend, quantization, platform, chip) == ("tokamax", "int8", "tpu", "tpu7x"):
+        return "cannot do int8 on a tpu7x, which has no units for it. Use fp8_full."
     return ""

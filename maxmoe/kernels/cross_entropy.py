@@ -68,14 +68,15 @@ def _totals(
 def _forward(
     loss: CrossEntropy, hidden: jax.Array, head: jax.Array, targets: jax.Array, weights: jax.Array
 ) -> tuple[jax.Array, Arrays]:
-    def add_part(head_gradient: jax.Array, part: Arrays) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+    def add_part(head_gradient: jax.Array, part: Arrays) -> tuple[jax.Array, Arrays]:
         rows = part[0]
         totals, gradient = loss.of_part(head, *part)
         head_gradient += loss.multiply(Product.DRHS, rows, gradient, jnp.float32)[0]
         return head_gradient, (totals, loss.multiply(Product.DLHS, gradient, head[None], rows.dtype))
 
     parts = loss.in_parts(hidden, targets, weights)
-    head_gradient, (totals, hidden_gradient) = jax.lax.scan(add_part, jnp.zeros(head.shape, jnp.float32), parts)
+    head_gradient, by_part = jax.lax.scan(add_part, jnp.zeros(head.shape, jnp.float32), parts)
+    totals, hidden_gradient = by_part
     hidden_gradient = hidden_gradient.reshape(-1, hidden.shape[1])[: len(hidden)]
     return totals.sum(axis=0), (hidden_gradient, head_gradient.astype(head.dtype))
 

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
-from maxmoe.config.sections import NumericsConfig, fixed_range
+from maxmoe.config.fields import fixed_range
+from maxmoe.config.sections import NumericsConfig
 from maxmoe.parallel.collectives import Split
 from maxmoe.quant.scaled import BLOCK, WHOLE, Quantizer, Scaled
 

@@ -16,11 +16,16 @@ class H100:
     shared_memory_per_block_optin = 227 * 1024
 
 
-def test_a_train_step_lowers_with_fused_kernels(monkeypatch):
+@pytest.mark.parametrize("quantization", ["", "fp8_full"])
+def test_a_train_step_lowers_with_fused_kernels(monkeypatch, quantization):
     monkeypatch.setattr(backend, "get_default_device", H100)
     monkeypatch.setattr(Target, "of", lambda _: Target(H100.platform, H100.device_kind))
     config = maxmoe.load_config(
-        base_num_decoder_layers=1, first_num_dense_layers=0, remat_policy="none", base_emb_dim=256
+        base_num_decoder_layers=1,
+        first_num_dense_layers=0,
+        remat_policy="none",
+        base_emb_dim=256,
+        quantization=quantization,
     )
     steps = Steps(config, jax.sharding.Mesh(jax.devices()[:1], ["fsdp"]))
     assert steps.model.context.backends.wi.describe() == "tokamax (GPU)"

@@ -143,8 +143,8 @@ def _tiled_scale(operand: Scaled, axes: str, depth: str, tile: int, blocks: int)
 def grouped_product(settings: Settings, first: Scaled, second: Scaled, sizes: jax.Array) -> jax.Array:
     product, tile = settings.product, settings.tiles._asdict()
     size, depth = product.dimensions(first.values, second.values, sizes), product.depth
-    steps = {axis: pl.cdiv(size[axis], tile[axis]) for axis in "kn"}
-    row_axis, column_axis = product.value[2][-2:]
+    steps: dict[str, Any] = {axis: pl.cdiv(size[axis], tile[axis]) for axis in "kn"}
+    row_axis, column_axis = product.value[2][-2], product.value[2][-1]
     kernel: Callable[..., None]
     if product == Product.DRHS:
         order, kernel = "knm", functools.partial(_weights_kernel, settings)

@@ -35,6 +35,8 @@ def choose_backends(config: KernelConfig, tiles: TileConfig, quantization: str, 
     wi, wo = (_build(name, TileKeys(tiles, projection), config, target) for projection in ("wi", "wo"))
     if quantization == "fp8_block" and name != "megablox":
         logger.warning("fp8_block is exact but slower here: %s applies block scales by multiplying in float32.", name)
+    elif quantization and (name, target.platform) == ("tokamax", "gpu"):
+        logger.warning("tokamax's GPU kernels take the experts' 8-bit operands as bfloat16, and run at its rate.")
     elif quantization and target.platform == "tpu" and quantization.split("_")[0] not in target.chip.eight_bit_flops:
         logger.warning(
             "A %s has no units for %s, so its products run at bfloat16's rate.", target.chip.name, quantization

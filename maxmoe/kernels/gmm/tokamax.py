@@ -5,6 +5,7 @@ Only their three products are called. Their own VJP asks about the host's device
 
 import dataclasses
 import functools
+import importlib.util
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +18,7 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.typing import DTypeLike
 from tokamax.ops import tpu
 
+from maxmoe.errors import InputError
 from maxmoe.kernels.gmm.backend import Product, ScalesOutside, without_spare_rows
 from maxmoe.kernels.gmm.tiles import LANES, Problem, TileKeys, Tiles, resolve_tiles
 from maxmoe.parallel.target import Target
@@ -153,6 +155,16 @@ class TokamaxGpu(_Tokamax):
     ) -> jax.Array:
         if product == Product.DRHS:
             first, second = without_spare_rows(first, sizes), without_spare_rows(second, sizes)
+        if first.dtype.itemsize == 1:  # Its Mosaic kernels refuse 8-bit rows. bfloat16 holds them exactly.
+            first, second = first.astype(jnp.bfloat16), second.astype(jnp.bfloat16)
         # Its third implementation, XLA's ragged_dot, would be a dense product in silence.
-        arguments = _arguments(product, first, sizes, dtype)
-        return tokamax.ragged_dot_general(first, second, implementation=("mosaic_gpu", "triton"), **arguments)
+        kernels = ["mosaic_gpu", "triton"] if importlib.util.find_spec("jax_triton") else ["mosaic_gpu"]
+        try:
+            return tokamax.ragged_dot_general(
+                first, second, implementation=kernels, **_arguments(product, first, sizes, dtype)
+            )
+        except (NotImplementedError, ExceptionGroup) as error:
+            reasons = "; ".join(map(str, getattr(error, "exceptions", [error])))
+            raise InputError(
+                f"No tokamax kernel takes these experts on this GPU ({reasons}). Set gmm_backend=xla."
+            ) from None

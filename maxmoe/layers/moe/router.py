@@ -73,7 +73,7 @@ class Router(nnx.Module):
     def _within_capacity(self, experts_BLK: jax.Array) -> jax.Array:
         """Each expert serves the first of each row's tokens, so what is dropped does not depend on the mesh."""
         count, rows = self.config.num_experts, gather(experts_BLK, ((), self.length_axes))
-        capacity = expert_capacity(self.dispatch.capacity_factor, *rows.shape[1:], count)
+        capacity = expert_capacity(self.dispatch.capacity_factor, rows.shape[1], self.config.num_experts_per_tok, count)
         arrivals_BLE = own_part(jnp.cumsum(count_choices(rows, count, axis=(2,)), axis=1), 1, self.length_axes)
         return jnp.where(_pick(arrivals_BLE, experts_BLK) <= capacity, experts_BLK, count)
 

@@ -1,6 +1,6 @@
 """What every back end of the grouped matmul must do, in every precision, against dense loops in NumPy.
 
-With JAX_PLATFORMS=tpu or cuda, `pytest -m accelerator tests/kernels` runs this on the real chip.
+With JAX_PLATFORMS=tpu or cuda, `pytest tests/kernels/accelerator` runs this on the real chip.
 """
 
 import functools
