@@ -230,6 +230,7 @@ grain_file_type: ""             # text or jsonl. Empty: by each file's extension
 train_data_columns: [text]      # The field of a JSON Lines record that holds its text.
 eval_data_columns: [text]
 tokenizer_type: byte            # UTF-8 bytes, with BOS 256 and EOS 257.
+tokenizer_path: ""              # This, and MaxText's other tokenizers and file types, load but cannot train yet.
 add_bos: true
 add_eos: true
 packing: true                   # Fill rows with several documents, which cannot see one another.

@@ -283,6 +283,7 @@ class DataConfig(Section):
     train_data_columns: Annotated[Names, Field(min_length=1, max_length=1)]
     eval_data_columns: Annotated[Names, Field(min_length=1, max_length=1)]
     tokenizer_type: Literal["byte", "huggingface", "sentencepiece", "tiktoken"]
+    tokenizer_path: str
     add_bos: bool
     add_eos: bool
     packing: bool

@@ -22,6 +22,9 @@ _SYNTHETIC_EVAL_BATCHES = 8
 _ENDLESS = 2**62
 _PREFETCHED_BATCHES = 2
 
+# Other values load, so that MaxText's recipes can be planned and compiled.
+_SUPPORTED = {"tokenizer_type": ("byte",), "tokenizer_path": ("",), "grain_file_type": ("", "text", "jsonl")}
+
 # Besides the files, these decide which batch follows a position.
 _ORDER_KEYS = (
     "dataset_type",
@@ -57,11 +60,10 @@ class Dataset:
 
     def _text_sequences(self, is_training: bool) -> grain.MapDataset:
         data, tokenizer = self._config.data, ByteTokenizer()
-        # MaxText's other values load, so that its recipes can be planned and compiled.
-        for key, supported in (("tokenizer_type", ("byte",)), ("grain_file_type", ("", "text", "jsonl"))):
+        for key, supported in _SUPPORTED.items():
             if getattr(data, key) not in supported:
-                choices = " or ".join(filter(None, supported))
-                raise InputError(f"Training with {key}={getattr(data, key)} is not supported yet. Use {choices}.")
+                advice = " or ".join(filter(None, supported)) or "the byte tokenizer"
+                raise InputError(f"Training with {key}={getattr(data, key)} is not supported yet. Use {advice}.")
         if tokenizer.vocab_size > self._config.model.vocab_size:
             raise InputError(
                 f"The {data.tokenizer_type} tokenizer has {tokenizer.vocab_size} ids, "

@@ -190,6 +190,6 @@ def test_a_tokenizer_larger_than_the_vocabulary_is_refused():
 
 
 def test_a_format_or_tokenizer_that_only_compiles_is_refused_by_name():
-    for key, value in (("tokenizer_type", "huggingface"), ("grain_file_type", "arrayrecord")):
+    for key, value in (("tokenizer_type", "huggingface"), ("tokenizer_path", "a"), ("grain_file_type", "arrayrecord")):
         with pytest.raises(InputError, match=f"{key}={value} is not supported"):
             dataset(write("a.txt", "a"), **{key: value})
