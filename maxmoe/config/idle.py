@@ -65,7 +65,10 @@ def _switched_off(config: Config) -> Iterator[tuple[str, tuple[str, ...]]]:
         files = ("grain_train_files", "grain_eval_files", "grain_file_type")
         yield "dataset_type", (*files, "train_data_columns", "eval_data_columns", "num_epoch")
     if config.data.dataset_type == "synthetic":
-        yield "dataset_type", ("tokenizer_type", "tokenizer_path", "add_bos", "add_eos", "packing", "enable_data_shuffling")
+        yield (
+            "dataset_type",
+            ("tokenizer_type", "tokenizer_path", "add_bos", "add_eos", "packing", "enable_data_shuffling"),
+        )
     elif not config.data.enable_data_shuffling:
         yield "enable_data_shuffling", ("data_shuffle_seed",)
     if config.schedule.lr_schedule_type != "wsd":

@@ -120,7 +120,7 @@ def declare_model(config: Config, mesh: Mesh) -> Decoder:
 
 def declare_shapes(config: Config, layout: Layout) -> Decoder:
     """The model's shapes alone, without the seconds that choosing and loading kernels takes."""
-    backends = Backends(XlaBackend(), XlaBackend(), XlaBackend())
+    backends = Backends(*[XlaBackend()] * 4)
     return Decoder(Context(layout, config.numerics.dtype, 0.0, backends, None, XlaAttention(0.0)), config)
 
 

@@ -58,7 +58,7 @@ def tally_losses(model: Decoder, depths: list[Batch], totals: Denominators, obje
         parts = count_parts(
             len(weights), head.shape[1], model.context.layout.target.platform, objective.num_vocab_tiling
         )
-        loss = CrossEntropy(model.context.backends.dense, z_loss, parts)
+        loss = CrossEntropy(model.context.backends.head, z_loss, parts)
         return loss(normed.reshape(len(weights), -1), head, batch.targets.reshape(-1), weights)
 
     def inputs(depth: int) -> tuple[jax.Array, Sequences]:

@@ -25,6 +25,7 @@ class Backends(NamedTuple):
     wi: Backend
     wo: Backend
     dense: Backend
+    head: Backend  # For the logits, which are never quantized.
 
 
 @functools.cache
@@ -42,12 +43,9 @@ def choose_backends(config: KernelConfig, tiles: TileConfig, quantization: str, 
             "A %s has no units for %s, so its products run at bfloat16's rate.", target.chip.name, quantization
         )
 
-    dense: Backend = DenseBackend()
-    if name == "cpu":  # It also beats XLA:CPU at dense products.
-        dense = wi
-    elif name == "megablox" and quantization == "fp8_block":  # XLA has no product with block scales.
-        dense = _build(name, None, config, target)
-    return Backends(wi, wo, dense)
+    head = wi if name == "cpu" else DenseBackend()  # The C++ kernel also beats XLA:CPU at dense products.
+    has_block_scales = (name, quantization) == ("megablox", "fp8_block")  # XLA has no product that takes them.
+    return Backends(wi, wo, _build(name, None, config, target) if has_block_scales else head, head)
 
 
 def _automatic(config: KernelConfig, quantization: str, target: Target) -> str:

@@ -29,7 +29,7 @@ class Experts(nnx.Module):
             matmul = Matmul(backend, self.context.recipe, gather_split(weight), axis_by_axis)
             return multiply(matmul, rows, weight[...], work.sizes_G)
 
-        wi, wo, _ = self.context.backends
+        wi, wo = self.context.backends.wi, self.context.backends.wo
         gate = checkpoint_name(product(wi, work.rows_MD, self.gate), "moe_mlpwi_0")
         up = checkpoint_name(product(wi, work.rows_MD, self.up), "moe_mlpwi_1")
         # Weighting before the down projection makes all that follows linear, so no backward pass needs its result.
