@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import logging
 import os
 import sys
@@ -92,6 +93,8 @@ def run(argv: Sequence[str] | None = None) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A path that the locale cannot spell must not end a run.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         code = run(argv)
     except Exception:

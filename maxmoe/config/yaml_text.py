@@ -101,7 +101,8 @@ def parse(text: str, source: str) -> Node:
         where = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         if "nesting depth" in str(error.problem):  # The scanner looks ahead, and may reach its own limit first.
             raise InputError(f"{source}{where}: nested more than {MAX_LEVELS} levels deep.") from None
-        raise InputError(f"{source}{where}: not valid YAML: {error.problem}.") from None
+        hint = " It holds no-break spaces, as text pasted from a web page does." if "\xa0" in text else ""
+        raise InputError(f"{source}{where}: not valid YAML: {error.problem}.{hint}") from None
     except (yaml.YAMLError, UnicodeError) as error:
         raise InputError(f"{source}: not valid YAML: {str(error).splitlines()[0]}.") from None
     documents = [document for document in stack[0].children if document.value != ""]

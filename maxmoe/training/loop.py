@@ -128,7 +128,7 @@ class Run:
         if jax.process_index() == 0:
             try:
                 folder.mkdir(parents=True, exist_ok=True)
-                (folder / "config.yml").write_text(config.to_yaml())
+                (folder / "config.yml").write_bytes(config.to_yaml().encode())
             except OSError as error:
                 raise InputError(f"Cannot write to {folder}: {error.strerror}. Set base_output_directory.") from None
         self.metrics = self.cleanup.enter_context(closing(MetricsWriter(config, self.step, jax.process_index() == 0)))

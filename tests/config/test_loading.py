@@ -131,6 +131,7 @@ BOMB = "a0: &a0 [x]\n" + "".join(f"a{i + 1}: &a{i + 1} [{', '.join([f'*a{i}'] * 
         ("a0: &a0 []\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}]\n" for i in range(40)), "more than 32 levels"),
         (BOMB, "more than 100,000 values"),
         ("a: &a [*a]", "*a names no finished anchor"),
+        ("run_name:\xa0a\nsteps: 1", "no-break spaces"),
         ("steps=5", "`key: value`"),
         ("steps: 1\n\trun_name: x", "line 2: not valid YAML"),
         ("steps: 1\n---\nsteps: 2", "a second YAML document"),
