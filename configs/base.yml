@@ -2,7 +2,7 @@
 # From lowest to highest: this file, the preset, your file, M_<KEY> variables, the command line.
 
 # ---- Run ---------------------------------------------------------------------------------------
-run_name: ""                    # The run's folder. Empty: the model's name.
+run_name: ""                    # The run's folder. Empty: the name of the model.
 base_output_directory: runs
 steps: 1000
 init_weights_seed: 0
@@ -19,7 +19,17 @@ base_emb_dim: 2048
 base_mlp_dim: 7168              # Width of a dense layer's MLP.
 base_num_decoder_layers: 16
 vocab_size: 32000
-normalization_layer_epsilon: 1.0e-5
+normalization_layer_epsilon: 1.0e-5     # mla's two inner norms always use 1e-6.
+logits_via_embedding: false     # Tie the output head to the embedding.
+normalize_embedding_logits: true        # Divide a tied head's logits by the square root of base_emb_dim.
+
+# ---- Hugging Face ------------------------------------------------------------------------------
+hf_model_path: ""               # A folder or hub id: architecture, weights and tokenizer. It replaces the preset.
+hf_access_token: ""             # Never logged or saved. Empty: HF_TOKEN, or your saved login.
+upcycle: false                  # Make num_experts experts from each MLP of a dense hf_model_path.
+export_path: ""                 # The folder that export writes.
+export_format: bf16             # bf16, float32, fp8_block, nvfp4 or mxfp4.
+export_shard_bytes: 2_000_000_000       # The largest safetensors file, unless one tensor is larger.
 
 # ---- Attention ---------------------------------------------------------------------------------
 attention_type: global          # global (grouped-query attention) or mla (multi-head latent attention).
@@ -32,19 +42,37 @@ qk_nope_head_dim: 128
 qk_rope_head_dim: 64
 v_head_dim: 128
 attn_logits_soft_cap: 0.0       # Scores become cap x tanh(score / cap). 0: off.
+use_qk_norm: false              # global only. An RMS norm on each head's queries and keys.
+attention_bias: false           # Biases on the projections of attention's input.
+attention_out_bias: true        # With attention_bias, one on its output too.
+attention_sink: false           # A learned score for each head, which takes a share of the softmax.
+sliding_window_size: 0          # A query sees this many keys, its own included. 0: all.
+sliding_window_pattern: [true]  # Which layers have that window. It repeats.
 
 # ---- Rotary positions --------------------------------------------------------------------------
-rope_type: default              # default or yarn.
+rope_type: default              # default, yarn or llama3.1.
 rope_max_timescale: 10000
 rope_interleave: true           # Rotate neighbouring pairs. false: pair the first half with the second.
-max_position_embeddings: 163840 # yarn only, as is the rest of this group.
-original_max_position_embeddings: 4096
+rope_linear_scaling_factor: 1.0 # default only. Divides positions.
+max_position_embeddings: 163840 # The context that export announces.
+original_max_position_embeddings: 4096  # yarn only, as are the next seven.
 rope_factor: 40
 beta_fast: 32
 beta_slow: 1
 mscale: 1.0                     # With mla and an extended context, scores grow by (0.1 mscale ln(rope_factor) + 1)^2.
 rope_truncate: true             # Round the ends of the blended range to whole dimensions.
 rope_attention_scaling: false   # Multiply sines and cosines by 0.1 ln(rope_factor) + 1.
+rope_attention_factor: -1.0     # Multiply them by this instead. -1: unset.
+llama3_rope_factor: 8.0         # llama3.1 only, as are the next three.
+llama3_low_freq_factor: 1.0
+llama3_high_freq_factor: 4.0
+llama3_original_context: 8192
+
+# ---- MLPs, dense and expert alike --------------------------------------------------------------
+mlp_bias: false
+mlp_activations_limit: -1.0     # Clamps gate from above, and up from both sides. -1: off.
+swiglu_alpha: 1.0               # The activation is gate x sigmoid(alpha x gate) x (up + offset).
+swiglu_up_offset: 0.0
 
 # ---- Experts -----------------------------------------------------------------------------------
 num_experts: 1                  # 1: a dense model.
@@ -57,7 +85,9 @@ norm_topk_prob: false           # Make each token's chosen weights sum to 1.
 routed_scaling_factor: 1.0      # Multiplies those weights.
 routed_bias: false              # A bias that helps to choose experts and never weights them.
 n_routing_groups: -1            # -1: no groups.
-topk_routing_group: -1          # Groups that one token may use. A group scores as its two best experts.
+topk_routing_group: -1          # Groups that one token may use.
+routing_group_top_k: 2          # A group scores as the sum of this many of its best experts.
+router_logit_bias: false        # A learned bias on the router's logits.
 
 # ---- Sending tokens to experts -----------------------------------------------------------------
 use_ring_of_experts: false      # Under expert parallelism, all-gather and reduce-scatter instead of all-to-all.
@@ -223,23 +253,39 @@ gradient_accumulation_steps: 1
 max_target_length: 256
 
 # ---- Data --------------------------------------------------------------------------------------
-dataset_type: builtin           # builtin (Python's standard library), synthetic, or grain (your files).
-grain_train_files: ""           # A file, a folder or a glob.
+dataset_type: builtin           # builtin (Python's standard library), synthetic, grain (your files) or hf.
+grain_train_files: ""           # A file, folder or glob, also on gs://. Or a mixture: "a/*.parquet,0.3;b.txt,0.7".
 grain_eval_files: ""
-grain_file_type: ""             # text or jsonl. Empty: by each file's extension.
-train_data_columns: [text]      # The field of a JSON Lines record that holds its text.
+grain_file_type: ""             # text, jsonl, parquet, arrayrecord, npy or mmap (Megatron). Empty: by extension.
+hf_path: ""                     # For dataset_type=hf: a data set's name or folder, or a loader such as json.
+hf_name: ""                     # The data set's configuration.
+hf_data_dir: ""
+hf_train_files: ""              # Files for that loader.
+hf_eval_files: ""
+train_split: train
+hf_eval_split: ""
+train_data_columns: [text]      # The field of a record that holds its text, ids or messages.
 eval_data_columns: [text]
-tokenizer_type: byte            # UTF-8 bytes, with BOS 256 and EOS 257.
-tokenizer_path: ""              # This, and MaxText's other tokenizers and file types, load but cannot train yet.
-add_bos: true
-add_eos: true
+tokenize_train_data: true       # false: that field holds ids, which are used as they are.
+tokenize_eval_data: true
+use_sft: false                  # Fine-tune on records with messages, through the chat template.
+sft_train_on_completion_only: true      # Put the loss on the assistant's turns alone.
 packing: true                   # Fill rows with several documents, which cannot see one another.
 enable_data_shuffling: true
 data_shuffle_seed: 0
 num_epoch: 1                    # Passes over your files. builtin and synthetic never run out.
+grain_worker_count: 1           # Threads on each host that read and tokenize. -1: one for each core.
+data_index_directory: ""        # Keeps each file's one-off index. Empty: data_index in base_output_directory.
+
+# ---- Tokenizer ---------------------------------------------------------------------------------
+tokenizer_type: byte            # byte, huggingface, sentencepiece or tiktoken. With a path, it follows the path's name.
+tokenizer_path: ""              # A file, folder or hub id. Empty: that of hf_model_path, or else bytes.
+add_bos: true                   # Where the tokenizer has one. For bytes, BOS is 256 and EOS 257.
+add_eos: true
+chat_template: ""               # Jinja text, in place of the tokenizer's own.
 
 # ---- Optimizer ---------------------------------------------------------------------------------
-opt_type: adamw
+opt_type: adamw                 # Or muon, for each matrix of the layers and each expert. The rest stays with AdamW.
 gradient_clipping_threshold: 1.0        # On the global norm. 0: off.
 adam_b1: 0.9
 adam_b2: 0.95
@@ -247,6 +293,12 @@ adam_eps: 1.0e-8
 adam_eps_root: 0.0
 adam_weight_decay: 0.1
 adamw_mask: []                  # Regular expressions for the parameters that do not decay, such as [norm, embedding].
+muon_beta: 0.95
+muon_weight_decay: 0.0
+muon_consistent_rms: None       # Scale updates to this RMS, such as 0.2, to reuse AdamW's rate. None: by their shape.
+skip_step_on_spikes: false      # Skip a step whose loss or gradient norm is not finite, or is a spike:
+skip_step_interval: 128         # above the mean of this many steps
+skip_step_scaling_factor: 6.0   # by this many standard deviations.
 
 # ---- Learning rate -----------------------------------------------------------------------------
 learning_rate: 3.0e-5
@@ -266,8 +318,8 @@ enable_checkpointing: true      # Save, also at the end. A run that has a checkp
 checkpoint_period: 10000
 max_num_checkpoints_to_keep: None       # None: all.
 async_checkpointing: true
-load_parameters_path: ""        # Start a new run from the weights in this checkpoints/<step> folder.
-checkpoint_storage_concurrent_gb: 96    # The most that a host holds in flight while it saves or restores.
+load_parameters_path: ""        # Start a new run from the weights in a checkpoints/<step> folder, ours or MaxText's.
+checkpoint_storage_concurrent_gb: 96    # The most that a host holds in flight while it saves.
 checkpoint_storage_target_data_file_size_bytes: 2147483648
 
 # ---- Reporting ---------------------------------------------------------------------------------
@@ -278,3 +330,38 @@ profiler: ""                    # xplane: write a trace under tensorboard/.
 skip_first_n_steps_for_profiler: 1
 profiler_steps: 5
 profile_periodically_period: -1 # Steps from the start of one trace to the next. -1: only one.
+stalled_step_seconds: 600       # A step, evaluation batch or save that takes longer prints every thread's stack. 0: off.
+enable_report: true             # Draw report.png at the end.
+
+# ---- Sampling ----------------------------------------------------------------------------------
+prompt: I love to
+max_new_tokens: -1              # -1: until the text is max_target_length tokens long.
+eos_token_ids: []               # Ids that end a text. Empty: those of hf_model_path, or the tokenizer's.
+use_chat_template: false        # Send the prompt as a user's message.
+decode_sampling_strategy: greedy        # greedy, weighted, topk, nucleus, or composite (top-k, then nucleus).
+decode_sampling_temperature: 1.0
+decode_sampling_top_k: 0
+decode_sampling_nucleus_p: -1.0
+decode_seed: 0
+return_log_prob: false          # decode also prints each token's log-probability.
+sample_after_training: false    # train ends by continuing the prompt.
+moe_runner: auto                # cpu, xla or pallas. auto times those that can serve, and remembers the fastest.
+# The experts' format in the sampler: bf16, w4a16, nvfp4, fp8_per_tensor, fp8_block, mxfp8_mxfp4, mxfp8, w4a8
+# or humming. Empty: dtype.
+moe_quant: ""
+reshard_chunk_size: 8           # Weights in flight at once while the sampler takes new ones.
+delete_dst_buffers: true        # Free each chunk's old weights before the new ones arrive.
+
+# ---- Submitting --------------------------------------------------------------------------------
+launcher: xpk                   # xpk, jobset (plain GKE) or local.
+dry_run: false                  # Print what would run, and run nothing.
+cluster: ""
+project: ""
+zone: ""
+docker_image: ""                # Made by scripts/build_image.sh.
+device_type: ""                 # One slice, such as tpu7x-512, or one GPU node, such as h100-80gb-8. Empty: compile_topology.
+num_slices: 1                   # Slices, or GPU nodes.
+num_processes: 2                # local only.
+max_restarts: 20                # After a failure. A bad config never restarts.
+termination_grace_seconds: 600  # Time for a last checkpoint after SIGTERM.
+volume_claim: ""                # NAME:/PATH mounts a PersistentVolumeClaim, or for xpk names a storage and its mount point.

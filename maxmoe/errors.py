@@ -20,9 +20,13 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
 
+def first_line(error: BaseException) -> str:
+    return (str(error).strip().splitlines() or [type(error).__name__])[0][:400]
+
+
 def require(module: str, purpose: str, extra: str) -> None:
     """Names the extra to install if an optional module is missing."""
-    if importlib.util.find_spec(module) is None:
+    if not (importlib.util.find_spec(module.partition(".")[0]) and importlib.util.find_spec(module)):
         newer = ", on Python 3.12 or newer" if module == "tokamax" else ""
         raise InputError(f"{purpose} needs {module}. In maxmoe's folder, run pip install '.[{extra}]'{newer}.")
 

@@ -1,139 +1,125 @@
-"""Checkpoints on disk, through Orbax.
+"""Finds and reads a run's checkpoints.
 
 checkpoints/<step>/ holds the run after that many steps: `arrays`, a tree of weights/... and optimizer/..., and `run`,
-a JSON record of the format version, the config and the data position.
+a JSON record of the format version, the config, the data position, and each array's shape and checksum.
 """
 
-import contextlib
 import json
-import os
-from collections.abc import Iterator
+import math
+import zlib
+from collections import defaultdict
 from typing import Any
 
 import jax
-import orbax.checkpoint as ocp
+import jax.numpy as jnp
+import numpy as np
+import tensorstore as ts
 from etils import epath
-from flax import traverse_util
 
+from maxmoe.checkpoint.orbax_arrays import Damaged, OrbaxArrays
+from maxmoe.checkpoint.source import Index, Shapes, check_shapes, load_array
 from maxmoe.config import Config
-from maxmoe.config.sections import CheckpointConfig
-from maxmoe.errors import InputError, RunError
+from maxmoe.errors import InputError
+from maxmoe.paths import as_path, is_remote
 
 FORMAT_VERSION = 1
 
 
-def as_path(path: str) -> epath.Path:
-    """Orbax takes only absolute paths."""
-    return epath.Path(path if "://" in path else os.path.abspath(os.path.expanduser(path)))
+def checkpoints_folder(config: Config) -> epath.Path:
+    return as_path(config.directory) / "checkpoints"
 
 
-def _checkpoints_folder(config: Config) -> epath.Path:
-    return as_path(config.run.directory) / "checkpoints"
+def saved_steps(config: Config) -> list[epath.Path]:
+    """Finished checkpoints, newest first. A bucket cannot rename a folder, so there a last file marks them."""
+    folder = checkpoints_folder(config)
+    steps = [path for path in folder.iterdir() if path.name.isdecimal()] if folder.exists() else []
+    finished = [path for path in steps if not is_remote(path) or (path / "commit_success.txt").exists()]
+    return sorted(finished, key=lambda path: -int(path.name))
+
+
+def record_checksum(record: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps({key: record[key] for key in record if key != "checksum"}, sort_keys=True).encode())
+
+
+@jax.jit
+def checksums(arrays: dict[str, jax.Array]) -> dict[str, jax.Array]:
+    """The wrapping sum of each array's bits, which does not depend on how the array is sharded."""
+
+    def of(array: jax.Array) -> jax.Array:
+        bits = jax.lax.bitcast_convert_type(jax.device_put(array, jax.memory.Space.Device), f"uint{8 * array.itemsize}")
+        return jnp.sum(bits, dtype=jnp.uint32)
+
+    return jax.tree.map(of, arrays)
 
 
 class Checkpoint:
     """One saved step."""
 
-    def __init__(self, path: epath.Path, config: CheckpointConfig) -> None:
-        self.path, self._concurrent_gb = path, config.checkpoint_storage_concurrent_gb
+    def __init__(self, path: epath.Path) -> None:
+        self.path = path
         try:
-            record = json.loads((path / "run" / "metadata").read_text())
-            version = record["format_version"]
+            record = json.loads((path / "run" / "metadata").read_bytes())
+            is_newer = record["format_version"] > FORMAT_VERSION
+            if not is_newer and record["checksum"] != record_checksum(record):
+                raise ValueError("its record has changed since it was saved")
         except (OSError, ValueError, KeyError, TypeError) as error:
-            raise InputError(f"{path} is not a whole maxmoe checkpoint, such as RUN/checkpoints/100: {error}") from None
-        if version > FORMAT_VERSION:
+            raise Damaged(f"{path} is not a whole maxmoe checkpoint, such as RUN/checkpoints/100: {error}") from None
+        if is_newer:
             raise InputError(
-                f"{path} has format version {version}, and this maxmoe reads up to {FORMAT_VERSION}. Upgrade maxmoe."
+                f"{path} has format version {record['format_version']}, and this maxmoe reads up to {FORMAT_VERSION}. "
+                "Upgrade maxmoe."
             )
         self.step: int = record["step"]
         self.config: dict[str, Any] = record["config"]
         self.global_batch: int = record["global_batch"]
         self.data_position: dict[str, Any] = record["data_position"]
+        self.groups: dict[str, dict[str, Any]] = record["arrays"]
+
+    def source(self, group: str, expected: Shapes) -> "SavedGroup":
+        """Names and shapes must match exactly."""
+        shapes = {name: tuple(entry["shape"]) for name, entry in self.groups[group].items()}
+        check_shapes(f"The checkpoint {self.path}", shapes, expected)
+        return SavedGroup(self.path, group, self.groups[group])
 
     def restore(self, group: str, declared: dict[str, jax.ShapeDtypeStruct]) -> dict[str, jax.Array]:
-        """The arrays under `group`, in the declared types and shardings. Names and shapes must match exactly."""
-        folder = self.path / "arrays"
-        with ocp.Checkpointer(ocp.PyTreeCheckpointHandler(restore_concurrent_gb=self._concurrent_gb)) as reader:
-            with self._reading():
-                saved = traverse_util.flatten_dict(reader.metadata(folder).item_metadata.tree[group], sep="/")
-            self._check_shapes({name: tuple(entry.shape) for name, entry in saved.items()}, declared)
-            wanted = {group: traverse_util.unflatten_dict(declared, sep="/")}
-            arguments = ocp.checkpoint_utils.construct_restore_args(wanted)
-            with self._reading():
-                restored = reader.restore(folder, args=ocp.args.PyTreeRestore(wanted, arguments, partial_restore=True))
-        return traverse_util.flatten_dict(restored[group], sep="/")
+        """The arrays under `group`, in the declared types and shardings. It waits for no other host."""
+        source = self.source(group, {name: array.shape for name, array in declared.items()})
+        return {name: load_array(source, name, array) for name, array in declared.items()}
 
-    @contextlib.contextmanager
-    def _reading(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # Orbax and TensorStore raise plain exceptions for damaged files.
-            raise InputError(f"Cannot read the checkpoint {self.path}: {_first_line(error)}") from error
-
-    def _check_shapes(self, saved: dict[str, tuple[int, ...]], declared: dict[str, jax.ShapeDtypeStruct]) -> None:
-        expected = {name: array.shape for name, array in declared.items()}
-        faults = [
-            f"{name} is {_shape(saved.get(name))} in the checkpoint and {_shape(expected.get(name))} in the model"
-            for name in sorted(saved.keys() | expected.keys())
-            if saved.get(name) != expected.get(name)
-        ]
-        if faults:
-            raise InputError("\n  - ".join([f"The checkpoint {self.path} does not fit the model:", *faults]))
+    def verify(self, group: str, arrays: dict[str, jax.Array]) -> None:
+        """For several hosts together, none of which has read a whole array. One host checks as it reads."""
+        saved = self.groups[group]
+        comparable = {name: array for name, array in arrays.items() if array.dtype == saved[name]["dtype"]}
+        for name, total in jax.device_get(checksums(comparable)).items():
+            _compare(self.path, name, int(total), saved[name])
 
 
-def _shape(shape: tuple[int, ...] | None) -> str:
-    return "absent" if shape is None else str(list(shape))
+def _compare(path: epath.Path, name: str, total: int, entry: dict[str, Any]) -> None:
+    if total % 2**32 != entry["checksum"]:
+        raise Damaged(f"{name} in {path} has changed since it was saved: its checksum differs.")
 
 
-def _first_line(error: BaseException) -> str:
-    return (str(error).strip().splitlines() or [type(error).__name__])[0][:400]
+class SavedGroup:
+    def __init__(self, path: epath.Path, group: str, entries: dict[str, Any]) -> None:
+        self._path, self._group, self._entries, self._arrays = path, group, entries, OrbaxArrays(path / "arrays")
+        self._seen: dict[str, set[str]] = defaultdict(set)
+        self._tallies: dict[str, tuple[int, int]] = {}  # Elements read, and the sum of their bits.
 
+    def describe(self) -> str:
+        return str(self._path)
 
-def latest_checkpoint(config: Config) -> Checkpoint | None:
-    folder = _checkpoints_folder(config)
-    if not folder.exists():
-        return None
-    steps = ocp.utils.checkpoint_steps(folder)
-    return Checkpoint(folder / str(max(steps)), config.checkpoints) if steps else None
-
-
-class CheckpointWriter:
-    """Writes in the background. A failure is raised by the next `save`, or by `close`."""
-
-    def __init__(self, config: Config, global_batch: int) -> None:
-        self.folder = _checkpoints_folder(config)
-        self._record = {"format_version": FORMAT_VERSION, "config": config.to_dict(), "global_batch": global_batch}
-        options = ocp.CheckpointManagerOptions(
-            max_to_keep=config.checkpoints.max_num_checkpoints_to_keep,
-            enable_async_checkpointing=config.checkpoints.async_checkpointing,
-            cleanup_tmp_directories=True,
-        )
-        self._file_bytes = config.checkpoints.checkpoint_storage_target_data_file_size_bytes
-        arrays = ocp.PyTreeCheckpointHandler(
-            use_zarr3=True, save_concurrent_gb=config.checkpoints.checkpoint_storage_concurrent_gb
-        )
-        handlers = {"arrays": arrays, "run": ocp.JsonCheckpointHandler()}
-        with self._writing():
-            self._manager = ocp.CheckpointManager(self.folder, options=options, item_handlers=handlers)
-
-    def save(self, step: int, groups: dict[str, dict[str, jax.Array]], data_position: dict[str, Any]) -> None:
-        """Returns once the arrays are copied, so the next step may donate them."""
-        tree = {group: traverse_util.unflatten_dict(arrays, sep="/") for group, arrays in groups.items()}
-        record = {**self._record, "step": step, "data_position": data_position}
-        items = ocp.args.Composite(
-            arrays=ocp.args.PyTreeSave(tree, ocdbt_target_data_file_size=self._file_bytes),
-            run=ocp.args.JsonSave(record),
-        )
-        with self._writing():
-            self._manager.save(step, args=items, force=True)
-
-    def close(self) -> None:
-        with self._writing():
-            self._manager.close()
-
-    @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            raise RunError(f"Saving a checkpoint in {self.folder} failed: {_first_line(error)}") from error
+    def read(self, name: str, index: Index, out: np.ndarray) -> None:
+        entry, stored = self._entries[name], self._arrays.open(f"{self._group}/{name}".replace("/", "."))
+        is_direct = out.dtype == entry["dtype"] and out.flags.c_contiguous
+        part = out if is_direct else np.empty(out.shape, jnp.dtype(entry["dtype"]))
+        with self._arrays.reading(name):
+            ts.array(part, copy=False, write=True).write(stored[index].translate_to[0] if index else stored).result()
+        if not is_direct:
+            out[...] = part
+        if str(index) not in self._seen[name]:
+            self._seen[name].add(str(index))
+            count, total = self._tallies.get(name, (0, 0))
+            count, total = count + part.size, total + int(part.view(f"u{part.itemsize}").sum(dtype=np.uint32))
+            self._tallies[name] = count, total
+            if count == math.prod(entry["shape"]):
+                _compare(self._path, name, total, entry)

@@ -1,49 +1,88 @@
-"""Gives a declared model the weights that its config names."""
+"""Finds the weights that a config names, and gives them to a declared model."""
 
 import logging
 
-from maxmoe.checkpoint.store import Checkpoint, as_path, latest_checkpoint
+from maxmoe.checkpoint.hf_model import HfModel
+from maxmoe.checkpoint.maxtext import MaxTextCheckpoint
+from maxmoe.checkpoint.source import Shapes, Source, load_array
+from maxmoe.checkpoint.store import Checkpoint, saved_steps
 from maxmoe.config import Config
-from maxmoe.config.sections import ARCHITECTURE_KEYS
+from maxmoe.config.idle import keys_without_effect
+from maxmoe.config.loader import base_config
+from maxmoe.config.schema import ARCHITECTURE_KEYS
 from maxmoe.errors import InputError
 from maxmoe.layers import weights
-from maxmoe.model.decoder import Decoder, declare_model, initialize
+from maxmoe.model.decoder import Decoder, declare_model, declare_shapes, initialize
 from maxmoe.parallel import runtime
 from maxmoe.parallel.mesh import build_mesh
+from maxmoe.paths import as_path
 
 logger = logging.getLogger(__name__)
 
 
 def load_model(config: Config) -> Decoder:
-    """The model, sharded, with weights from the first of: the run's checkpoint, `load_parameters_path`, the seed."""
+    """The model, sharded, with weights from the first of: the run's checkpoint, `load_parameters_path`,
+    `hf_model_path`, the seed."""
     declared = declare_model(config, build_mesh(config.mesh, runtime.devices(config.run)))
-    own = latest_checkpoint(config)
-    if own is None and config.run.run_name and not config.checkpoints.load_parameters_path:
-        logger.warning("%s has no checkpoint, so the model has random weights.", config.run.directory)
-    return load_weights(declared, config, own)
+    return load_weights(declared, config, find_weights(config))
 
 
-def load_weights(declared: Decoder, config: Config, own: Checkpoint | None) -> Decoder:
-    if own is not None:
-        if changes := _architecture_changes(own, config):
-            raise InputError(
-                f"The run in {config.run.directory} has another model: {changes}. "
-                "Use its config.yml, or choose a new run_name."
-            )
-        source = own
-    elif config.checkpoints.load_parameters_path:
-        source = Checkpoint(as_path(config.checkpoints.load_parameters_path), config.checkpoints)
-        if changes := _architecture_changes(source, config):
-            logger.warning("The model differs from the one in load_parameters_path: %s.", changes)
-    else:
-        logger.info("Weights: random, from init_weights_seed=%d", config.run.init_weights_seed)
+def weight_shapes(config: Config) -> Shapes:
+    return {name: array.shape for name, array in weights.values(declare_shapes(config)).items()}
+
+
+def find_weights(config: Config, needs_the_run: bool = False) -> Source | None:
+    """None stands for the seed."""
+    if steps := saved_steps(config):
+        own = Checkpoint(steps[0])
+        check_same_model(own, config)
+        return own.source("weights", weight_shapes(config))
+    if config.run.run_name and needs_the_run:
+        raise InputError(
+            f"The run {config.directory} has no checkpoint. Check run_name and base_output_directory, "
+            "or leave run_name empty to take other weights."
+        )
+    if config.run.run_name:
+        logger.warning("The run %s has no checkpoint.", config.directory)
+    return starting_weights(config)
+
+
+def starting_weights(config: Config) -> Source | None:
+    """Those of a run that has no checkpoint yet."""
+    if not config.checkpoints.load_parameters_path:
+        return HfModel(config, weight_shapes(config)) if config.hub.hf_model_path else None
+    path = as_path(config.checkpoints.load_parameters_path)
+    path = path.parent if path.name in ("items", "arrays") and (path.parent / "run").exists() else path
+    for folder in (path, path / "items"):
+        if (folder / "_METADATA").exists():
+            return MaxTextCheckpoint(folder, config, weight_shapes(config))
+    checkpoint = Checkpoint(path)
+    if changes := _architecture_changes(checkpoint, config):
+        logger.warning("The model differs from the one in load_parameters_path: %s.", changes)
+    return checkpoint.source("weights", weight_shapes(config))
+
+
+def log_origin(source: Source | None, config: Config) -> None:
+    seed = f"random, from init_weights_seed={config.run.init_weights_seed}"
+    logger.info("Weights: %s", f"from {source.describe()}" if source else seed)
+
+
+def load_weights(declared: Decoder, config: Config, source: Source | None) -> Decoder:
+    log_origin(source, config)
+    if source is None:
         return initialize(declared, config.run.init_weights_seed)
-    logger.info("Weights: from %s", source.path)
-    return weights.with_values(declared, source.restore("weights", weights.values(declared)))
+    return weights.map_weights(lambda name, weight: weight.replace(load_array(source, name, weight.get_raw_value())), declared)
+
+
+def check_same_model(own: Checkpoint, config: Config) -> None:
+    if changes := _architecture_changes(own, config):
+        raise InputError(
+            f"The run in {config.directory} has another model: {changes}. Use its config.yml, or choose a new run_name."
+        )
 
 
 def _architecture_changes(checkpoint: Checkpoint, config: Config) -> str:
-    """Keys that are newer than the checkpoint are not compared."""
-    saved, present = checkpoint.config, config.to_dict()
-    keys = [key for key in (*ARCHITECTURE_KEYS, "mtp_num_layers") if saved.get(key, present[key]) != present[key]]
+    """A key that is newer than the checkpoint had its default then."""
+    saved, present, idle = base_config().to_dict() | checkpoint.config, config.to_dict(), keys_without_effect(config)
+    keys = [key for key in (*ARCHITECTURE_KEYS, "mtp_num_layers") if saved[key] != present[key] and key not in idle]
     return "; ".join(f"{key} was {saved[key]} and is {present[key]}" for key in keys)

@@ -4,7 +4,8 @@ import os
 import re
 from collections.abc import Iterator, Set
 
-from maxmoe.config.sections import MESH_AXES, Config, MeshConfig, size_key
+from maxmoe.config.schema import Config
+from maxmoe.config.sections import MESH_AXES, MeshConfig, size_key
 from maxmoe.config.support import accelerator_backend, unsupported
 from maxmoe.errors import did_you_mean
 
@@ -20,7 +21,10 @@ def conflicts(config: Config, changed: Set[str], logical_axes: Set[str]) -> Iter
     yield from _kernel_conflicts(config)
     yield from _size_conflicts(config.mesh, changed)
     yield from _axis_name_conflicts(config.mesh, logical_axes)
+    yield from _data_conflicts(config)
     yield from _run_conflicts(config)
+    if config.hub.upcycle:
+        yield from _upcycling_conflicts(config)
 
 
 def _model_conflicts(config: Config) -> Iterator[Conflict]:
@@ -32,6 +36,8 @@ def _model_conflicts(config: Config) -> Iterator[Conflict]:
         yield (key,), "RoPE rotates pairs, so this must be even."
     if config.rope.rope_type == "yarn" and config.rope.beta_fast < config.rope.beta_slow:
         yield ("beta_fast", "beta_slow"), "beta_fast must be the larger."
+    if config.rope.rope_type == "llama3.1" and config.rope.llama3_high_freq_factor <= config.rope.llama3_low_freq_factor:
+        yield ("llama3_high_freq_factor", "llama3_low_freq_factor"), "the first must be the larger."
     if config.objective.mtp_num_layers >= config.batch.max_target_length:
         yield ("mtp_num_layers", "max_target_length"), "a row is too short to predict that far ahead."
 
@@ -99,18 +105,51 @@ def _axis_name_conflicts(mesh: MeshConfig, logical_axes: Set[str]) -> Iterator[C
             yield ("logical_axis_rules",), f"no array has an axis named {name}.{did_you_mean(name, logical_axes)}"
 
 
+def _upcycling_conflicts(config: Config) -> Iterator[Conflict]:
+    if not config.hub.hf_model_path:
+        yield ("upcycle", "hf_model_path"), "name the dense model to make experts from."
+    elif not config.moe_layer_count:
+        yield ("upcycle", "num_experts", "first_num_dense_layers"), "that leaves no layer with experts."
+    else:
+        needed = {"norm_topk_prob": True, "routed_scaling_factor": 1, "shared_experts": 0}
+        needed["base_moe_mlp_dim"] = config.moe.base_moe_mlp_dim if config.expert_size == config.model.base_mlp_dim else -1
+        for key, value in needed.items():
+            if getattr(config, key) != value:
+                yield (key, "upcycle"), f"the experts compute what the dense MLP did only with {key}={value}."
+
+
+def _data_conflicts(config: Config) -> Iterator[Conflict]:
+    data, tokenizer, evaluates = config.data, config.tokenizer, config.evaluation.eval_interval > 0
+    if data.dataset_type == "grain" and evaluates and not data.grain_eval_files:
+        yield ("eval_interval", "grain_eval_files"), "evaluation needs files. Name some, or set eval_interval=-1."
+    if data.dataset_type == "hf" and evaluates and not (data.hf_eval_files or data.hf_eval_split):
+        yield ("eval_interval", "hf_eval_split"), "evaluation needs hf_eval_split or hf_eval_files, or eval_interval=-1."
+    for key, kind in (("grain_train_files", "grain"), ("hf_path", "hf")):
+        if data.dataset_type == "builtin" and getattr(data, key):
+            yield (key, "dataset_type"), f"to train on this, set dataset_type={kind}."
+    if data.use_sft and data.dataset_type in ("builtin", "synthetic"):
+        yield ("use_sft", "dataset_type"), "fine-tuning needs records with messages, from dataset_type=grain or hf."
+    if data.use_sft and not (data.tokenize_train_data and data.tokenize_eval_data):
+        yield ("use_sft", "tokenize_train_data", "tokenize_eval_data"), "messages must be tokenized here."
+    if tokenizer.tokenizer_type == "byte" and tokenizer.tokenizer_path:
+        yield ("tokenizer_type", "tokenizer_path"), "the byte tokenizer has no file. Name the file's own type."
+
+
 def _run_conflicts(config: Config) -> Iterator[Conflict]:
-    run_name, data, schedule = config.run.run_name, config.data, config.schedule
+    run_name, schedule, sampling = config.run.run_name, config.schedule, config.sampling
     if os.path.isabs(run_name) or ".." in run_name.split("/"):
         yield ("run_name",), "a run's folder must lie inside base_output_directory."
-    if data.dataset_type == "grain" and config.evaluation.eval_interval > 0 and not data.grain_eval_files:
-        yield ("eval_interval", "grain_eval_files"), "evaluation needs files. Name some, or set eval_interval=-1."
-    if data.dataset_type == "builtin" and data.grain_train_files:
-        yield ("grain_train_files", "dataset_type"), "to train on these files, set dataset_type=grain."
     if schedule.lr_schedule_type == "wsd" and schedule.warmup_steps_fraction + schedule.wsd_decay_steps_fraction > 1:
         yield ("warmup_steps_fraction", "wsd_decay_steps_fraction"), "warm-up and decay overlap."
     if config.optimizer.adam_eps == config.optimizer.adam_eps_root == 0:
         yield ("adam_eps", "adam_eps_root"), "an expert with no tokens would divide 0 by 0."
+    strategy = sampling.decode_sampling_strategy
+    if strategy in ("topk", "composite") and not sampling.decode_sampling_top_k:
+        yield ("decode_sampling_strategy", "decode_sampling_top_k"), "this strategy needs a top-k of 1 or more."
+    if strategy in ("nucleus", "composite") and sampling.decode_sampling_nucleus_p < 0:
+        yield ("decode_sampling_strategy", "decode_sampling_nucleus_p"), "this strategy needs a p above 0."
+    if "://" in config.reporting.metrics_file:
+        yield ("metrics_file",), "it must be a local file. TensorBoard's files hold the same figures."
     for pattern in config.optimizer.adamw_mask:
         try:
             re.compile(pattern)

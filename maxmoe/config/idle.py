@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Set
 
+from maxmoe.config.schema import Config
 from maxmoe.config.sections import (
     REMAT_TENSORS,
-    Config,
     DispatchConfig,
     MoeConfig,
     NumericsConfig,
@@ -14,7 +14,8 @@ from maxmoe.config.sections import (
 )
 from maxmoe.config.support import accelerator_backend
 
-_PLAIN_ROPE_KEYS = ("rope_max_timescale", "rope_interleave")
+_PLAIN_ROPE_KEYS = ("rope_max_timescale", "rope_interleave", "max_position_embeddings")
+_HF_DATA_KEYS = ("hf_path", "hf_name", "hf_data_dir", "hf_train_files", "hf_eval_files", "train_split", "hf_eval_split")
 _OTHER_EXPERT_KEYS = (
     "routed_bias_update_rate",
     "load_balance_loss_weight",
@@ -28,29 +29,46 @@ _OTHER_EXPERT_KEYS = (
 def idle_keys(config: Config, changed: Set[str]) -> str:
     """Names the changed keys that do nothing in this config, each with the setting that is the reason."""
     parts, named = [], set()
-    for cause, keys in (*_switched_off(config), *_kernels_switched_off(config)):
+    for cause, keys in (*_model_switched_off(config), *_run_switched_off(config), *_kernels_switched_off(config)):
         if idle := [key for key in keys if key in changed and key != cause and key not in named]:
             named.update(idle)
             parts.append(f"{', '.join(idle)} (with {cause}={getattr(config, cause)})")
     return "; ".join(parts)
 
 
-def _switched_off(config: Config) -> Iterator[tuple[str, tuple[str, ...]]]:
-    if config.heads.attention_type == "mla":
-        uses_own_count = config.heads.base_num_kv_heads != config.heads.base_num_query_heads
-        yield "attention_type", ("head_dim", "base_num_kv_heads") if uses_own_count else ("head_dim",)
+def keys_without_effect(config: Config) -> set[str]:
+    """Of the model's keys."""
+    return {key for _, keys in _model_switched_off(config) for key in keys}
+
+
+def _model_switched_off(config: Config) -> Iterator[tuple[str, tuple[str, ...]]]:
+    heads = config.heads
+    if heads.attention_type == "mla":
+        yield "attention_type", ("head_dim", "use_qk_norm")
+        if heads.base_num_kv_heads != heads.base_num_query_heads:
+            yield "attention_type", ("base_num_kv_heads",)
     else:
         latent = ("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
-        yield "attention_type", (*latent, "query_wa_proj", "kv_wa_proj", "mscale", "max_position_embeddings")
-    if config.rope.rope_type != "yarn":
-        yield "rope_type", tuple(key for key in RopeConfig.model_fields if key not in _PLAIN_ROPE_KEYS)
+        yield "attention_type", (*latent, "query_wa_proj", "kv_wa_proj", "mscale")
+    scalings = [key for key in RopeConfig.model_fields if key not in ("rope_type", *_PLAIN_ROPE_KEYS)]
+    owners = {key: "llama3.1" if "llama3" in key else "default" if "linear" in key else "yarn" for key in scalings}
+    yield "rope_type", tuple(key for key, owner in owners.items() if owner != config.rope.rope_type)
+    if not config.model.logits_via_embedding:
+        yield "logits_via_embedding", ("normalize_embedding_logits",)
+    if not heads.attention_bias:
+        yield "attention_bias", ("attention_out_bias",)
+    if not heads.sliding_window_size:
+        yield "sliding_window_size", ("sliding_window_pattern",)
     if not config.moe_layer_count:
         cause = "num_experts" if config.moe.num_experts == 1 else "first_num_dense_layers"
         yield cause, (*MoeConfig.model_fields, *DispatchConfig.model_fields, *_OTHER_EXPERT_KEYS)
+    if config.moe.n_routing_groups == -1:
+        yield "n_routing_groups", ("routing_group_top_k", *["topk_routing_group"] * (config.moe.topk_routing_group != -1))
+
+
+def _run_switched_off(config: Config) -> Iterator[tuple[str, tuple[str, ...]]]:
     if not config.compiling.compile_topology:
         yield "compile_topology", ("compile_topology_num_slices",)
-    if config.moe.n_routing_groups == -1 and config.moe.topk_routing_group != -1:
-        yield "n_routing_groups", ("topk_routing_group",)
     if config.mesh.ici_expert_parallelism == config.mesh.dcn_expert_parallelism == 1:
         yield "ici_expert_parallelism", ("use_ring_of_experts",)
     if config.mesh.use_2d_fsdp_sharding:
@@ -62,19 +80,29 @@ def _switched_off(config: Config) -> Iterator[tuple[str, tuple[str, ...]]]:
     if config.memory.remat_policy != "custom":
         yield "remat_policy", ("decoder_layer_input", *REMAT_TENSORS)
     if config.data.dataset_type != "grain":
-        files = ("grain_train_files", "grain_eval_files", "grain_file_type")
-        yield "dataset_type", (*files, "train_data_columns", "eval_data_columns", "num_epoch")
+        yield "dataset_type", ("grain_train_files", "grain_eval_files", "grain_file_type", "data_index_directory")
+    if config.data.dataset_type != "hf":
+        yield "dataset_type", _HF_DATA_KEYS
+    if config.data.dataset_type in ("builtin", "synthetic"):
+        yield "dataset_type", ("train_data_columns", "eval_data_columns", "tokenize_train_data", "tokenize_eval_data", "num_epoch")
+    yield "use_sft", ("add_bos", "add_eos") if config.data.use_sft else ("sft_train_on_completion_only",)
+    if not config.data.use_sft and not config.sampling.use_chat_template and not config.hub.export_path:
+        yield "use_sft", ("chat_template",)
+    if config.optimizer.opt_type != "muon":
+        yield "opt_type", ("muon_beta", "muon_weight_decay", "muon_consistent_rms")
+    if not config.optimizer.skip_step_on_spikes:
+        yield "skip_step_on_spikes", ("skip_step_interval", "skip_step_scaling_factor")
+    strategy = config.sampling.decode_sampling_strategy
+    unused = {"top_k": ("weighted", "nucleus"), "nucleus_p": ("weighted", "topk"), "temperature": ()}
+    yield "decode_sampling_strategy", tuple(f"decode_sampling_{key}" for key in unused if strategy in ("greedy", *unused[key]))
     if config.data.dataset_type == "synthetic":
-        yield (
-            "dataset_type",
-            ("tokenizer_type", "tokenizer_path", "add_bos", "add_eos", "packing", "enable_data_shuffling"),
-        )
+        yield "dataset_type", ("add_eos", "packing", "enable_data_shuffling")
     elif not config.data.enable_data_shuffling:
         yield "enable_data_shuffling", ("data_shuffle_seed",)
     if config.schedule.lr_schedule_type != "wsd":
         yield "lr_schedule_type", ("wsd_decay_steps_fraction", "wsd_decay_style")
     if config.evaluation.eval_interval <= 0:
-        yield "eval_interval", ("eval_steps", "grain_eval_files", "eval_data_columns")
+        yield "eval_interval", ("eval_steps", "grain_eval_files", "hf_eval_files", "hf_eval_split", "eval_data_columns", "tokenize_eval_data")
     if not config.checkpoints.enable_checkpointing:
         yield (
             "enable_checkpointing",

@@ -5,21 +5,25 @@ import dataclasses
 import functools
 import logging
 import os
+import re
 import reprlib
 from collections.abc import Sequence
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from maxmoe.config import checks, sources, spellings, values
+from maxmoe.config import checks, from_hf, sources, spellings, values
+from maxmoe.config.hub import ModelFolder
 from maxmoe.config.idle import idle_keys
-from maxmoe.config.sections import ARCHITECTURE_KEYS, Config, section_of_key, sections
+from maxmoe.config.schema import ARCHITECTURE_KEYS, Config, section_of_key, sections
+from maxmoe.config.sections import MoeConfig
 from maxmoe.config.sources import Layer, Setting
 from maxmoe.errors import InputError, did_you_mean
 
 logger = logging.getLogger(__name__)
 
 _FLAGS = "libtpu_flags"
+_HF_MODEL, _SECRET = "hf_model_path", "hf_access_token"
 _OVERRIDE_MODEL = "override_model_config"
 _RULES, _OVERRIDE_RULES = "logical_axis_rules", "override_logical_axis_rules"
 
@@ -37,7 +41,8 @@ def config_from_arguments(path: str, arguments: Sequence[str]) -> Config:
         if key and equals:
             overrides[key] = Setting(value, "command line")
         else:
-            problems.append(f"{argument!r} (command line): expected key=value, with no spaces around the sign.")
+            shown = re.sub(r"hf_[A-Za-z0-9]{20,}", "***", argument)
+            problems.append(f"{shown!r} (command line): expected key=value, with no spaces around the sign.")
     return _resolve(path, overrides, problems)
 
 
@@ -47,21 +52,25 @@ def _resolve(path: str | os.PathLike[str], overrides: Layer, problems: list[str]
     accepted = _take_maxtext_keys(user_layers, problems)
     problems += _unknown_keys(user_layers, known=base)
 
-    default_layers = [base, *_read_preset(_flatten([base, *user_layers])["model_name"], problems)]
+    given = _flatten(user_layers)
+    model_layers = _read_model(base, given, problems)
+    default_layers = [base, *model_layers, _implied(base | given)]
     default_settings = _flatten(default_layers)
-    defaults, _ = _validate(default_settings, fallback={})
+    fallback = _flatten([base, *(layer for layer in model_layers if _HF_MODEL not in layer)])
+    defaults, _ = _validate(default_settings, fallback)
     settings = _flatten([*default_layers, *user_layers])
-    config, faults = _validate(settings, fallback=default_settings)
+    config, faults = _validate(settings, fallback)
     problems += [f"{_describe(key, settings)}: {fault}." for key, fault in faults.items()]
 
     changed = {key for key in section_of_key() if getattr(config, key) != getattr(defaults, key)}
-    preset_keys = _flatten(default_layers[1:])
+    preset_keys = _flatten(model_layers).keys() - (MoeConfig.model_fields.keys() if config.hub.upcycle else set())
+    model = config.hub.hf_model_path or f"the preset {config.run.model_name}"
     contradicted = [key for key in ARCHITECTURE_KEYS if key in changed and key in preset_keys]
     from_files = [key for key in contradicted if settings[key].from_file]
     if not _is_true(_OVERRIDE_MODEL, settings, problems) and from_files:
         listed = ", ".join(f"{_describe(key, settings)} against {getattr(defaults, key)}" for key in from_files)
         problems.append(
-            f"A file contradicts the preset {config.run.model_name}: {listed}. "
+            f"A file contradicts {model}: {listed}. "
             f"To mean it, add `{_OVERRIDE_MODEL}: true`."
         )
     for keys, reason in checks.conflicts(config, changed, logical_axes=_logical_axes(base)):
@@ -73,7 +82,7 @@ def _resolve(path: str | os.PathLike[str], overrides: Layer, problems: list[str]
 
     if contradicted:
         listed = ", ".join(f"{key}={getattr(config, key)}" for key in contradicted)
-        logger.info("Changed from the preset %s: %s", config.run.model_name, listed)
+        logger.info("Changed from %s: %s", model, listed)
     if idle := idle_keys(config, changed):
         logger.warning("These keys have no effect here: %s", idle)
     if accepted:
@@ -99,6 +108,48 @@ def _unknown_keys(layers: list[Layer], known: Layer) -> list[str]:
             hint = " Only a file can have one." if key == "base_config" else did_you_mean(key, known)
             problems.append(f"{key} ({layer.pop(key).origin}): unknown key.{hint}")
     return problems
+
+
+def _text(key: str, settings: Layer) -> str:
+    with contextlib.suppress(ValueError):  # Validation reports it.
+        return _parse(key, settings)
+    return ""
+
+
+def _read_model(base: Layer, given: Layer, problems: list[str]) -> list[Layer]:
+    """The preset, and above it the architecture of `hf_model_path`."""
+    settings = base | given
+    if not (name := _text(_HF_MODEL, settings)):
+        return _read_preset(settings["model_name"], problems)
+    presets = _read_preset(given["model_name"], problems) if "model_name" in given else []
+    try:
+        ours = from_hf.read_model(ModelFolder(name, _text(_SECRET, settings)))
+    except InputError:
+        if _is_true(_OVERRIDE_MODEL, settings, []) and "base_emb_dim" in given:  # A saved config outlives the folder.
+            return presets
+        raise
+    ours = {key: base[key].value for key in ARCHITECTURE_KEYS} | ours | {"model_name": sources.NO_PRESET, _HF_MODEL: name}
+    if _is_true("upcycle", settings, []):
+        if ours["num_experts"] != base["num_experts"].value:
+            problems.append(f"{_describe('upcycle', settings)}: {name} has experts already.")
+        ours |= {"num_experts": 8, "num_experts_per_tok": 2, "norm_topk_prob": True}
+    return [*presets, {key: Setting(value, f"config.json of {name}") for key, value in ours.items()}]
+
+
+def _implied(settings: Layer) -> Layer:
+    """Defaults that follow from other keys."""
+    implied: dict[str, Any] = {}
+    if path := _text("tokenizer_path", settings):
+        kinds = {".model": "sentencepiece", ".tiktoken": "tiktoken"}
+        implied["tokenizer_type"] = kinds.get(os.path.splitext(path)[1].lower(), "huggingface")
+    elif name := _text(_HF_MODEL, settings):
+        with contextlib.suppress(InputError):
+            files = {"tokenizer.json": "huggingface", "tokenizer.model": "sentencepiece", "tiktoken.model": "tiktoken"}
+            folder = ModelFolder(name, _text(_SECRET, settings))
+            implied["tokenizer_type"] = next((kind for file, kind in files.items() if folder.find(file)), "byte")
+    if _is_true("use_sft", settings, []):
+        implied |= dict.fromkeys(["train_data_columns", "eval_data_columns"], "messages")
+    return {key: Setting(value, "implied") for key, value in implied.items()}
 
 
 def _read_preset(model_name: Setting, problems: list[str]) -> list[Layer]:
@@ -181,7 +232,7 @@ def _validate(settings: Layer, fallback: Layer) -> tuple[Config, dict[str, str]]
 def _describe(key: str, settings: Layer) -> str:
     value = settings[key].value
     shown = value if isinstance(value, str) and len(value) < 200 else reprlib.repr(value)
-    return f"{key}{'' if key == _RULES else f'={shown}'} ({settings[key].origin})"
+    return f"{key}{'' if key in (_RULES, _SECRET) else f'={shown}'} ({settings[key].origin})"
 
 
 @functools.cache

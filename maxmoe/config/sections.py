@@ -1,14 +1,11 @@
-"""The schema: which keys exist, their types, and the section that each belongs to.
+"""Which keys exist, their types, and the section that each belongs to.
 
 Defaults and meanings are in configs/base.yml alone.
 """
 
-import functools
 import math
-import os
 from typing import Annotated, Any, Literal
 
-import yaml
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from maxmoe.config.fields import (
@@ -41,10 +38,6 @@ class RunConfig(Section):
     skip_jax_distributed_system: bool
     jax_distributed_initialization_timeout: Positive
 
-    @property
-    def directory(self) -> str:
-        return os.path.join(os.path.expanduser(self.base_output_directory), self.run_name or self.model_name)
-
 
 class ModelConfig(Section):
     base_emb_dim: Positive
@@ -52,6 +45,8 @@ class ModelConfig(Section):
     base_num_decoder_layers: Positive
     vocab_size: Positive
     normalization_layer_epsilon: PositiveReal
+    logits_via_embedding: bool
+    normalize_embedding_logits: bool
 
 
 class AttentionConfig(Section):
@@ -65,6 +60,15 @@ class AttentionConfig(Section):
     qk_rope_head_dim: Positive
     v_head_dim: Positive
     attn_logits_soft_cap: Weight
+    use_qk_norm: bool
+    attention_bias: bool
+    attention_out_bias: bool
+    attention_sink: bool
+    sliding_window_size: Count
+    sliding_window_pattern: Annotated[tuple[bool, ...], Field(min_length=1)]
+
+    def slides(self, layer: int) -> bool:
+        return self.sliding_window_size > 0 and self.sliding_window_pattern[layer % len(self.sliding_window_pattern)]
 
     @property
     def rotary_size(self) -> int:
@@ -80,9 +84,10 @@ class AttentionConfig(Section):
 
 
 class RopeConfig(Section):
-    rope_type: Literal["default", "yarn"]
+    rope_type: Literal["default", "yarn", "llama3.1"]
     rope_max_timescale: Annotated[float, Field(gt=1)]
     rope_interleave: bool
+    rope_linear_scaling_factor: PositiveReal
     max_position_embeddings: Positive
     original_max_position_embeddings: Positive
     rope_factor: Annotated[float, Field(ge=1)]
@@ -91,6 +96,34 @@ class RopeConfig(Section):
     mscale: Weight
     rope_truncate: bool
     rope_attention_scaling: bool
+    rope_attention_factor: Factor
+    llama3_rope_factor: PositiveReal
+    llama3_low_freq_factor: PositiveReal
+    llama3_high_freq_factor: PositiveReal
+    llama3_original_context: Positive
+
+    def _temperature(self, mscale: float) -> float:
+        return 0.1 * mscale * math.log(self.rope_factor) + 1 if self.rope_type == "yarn" else 1.0
+
+    @property
+    def rotary_gain(self) -> float:
+        """Multiplies sines and cosines."""
+        if self.rope_type == "yarn" and self.rope_attention_factor > 0:
+            return self.rope_attention_factor
+        return self._temperature(self.rope_attention_scaling)
+
+    @property
+    def latent_score_scale(self) -> float:
+        """DeepSeek applies YaRN's temperature to whole scores, since only a part of its heads is rotated."""
+        is_extended = self.max_position_embeddings > self.original_max_position_embeddings
+        return self._temperature(self.mscale) ** 2 if is_extended else 1.0
+
+
+class MlpConfig(Section):
+    mlp_bias: bool
+    mlp_activations_limit: Factor
+    swiglu_alpha: PositiveReal
+    swiglu_up_offset: float
 
 
 class MoeConfig(Section):
@@ -105,6 +138,8 @@ class MoeConfig(Section):
     routed_bias: bool
     n_routing_groups: PositiveOrUnset
     topk_routing_group: PositiveOrUnset
+    routing_group_top_k: Positive
+    router_logit_bias: bool
 
 
 class DispatchConfig(Section):
@@ -276,24 +311,41 @@ class BatchConfig(Section):
 
 
 class DataConfig(Section):
-    dataset_type: Literal["builtin", "synthetic", "grain"]
+    dataset_type: Literal["builtin", "synthetic", "grain", "hf"]
     grain_train_files: str
     grain_eval_files: str
-    grain_file_type: Literal["", "text", "jsonl", "arrayrecord", "parquet"]
+    grain_file_type: Literal["", "text", "jsonl", "parquet", "arrayrecord", "npy", "mmap"]
+    hf_path: str
+    hf_name: str
+    hf_data_dir: str
+    hf_train_files: str
+    hf_eval_files: str
+    train_split: str
+    hf_eval_split: str
     train_data_columns: Annotated[Names, Field(min_length=1, max_length=1)]
     eval_data_columns: Annotated[Names, Field(min_length=1, max_length=1)]
-    tokenizer_type: Literal["byte", "huggingface", "sentencepiece", "tiktoken"]
-    tokenizer_path: str
-    add_bos: bool
-    add_eos: bool
+    tokenize_train_data: bool
+    tokenize_eval_data: bool
+    use_sft: bool
+    sft_train_on_completion_only: bool
     packing: bool
     enable_data_shuffling: bool
     data_shuffle_seed: Seed
     num_epoch: Positive
+    grain_worker_count: Annotated[int, Field(ge=-1, le=1024)]
+    data_index_directory: str
+
+
+class TokenizerConfig(Section):
+    tokenizer_type: Literal["byte", "huggingface", "sentencepiece", "tiktoken"]
+    tokenizer_path: str
+    add_bos: bool
+    add_eos: bool
+    chat_template: str
 
 
 class OptimizerConfig(Section):
-    opt_type: Literal["adamw"]
+    opt_type: Literal["adamw", "muon"]
     gradient_clipping_threshold: Weight
     adam_b1: Decay
     adam_b2: Decay
@@ -301,6 +353,12 @@ class OptimizerConfig(Section):
     adam_eps_root: Weight
     adam_weight_decay: Weight
     adamw_mask: Names
+    muon_beta: Decay
+    muon_weight_decay: Weight
+    muon_consistent_rms: PositiveReal | None
+    skip_step_on_spikes: bool
+    skip_step_interval: Annotated[int, Field(ge=2, le=100_000)]
+    skip_step_scaling_factor: PositiveReal
 
 
 class ScheduleConfig(Section):
@@ -336,87 +394,49 @@ class ReportingConfig(Section):
     skip_first_n_steps_for_profiler: Count
     profiler_steps: Positive
     profile_periodically_period: PositiveOrUnset
+    stalled_step_seconds: Weight
+    enable_report: bool
 
 
-class Config(BaseModel):
-    """A resolved config. Read any key as an attribute, such as `config.steps`."""
-
-    model_config = ConfigDict(frozen=True)
-
-    run: RunConfig
-    model: ModelConfig
-    heads: AttentionConfig
-    rope: RopeConfig
-    moe: MoeConfig
-    dispatch: DispatchConfig
-    objective: ObjectiveConfig
-    numerics: NumericsConfig
-    kernels: KernelConfig
-    tiles: TileConfig
-    splash: SplashConfig
-    compiling: CompilingConfig
-    memory: MemoryConfig
-    mesh: MeshConfig
-    batch: BatchConfig
-    data: DataConfig
-    optimizer: OptimizerConfig
-    schedule: ScheduleConfig
-    evaluation: EvaluationConfig
-    checkpoints: CheckpointConfig
-    reporting: ReportingConfig
-
-    def __getattr__(self, key: str) -> Any:
-        if key not in section_of_key():
-            raise AttributeError(f"The config has no key {key}")
-        return getattr(getattr(self, section_of_key()[key]), key)
-
-    @property
-    def moe_layer_count(self) -> int:
-        if self.moe.num_experts == 1:
-            return 0
-        return self.model.base_num_decoder_layers - self.moe.first_num_dense_layers
-
-    @property
-    def expert_size(self) -> int:
-        return self.model.base_mlp_dim if self.moe.base_moe_mlp_dim == -1 else self.moe.base_moe_mlp_dim
-
-    def to_dict(self) -> dict[str, Any]:
-        """Every key with its value, as JSON would hold them."""
-        return {key: value for section in self.model_dump(mode="json").values() for key, value in section.items()}
-
-    def to_yaml(self) -> str:
-        """A file that loads to an equal config."""
-        settings = {"override_model_config": True, **self.to_dict()}
-        return "".join(f"{key}: {_to_flow_yaml(value)}\n" for key, value in settings.items())
+class HubConfig(Section):
+    hf_model_path: str
+    hf_access_token: Annotated[str, Field(exclude=True, repr=False)]
+    upcycle: bool
+    export_path: str
+    export_format: Literal["float32", "bf16", "fp8_block", "nvfp4", "mxfp4"]
+    export_shard_bytes: Positive
 
 
-def _to_flow_yaml(value: Any) -> str:
-    if isinstance(value, list):
-        return f"[{', '.join(map(_to_flow_yaml, value))}]"
-    if isinstance(value, str):  # Always in quotes, so that no text reads as None.
-        return yaml.safe_dump(value, default_style='"', allow_unicode=True, width=math.inf).strip()
-    return yaml.safe_dump(value).splitlines()[0]
+class SamplingConfig(Section):
+    prompt: str
+    max_new_tokens: PositiveOrUnset
+    eos_token_ids: tuple[Count, ...]
+    use_chat_template: bool
+    decode_sampling_strategy: Literal["greedy", "weighted", "topk", "nucleus", "composite"]
+    decode_sampling_temperature: Weight
+    decode_sampling_top_k: Count
+    decode_sampling_nucleus_p: Annotated[Factor, Field(le=1)]
+    decode_seed: Seed
+    return_log_prob: bool
+    sample_after_training: bool
+    moe_runner: Literal["auto", "cpu", "xla", "pallas"]
+    moe_quant: Literal[
+        "", "bf16", "w4a16", "nvfp4", "fp8_per_tensor", "fp8_block", "mxfp8_mxfp4", "mxfp8", "w4a8", "humming"
+    ]
+    reshard_chunk_size: Positive
+    delete_dst_buffers: bool
 
 
-@functools.cache
-def sections() -> dict[str, type[Section]]:
-    return dict(Config.__annotations__)
-
-
-@functools.cache
-def section_of_key() -> dict[str, str]:
-    return {key: name for name, section in sections().items() for key in section.model_fields}
-
-
-# The keys that decide which function the weights compute.
-ARCHITECTURE_KEYS = tuple(
-    key for section in (ModelConfig, AttentionConfig, RopeConfig, MoeConfig) for key in section.model_fields
-)
-
-# The keys that a compiled train step depends on.
-_HOST_SECTIONS = ("run", "compiling", "data", "evaluation", "checkpoints", "reporting")
-PROGRAM_KEYS = (
-    "steps",
-    "libtpu_flags",
-    *(key for key, section in section_of_key().items() if section not in _HOST_SECTIONS),
-)
+class LaunchConfig(Section):
+    launcher: Literal["xpk", "jobset", "local"]
+    dry_run: bool
+    cluster: str
+    project: str
+    zone: str
+    docker_image: str
+    device_type: str
+    num_slices: Positive
+    num_processes: Annotated[int, Field(gt=0, le=256)]
+    max_restarts: Count
+    termination_grace_seconds: Positive
+    volume_claim: str

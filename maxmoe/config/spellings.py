@@ -6,7 +6,6 @@ OTHER_SPELLINGS = {"use_gmm_v2_heuristic_tiling": "use_gmm_v2_tiling_fn", "fsdp_
 WITHOUT_EFFECT = (
     "enable_single_replica_ckpt_restoring",
     "float32_weight_sum",
-    "grain_worker_count",
     "mlpwo",
     "moe_mlpwo",
     "sparse_matmul",

@@ -1,7 +1,8 @@
 """The training and evaluation sets of a config, as Grain pipelines, and a position in them that can be saved."""
 
-import functools
 import logging
+import os
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,120 +10,122 @@ import grain
 import numpy as np
 
 from maxmoe.config import Config
-from maxmoe.data.corpus import open_corpus
-from maxmoe.data.packing import PackedBatches
-from maxmoe.data.tokenizers import ByteTokenizer, tokenize
+from maxmoe.data.corpus import Passages, open_mixture
+from maxmoe.data.documents import Documents
+from maxmoe.data.encoding import Encoder, Predictions
+from maxmoe.data.packing import PackedBatches, Packing
+from maxmoe.data.tokenizers import load_tokenizer
 from maxmoe.errors import InputError
 
 logger = logging.getLogger(__name__)
 
-# A long document is shuffled in passages of about this many rows. Each start of one costs a little context.
-_ROWS_IN_A_PASSAGE = 8
+# A passage is at most about this many rows. Less data gets shorter ones, down to a row, so that streams end together.
+_ROWS_IN_A_PASSAGE, _PASSAGES_FOR_A_STREAM = 8, 16
+_BYTES_IN_A_TOKEN = 4
 _SYNTHETIC_EVAL_BATCHES = 8
 _ENDLESS = 2**62
 _PREFETCHED_BATCHES = 2
 
-# Other values load, so that MaxText's recipes can be planned and compiled.
-_SUPPORTED = {"tokenizer_type": ("byte",), "tokenizer_path": ("",), "grain_file_type": ("", "text", "jsonl")}
-
-# Besides the files, these decide which batch follows a position.
+# Besides the files and the tokenizer, these decide which batch follows a position.
 _ORDER_KEYS = (
-    "dataset_type",
-    "max_target_length",
-    "train_data_columns",
-    "tokenizer_type",
-    "add_bos",
-    "add_eos",
-    "packing",
-    "enable_data_shuffling",
-    "data_shuffle_seed",
+    *("dataset_type", "max_target_length", "train_data_columns", "tokenize_train_data", "use_sft", "tokenizer_type"),
+    *("add_bos", "add_eos", "packing", "enable_data_shuffling", "data_shuffle_seed"),
 )
 
 
 class Dataset:
     """The sequence of global batches depends on the config's data keys and `rows` alone."""
 
-    def __init__(self, config: Config, rows: int, is_training: bool) -> None:
+    def __init__(self, config: Config, rows: int, is_training: bool, host_share: float = 0.0) -> None:
         self._config, self._rows = config, rows
         self._checksums: list[Any] = []
-        is_synthetic = config.data.dataset_type == "synthetic"
-        self._sequences = self._random_sequences(is_training) if is_synthetic else self._text_sequences(is_training)
+        self._settings = {key: value for key, value in config.to_dict().items() if key in _ORDER_KEYS}
+        if config.data.dataset_type == "synthetic":
+            self._passages = self._random_passages(is_training)
+        else:
+            self._passages = self._stored_passages(is_training, host_share)
 
-    def _random_sequences(self, is_training: bool) -> grain.MapDataset:
+    def _random_passages(self, is_training: bool) -> grain.MapDataset:
         config = self._config
         eval_batches = max(config.evaluation.eval_steps, _SYNTHETIC_EVAL_BATCHES)
 
-        def draw(index: int) -> np.ndarray:
+        def draw(index: int) -> Predictions:
             generator = np.random.default_rng([config.data.data_shuffle_seed, is_training, index])
-            return generator.integers(config.model.vocab_size, size=config.batch.max_target_length + 1, dtype=np.int32)
+            return Predictions.of([(generator.integers(config.model.vocab_size, size=config.batch.max_target_length + 1),)])
 
         return grain.MapDataset.range(_ENDLESS if is_training else eval_batches * self._rows).map(draw)
 
-    def _text_sequences(self, is_training: bool) -> grain.MapDataset:
-        data, tokenizer = self._config.data, ByteTokenizer()
-        for key, supported in _SUPPORTED.items():
-            if getattr(data, key) not in supported:
-                advice = " or ".join(filter(None, supported)) or "the byte tokenizer"
-                raise InputError(f"Training with {key}={getattr(data, key)} is not supported yet. Use {advice}.")
-        if tokenizer.vocab_size > self._config.model.vocab_size:
-            raise InputError(
-                f"The {data.tokenizer_type} tokenizer has {tokenizer.vocab_size} ids, "
-                f"more than vocab_size={self._config.model.vocab_size}."
+    def _stored_passages(self, is_training: bool, host_share: float) -> grain.MapDataset:
+        config, data = self._config, self._config.data
+        mixture = open_mixture(config, is_training, host_share)
+        sources = [source for own, _ in mixture for source in own]
+        tokenizer = None if all(source.holds_ids for source in sources) else load_tokenizer(config)
+        self._checksums = [[source.name, source.checksum] for source in sources]
+        self._settings["the mixture's weights and file counts"] = [[weight, len(own)] for own, weight in mixture]
+        if tokenizer:
+            template = tokenizer.chat_template.encode() * data.use_sft
+            self._settings["the tokenizer's checksum"] = zlib.crc32(template, tokenizer.checksum)
+
+        rows = min(self._tokens(own) for own, _ in mixture) // config.batch.max_target_length
+        tokens = config.batch.max_target_length * min(max(rows // (_PASSAGES_FOR_A_STREAM * self._rows), 1), _ROWS_IN_A_PASSAGE)
+        parts = [grain.MapDataset.source(Passages(own, 1 if data.use_sft else tokens * self._unit(own[0]))) for own, _ in mixture]
+        if not is_training:  # Weights aside, and shuffled so that a few eval_steps sample the whole set.
+            return grain.MapDataset.concatenate(parts).shuffle(seed=0).map(Encoder(config, tokenizer))
+        if data.enable_data_shuffling:
+            parts = [part.shuffle(seed=data.data_shuffle_seed) for part in parts]
+        parts = [part.repeat(None if data.dataset_type == "builtin" else data.num_epoch) for part in parts]
+        passages = grain.MapDataset.mix(parts, [weight for _, weight in mixture]) if len(parts) > 1 else parts[0]
+        if len(passages) < 4 * self._rows:
+            logger.warning(
+                "The data is only %d passages for %d rows, so much of each batch will be padding. "
+                "Use a smaller batch, or raise num_epoch.",
+                len(passages),
+                self._rows,
             )
-        corpus = open_corpus(data, is_training, _ROWS_IN_A_PASSAGE * self._config.batch.max_target_length)
-        self._checksums = corpus.checksums
-        passages = grain.MapDataset.source(corpus)
-        if not is_training:
-            passages = passages.shuffle(seed=0)  # So that a few eval_steps sample the whole set.
-        else:
-            if data.enable_data_shuffling:
-                passages = passages.shuffle(seed=data.data_shuffle_seed)
-            passages = passages.repeat(None if data.dataset_type == "builtin" else data.num_epoch)
-            if len(passages) < 4 * self._rows:
-                logger.warning(
-                    "The data is only %d passages for %d rows, so much of each batch will be padding. "
-                    "Use a smaller batch, or raise num_epoch.",
-                    len(passages),
-                    self._rows,
-                )
-        return passages.map(
-            functools.partial(tokenize, tokenizer=tokenizer, add_bos=data.add_bos, add_eos=data.add_eos)
-        )
+        return passages.map(Encoder(config, tokenizer))
+
+    def _unit(self, source: Documents) -> int:
+        """The size of about one token."""
+        return 1 if source.holds_ids or self._config.tokenizer.tokenizer_type == "byte" else _BYTES_IN_A_TOKEN
+
+    def _tokens(self, sources: list[Documents]) -> int:
+        return sum(source.size // self._unit(source) for source in sources)
 
     def describe(self) -> str:
-        data = self._config.data
-        if data.dataset_type == "synthetic":
+        config = self._config
+        if config.data.dataset_type == "synthetic":
             return "synthetic, uniformly random tokens"
-        source = "Python's standard library" if data.dataset_type == "builtin" else data.grain_train_files
+        names = {"builtin": "Python's standard library", "grain": config.data.grain_train_files, "hf": config.data.hf_path}
         files = "1 file" if len(self._checksums) == 1 else f"{len(self._checksums):,} files"
-        return f"{source} ({files}), {data.tokenizer_type} tokenizer"
+        ids = f"{config.tokenizer.tokenizer_type} tokenizer" if "the tokenizer's checksum" in self._settings else "stored ids"
+        return f"{names[config.data.dataset_type]} ({files}), {ids}"
 
     def batches(self, position: dict[str, Any] | None = None, own_rows: Sequence[int] | None = None) -> Any:
         """An iterator over these rows of each batch, from a saved position. It reads ahead until it is closed."""
-        rows = range(self._rows) if own_rows is None else own_rows
-        length, packing = self._config.batch.max_target_length, self._config.data.packing
-        packed = PackedBatches(self._sequences, self._rows, length, packing, rows)
+        data = self._config.data
+        packing = Packing(self._config.batch.max_target_length, data.packing, keeps_whole=data.use_sft)
+        workers = (os.cpu_count() or 1) if data.grain_worker_count == -1 else data.grain_worker_count
+        packed = PackedBatches(self._passages, self._rows, range(self._rows) if own_rows is None else own_rows, packing, workers)
         if position is not None and self._can_resume(position):
             packed.set_state(position["streams"])
         return grain.experimental.ThreadPrefetchDatasetIterator(packed, _PREFETCHED_BATCHES)
 
     def position(self, streams: dict[str, Any]) -> dict[str, Any]:
         """What a checkpoint stores, given the iterator's `get_state()`."""
-        settings = self._config.to_dict()
-        return {"streams": streams, "settings": {key: settings[key] for key in _ORDER_KEYS}, "files": self._checksums}
+        return {"streams": streams, "settings": self._settings, "files": self._checksums}
 
     def _can_resume(self, position: dict[str, Any]) -> bool:
-        settings = self._config.to_dict()
         differences = [
-            f"{key} was {saved} and is {settings[key]}"
+            f"{key} was {saved} and is {self._settings.get(key)}"
             for key, saved in position["settings"].items()
-            if saved != settings[key]
+            if saved != self._settings.get(key)
         ]
-        if not differences and position["files"] != self._checksums:
-            if self._config.data.dataset_type == "builtin":
+        # Files may be moved or renamed.
+        if [checksum for _, checksum in position["files"]] != [checksum for _, checksum in self._checksums]:
+            if self._config.data.dataset_type == "builtin" and all("mixture" in x for x in differences):
                 logger.warning("Python's standard library has changed since the checkpoint: the data starts afresh.")
                 return False
-            differences = _file_differences(position["files"], self._checksums)
+            differences += _file_differences(position["files"], self._checksums)
         if differences:
             raise InputError(
                 f"Cannot resume on other data: {'; '.join(differences)}. "
@@ -138,4 +141,4 @@ def _file_differences(saved: list[Any], present: list[Any]) -> list[str]:
     differences += [f"{name} has changed" for name in now if before.get(name, now[name]) != now[name]]
     if len(differences) > 5:
         differences[5:] = [f"and {len(differences) - 5} more"]
-    return differences or ["the training files have changed"]
+    return differences or ["the order of the files has changed"]

@@ -1,10 +1,11 @@
-"""Packs token sequences into batches.
+"""Packs passages into batches.
 
-Row r of every batch is one stream, which takes sequences r, r + rows, r + 2 x rows and so on. No stream depends on
+Row r of every batch is one stream, which takes passages r, r + rows, r + 2 x rows and so on. No stream depends on
 another, so a host can fill any rows without reading the rest, and a stream's position is two numbers.
 """
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import grain
@@ -15,58 +16,69 @@ class Batch(NamedTuple):
     """Four int32 arrays of [rows, length]."""
 
     inputs: Any
-    targets: Any
+    targets: Any  # An id that is only context, such as a user's turn, is stored as ~id, which is negative.
     positions: Any  # Within the segment.
     segment_ids: Any  # 1, 2, ... for the pieces of documents in a row, and 0 for padding.
 
+    @property
+    def in_loss(self) -> Any:
+        return (self.segment_ids != 0) & (self.targets >= 0)
+
+
+class Packing(NamedTuple):
+    length: int
+    shares_rows: bool  # A row holds more than one document.
+    keeps_whole: bool  # A passage that the rest of a row has no room for starts the next row.
+
 
 class _Stream:
-    def __init__(self, sequences: grain.MapDataset, row: int, rows: int) -> None:
-        self._sequences, self._stride = sequences, rows
+    def __init__(self, passages: grain.MapDataset, row: int, rows: int, packing: Packing) -> None:
+        self._passages, self._count, self._stride, self._packing = passages, len(passages), rows, packing
         self.seek(row, 0)
 
     def seek(self, index: int, offset: int) -> None:
         self.index, self.offset = index, offset
-        self._tokens: np.ndarray | None = None
+        self._current: Any = None
 
-    def take(self, most: int) -> np.ndarray | None:
-        """The tokens of up to `most` predictions from one sequence, or None at the end of the data."""
-        while self.index < len(self._sequences):
-            if self._tokens is None:
-                self._tokens = self._sequences[self.index]
-            tokens = self._tokens[self.offset : self.offset + most + 1]
-            if len(tokens) > 1:
-                self.offset += len(tokens) - 1
-                return tokens
-            self.seek(self.index + self._stride, 0)
-        return None
+    def fill(self, row: np.ndarray) -> int:
+        """Writes inputs, targets and marks of first tokens to the three lines of `row`, and returns how many."""
+        filled, (length, shares_rows, keeps_whole) = 0, self._packing
+        while filled < length and self.index < self._count and (shares_rows or not filled):
+            if self._current is None:
+                self._current = self._passages[self.index]
+            left = len(self._current.inputs) - self.offset
+            if keeps_whole and filled and left > length - filled:
+                break
+            count = min(left, length - filled)
+            if not shares_rows and (later := np.flatnonzero(self._current.is_first[self.offset + 1 : self.offset + count])).size:
+                count = int(later[0]) + 1
+            for line, values in zip(row, self._current, strict=True):
+                line[filled : filled + count] = values[self.offset : self.offset + count]
+            filled, self.offset = filled + count, self.offset + count
+            if count == left:
+                self.seek(self.index + self._stride, 0)
+        return filled
 
 
 class PackedBatches(grain.DatasetIterator):
     """Ends when all of its streams have. Until then, one that has ended gives padding."""
 
-    def __init__(
-        self, sequences: grain.MapDataset, rows: int, length: int, packing: bool, own_rows: Sequence[int]
-    ) -> None:
+    def __init__(self, passages: grain.MapDataset, rows: int, own_rows: Sequence[int], packing: Packing, workers: int) -> None:
         super().__init__()
-        self._streams = {row: _Stream(sequences, row, rows) for row in own_rows}
-        self._length, self._packing = length, packing
+        self._streams = {row: _Stream(passages, row, rows, packing) for row in own_rows}
+        self._length = packing.length
+        # Threads, since tokenizers and reads leave the interpreter free, and a thread starts no second JAX.
+        self._map: Any = ThreadPoolExecutor(workers, "data").map if workers > 1 else map
 
     def __next__(self) -> Batch:
-        batch = Batch(*np.zeros((4, len(self._streams), self._length), np.int32))
-        for row, stream in enumerate(self._streams.values()):
-            filled = segment = 0
-            while filled < self._length and (self._packing or not segment):
-                tokens = stream.take(self._length - filled)
-                if tokens is None:
-                    break
-                segment, span = segment + 1, slice(filled, filled + len(tokens) - 1)
-                batch.inputs[row, span], batch.targets[row, span] = tokens[:-1], tokens[1:]
-                batch.positions[row, span], batch.segment_ids[row, span] = np.arange(len(tokens) - 1), segment
-                filled = span.stop
-        if not batch.segment_ids.any():
+        inputs, targets, is_first = lines = np.zeros((3, len(self._streams), self._length), np.int32)
+        filled = np.array(list(self._map(_Stream.fill, self._streams.values(), lines.swapaxes(0, 1))))
+        if not filled.any():
             raise StopIteration
-        return batch
+        place = np.arange(self._length, dtype=np.int32)
+        is_first[:, 0], is_token = 1, place < filled[:, None]
+        positions = place - np.maximum.accumulate(place * is_first, axis=1)
+        return Batch(inputs, targets, positions * is_token, np.cumsum(is_first, axis=1, dtype=np.int32) * is_token)
 
     def get_state(self) -> dict[str, Any]:
         return {str(row): [stream.index, stream.offset] for row, stream in self._streams.items()}

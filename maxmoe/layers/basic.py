@@ -14,18 +14,27 @@ from maxmoe.layers.context import Context
 recomputed = functools.partial(jax.checkpoint, prevent_cse=False)
 
 
-def rms_norm(context: Context, x: jax.Array, scale: nnx.Param) -> jax.Array:
+def rms_norm(context: Context, x: jax.Array, scale: nnx.Param, epsilon: float | None = None) -> jax.Array:
+    floor = epsilon or context.norm_epsilon
+
     @recomputed
     def norm(x: jax.Array, scale: jax.Array) -> jax.Array:
         precise = x.astype(jnp.float32)
-        normed = precise * jax.lax.rsqrt(jnp.mean(precise**2, axis=-1, keepdims=True) + context.norm_epsilon)
+        normed = precise * jax.lax.rsqrt(jnp.mean(precise**2, axis=-1, keepdims=True) + floor)
         return (normed * scale).astype(x.dtype)
 
     return norm(x, scale[...])
 
 
-def project(context: Context, x: jax.Array, kernel: nnx.Param) -> jax.Array:
+def project(context: Context, x: jax.Array, kernel: nnx.Param, bias: nnx.Param | None = None) -> jax.Array:
     """A dense projection of the last axis."""
     rows = x.reshape(-1, x.shape[-1])
     matmul = Matmul(context.backends.dense, context.recipe)
-    return multiply(matmul, rows, kernel[...][None], one_group(rows)).reshape(*x.shape[:-1], -1)
+    result = multiply(matmul, rows, kernel[...][None], one_group(rows)).reshape(*x.shape[:-1], -1)
+    return result if bias is None else (result + own_share(context, bias)).astype(x.dtype)
+
+
+def own_share(context: Context, bias: nnx.Param) -> jax.Array:
+    """Tensor-parallel peers sum their partial products, so only one of them may add the bias of such a sum."""
+    axes = context.layout.tensor_axes
+    return bias[...] * (jax.lax.axis_index(axes) == 0) if axes and bias.info.axes[-1] == "summed" else bias[...]

@@ -1,28 +1,34 @@
 """The gated MLP of dense layers and shared experts."""
 
+import functools
+
 import jax
-import jax.numpy as jnp
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
+from maxmoe.config.sections import MlpConfig
+from maxmoe.kernels.activation import swiglu
 from maxmoe.layers.basic import project, recomputed
 from maxmoe.layers.context import Context
-from maxmoe.layers.weights import matrix
+from maxmoe.layers.weights import bias, matrix
 
 
-@recomputed
-def swiglu(gate: jax.Array, up: jax.Array, weight: jax.Array | float = 1.0) -> jax.Array:
-    return (jax.nn.silu(gate.astype(jnp.float32)) * up * weight).astype(gate.dtype)
+@functools.partial(recomputed, static_argnums=0)
+def activate(config: MlpConfig, gate: jax.Array, up: jax.Array, weight: jax.Array | float = 1.0) -> jax.Array:
+    return (swiglu(config, gate, up) * weight).astype(gate.dtype)
 
 
 class Mlp(nnx.Module):
-    def __init__(self, context: Context, width: int, hidden: int) -> None:
-        self.context = context
+    def __init__(self, context: Context, config: MlpConfig, width: int, hidden: int) -> None:
+        self.context, self.config = context, config
         self.gate = matrix(width, hidden, ("embed", "mlp"))
         self.up = matrix(width, hidden, ("embed", "mlp"))
         self.down = matrix(hidden, width, ("mlp", "embed"))
+        self.gate_bias = bias((hidden,), ("mlp",), config.mlp_bias)
+        self.up_bias = bias((hidden,), ("mlp",), config.mlp_bias)
+        self.down_bias = bias((width,), ("summed",), config.mlp_bias)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        gate = checkpoint_name(project(self.context, x, self.gate), "mlpwi_0")
-        up = checkpoint_name(project(self.context, x, self.up), "mlpwi_1")
-        return project(self.context, swiglu(gate, up), self.down)
+        gate = checkpoint_name(project(self.context, x, self.gate, self.gate_bias), "mlpwi_0")
+        up = checkpoint_name(project(self.context, x, self.up, self.up_bias), "mlpwi_1")
+        return project(self.context, activate(self.config, gate, up), self.down, self.down_bias)

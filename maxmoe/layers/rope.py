@@ -1,4 +1,4 @@
-"""Rotary position embeddings, plain or stretched by YaRN (arXiv:2309.00071)."""
+"""Rotary position embeddings, plain, or stretched by YaRN (arXiv:2309.00071) or as in Llama 3.1."""
 
 import math
 
@@ -13,8 +13,12 @@ def frequencies(config: RopeConfig, size: int) -> np.ndarray:
     """Radians for each position, for each of the size / 2 pairs."""
     pairs = np.arange(size // 2)
     plain = config.rope_max_timescale ** (-2 * pairs / size)
-    if config.rope_type != "yarn":
-        return plain
+    if config.rope_type == "default":
+        return plain / config.rope_linear_scaling_factor
+    if config.rope_type == "llama3.1":
+        turns, low = config.llama3_original_context * plain / (2 * math.pi), config.llama3_low_freq_factor
+        plain_share = np.clip((turns - low) / (config.llama3_high_freq_factor - low), 0, 1)
+        return plain * plain_share + plain / config.llama3_rope_factor * (1 - plain_share)
 
     def pair_that_turns(times: float) -> float:
         wavelength = config.original_max_position_embeddings / times
@@ -28,16 +32,6 @@ def frequencies(config: RopeConfig, size: int) -> np.ndarray:
     return plain * (1 - stretched_share) + plain / config.rope_factor * stretched_share
 
 
-def _temperature(config: RopeConfig, mscale: float) -> float:
-    return 0.1 * mscale * math.log(config.rope_factor) + 1 if config.rope_type == "yarn" else 1.0
-
-
-def latent_score_scale(config: RopeConfig) -> float:
-    """DeepSeek applies YaRN's temperature to whole scores, since only a part of its heads is rotated."""
-    is_extended = config.max_position_embeddings > config.original_max_position_embeddings
-    return _temperature(config, config.mscale) ** 2 if is_extended else 1.0
-
-
 def rotate(config: RopeConfig, x_BLHD: jax.Array, positions_BL: jax.Array) -> jax.Array:
     size = x_BLHD.shape[-1]
     first, second = np.arange(size).reshape(-1, 2).T if config.rope_interleave else np.arange(size).reshape(2, -1)
@@ -49,5 +43,5 @@ def rotate(config: RopeConfig, x_BLHD: jax.Array, positions_BL: jax.Array) -> ja
     turned = jnp.dot(x_BLHD, quarter_turn, precision="highest" if x_BLHD.dtype == jnp.float32 else None)
 
     angles = positions_BL[:, :, None, None] * rates
-    gain = _temperature(config, 1) if config.rope_attention_scaling else 1.0
+    gain = config.rotary_gain
     return (x_BLHD * (gain * jnp.cos(angles)) + turned * (gain * jnp.sin(angles))).astype(x_BLHD.dtype)

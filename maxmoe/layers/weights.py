@@ -25,6 +25,8 @@ class WeightInfo:
     is_precise: bool = False
     # Left in shards for the grouped matmul, which gathers them itself.
     is_expert: bool = False
+    # Its last two axes are a product's inputs and outputs.
+    is_matrix: bool = False
     split: Split = ()
     # The part of `split` that is gathered for use. The rest is tensor or expert parallelism.
     gathers: Split = ()
@@ -39,7 +41,11 @@ def declare(shape: tuple[int, ...], info: WeightInfo, kind: type[nnx.Variable] =
 
 
 def matrix(inputs: int, outputs: int, axes: tuple[str | None, str | None]) -> nnx.Param:
-    return declare((inputs, outputs), WeightInfo(axes, mean=0, std=inputs**-0.5))
+    return declare((inputs, outputs), WeightInfo(axes, mean=0, std=inputs**-0.5, is_matrix=True))
+
+
+def bias(shape: tuple[int, ...], axes: tuple[str | None, ...], is_present: bool) -> nnx.Param | None:
+    return declare(shape, WeightInfo(axes, mean=0, std=0, is_precise=True)) if is_present else None
 
 
 def norm_scale(size: int) -> nnx.Param:

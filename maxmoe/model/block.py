@@ -1,5 +1,6 @@
 """The one transformer block, as four stages that each pass a record to the next."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -58,18 +59,19 @@ class Block(nnx.Module):
             wants_balance_loss = config.objective.load_balance_loss_weight > 0
             self.router = Router(moe, config.dispatch, context.layout.length_axes, width, wants_balance_loss)
             self.exchange = choose_exchange(config.dispatch, moe.num_experts, context.layout)
-            self.experts = Experts(context, moe.num_experts, width, config.expert_size)
+            self.experts = Experts(context, config.mlp, moe.num_experts, width, config.expert_size)
             dense_size = moe.shared_experts * config.expert_size
-        self.mlp = Mlp(context, width, dense_size) if dense_size else None
+        self.mlp = Mlp(context, config.mlp, width, dense_size) if dense_size else None
 
     @property
     def _tensor_split(self) -> Split:
         return ((), self.context.layout.tensor_axes)
 
-    def attend(self, x_BLD: jax.Array, sequences: Sequences) -> Attended:
+    def attend(self, x_BLD: jax.Array, sequences: Sequences, attention: Callable[..., jax.Array] | None = None) -> Attended:
+        """A sampler passes its own way to call the attention, which keeps a cache."""
         normed = gather(rms_norm(self.context, x_BLD, self.attention_norm), self._tensor_split)
         residual = x_BLD + checkpoint_name(
-            scatter_sum(self.attention(normed, sequences), self._tensor_split), "out_proj"
+            scatter_sum((attention or self.attention)(normed, sequences), self._tensor_split), "out_proj"
         )
         normed = rms_norm(self.context, residual, self.mlp_norm)
         return Attended(

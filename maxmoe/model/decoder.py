@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax.sharding import Mesh
+from jax.sharding import AbstractMesh, Mesh
 from jax.typing import ArrayLike
 
 from maxmoe.config import Config
@@ -40,15 +40,18 @@ class Decoder(nnx.Module):
     def __init__(self, context: Context, config: Config) -> None:
         self.context, self.memory, self.use_iota_embed = context, config.memory, config.kernels.use_iota_embed
         width, vocab_size = config.model.base_emb_dim, config.model.vocab_size
-        info = weights.WeightInfo(("vocab", "embed_vocab"), mean=0, std=1)
+        is_tied = config.model.logits_via_embedding
+        self.logit_scale = width**-0.5 if is_tied and config.model.normalize_embedding_logits else 1.0
+        info = weights.WeightInfo(("vocab", "embed_vocab"), mean=0, std=width**-0.5 / self.logit_scale if is_tied else 1)
         self.embedding = weights.declare((vocab_size, width), info)
         moe_count = config.moe_layer_count
         dense_count = config.model.base_num_decoder_layers - moe_count
         self.dense_layers = weights.stacked(Block(context, config, is_moe=False), dense_count) if dense_count else None
         self.moe_layers = weights.stacked(Block(context, config, is_moe=True), moe_count) if moe_count else None
         self.final_norm = weights.norm_scale(width)
-        self.head = weights.matrix(width, vocab_size, ("embed_vocab", "vocab"))
-        self.mtp = nnx.List([PredictionDepth(context, config) for _ in range(config.objective.mtp_num_layers)])
+        self.head = None if is_tied else weights.matrix(width, vocab_size, ("embed_vocab", "vocab"))
+        depths = range(config.objective.mtp_num_layers)
+        self.mtp = nnx.List([PredictionDepth(context, config, dense_count + moe_count + depth) for depth in depths])
 
     def embed(self, tokens: jax.Array) -> jax.Array:
         table = weights.gathered(self.embedding, self.context.dtype)[...]
@@ -58,16 +61,18 @@ class Decoder(nnx.Module):
         return table.astype(jnp.float32)[tokens].astype(table.dtype)
 
     def run_layers(self, x_BLD: jax.Array, sequences: Sequences) -> tuple[jax.Array, RouterStats | None]:
-        stats = None
+        stats, done = None, 0
         for stack in (self.dense_layers, self.moe_layers):
             if stack is not None:
-                x_BLD, stats = run_stack(stack, x_BLD, sequences, self.memory)
+                x_BLD, stats = run_stack(stack, done, x_BLD, sequences, self.memory)
+                done += stack.mlp_norm.shape[0]
         return x_BLD, stats
 
     def head_operands(self, hidden_BLD: jax.Array, final_norm: nnx.Param) -> tuple[jax.Array, jax.Array]:
         """The two arrays whose product is the logits."""
-        scale, head = weights.gathered((final_norm, self.head), self.context.dtype)
-        return rms_norm(self.context, hidden_BLD, scale), head[...]
+        scale, head = weights.gathered((final_norm, self.embedding if self.head is None else self.head), self.context.dtype)
+        normed = rms_norm(self.context, hidden_BLD, scale.replace(scale[...] * self.logit_scale))
+        return normed, head[...].T if self.head is None else head[...]
 
     def logits(self, tokens: ArrayLike) -> jax.Array:
         """[batch, length] ids -> float32 [batch, length, vocab]. Each row is one document."""
@@ -102,7 +107,7 @@ def _logits(model: Decoder, tokens: jax.Array) -> jax.Array:
 def declare_model(config: Config, mesh: Mesh) -> Decoder:
     """The model with every weight's shape, type and sharding, and no values yet."""
     layout = Layout(mesh, config.mesh, Target.of(mesh.devices.flat[0]))
-    target, numerics = layout.target, config.numerics
+    target, numerics, heads = layout.target, config.numerics, config.heads
     if target.platform != "tpu" and (idle := keys_for_a_tpu(config, base_config(), target.platform)):
         logger.info("These keys have an effect only on a TPU: %s", ", ".join(idle))
     context = Context(
@@ -111,15 +116,17 @@ def declare_model(config: Config, mesh: Mesh) -> Decoder:
         config.model.normalization_layer_epsilon,
         choose_backends(config.kernels, config.tiles, numerics.quantization, target),
         choose_recipe(numerics),
-        choose_attention(config.kernels.attention, config.splash, config.heads.attn_logits_soft_cap, target.platform),
+        choose_attention(config.kernels.attention, config.splash, heads.attn_logits_soft_cap, target.platform, heads.attention_sink),
     )
     model = weights.placed(Decoder(context, config), layout, config.numerics.weight_dtype)
     _report_replicated(model, layout)
     return model
 
 
-def declare_shapes(config: Config, layout: Layout) -> Decoder:
-    """The model's shapes alone, without the seconds that choosing and loading kernels takes."""
+def declare_shapes(config: Config) -> Decoder:
+    """The model's shapes alone, with no devices, and without the seconds that choosing and loading kernels takes."""
+    axes = config.mesh.mesh_axes
+    layout = Layout(AbstractMesh((1,) * len(axes), axes), config.mesh, Target("cpu", "cpu"))
     backends = Backends(*[XlaBackend()] * 4)
     return Decoder(Context(layout, config.numerics.dtype, 0.0, backends, None, XlaAttention(0.0)), config)
 

@@ -16,8 +16,8 @@ from maxmoe.model.schedule import run_stack
 class PredictionDepth(nnx.Module):
     """Sees one token further than the depth before it. It shares the model's embedding and head."""
 
-    def __init__(self, context: Context, config: Config) -> None:
-        self.context, self.memory = context, config.memory
+    def __init__(self, context: Context, config: Config, layer: int) -> None:
+        self.context, self.memory, self.layer = context, config.memory, layer
         width = config.model.base_emb_dim
         self.embedding_norm = norm_scale(width)
         self.hidden_norm = norm_scale(width)
@@ -34,4 +34,5 @@ class PredictionDepth(nnx.Module):
         )
         # The embedding comes first, as in DeepSeek's released weights.
         halves = [rms_norm(context, next_embedded_BLD, embedding_norm), rms_norm(context, hidden_BLD, hidden_norm)]
-        return run_stack(self.layers, project(context, jnp.concatenate(halves, axis=-1), merge), sequences, self.memory)
+        merged = project(context, jnp.concatenate(halves, axis=-1), merge)
+        return run_stack(self.layers, self.layer, merged, sequences, self.memory)

@@ -19,19 +19,25 @@ Result = tuple[jax.Array, RouterStats | None]
 _Carry = tuple[list[jax.Array], Computed]
 
 
-def run_stack(stack: Block, x_BLD: jax.Array, sequences: Sequences, memory: MemoryConfig) -> Result:
+def run_stack(stack: Block, first_layer: int, x_BLD: jax.Array, sequences: Sequences, memory: MemoryConfig) -> Result:
     """`stack` has a leading axis of layers on every weight, and so have the statistics."""
-    in_loop = memory.scan_layers and stack.mlp_norm.shape[0] > 1
+    slides = [stack.attention.config.slides(first_layer + index) for index in range(stack.mlp_norm.shape[0])]
+    in_loop, is_mixed = memory.scan_layers and len(slides) > 1, len(set(slides)) > 1
 
     def scan(layer: Callable[..., Any], carry: Any) -> Any:
-        return jax.lax.scan(rematerialized(layer, memory, in_loop), carry, stack, unroll=not in_loop)
+        def with_window(carry: Any, own: tuple[Block, jax.Array | None]) -> Any:
+            return layer(carry, own[0], sequences._replace(slides=slides[0] if own[1] is None else own[1]))
 
-    schedule = _batch_split if stack.is_moe and stack.context.layout.batch_splits > 1 else _plain
-    return schedule(scan, stack, x_BLD, sequences)
+        by_layer = (stack, jnp.array(slides) if is_mixed else None)
+        return jax.lax.scan(rematerialized(with_window, memory, in_loop), carry, by_layer, unroll=not in_loop)
+
+    if stack.is_moe and stack.context.layout.batch_splits > 1:
+        return _batch_split(scan, stack, x_BLD, sequences)
+    return _plain(scan, x_BLD)
 
 
-def _plain(scan: Callable[..., Any], _: Block, x_BLD: jax.Array, sequences: Sequences) -> Result:
-    def layer(x: jax.Array, stored: Block) -> Result:
+def _plain(scan: Callable[..., Any], x_BLD: jax.Array) -> Result:
+    def layer(x: jax.Array, stored: Block, sequences: Sequences) -> Result:
         block = gathered(stored, stored.context.dtype)
         dispatched, stats = block.dispatch(block.attend(checkpoint_name(x, LAYER_INPUT), sequences))
         return block.combine(block.compute(dispatched)), stats
@@ -48,9 +54,13 @@ def _batch_split(scan: Callable[..., Any], stack: Block, x_BLD: jax.Array, seque
     context, count = stack.context, stack.context.layout.batch_splits
     together = jax.lax.optimization_barrier
     *first_inputs, last_input = jnp.split(x_BLD, count)
-    own = [jax.tree.map(lambda x, index=index: jnp.split(x, count)[index], sequences) for index in range(count)]
 
-    def layer(carry: _Carry, stored: Block) -> tuple[_Carry, RouterStats]:
+    def in_parts(sequences: Sequences) -> list[Sequences]:
+        parts = zip(*(jnp.split(x, count) for x in sequences[:3]), strict=True)
+        return [Sequences(a, b, c, sequences.slides) for a, b, c in parts]
+
+    def layer(carry: _Carry, stored: Block, sequences: Sequences) -> tuple[_Carry, RouterStats]:
+        own = in_parts(sequences)
         # Micro-batches share one gather of the experts, unless a recipe gathers them in 8 bits.
         block, (inputs, waiting) = gathered(stored, context.dtype, with_experts=not context.recipe), carry
         inputs = [checkpoint_name(x, LAYER_INPUT) for x in inputs]
@@ -72,7 +82,7 @@ def _batch_split(scan: Callable[..., Any], stack: Block, x_BLD: jax.Array, seque
 
     def first_work(stack: Block) -> Computed:
         block = gathered(jax.tree.map(lambda weight: weight[0], stack), context.dtype)
-        return block.compute(block.dispatch(block.attend(last_input, own[-1]))[0])
+        return block.compute(block.dispatch(block.attend(last_input, in_parts(sequences)[-1]))[0])
 
     nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(first_work, stack))  # Its combine adds 0.
     (outputs, waiting), stats = scan(layer, (first_inputs, nothing._replace(residual_BLD=last_input)))

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -53,6 +54,18 @@ def largest_of_hosts(values: np.ndarray) -> np.ndarray:
     if jax.process_count() == 1:
         return values
     return np.array(multihost_utils.process_allgather(values.view(np.int32))).view(np.int64).max(axis=0)
+
+
+def on_first_host(action: Callable[[], None]) -> None:
+    """The other hosts wait for it, and fail if it does."""
+    failure = None
+    try:
+        if jax.process_index() == 0:
+            action()
+    except InputError as error:
+        failure = error
+    if largest_of_hosts(np.array([failure is not None], np.int64))[0]:
+        raise failure or InputError("The first host cannot start. Its output says why.")
 
 
 class Poll:

@@ -113,7 +113,7 @@ class Layout:
     def _rules_for(self, names: Sequence[str | None], shape: Sequence[int]) -> list[tuple[str | None, MeshAxes]]:
         """Two keys put rules of their own first for the experts' [experts, contracted, output] weights."""
         rules: list[tuple[str | None, MeshAxes]] = list(self.config.logical_axis_rules)
-        if "exp" not in names or not (self.config.use_2d_fsdp_sharding or self.config.shard_exp_on_fsdp):
+        if "embed_moe" not in names or not (self.config.use_2d_fsdp_sharding or self.config.shard_exp_on_fsdp):
             return rules
         axes = (*self.expert_axes, *self._in_use(["fsdp"]))
         if shape[-3] % self.size(axes):

@@ -9,6 +9,7 @@ import platform
 
 import jax
 
+from maxmoe.config import Config
 from maxmoe.config.sections import RunConfig
 from maxmoe.errors import InputError
 from maxmoe.parallel import hosts
@@ -16,6 +17,15 @@ from maxmoe.parallel import hosts
 logger = logging.getLogger(__name__)
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # From glibc's malloc.h.
+
+
+def start(config: Config) -> list[jax.Device]:
+    """What a command does before it computes."""
+    set_libtpu_flags(config.compiling.libtpu_flags)
+    found = devices(config.run)
+    hosts.quiet_other_hosts()
+    enable_compilation_cache(config.run.jax_cache_dir)
+    return found
 
 
 def devices(run: RunConfig) -> list[jax.Device]:

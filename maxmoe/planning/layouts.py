@@ -55,7 +55,7 @@ class Planner:
         axes = config.mesh.mesh_axes
         self._target = Target("tpu", topology.chip.device_kind)
         self._dcn = dict(zip(axes, resolve_sizes(config.mesh, "dcn", config.compiling.slices), strict=True))
-        model = declare_shapes(config, Layout(AbstractMesh((1,) * len(axes), axes), config.mesh, self._target))
+        model = declare_shapes(config)
         self.size, self._params = measure(model, config), declared_params(model)
 
     def estimate(self, mesh: MeshConfig) -> Estimate:

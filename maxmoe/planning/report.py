@@ -9,7 +9,7 @@ from maxmoe.errors import InputError
 
 MEMORY_ADVICE = (
     "Lower per_device_batch_size and raise gradient_accumulation_steps, use remat_policy=full, "
-    "set mu_dtype and grad_dtype to bfloat16, or use more devices."
+    "set mu_dtype and grad_dtype to bfloat16, or use more devices or a smaller model."
 )
 
 

@@ -11,9 +11,9 @@ from typing import Any
 import jax
 from jax.experimental import serialize_executable
 
-from maxmoe.checkpoint.store import as_path
-from maxmoe.config.sections import PROGRAM_KEYS
+from maxmoe.config.schema import PROGRAM_KEYS
 from maxmoe.errors import InputError
+from maxmoe.paths import as_path, written_whole
 from maxmoe.planning.report import MEMORY_ADVICE
 from maxmoe.training.step import Steps
 
@@ -68,11 +68,10 @@ def save_step(compiled: jax.stages.Compiled, steps: Steps, name: str) -> None:
     payload = serialize_executable.serialize(compiled)[0]
     header = {"identity": _identity(steps), "sha256": hashlib.sha256(payload).hexdigest()}
     path = as_path(name)
-    partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_bytes(_MAGIC + json.dumps(header).encode() + b"\n" + payload)
-        partial.replace(path)
+        with written_whole(path) as file:
+            file.write(_MAGIC + json.dumps(header).encode() + b"\n" + payload)
     except OSError as error:
         raise InputError(f"Cannot write compiled_trainstep_file {name}: {error.strerror}.") from None
 

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import math
 import os
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -11,21 +12,26 @@ import jax
 import numpy as np
 
 from maxmoe import stopping
-from maxmoe.checkpoint.store import Checkpoint, CheckpointWriter, as_path, latest_checkpoint
-from maxmoe.checkpoint.weights import load_weights
+from maxmoe.checkpoint.store import Checkpoint
+from maxmoe.checkpoint.weights import load_weights, starting_weights
 from maxmoe.config import Config
 from maxmoe.data.dataset import Dataset
-from maxmoe.errors import InputError, check_writable
+from maxmoe.errors import InputError, check_writable, first_line
 from maxmoe.layers import weights
 from maxmoe.parallel import hosts, runtime
 from maxmoe.parallel.mesh import build_mesh
+from maxmoe.paths import as_path, written_whole
 from maxmoe.planning.size import measure
 from maxmoe.training.display import StepDisplay, log_summary
 from maxmoe.training.executable import compile_step, load_step
 from maxmoe.training.feed import Feed
+from maxmoe.training.guards import StallWatch, advising_on_memory, check_host_memory
+from maxmoe.training.history import last_evaluated
 from maxmoe.training.metrics import MetricsWriter
+from maxmoe.training.ownership import owning
 from maxmoe.training.reporter import Profiler, Reporter
-from maxmoe.training.state import TrainState, create_state
+from maxmoe.training.resuming import resume
+from maxmoe.training.state import new_state
 from maxmoe.training.step import Steps
 
 logger = logging.getLogger(__name__)
@@ -34,52 +40,71 @@ logger = logging.getLogger(__name__)
 def train(config: Config) -> int:
     """Trains, or resumes. Returns the exit code."""
     runtime.keep_freed_memory()
-    runtime.set_libtpu_flags(config.compiling.libtpu_flags)
-    devices = runtime.devices(config.run)
-    hosts.quiet_other_hosts()
-    runtime.enable_compilation_cache(config.run.jax_cache_dir)
-    with ExitStack() as cleanup:
-        return Run(config, Steps(config, build_mesh(config.mesh, devices)), cleanup).train()
+    devices = runtime.start(config)
+    with ExitStack() as cleanup, advising_on_memory():
+        run = Run(config, Steps(config, build_mesh(config.mesh, devices)), cleanup)
+        code = run.train()
+    if config.sampling.sample_after_training and not code:
+        from maxmoe.sampling.command import print_sample
+
+        print_sample(config, weights.with_values(run.steps.model, run.state.weights))
+    return code
 
 
 class Run:
     def __init__(self, config: Config, steps: Steps, cleanup: ExitStack) -> None:
         """Does all that can refuse the config, before anything is compiled or overwritten."""
         self.config, self.steps, self.cleanup = config, steps, cleanup
-        check_writable("base_output_directory", os.path.join(config.run.directory, "config.yml"))
+        check_writable("base_output_directory", os.path.join(config.directory, "config.yml"))
         check_writable("metrics_file", config.reporting.metrics_file)
         self.size, self.poll = measure(steps.model, config), hosts.Poll(steps.mesh)
-        train_set = Dataset(config, steps.global_batch, is_training=True)
-        evaluates = config.evaluation.eval_interval > 0
-        self.eval_set = Dataset(config, steps.global_batch, is_training=False) if evaluates else None
-        log_summary(config, steps, self.size, data=train_set.describe(), output=config.run.directory)
-        _warn_if_unbalanced(config)
-        if idle := [key for key in ("compile_topology", "report_file") if getattr(config, key)]:
-            logger.info("These keys are for plan and train_compile: %s", ", ".join(idle))
+        state_bytes = sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(steps.state))
+        check_host_memory("the model with its optimizer", state_bytes // jax.process_count())
 
-        checkpoint = latest_checkpoint(config)
-        if checkpoint:
-            _check_global_batch(checkpoint, steps.global_batch)
+        share = jax.process_index() / jax.process_count()
+        self.train_set = Dataset(config, steps.global_batch, is_training=True, host_share=share)
+        evaluates = config.evaluation.eval_interval > 0
+        self.eval_set = Dataset(config, steps.global_batch, is_training=False, host_share=share) if evaluates else None
+        log_summary(config, steps, self.size, data=self.train_set.describe(), output=config.directory)
+        _warn_if_unbalanced(config)
+        if idle := [key for key in ("compile_topology", "report_file", "export_path") if getattr(config, key)]:
+            logger.info("These keys are for other commands: %s", ", ".join(idle))
+
+        hosts.on_first_host(self._take_folder)
+        if found := resume(steps, self._open_feed):
+            checkpoint, self.state = found
+            logger.info("Weights: from %s", checkpoint.path)
+            self.step = self.saved_step = checkpoint.step
+            self.evaluated_step = last_evaluated(as_path(config.directory), checkpoint.step)
+        else:
+            self._open_feed(None)
+            model = load_weights(steps.model, config, starting_weights(config))
+            self.state = new_state(steps.state, weights.values(model), steps.initial_moments)
+            self.step = self.saved_step = self.evaluated_step = 0
+
+    def _take_folder(self) -> None:
+        try:
+            self.cleanup.enter_context(owning(as_path(self.config.directory)))
+        except OSError as error:
+            reason = error.strerror or first_line(error)
+            raise InputError(f"Cannot write to {self.config.directory}: {reason}. Set base_output_directory.") from None
+
+    def _open_feed(self, checkpoint: Checkpoint | None) -> None:
         position = checkpoint.data_position if checkpoint else None
-        self.feed = cleanup.enter_context(closing(Feed(train_set, steps.batch.inputs, position)))
-        model = load_weights(steps.model, config, checkpoint)
-        self.state: TrainState = create_state(steps.state, weights.values(model), checkpoint)
-        self.step = self.saved_step = self.evaluated_step = checkpoint.step if checkpoint else 0
+        self.feed = self.cleanup.enter_context(closing(Feed(self.train_set, self.steps.batch.inputs, position)))
 
     def train(self) -> int:
         config, first_step = self.config, self.step
-        if self.step >= config.run.steps:
+        if self.step >= config.run.steps and not self._is_evaluation_due():
             logger.info("This run has finished %d steps. Raise steps, or choose a new run_name.", self.step)
             return 0
         if self.step:
             logger.info("Resuming at step %d", self.step)
-        step_file = config.compiling.compiled_trainstep_file
-        logger.info("%s", f"Loading the step from {step_file}" if step_file else "Compiling the step")
-        self.train_step = load_step(self.steps, step_file) if step_file else compile_step(self.steps.lower_train())
-        self.eval_step = compile_step(self.steps.lower_eval()) if self.eval_set else None
+        self._compile()
         self._open_outputs()
 
         self.stop = self.cleanup.enter_context(stopping.deferred())
+        self.stalls = self.cleanup.enter_context(closing(StallWatch(config.reporting.stalled_step_seconds)))
         interruption = None
         with closing(StepDisplay(first_step, config.run.steps, self.steps.mesh.size)) as display:
             self.reporter = Reporter(config, self.metrics, display, self.size.flops_per_token)
@@ -93,15 +118,32 @@ class Run:
             if self.step > first_step:
                 logger.info("Saved %s", self.writer.folder / str(self.step))
         if not interruption:
+            self.metrics.draw_report()
             return 0
         if interruption.bad_data:
             raise interruption.bad_data
         logger.info("Stopped after %d steps.%s", self.step, " The same command resumes." if self.writer else "")
         return 128 + interruption.signal_number
 
+    def _compile(self) -> None:
+        step_file = self.config.compiling.compiled_trainstep_file
+        logger.info("%s", f"Loading the step from {step_file}" if step_file else "Compiling the step")
+        self.train_step = load_step(self.steps, step_file) if step_file else compile_step(self.steps.lower_train())
+        self.eval_step = compile_step(self.steps.lower_eval()) if self.eval_set else None
+        memory: Any = self.train_step.memory_analysis()
+        if memory:
+            check_host_memory("a step", len(self.steps.mesh.local_devices) * (memory.argument_size_in_bytes + memory.temp_size_in_bytes))
+
+    def _is_evaluation_due(self) -> bool:
+        """Also after a resume, if a signal cut that step's evaluation short."""
+        is_its_turn = self.step % self.config.evaluation.eval_interval == 0 if self.eval_set else False
+        return bool(self.eval_set) and self.evaluated_step != self.step and (is_its_turn or self.step == self.config.run.steps)
+
     def _take_steps(self) -> None:
         config, feed = self.config, self.feed
         profiler = self.cleanup.enter_context(closing(Profiler(config, self.step)))
+        if self._is_evaluation_due():
+            self._evaluate()
         answer = self._ask_hosts(feed)
         while self.step < config.run.steps:
             if not _has_data(answer, feed):
@@ -114,27 +156,29 @@ class Run:
             self.state, metrics = self.train_step(self.state, batch)
             self.reporter.step_started(self.step, metrics)
             self.step += 1
-            if self.eval_set and self.step % config.evaluation.eval_interval == 0:
+            if self.writer:
+                self.writer.check()
+            if self._is_evaluation_due():
                 self._evaluate()
             if self.step % config.checkpoints.checkpoint_period == 0:
                 self._save()
         self._evaluate()
 
     def _ask_hosts(self, feed: Feed) -> Any:
+        self.stalls.note_progress()
         return self.poll(self.state, self.stop.signal_number, bool(feed.error), feed.has_data)
 
     def _open_outputs(self) -> None:
-        config, folder = self.config, as_path(self.config.run.directory)
-        if jax.process_index() == 0:
-            try:
-                folder.mkdir(parents=True, exist_ok=True)
-                (folder / "config.yml").write_bytes(config.to_yaml().encode())
-            except OSError as error:
-                raise InputError(f"Cannot write to {folder}: {error.strerror}. Set base_output_directory.") from None
-        self.metrics = self.cleanup.enter_context(closing(MetricsWriter(config, self.step, jax.process_index() == 0)))
-        self.writer = (
-            CheckpointWriter(config, self.steps.global_batch) if config.checkpoints.enable_checkpointing else None
-        )
+        config, is_first_host = self.config, jax.process_index() == 0
+        if is_first_host:
+            with written_whole(as_path(config.directory) / "config.yml") as file:
+                file.write(config.to_yaml().encode())
+        self.metrics = self.cleanup.enter_context(closing(MetricsWriter(config, self.step, is_first_host)))
+        self.writer: Any = None
+        if config.checkpoints.enable_checkpointing:
+            from maxmoe.checkpoint.writer import CheckpointWriter  # Orbax is slow to import.
+
+            self.writer = CheckpointWriter(config, self.steps.global_batch)
         if self.writer and jax.process_count() == 1:  # With more hosts, a failed one must not wait for the others.
             self.cleanup.callback(self.writer.close)
 
@@ -157,8 +201,10 @@ class Run:
 
     def _save(self) -> None:
         self.reporter.finish_step()  # Raises if the step was not finite.
+        self.metrics.flush()
         if self.writer and self.saved_step != self.step:
-            self.writer.save(self.step, self.state.checkpoint_groups(), self.feed.position())
+            self.stalls.note_progress()
+            self.writer.save(self.step, self.state.checkpoint_groups(), data_position=self.feed.position())
             self.saved_step = self.step
 
 
@@ -187,13 +233,4 @@ def _warn_if_unbalanced(config: Config) -> None:
         logger.warning(
             "Nothing balances the experts' load, so a few may take all tokens. "
             "Set load_balance_loss_weight, or routed_bias with routed_bias_update_rate."
-        )
-
-
-def _check_global_batch(checkpoint: Checkpoint, global_batch: int) -> None:
-    if checkpoint.global_batch != global_batch:
-        raise InputError(
-            f"The run was saved with a global batch of {checkpoint.global_batch} rows, and this config gives "
-            f"{global_batch}. Keep per_device_batch_size x gradient_accumulation_steps x devices at "
-            f"{checkpoint.global_batch}, or choose a new run_name."
         )

@@ -40,12 +40,13 @@ def by_depth(batch: Batch, mtp_layers: int) -> list[Batch]:
         targets, segment_ids = (
             jnp.pad(x[..., 1:], [(0, 0)] * (x.ndim - 1) + [(0, 1)]) for x in (last.targets, last.segment_ids)
         )
-        depths.append(Batch(last.targets, targets, last.positions, segment_ids * (segment_ids == last.segment_ids)))
+        inputs = jnp.maximum(last.targets, ~last.targets)
+        depths.append(Batch(inputs, targets, last.positions, segment_ids * (segment_ids == last.segment_ids)))
     return depths
 
 
 def count_denominators(depths: list[Batch]) -> Denominators:
-    tokens = jnp.stack([jnp.count_nonzero(batch.segment_ids) for batch in depths])
+    tokens = jnp.stack([batch.in_loss.sum() for batch in depths])
     return Denominators(tokens, jnp.any(depths[0].segment_ids != 0, axis=-1).sum())
 
 
@@ -54,12 +55,12 @@ def tally_losses(model: Decoder, depths: list[Batch], totals: Denominators, obje
 
     def head_loss(hidden: jax.Array, norm: nnx.Param, depth: int, z_loss: float) -> tuple[jax.Array, jax.Array]:
         batch, (normed, head) = depths[depth], model.head_operands(hidden, norm)
-        weights = (batch.segment_ids.reshape(-1) != 0) / jnp.maximum(totals.tokens[depth], 1)
+        weights = batch.in_loss.reshape(-1) / jnp.maximum(totals.tokens[depth], 1)
         parts = count_parts(
             len(weights), head.shape[1], model.context.layout.target.platform, objective.num_vocab_tiling
         )
         loss = CrossEntropy(model.context.backends.head, z_loss, parts)
-        return loss(normed.reshape(len(weights), -1), head, batch.targets.reshape(-1), weights)
+        return loss(normed.reshape(len(weights), -1), head, jnp.maximum(batch.targets, 0).reshape(-1), weights)
 
     def inputs(depth: int) -> tuple[jax.Array, Sequences]:
         batch = depths[depth]

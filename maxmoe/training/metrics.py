@@ -1,15 +1,22 @@
-"""Writes each step's figures to `metrics_file` and TensorBoard."""
+"""Writes each step's figures to `metrics_file`, TensorBoard and the run's history."""
 
+import contextlib
 import json
+import logging
 import math
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from maxmoe.config import Config
-from maxmoe.errors import InputError
+from maxmoe.errors import InputError, RunError, first_line
+from maxmoe.paths import as_path
+from maxmoe.training.history import History
+
+logger = logging.getLogger(__name__)
 
 
 def max_load_ratios(counts_LE: np.ndarray) -> np.ndarray:
@@ -19,47 +26,76 @@ def max_load_ratios(counts_LE: np.ndarray) -> np.ndarray:
 
 class MetricsWriter:
     def __init__(self, config: Config, first_step: int, is_first_host: bool) -> None:
-        reporting = config.reporting
-        self._period, self._last_step = reporting.log_period, config.run.steps - 1
+        self._config, reporting, folder = config, config.reporting, as_path(config.directory)
         self._first_moe_layer = config.model.base_num_decoder_layers - config.moe_layer_count
-        self._file = (
-            _open_from(reporting.metrics_file, first_step) if reporting.metrics_file and is_first_host else None
-        )
+        self._file = _open_from(reporting.metrics_file, first_step) if reporting.metrics_file and is_first_host else None
+        self._history = History(folder, first_step) if is_first_host else None
         self._board: Any = None
         if reporting.enable_tensorboard and is_first_host:
-            from tensorboardX import SummaryWriter  # Slow to import.
+            from maxmoe.training.events import EventWriter  # Slow to import.
 
-            self._board = SummaryWriter(os.path.join(config.run.directory, "tensorboard"), purge_step=first_step)
+            self._board = EventWriter(folder / "tensorboard", first_step)
 
-    def write(self, step: int, scalars: dict[str, float]) -> None:
-        if self._file:
-            finite = {
-                name: value if math.isfinite(value) else None for name, value in scalars.items()
-            }  # JSON has no NaN.
-            print(json.dumps({"step": step, **finite}), file=self._file, flush=True)
-        if self._board:
-            for name, value in scalars.items():
-                self._board.add_scalar(name, value, step)
-
-    def write_expert_load(self, step: int, counts_LE: np.ndarray) -> None:
+    def write_step(self, step: int, scalars: dict[str, float], counts_LE: np.ndarray) -> None:
+        is_due = step % self._config.reporting.log_period == 0 or step == self._config.run.steps - 1
+        self._write_line(step, scalars)
+        if self._history:
+            self._history.add_step(step, scalars["learning/loss"], scalars["perf/step_time_seconds"], counts_LE)
         if not self._board:
             return
-        is_due = step % self._period == 0 or step == self._last_step
-        for layer, (counts, ratio) in enumerate(
-            zip(counts_LE, max_load_ratios(counts_LE), strict=True), self._first_moe_layer
-        ):
-            self._board.add_scalar(f"expert_load/layer_{layer}/max_ratio", ratio, step)
-            if is_due:
-                self._board.add_scalar(f"expert_load/layer_{layer}/idle_experts", np.sum(counts == 0), step)
-                self._board.add_histogram(f"expert_load/layer_{layer}/tokens", counts, step, bins="auto")
+        layers = {f"expert_load/layer_{layer}": counts for layer, counts in enumerate(counts_LE, self._first_moe_layer)}
+        loads = {f"{name}/max_ratio": ratio for name, ratio in zip(layers, max_load_ratios(counts_LE), strict=True)}
+        self._board.write(step, scalars | loads)
         if is_due:
-            self._board.flush()
+            idle = {f"{name}/idle_experts": np.sum(counts == 0) for name, counts in layers.items()}
+            self._board.write(step, idle, {f"{name}/tokens": counts for name, counts in layers.items()})
+            with self._writing():
+                self._board.flush()
+
+    def write_evaluation(self, step: int, loss: float, tokens: int) -> None:
+        scalars = {"eval/avg_loss": loss, "eval/total_weights": tokens}
+        self._write_line(step, scalars)
+        if self._history:
+            self._history.add_evaluation(step, loss)
+        if self._board:
+            self._board.write(step, scalars)
+        self.flush()
+
+    def _write_line(self, step: int, scalars: dict[str, float]) -> None:
+        if self._file:
+            finite = {name: value if math.isfinite(value) else None for name, value in scalars.items()}  # JSON has no NaN.
+            with self._writing():
+                print(json.dumps({"step": step, **finite}), file=self._file, flush=True)
+
+    def flush(self) -> None:
+        """Before each checkpoint, since a resumed run does not repeat the steps that it holds."""
+        with self._writing():
+            if self._board:
+                self._board.flush()
+            if self._history:
+                self._history.save()
+
+    def draw_report(self) -> None:
+        if not self._config.reporting.enable_report:
+            return
+        batch, name = self._config.batch, os.path.basename(self._config.directory)
+        tokens = batch.per_device_batch_size * batch.gradient_accumulation_steps * batch.max_target_length
+        with self._writing():
+            if self._history and (path := self._history.draw(name, tokens, self._first_moe_layer)):
+                logger.info("Drew %s", path)
 
     def close(self) -> None:
-        if self._file:
-            self._file.close()
-        if self._board:
-            self._board.close()
+        with contextlib.suppress(RunError, OSError):  # A run that ends well has flushed already.
+            self.flush()
+            if self._file:
+                self._file.close()
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise RunError(f"Writing the run's metrics failed: {error.strerror or first_line(error)}") from error
 
 
 def _open_from(name: str, first_step: int) -> Any:

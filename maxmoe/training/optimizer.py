@@ -35,19 +35,28 @@ def decay_mask(patterns: Collection[str], names: Collection[str]) -> dict[str, b
     return {name: not any(re.search(pattern, name) for pattern in patterns) for name in names}
 
 
-def build_optimizer(config: Config, decays: dict[str, bool], rate: jax.Array | float) -> optax.GradientTransformation:
+def build_optimizer(
+    config: Config, decays: dict[str, bool], matrices: Collection[str], rate: jax.Array | float
+) -> optax.GradientTransformation:
     """The rate is a value rather than a schedule, so that the optimizer's state does not depend on the schedule."""
-    adam = config.optimizer
-    return optax.adamw(
+    settings, mu_dtype = config.optimizer, config.numerics.mu_dtype or None
+    moments = {"b1": settings.adam_b1, "b2": settings.adam_b2, "eps": settings.adam_eps, "eps_root": settings.adam_eps_root}
+    adam = optax.adamw(rate, **moments, mu_dtype=mu_dtype, weight_decay=settings.adam_weight_decay, mask=decays)
+    if settings.opt_type == "adamw":
+        return adam
+    muon = optax.contrib.muon(
         rate,
-        b1=adam.adam_b1,
-        b2=adam.adam_b2,
-        eps=adam.adam_eps,
-        eps_root=adam.adam_eps_root,
-        mu_dtype=config.numerics.mu_dtype or None,
-        weight_decay=adam.adam_weight_decay,
-        mask=decays,
+        beta=settings.muon_beta,
+        weight_decay=settings.muon_weight_decay,
+        mu_dtype=mu_dtype,
+        consistent_rms=settings.muon_consistent_rms,
+        # Leading axes are layers and experts, which Optax then treats one by one.
+        muon_weight_dimension_numbers=lambda params: jax.tree.map(
+            lambda x: optax.contrib.MuonDimensionNumbers(x.ndim - 2, x.ndim - 1), params
+        ),
     )
+    labels = {name: "muon" if name in matrices and name != "head" else "adam" for name in decays}
+    return optax.partition({"muon": muon, "adam": adam}, labels)
 
 
 def global_norm(arrays: dict[str, jax.Array]) -> jax.Array:

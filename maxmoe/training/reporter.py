@@ -23,6 +23,7 @@ class Reporter:
         self._device_tflops = self._device_tokens * flops_per_token / 1e12
         self._running: tuple[int, dict[str, jax.Array]] | None = None
         self._last_finish = time.perf_counter()
+        self._faults_in_a_row, self._most_faults = 0, config.optimizer.skip_step_interval
 
     def step_started(self, step: int, metrics: dict[str, jax.Array]) -> None:
         self.finish_step()
@@ -43,15 +44,27 @@ class Reporter:
             "perf/per_device_tflops_per_sec": self._device_tflops / seconds,
         }
         self._display.show_step(step, scalars)
-        self._writer.write(step, scalars)
-        self._writer.write_expert_load(step, counts)
-        for name in ("learning/loss", "learning/raw_grad_norm", "learning/param_norm"):
-            if not math.isfinite(scalars[name]):
-                raise RunError(f"{name} is {scalars[name]} at step {step}. Nothing from this step on was saved.")
+        self._writer.write_step(step, scalars, counts)
+        self._check_finite(step, scalars)
+
+    def _check_finite(self, step: int, scalars: dict[str, float]) -> None:
+        figures = {name: scalars[f"learning/{name}"] for name in ("loss", "raw_grad_norm", "param_norm")}
+        faults = [f"learning/{name} is {value}" for name, value in figures.items() if not math.isfinite(value)]
+        self._faults_in_a_row = self._faults_in_a_row + 1 if faults else 0
+        is_skipped = scalars["learning/step_skipped"]
+        if is_skipped and self._faults_in_a_row < self._most_faults:
+            logger.warning("Skipped step %d, with a loss of %.4g and a gradient norm of %.4g.", step, *list(figures.values())[:2])
+        elif is_skipped:
+            raise RunError(f"{faults[0]} at step {step}, after {self._most_faults - 1} skipped steps that were not finite.")
+        elif faults:
+            raise RunError(
+                f"{faults[0]} at step {step}. Nothing from this step on was saved. "
+                "Lower learning_rate, or skip such steps with skip_step_on_spikes=true."
+            )
 
     def evaluated(self, step: int, loss: float, tokens: int) -> None:
         logger.info("eval metrics after step: %d, loss=%.3f, total_weights=%d", step, loss, tokens)
-        self._writer.write(step, {"eval/avg_loss": loss, "eval/total_weights": tokens})
+        self._writer.write_evaluation(step, loss, tokens)
 
 
 class Profiler:
@@ -59,7 +72,7 @@ class Profiler:
 
     def __init__(self, config: Config, first_step: int) -> None:
         reporting = config.reporting
-        self._folder = os.path.join(config.run.directory, "tensorboard")
+        self._folder = os.path.join(config.directory, "tensorboard")
         is_on = reporting.profiler and jax.process_index() == 0
         self._start = first_step + reporting.skip_first_n_steps_for_profiler if is_on else -1
         self._steps, self._period, self._is_tracing = (

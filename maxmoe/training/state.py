@@ -1,5 +1,6 @@
 """What one step hands to the next."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -8,6 +9,7 @@ import numpy as np
 import optax
 
 from maxmoe.checkpoint.store import Checkpoint
+from maxmoe.config import Config
 from maxmoe.parallel.layout import Layout
 
 
@@ -15,9 +17,10 @@ class TrainState(NamedTuple):
     step: Any  # Steps finished so far.
     weights: dict[str, Any]  # Parameters and selection biases, by name.
     optimizer: Any
+    spikes: dict[str, Any]  # Empty unless steps are skipped on spikes.
 
     def checkpoint_groups(self) -> dict[str, dict[str, Any]]:
-        return {"weights": self.weights, "optimizer": _by_name(self.optimizer)}
+        return {"weights": self.weights, "optimizer": _by_name(self.optimizer)} | ({"spikes": self.spikes} if self.spikes else {})
 
 
 def _name(path: Any) -> str:
@@ -35,7 +38,7 @@ def declare_state(
     params: dict[str, Any],
     optimizer: optax.GradientTransformation,
     layout: Layout,
-    on_host: bool,
+    config: Config,
 ) -> TrainState:
     """Shapes and shardings only. A parameter's moments are stored as it is."""
     replicated = layout.sharding(())
@@ -43,31 +46,41 @@ def declare_state(
     def place(path: Any, leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
         param = params.get(getattr(path[-1], "key", ""))
         sharding = replicated if param is None else param.sharding
-        if on_host and param is not None:
+        if config.memory.optimizer_memory_host_offload and param is not None:
             sharding = sharding.with_memory_kind("pinned_host")
         return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
 
     moments = jax.tree.map_with_path(place, jax.eval_shape(optimizer.init, params))
-    return TrainState(jax.ShapeDtypeStruct((), jnp.int32, sharding=replicated), weights, moments)
+    window = jax.ShapeDtypeStruct((2, config.optimizer.skip_step_interval), jnp.float32, sharding=replicated)
+    spikes = {"recent": window} if config.optimizer.skip_step_on_spikes else {}
+    return TrainState(jax.ShapeDtypeStruct((), jnp.int32, sharding=replicated), weights, moments, spikes)
 
 
 def shardings(declared: Any) -> Any:
     return jax.tree.map(lambda leaf: leaf.sharding, declared)
 
 
-def create_state(declared: TrainState, weights: dict[str, jax.Array], checkpoint: Checkpoint | None) -> TrainState:
-    if checkpoint is None:
+def _filled(declared: jax.ShapeDtypeStruct, value: float) -> jax.Array:
+    return jax.make_array_from_callback(declared.shape, declared.sharding, lambda _: np.full(declared.shape, value, declared.dtype))
 
-        def zero_moments() -> Any:
-            return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), declared.optimizer)
 
-        step, optimizer = 0, jax.jit(zero_moments, out_shardings=shardings(declared.optimizer))()
-    else:
-        saved = checkpoint.restore("optimizer", _by_name(declared.optimizer))
-        step, optimizer = (
-            checkpoint.step,
-            jax.tree.map_with_path(lambda path, _: saved[_name(path)], declared.optimizer),
-        )
+def _empty_windows(declared: TrainState) -> dict[str, jax.Array]:
+    return {name: _filled(window, np.nan) for name, window in declared.spikes.items()}
+
+
+def new_state(declared: TrainState, weights: dict[str, jax.Array], initial_moments: Callable[[], Any]) -> TrainState:
+    moments = jax.jit(initial_moments, out_shardings=shardings(declared.optimizer))()
+    return TrainState(_filled(declared.step, 0), weights, moments, _empty_windows(declared))
+
+
+def restored_state(declared: TrainState, checkpoint: Checkpoint) -> TrainState:
+    """Skipping spikes can be turned on, off or resized in the middle of a run."""
+    weights, moments = checkpoint.restore("weights", declared.weights), checkpoint.restore("optimizer", _by_name(declared.optimizer))
+    windows = {name: tuple(entry["shape"]) for name, entry in checkpoint.groups.get("spikes", {}).items()}
+    goes_on = windows and windows == {name: window.shape for name, window in declared.spikes.items()}
     return TrainState(
-        jax.make_array_from_callback((), declared.step.sharding, lambda _: np.int32(step)), weights, optimizer
+        _filled(declared.step, checkpoint.step),
+        weights,
+        jax.tree.map_with_path(lambda path, _: moments[_name(path)], declared.optimizer),
+        checkpoint.restore("spikes", declared.spikes) if goes_on else _empty_windows(declared),
     )

@@ -15,7 +15,7 @@ from maxmoe.layers import weights
 from maxmoe.layers.moe.router import updated_bias
 from maxmoe.model.decoder import declare_model
 from maxmoe.parallel.layout import partition_spec
-from maxmoe.training import optimizer
+from maxmoe.training import optimizer, spikes
 from maxmoe.training.loss import Denominators, Tally, by_depth, count_denominators, tally_losses
 from maxmoe.training.state import TrainState, declare_state, shardings
 
@@ -31,15 +31,19 @@ class Steps:
         self.layout = self.model.context.layout
         params = weights.values(self.model, nnx.Param)
         self._decays = optimizer.decay_mask(config.optimizer.adamw_mask, params)
-        adam = optimizer.build_optimizer(config, self._decays, rate=0.0)
-        self.state = declare_state(
-            weights.values(self.model), params, adam, self.layout, config.memory.optimizer_memory_host_offload
-        )
+        self._matrices = [name for name, weight in weights.named_weights(self.model).items() if weight.info.is_matrix]
+        self.state = declare_state(weights.values(self.model), params, self._optimizer(0.0), self.layout, config)
 
         rows = self.layout.micro_batch_rows(config.batch)
         shape = (config.batch.gradient_accumulation_steps, rows, config.batch.max_target_length)
         self.global_batch = shape[0] * rows
         self.batch = Batch(*[jax.ShapeDtypeStruct(shape, jnp.int32, sharding=self.layout.input_sharding(rows))] * 4)
+
+    def _optimizer(self, rate: jax.Array | float) -> optax.GradientTransformation:
+        return optimizer.build_optimizer(self.config, self._decays, self._matrices, rate)
+
+    def initial_moments(self) -> Any:
+        return self._optimizer(0.0).init({name: jnp.zeros_like(self.state.weights[name]) for name in self._decays})
 
     def lower_train(self) -> jax.stages.Lowered:
         out_shardings = (shardings(self.state), self.layout.sharding(()))
@@ -65,16 +69,21 @@ class Steps:
         moments = state.optimizer
         if config.memory.optimizer_memory_host_offload:
             moments = jax.device_put(moments, jax.memory.Space.Device)
-        updates, moments = optimizer.build_optimizer(config, self._decays, rate).update(clipped, moments, params)
-        params = optax.apply_updates(params, updates)
+        updates, new_moments = self._optimizer(rate).update(clipped, moments, params)
 
-        new_weights = state.weights | params
+        new_weights = state.weights | optax.apply_updates(params, updates)
         if config.moe.routed_bias and (bias_rate := config.objective.routed_bias_update_rate):
             for stack, counts in tally.counts.items():
                 name = f"{stack}/router/bias"
                 new_weights[name] = updated_bias(new_weights[name], counts, bias_rate)
 
+        skipped, windows = jnp.zeros((), bool), {}
+        if config.optimizer.skip_step_on_spikes:  # Otherwise the loop stops on such a step, and its state is discarded.
+            skipped, windows["recent"] = spikes.judge(config.optimizer, state.spikes["recent"], jnp.stack([tally.loss, norm]))
+            new_weights, new_moments = optax.tree.where(skipped, (state.weights, moments), (new_weights, new_moments))
+
         metrics = {
+            "learning/step_skipped": skipped.astype(int),
             "learning/loss": tally.loss,
             "learning/lm_loss": tally.lm_loss,
             "learning/z_loss": tally.z_loss,
@@ -82,13 +91,13 @@ class Steps:
             "learning/moe_lb_loss": tally.balance_loss,
             "learning/raw_grad_norm": norm,
             "learning/grad_norm": factor * norm,
-            "learning/param_norm": optimizer.global_norm(params),
-            "learning/total_weights": jnp.count_nonzero(batch.segment_ids),
+            "learning/param_norm": optimizer.global_norm({name: new_weights[name] for name in params}),
+            "learning/total_weights": batch.in_loss.sum(),
             "learning/current_learning_rate": rate,
             "learning/moe_dropped_tokens": tally.dropped,
             "expert_counts": jnp.concatenate([*tally.counts.values(), jnp.zeros((0, config.moe.num_experts), int)]),
         }
-        return TrainState(state.step + 1, new_weights, moments), metrics
+        return TrainState(state.step + 1, new_weights, new_moments, windows), metrics
 
     def eval_step(self, arrays: Arrays, batch: Batch) -> tuple[jax.Array, jax.Array]:
         """The mean next-token loss, without any auxiliary one, and the number of targets."""
@@ -97,7 +106,7 @@ class Steps:
             return tally_losses(weights.with_values(self.model, arrays), depths, totals, self.config.objective), {}
 
         tally, _ = self._sum_over_batch(figures, arrays, [batch], gradient_names=[])
-        return tally.lm_loss - tally.z_loss, jnp.count_nonzero(batch.segment_ids)
+        return tally.lm_loss - tally.z_loss, batch.in_loss.sum()
 
     def gradients(self, arrays: Arrays, batch: Batch) -> tuple[Tally, Arrays]:
         """The whole batch's figures, and each parameter's raw gradient, stored as the parameter is."""
@@ -148,6 +157,9 @@ def _accumulate(function: Callable[[Any], Any], micro_batches: Any) -> Any:
         lambda x: jnp.zeros(x.shape, jnp.float32 if x.dtype == jnp.bfloat16 else x.dtype),
         jax.eval_shape(function, first),
     )
-    return jax.lax.scan(
-        lambda total, micro: (jax.tree.map(jnp.add, total, function(micro)), None), zeros, micro_batches
-    )[0]
+
+    def add(total: Any, micro: Any) -> tuple[Any, None]:
+        # Without the barrier the TPU compiler tries to move collectives out of this loop, and can fail at that.
+        return jax.tree.map(jnp.add, total, jax.lax.optimization_barrier(function(micro))), None
+
+    return jax.lax.scan(add, zeros, micro_batches)[0]

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from maxmoe.config import config_from_arguments, load_config, sources
-from maxmoe.config.sections import section_of_key
+from maxmoe.config.schema import section_of_key
 from maxmoe.errors import InputError
 
 

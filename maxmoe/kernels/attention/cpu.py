@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,9 +25,9 @@ class CpuAttention:
         return "flash (C++)"
 
     def __call__(
-        self, query_BLHK: jax.Array, key_BSGK: jax.Array, value_BSGV: jax.Array, visibility: Visibility
+        self, query_BLHK: jax.Array, key_BSGK: jax.Array, value_BSGV: jax.Array, visibility: Visibility, sinks_H: jax.Array | None = None
     ) -> jax.Array:
-        return _attend(self, query_BLHK, key_BSGK, value_BSGV, visibility.ranges())
+        return _attend(self, query_BLHK, key_BSGK, value_BSGV, visibility.ranges(), sinks_H)
 
     def call(self, handler: str, shapes: list[tuple[int, ...]], *operands: jax.Array) -> Arrays:
         results = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
@@ -34,24 +35,26 @@ class CpuAttention:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(kernel: CpuAttention, query: jax.Array, key: jax.Array, value: jax.Array, ranges: jax.Array) -> jax.Array:
-    return _forward(kernel, query, key, value, ranges)[0]
+def _attend(kernel: CpuAttention, *operands: Any) -> jax.Array:
+    return _forward(kernel, *operands)[0]
 
 
-def _forward(
-    kernel: CpuAttention, query: jax.Array, key: jax.Array, value: jax.Array, ranges: jax.Array
-) -> tuple[jax.Array, Arrays]:
+def _forward(kernel: CpuAttention, *operands: Any) -> tuple[jax.Array, tuple[Any, ...]]:
+    query, key, value, ranges, sinks = operands
     shapes = [(*query.shape[:3], value.shape[3]), (*query.shape[:3], 1)]
     out, log_sums = kernel.call("attention_forward", shapes, query, key, value, ranges)
+    if sinks is not None:  # It only enlarges each softmax's sum, which is all that the backward kernel needs to know.
+        out, log_sums = out * jax.nn.sigmoid(log_sums - sinks[:, None]), jnp.logaddexp(log_sums, sinks[:, None])
     out, log_sums = checkpoint_name(out.astype(query.dtype), CONTEXT), checkpoint_name(log_sums, CONTEXT)
-    return out, (query, key, value, ranges, out, log_sums)
+    return out, (*operands, out, log_sums)
 
 
-def _backward(kernel: CpuAttention, residuals: Arrays, dout: jax.Array) -> tuple[jax.Array | None, ...]:
-    *heads, ranges, out, log_sums = residuals
+def _backward(kernel: CpuAttention, residuals: tuple[Any, ...], dout: jax.Array) -> tuple[jax.Array | None, ...]:
+    *heads, ranges, sinks, out, log_sums = residuals
     offsets = jnp.sum(out.astype(jnp.float32) * dout, axis=-1, keepdims=True)
     gradients = kernel.call("attention_backward", [x.shape for x in heads], *heads, ranges, dout, log_sums, offsets)
-    return *(gradient.astype(dout.dtype) for gradient in gradients), None
+    dsinks = None if sinks is None else -jnp.sum(jnp.exp(sinks[:, None] - log_sums) * offsets, axis=(0, 1, 3))
+    return *(gradient.astype(dout.dtype) for gradient in gradients), None, dsinks
 
 
 _attend.defvjp(_forward, _backward)

@@ -23,8 +23,9 @@ class GpuAttention:
         return "flash (tokamax)"
 
     def __call__(
-        self, query_BLHK: jax.Array, key_BSGK: jax.Array, value_BSGV: jax.Array, visibility: Visibility
+        self, query_BLHK: jax.Array, key_BSGK: jax.Array, value_BSGV: jax.Array, visibility: Visibility, sinks_H: jax.Array | None = None
     ) -> jax.Array:
+        assert sinks_H is None, "choose_attention passes this kernel over"
         ranges = visibility.ranges()[:, None]
         mask = base.Mask(k_start=ranges[..., 0], k_end=ranges[..., 1])
         options: dict[str, Any] = {"mask": mask, "logits_scale": 1.0, "logits_soft_cap": self.soft_cap or None}

@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 _QUERY_BLOCK = 256
 
 
-def choose_attention(name: str, splash: SplashConfig, soft_cap: float, platform: str) -> AttentionKernel:
+def choose_attention(name: str, splash: SplashConfig, soft_cap: float, platform: str, has_sinks: bool = False) -> AttentionKernel:
     """Accelerator kernels are imported here, since Pallas takes a second to load."""
     if name == "dot_product":
         return XlaAttention(soft_cap)
@@ -25,7 +25,9 @@ def choose_attention(name: str, splash: SplashConfig, soft_cap: float, platform:
         if splash.use_tokamax_splash:
             require("tokamax", "use_tokamax_splash", extra="tpu")
         return SplashAttention(splash, soft_cap)
-    if platform == "gpu":
+    if platform == "gpu" and has_sinks:
+        reason = "tokamax's GPU kernels take no attention sinks"
+    elif platform == "gpu":
         if name == "flash":
             require("tokamax", "attention=flash on a GPU", extra="cuda")
         if importlib.util.find_spec("tokamax"):

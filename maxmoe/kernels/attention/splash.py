@@ -30,7 +30,7 @@ class SplashAttention:
         return "splash (tokamax)" if self.config.use_tokamax_splash else "splash"
 
     def __call__(
-        self, query_BLHK: jax.Array, key_BSGK: jax.Array, value_BSGV: jax.Array, visibility: Visibility
+        self, query_BLHK: jax.Array, key_BSGK: jax.Array, value_BSGV: jax.Array, visibility: Visibility, sinks_H: jax.Array | None = None
     ) -> jax.Array:
         length, total, axes = query_BLHK.shape[1], key_BSGK.shape[1], visibility.query_axes
         padding = -length % _LANES  # It comes last, where no real query sees it.
@@ -38,27 +38,35 @@ class SplashAttention:
             raise InputError(
                 f"Context parallelism on a TPU needs pieces of a multiple of {_LANES} tokens, not {length}."
             )
-        heads = (
+        heads = [
             jnp.pad(x, [(0, 0), (0, padding), (0, 0), (0, 0)]).swapaxes(1, 2)
             for x in (query_BLHK, key_BSGK, value_BSGV)
-        )
+        ]
         ids = jnp.pad(visibility.segment_ids_BS, [(0, 0), (0, padding)])
-        build = self._from_tokamax if self.config.use_tokamax_splash else self._from_jax
-        kernel, segment_ids = build(length + padding, total + padding, query_BLHK.shape[2])
-        if axes:
-            kernel = _own_piece(kernel, axes, leading_axes=0 if self.config.use_tokamax_splash else 1)
-        return jax.vmap(kernel)(*heads, segment_ids(own_part(ids, 1, axes), ids)).swapaxes(1, 2)[:, :length]
+
+        def attend(window: int) -> jax.Array:
+            build = self._from_tokamax if self.config.use_tokamax_splash else self._from_jax
+            kernel, segment_ids = build(length + padding, total + padding, query_BLHK.shape[2], window)
+            if axes:
+                kernel = _own_piece(kernel, axes, leading_axes=0 if self.config.use_tokamax_splash else 1)
+            return jax.vmap(functools.partial(kernel, sinks=sinks_H))(*heads, segment_ids(own_part(ids, 1, axes), ids))
+
+        if isinstance(visibility.slides, bool):
+            attended = attend(visibility.window * visibility.slides)
+        else:  # A mask is fixed when its kernel is compiled.
+            attended = jax.lax.cond(visibility.slides, lambda: attend(visibility.window), lambda: attend(0))
+        return attended.swapaxes(1, 2)[:, :length]
 
     def _sizes(self, length: int, layouts: Any) -> dict[str, Any]:
         in_order = {f"{x}_layout": layouts[getattr(self.config, f"sa_{x}_layout")] for x in "qkv"}
         return _blocks(self.config, length) | in_order
 
-    def _from_jax(self, length: int, total: int, heads: int) -> tuple[Any, Any]:
+    def _from_jax(self, length: int, total: int, heads: int, window: int) -> tuple[Any, Any]:
         from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
         is_fused = self.config.sa_use_fused_bwd_kernel
         kernel = splash.make_splash_mha(
-            splash.MultiHeadMask([splash.CausalMask((total, total))] * heads),
+            splash.MultiHeadMask([_mask(splash, total, window)] * heads),
             head_shards=1,
             q_seq_shards=total // length,
             block_sizes=splash.BlockSizes(**self._sizes(length, splash.QKVLayout), use_fused_bwd_kernel=is_fused),
@@ -68,10 +76,10 @@ class SplashAttention:
         )
         return kernel, splash.SegmentIds
 
-    def _from_tokamax(self, length: int, total: int, heads: int) -> tuple[Any, Any]:
+    def _from_tokamax(self, length: int, total: int, heads: int, window: int) -> tuple[Any, Any]:
         # tokamax's public op does not expose these settings.
         from tokamax._src.ops.splash_attention import splash_attention_kernel as splash
-        from tokamax._src.ops.splash_attention.splash_attention_mask import CausalMask
+        from tokamax._src.ops.splash_attention import splash_attention_mask as masks
 
         def cost(flops: int) -> pl.CostEstimate | None:
             return None if flops == -1 else pl.CostEstimate(flops=flops, transcendentals=0, bytes_accessed=0)
@@ -87,8 +95,12 @@ class SplashAttention:
             interpret=self.interpret,
         )
         return splash.make_splash_mha(
-            CausalMask((total, total)), config=settings, q_seq_shards=total // length
+            _mask(masks, total, window), config=settings, q_seq_shards=total // length
         ), splash.base.SegmentIds
+
+
+def _mask(masks: Any, total: int, window: int) -> Any:
+    return masks.LocalMask((total, total), (window - 1, 0), offset=0) if window else masks.CausalMask((total, total))
 
 
 def _own_piece(kernel: Any, axes: MeshAxes, leading_axes: int) -> Any:

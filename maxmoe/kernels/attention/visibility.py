@@ -13,10 +13,14 @@ class Visibility(NamedTuple):
 
     segment_ids_BS: jax.Array
     query_axes: MeshAxes = ()  # Under context parallelism a device has all keys, and one piece of the queries.
+    window: int = 0  # If `slides`, a query sees at most this many keys.
+    slides: jax.Array | bool = False  # An array where one loop runs layers of both kinds.
 
     def ranges(self) -> jax.Array:
         """[batch, queries, 2]: each query's first key, and one past its last."""
         ids = self.segment_ids_BS
         index = jnp.broadcast_to(jnp.arange(ids.shape[1], dtype=jnp.int32), ids.shape)
         first = jax.lax.cummax(jnp.where(ids != jnp.roll(ids, 1, axis=1), index, 0), axis=1)
+        if self.window:
+            first = jnp.where(self.slides, jnp.maximum(first, index + 1 - self.window), first)
         return own_part(jnp.stack([first, index + 1], axis=-1), 1, self.query_axes)

@@ -89,3 +89,13 @@ def one_group(rows: jax.Array) -> jax.Array:
 def without_spare_rows(rows: jax.Array, sizes_G: jax.Array) -> jax.Array:
     """Zeros in place of the rows past the last group."""
     return jnp.where(jnp.arange(len(rows))[:, None] < sizes_G.sum(), rows, jnp.zeros((), rows.dtype))
+
+
+def add_group_bias(
+    rows_MN: jax.Array, bias_GN: jax.Array, sizes_G: jax.Array, weights_M1: jax.Array | float = 1.0
+) -> jax.Array:
+    """Adds each row's own group's bias, by a one-hot product, whose gradient is no scatter-add."""
+    ends, row, dtype = jnp.cumsum(sizes_G), jnp.arange(len(rows_MN))[:, None], rows_MN.dtype
+    member_MG = jnp.where((row >= ends - sizes_G) & (row < ends), weights_M1, 0).astype(dtype)
+    added = jnp.dot(member_MG, bias_GN.astype(dtype), precision="highest" if dtype == jnp.float32 else None)
+    return rows_MN + without_spare_rows(added, sizes_G)

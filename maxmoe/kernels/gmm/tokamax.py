@@ -90,9 +90,11 @@ class TokamaxV1(_Tokamax):
     ) -> jax.Array:
         problem = Problem.of(product, first, second, sizes, dtype, self.keys.buffers(product))
         tiles = resolve_tiles(self.keys, problem, self.target.scoped_vmem_bytes)
-        first, second = _padded(product, [first, second], {"m": _round_up(len(first), tiles.m)})
-        config = tpu.RaggedDotConfig(tile_m=tiles.m, tile_k=tiles.k, tile_n=tiles.n, input_buffer_count=problem.buffers)
         is_interpreted = self.target.platform != "tpu"
+        whole_tiles = "mkn" if is_interpreted else "m"  # The interpreter cannot copy part of a tile.
+        wanted = {axis: _round_up(getattr(problem.size, axis), getattr(tiles, axis)) for axis in whole_tiles}
+        first, second = _padded(product, [first, second], wanted)
+        config = tpu.RaggedDotConfig(tile_m=tiles.m, tile_k=tiles.k, tile_n=tiles.n, input_buffer_count=problem.buffers)
         if is_interpreted:  # The kernel asks which chip it is on.
             as_tpu7x = functools.partial(pltpu.get_tpu_info_for_chip, pltpu.ChipVersion.TPU_7X, 1)
             tpu_info.registry.setdefault(self.target.device_kind, as_tpu7x)

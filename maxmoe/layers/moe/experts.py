@@ -4,33 +4,49 @@ import jax
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
+from maxmoe.config.sections import MlpConfig
 from maxmoe.kernels.gmm.api import Matmul, multiply
-from maxmoe.kernels.gmm.backend import Backend
+from maxmoe.kernels.gmm.backend import Backend, add_group_bias, without_spare_rows
+from maxmoe.layers.basic import own_share
 from maxmoe.layers.context import Context
-from maxmoe.layers.mlp import swiglu
+from maxmoe.layers.mlp import activate
 from maxmoe.layers.moe.exchange import ExpertRows
-from maxmoe.layers.weights import WeightInfo, declare, gather_split
+from maxmoe.layers.weights import WeightInfo, bias, declare, gather_split
 
 
 def _expert_matrices(count: int, inputs: int, outputs: int, axes: tuple[str, str]) -> nnx.Param:
-    return declare((count, inputs, outputs), WeightInfo(("exp", *axes), 0, inputs**-0.5, is_expert=True))
+    info = WeightInfo(("exp", *axes), mean=0, std=inputs**-0.5, is_expert=True, is_matrix=True)
+    return declare((count, inputs, outputs), info)
 
 
 class Experts(nnx.Module):
-    def __init__(self, context: Context, count: int, width: int, hidden: int) -> None:
-        self.context = context
+    def __init__(self, context: Context, config: MlpConfig, count: int, width: int, hidden: int) -> None:
+        self.context, self.config = context, config
         self.gate = _expert_matrices(count, width, hidden, ("embed_moe", "mlp_moe"))
         self.up = _expert_matrices(count, width, hidden, ("embed_moe", "mlp_moe"))
         self.down = _expert_matrices(count, hidden, width, ("mlp_moe", "embed_moe"))
+        self.gate_bias = bias((count, hidden), ("exp", "mlp_moe"), config.mlp_bias)
+        self.up_bias = bias((count, hidden), ("exp", "mlp_moe"), config.mlp_bias)
+        self.down_bias = bias((count, width), ("exp", "summed"), config.mlp_bias)
 
     def __call__(self, work: ExpertRows) -> jax.Array:
-        def product(backend: Backend, rows: jax.Array, weight: nnx.Param) -> jax.Array:
-            axis_by_axis = self.context.layout.config.moe_fsdp_use_two_stage_all_gather
-            matmul = Matmul(backend, self.context.recipe, gather_split(weight), axis_by_axis)
-            return multiply(matmul, rows, weight[...], work.sizes_G)
-
-        wi, wo = self.context.backends.wi, self.context.backends.wo
-        gate = checkpoint_name(product(wi, work.rows_MD, self.gate), "moe_mlpwi_0")
-        up = checkpoint_name(product(wi, work.rows_MD, self.up), "moe_mlpwi_1")
+        weights_M1 = work.weights_M[:, None]
+        if self.down_bias is not None:  # NaN in a spare row would reach the biases' gradients.
+            weights_M1 = without_spare_rows(weights_M1, work.sizes_G)
         # Weighting before the down projection makes all that follows linear, so no backward pass needs its result.
-        return product(wo, swiglu(gate, up, work.weights_M[:, None]), self.down)
+        hidden = activate(self.config, *self.gate_and_up(work), weights_M1)
+        results = self._product(self.context.backends.wo, hidden, self.down, work.sizes_G)
+        if self.down_bias is None:
+            return results
+        return add_group_bias(results, own_share(self.context, self.down_bias), work.sizes_G, weights_M1)
+
+    def gate_and_up(self, work: ExpertRows) -> tuple[jax.Array, jax.Array]:
+        def product(weight: nnx.Param, bias: nnx.Param | None, name: str) -> jax.Array:
+            result = self._product(self.context.backends.wi, work.rows_MD, weight, work.sizes_G)
+            return checkpoint_name(result if bias is None else add_group_bias(result, bias[...], work.sizes_G), name)
+
+        return product(self.gate, self.gate_bias, "moe_mlpwi_0"), product(self.up, self.up_bias, "moe_mlpwi_1")
+
+    def _product(self, backend: Backend, rows: jax.Array, weight: nnx.Param, sizes_G: jax.Array) -> jax.Array:
+        axis_by_axis = self.context.layout.config.moe_fsdp_use_two_stage_all_gather
+        return multiply(Matmul(backend, self.context.recipe, gather_split(weight), axis_by_axis), rows, weight[...], sizes_G)

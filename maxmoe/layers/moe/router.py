@@ -10,7 +10,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from maxmoe.config.sections import DispatchConfig, MoeConfig
 from maxmoe.layers.basic import recomputed
-from maxmoe.layers.weights import SelectionBias, WeightInfo, declare
+from maxmoe.layers.weights import SelectionBias, WeightInfo, bias, declare
 from maxmoe.parallel.collectives import MeshAxes, gather, own_part
 
 # Every remat policy keeps what has this name. A recomputed choice could break a near tie the other way, and the
@@ -48,14 +48,17 @@ class Router(nnx.Module):
     ) -> None:
         self.dispatch, self.length_axes = dispatch, length_axes
         self.config, self.wants_balance_loss = config, wants_balance_loss
-        info = WeightInfo(("embed_router", None), mean=0, std=width**-0.5, is_precise=True)
+        info = WeightInfo(("embed_router", None), mean=0, std=width**-0.5, is_precise=True, is_matrix=True)
         self.kernel = declare((width, config.num_experts), info)
+        self.logit_bias = bias((config.num_experts,), (None,), config.router_logit_bias)
         if config.routed_bias:
             self.bias = declare((config.num_experts,), WeightInfo((None,), 0, 0, is_precise=True), SelectionBias)
 
     def __call__(self, x_BLD: jax.Array, is_token_BL: jax.Array) -> tuple[Choices, RouterStats]:
         config = self.config
         logits = jnp.dot(x_BLD.astype(jnp.float32), self.kernel[...], precision="highest")
+        if self.logit_bias is not None:
+            logits += self.logit_bias[...]
         scores = jax.nn.sigmoid(logits) if config.routed_score_func == "sigmoid" else jax.nn.softmax(logits)
 
         experts = jnp.where(is_token_BL[..., None], self._select(jax.lax.stop_gradient(scores)), config.num_experts)
@@ -86,7 +89,7 @@ class Router(nnx.Module):
             scores += self.bias[...]
         if config.n_routing_groups > 1:
             grouped = scores.reshape(*scores.shape[:-1], config.n_routing_groups, -1)
-            group_scores = jax.lax.top_k(grouped, min(2, grouped.shape[-1]))[0].sum(axis=-1)
+            group_scores = jax.lax.top_k(grouped, min(config.routing_group_top_k, grouped.shape[-1]))[0].sum(axis=-1)
             best_groups = jax.lax.top_k(group_scores, config.topk_routing_group)[1]
             is_open = count_choices(best_groups, config.n_routing_groups, axis=(-2,)) > 0
             scores = jnp.where(is_open[..., None], grouped, -jnp.inf).reshape(scores.shape)

@@ -1,0 +1,86 @@
+"""Conversations through a chat template, with the assistant's turns marked."""
+
+import datetime
+import json
+import os
+import re
+from typing import Any, NoReturn
+
+import numpy as np
+
+from maxmoe.data.tokenizers import Tokenizer
+from maxmoe.errors import InputError, first_line, require
+
+Messages = list[dict[str, Any]]
+
+# Some templates print the day. The real one would give a resumed run other tokens.
+_TODAY = datetime.datetime(2025, 1, 1)
+_GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
+_OPEN, _CLOSE = "\U000f0000", "\U000f0001"  # Private characters, around what such tags enclose.
+
+
+def _refuse(reason: str) -> NoReturn:
+    raise ValueError(reason)
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        require("jinja2", "A chat template", extra="hf")
+        from jinja2 import TemplateError, sandbox
+
+        if not tokenizer.chat_template:
+            raise InputError("The tokenizer has no chat template. Give one in chat_template.")
+        # Set up as transformers does it, so that a template gives the same text.
+        environment = sandbox.ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
+        environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
+        environment.filters["generated"] = lambda text: _OPEN + text + _CLOSE
+        environment.globals |= {"raise_exception": _refuse, "strftime_now": _TODAY.strftime}
+        source = _GENERATION_TAG.sub(lambda tag: tag[1] + ("endfilter" if tag[2] else "filter generated") + tag[3], tokenizer.chat_template)
+        try:
+            self._tokenizer, self._template = tokenizer, environment.from_string(source)
+        except TemplateError as error:
+            raise InputError(f"The chat template is not valid Jinja: {first_line(error)}") from None
+
+    def _marked_text(self, messages: Messages, asks: bool) -> str:
+        tokens = {"bos_token": self._tokenizer.bos, "eos_token": self._tokenizer.eos}
+        # Arrow gives every message the fields of all, and templates ask whether a field is there.
+        given = [{key: value for key, value in x.items() if value is not None or key == "content"} for x in messages]
+        try:
+            return self._template.render(messages=given, add_generation_prompt=asks, tools=None, documents=None, **tokens)
+        except Exception as error:  # A template can raise anything.
+            raise InputError(f"The chat template refuses {json.dumps(messages, default=str)[:200]}: {first_line(error)}") from None
+
+    def text(self, messages: Messages, asks: bool = False) -> str:
+        """With `asks`, it ends where the assistant is to go on."""
+        return self._marked_text(messages, asks).replace(_OPEN, "").replace(_CLOSE, "")
+
+    def encode(self, messages: Messages) -> tuple[np.ndarray, np.ndarray]:
+        """The whole conversation's ids, and which of them are the assistant's."""
+        parts = re.split(f"[{_OPEN}{_CLOSE}]", self._marked_text(messages, asks=False))
+        text, bounds = "".join(parts), np.cumsum([len(part) for part in parts[:-1]]).tolist()
+        if not bounds:
+            turns = (turn for turn, message in enumerate(messages) if message["role"] == "assistant")
+            bounds = [bound for turn in turns for bound in self._span(messages, turn, text)]
+        ids = self._tokenizer.encode_with_specials(text)
+        places = [_common_length(ids, self._tokenizer.encode_with_specials(text[:bound])) for bound in bounds]
+        is_own = np.zeros(len(ids), bool)
+        for start, end in zip(places[::2], places[1::2], strict=False):
+            is_own[start:end] = True
+        return np.array(ids, np.int32), is_own
+
+    def _span(self, messages: Messages, turn: int, text: str) -> tuple[int, int]:
+        """From the end of the prompt for a turn, to the end of what closes it."""
+        so_far, said = self.text(messages[: turn + 1]), str(messages[turn].get("content") or "")
+        said = said.rpartition("</think>")[2].strip()
+        start = _common_length(text, self.text(messages[:turn], asks=True)) if turn else max(0, text.find(said))
+        if text.startswith(so_far):
+            return start, len(so_far)
+        # The template rewrites earlier turns, as those do that drop old reasoning.
+        if (found := text.find(said, start)) < 0:
+            raise InputError(f"Cannot find the assistant's turn {said[:80]!r} in the chat template's text. Mark it with {{% generation %}}.")
+        end = found + len(said)
+        return start, end + _common_length(text[end:], so_far[so_far.rfind(said) + len(said) :])
+
+
+def _common_length(first: Any, second: Any) -> int:
+    return len(os.path.commonprefix([first, second]))
