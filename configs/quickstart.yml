@@ -15,3 +15,8 @@ learning_rate_final_fraction: 0.02
 
 eval_interval: 160
 eval_steps: 48
+
+sample_after_training: true
+prompt: "    def "
+decode_sampling_strategy: weighted
+decode_sampling_temperature: 0.6

@@ -5,11 +5,12 @@ from typing import Any
 
 # Imported on first use, so that `--help` and config errors do not wait for JAX.
 _HOMES = {
+    "Sampler": "maxmoe.sampling.sampler",
     "grouped_matmul": "maxmoe.kernels.gmm.api",
     "load_config": "maxmoe.config",
     "load_model": "maxmoe.checkpoint.weights",
 }
-__all__ = ["grouped_matmul", "load_config", "load_model"]
+__all__ = ["Sampler", "grouped_matmul", "load_config", "load_model"]
 
 
 def __getattr__(name: str) -> Any:

@@ -28,6 +28,9 @@ COMMANDS = {
     "plan": Command(
         "maxmoe.planning.command", "plan", "Estimate memory and traffic on compile_topology, and rank layouts."
     ),
+    "decode": Command("maxmoe.sampling.command", "decode", "Generate text from prompt."),
+    "export": Command("maxmoe.exporting.command", "export", "Write a Hugging Face folder to export_path."),
+    "submit": Command("maxmoe.launch.command", "submit", "Start a job through XPK, a JobSet or local processes."),
 }
 
 _RANK_VARIABLES = ("JAX_PROCESS_ID", "SLURM_PROCID", "TPU_WORKER_ID")

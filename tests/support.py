@@ -12,6 +12,8 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 import maxmoe
+from maxmoe.checkpoint.source import read_part, whole
+from maxmoe.checkpoint.weights import find_weights, weight_shapes
 from maxmoe.data.packing import Batch
 from maxmoe.parallel import runtime
 from maxmoe.parallel.mesh import build_mesh
@@ -136,3 +138,22 @@ def saved_arrays(path):
     reader, folder = ocp.PyTreeCheckpointer(), Path(path).absolute() / "arrays"
     tree = reader.metadata(folder).item_metadata.tree
     return reader.restore(folder, restore_args=jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), tree))
+
+
+FAMILIES = sorted(path.name for path in (FIXTURES / "families").iterdir())
+
+
+def family_config(name, **overrides):
+    """A tiny model that transformers made, or one in a folder."""
+    keys = {"hf_model_path": FIXTURES / "families" / name, "dtype": "float32", "cpu_devices": 1, "jax_cache_dir": ""}
+    return maxmoe.load_config(**keys | {"remat_policy": "none"} | overrides)
+
+
+def from_transformers(name):
+    return np.load(FIXTURES / "families" / name / "expected.npz")
+
+
+def stored_weights(config):
+    """The weights that a config names, read without devices."""
+    source = find_weights(config)
+    return {name: read_part(source, name, whole(shape), np.float32) for name, shape in weight_shapes(config).items()}

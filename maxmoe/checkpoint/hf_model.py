@@ -36,7 +36,9 @@ class HfModel:
     def _stored_weights(self, folder: ModelFolder, expected: Shapes) -> Shapes:
         config, tensors = self._config, self._tensors
         stored = {
-            name: shape for name, shape in tensors.shapes.items() if name in expected or (all(shape) and not _NOT_WEIGHTS.search(name))
+            name: shape
+            for name, shape in tensors.shapes.items()
+            if name in expected or (all(shape) and not _NOT_WEIGHTS.search(name))
         }
         announced = folder.read_json("config.json").get("num_nextn_predict_layers") or 0
         layers, depths = config.model.base_num_decoder_layers, config.objective.mtp_num_layers

@@ -83,7 +83,9 @@ def _module_and_kind(name: str) -> tuple[str, str]:
 def _layer_tensor(config: Config, name: str, is_moe: bool, layout: str) -> str:
     (owner, _, part), (module, kind) = name.partition("/"), _module_and_kind(name)
     if owner == "router":
-        return {"mixtral": "block_sparse_moe.gate.", "interleaved": "mlp.router."}.get(layout, "mlp.gate.") + _ROUTER[part]
+        return {"mixtral": "block_sparse_moe.gate.", "interleaved": "mlp.router."}.get(layout, "mlp.gate.") + _ROUTER[
+            part
+        ]
     if owner == "mlp":
         return f"mlp.{'shared_experts.' * is_moe}{module.removeprefix('mlp/')}_proj.{kind}"
     if part == "sinks":
@@ -106,7 +108,9 @@ def _experts(weight: str, layer: int, prefix: str, shape: tuple[int, ...], layou
         name, both, columns, is_up = "down_proj", own, slice(None), int(part == "up")
         if part != "down":
             name, both = "gate_up_proj", [*own[:-1], 2 * own[-1]]
-            columns = slice(is_up, None, 2) if layout == "interleaved" else slice(is_up * own[-1], (is_up + 1) * own[-1])
+            columns = (
+                slice(is_up, None, 2) if layout == "interleaved" else slice(is_up * own[-1], (is_up + 1) * own[-1])
+            )
         tensor, is_transposed = f"{prefix}mlp.experts.{name}{'_bias' * (kind == 'bias')}", layout == "fused"
         tensor_shape = (count, *(both[::-1] if is_transposed else both))
         yield Place(weight, (layer, expert), tensor, tensor_shape, is_transposed, (expert,), columns)

@@ -43,7 +43,9 @@ class Tensors:
         for file_name in sorted(set(files.values())):
             listed = [name for name, file in files.items() if file == file_name]
             if (path := folder.find(file_name)) is None:
-                raise InputError(f"{folder.name} lacks {file_name}, which holds {listed[0]} and {len(listed) - 1} more.")
+                raise InputError(
+                    f"{folder.name} lacks {file_name}, which holds {listed[0]} and {len(listed) - 1} more."
+                )
             self._add_file(path, listed)
         self._block = _block_size(folder)
         self._decoders: dict[str, Any] = {}
@@ -59,7 +61,9 @@ class Tensors:
         for name, entry in header.items():
             try:
                 (first, end), shape, dtype = entry["data_offsets"], tuple(entry["shape"]), _TYPES.get(entry["dtype"])
-                is_sound = dtype and min((first, *shape)) >= 0 and end - first == math.prod(shape) * np.dtype(dtype).itemsize
+                is_sound = (
+                    dtype and min((first, *shape)) >= 0 and end - first == math.prod(shape) * np.dtype(dtype).itemsize
+                )
             except (KeyError, TypeError, ValueError):
                 is_sound = False
             if not is_sound:
@@ -113,7 +117,9 @@ class Tensors:
 
     def _nvfp4(self, name: str, index: tuple[Any, ...]) -> np.ndarray:
         rows, columns = index
-        scales = self._mapped(f"{name}_scale")[rows].astype(np.float32) * self._mapped(f"{name}_scale_2").astype(np.float32)
+        scales = self._mapped(f"{name}_scale")[rows].astype(np.float32) * self._mapped(f"{name}_scale_2").astype(
+            np.float32
+        )
         return _four_bit_rows(self._mapped(name)[rows], scales)[:, columns]
 
     def _mxfp4(self, name: str, index: tuple[Any, ...]) -> np.ndarray:
@@ -133,5 +139,7 @@ def _four_bit_rows(stored: np.ndarray, scales: np.ndarray) -> np.ndarray:
 def _block_size(folder: ModelFolder) -> tuple[int, ...]:
     settings = folder.read_json("config.json").get("quantization_config") or {}
     if settings.get("quant_method") not in (None, "fp8", "mxfp4", "modelopt"):
-        raise InputError(f"quant_method={settings['quant_method']} in {folder.name} is not supported, only fp8, mxfp4 and modelopt's NVFP4.")
+        raise InputError(
+            f"quant_method={settings['quant_method']} in {folder.name} is not supported, only fp8, mxfp4 and modelopt's NVFP4."
+        )
     return tuple(settings.get("weight_block_size") or (128, 128))

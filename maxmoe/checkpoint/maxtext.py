@@ -16,8 +16,17 @@ from maxmoe.errors import InputError
 
 logger = logging.getLogger(__name__)
 
-_OUTER = {"embedding": "token_embedder.embedding", "final_norm": "decoder.decoder_norm.scale", "head": "decoder.logits_dense.kernel"}
-_PREDICTION = {"embedding_norm": "embedding_norm.scale", "hidden_norm": "hidden_state_norm.scale", "merge": "projection.kernel", "final_norm": "final_norm.scale"}
+_OUTER = {
+    "embedding": "token_embedder.embedding",
+    "final_norm": "decoder.decoder_norm.scale",
+    "head": "decoder.logits_dense.kernel",
+}
+_PREDICTION = {
+    "embedding_norm": "embedding_norm.scale",
+    "hidden_norm": "hidden_state_norm.scale",
+    "merge": "projection.kernel",
+    "final_norm": "final_norm.scale",
+}
 _MLP = {"gate": "wi_0", "up": "wi_1", "down": "wo"}
 _ROUTER = {"kernel": "gate.kernel", "bias": "gate.bias"}
 _NORMS = {"attention_norm": "pre_self_attention_layer_norm", "mlp_norm": "post_self_attention_layer_norm"}
@@ -32,7 +41,9 @@ class MaxTextCheckpoint:
         self._folder, self._config, self._shapes = folder, config, shapes
         try:
             metadata = json.loads((folder / "_METADATA").read_bytes())
-            paths = [".".join(part["key"] for part in entry["key_metadata"]) for entry in metadata["tree_metadata"].values()]
+            paths = [
+                ".".join(part["key"] for part in entry["key_metadata"]) for entry in metadata["tree_metadata"].values()
+            ]
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise InputError(f"Cannot read the Orbax checkpoint {folder}: {error}") from None
         self._arrays = OrbaxArrays(folder, metadata.get("use_ocdbt", True), metadata.get("use_zarr3", False))
@@ -42,7 +53,9 @@ class MaxTextCheckpoint:
             self._stored = {name: array for name, array in self._stored.items() if not name.startswith("mtp_block.")}
         self._is_scanned = not any(re.match(r"decoder\.\w*layers[_.]\d", name) for name in self._stored)
         expected = {array: shape for name in shapes for array, shape in self._arrays_of(name)}
-        check_shapes(f"MaxText's checkpoint {folder}", {name: tuple(x.shape) for name, x in self._stored.items()}, expected)
+        check_shapes(
+            f"MaxText's checkpoint {folder}", {name: tuple(x.shape) for name, x in self._stored.items()}, expected
+        )
 
     def describe(self) -> str:
         return f"{self._folder}, written by MaxText"
@@ -70,7 +83,9 @@ class MaxTextCheckpoint:
         """The selection bias is state, with its layers first, unless the checkpoint holds it as a parameter."""
         if not name.endswith("router/bias"):
             return _SCAN_AXIS
-        stored = next((array.shape for key, array in self._stored.items() if re.match(r"decoder.*gate\.bias", key)), None)
+        stored = next(
+            (array.shape for key, array in self._stored.items() if re.match(r"decoder.*gate\.bias", key)), None
+        )
         return 0 if stored in (None, self._shapes[name]) else _SCAN_AXIS
 
     def _in_layer(self, name: str, shape: tuple[int, ...], is_moe: bool) -> tuple[str, tuple[int, ...]]:

@@ -34,7 +34,12 @@ class OrbaxArrays:
         if self._use_ocdbt:
             store = {"driver": "ocdbt", "base": store, "path": name, "cache_pool": "cache_pool#index"}
         # Without the last setting, a lost chunk would read as zeros.
-        spec = {"driver": self._driver, "kvstore": store, "recheck_cached_data": False, "recheck_cached_metadata": False}
+        spec = {
+            "driver": self._driver,
+            "kvstore": store,
+            "recheck_cached_data": False,
+            "recheck_cached_metadata": False,
+        }
         with self.reading(name):
             return ts.open(spec | {"fill_missing_data_reads": False}, read=True, context=self._context).result()
 

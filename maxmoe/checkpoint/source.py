@@ -82,7 +82,9 @@ def _parts(index: Index, most: int) -> list[Index]:
         return [index]
     first, step = index[0], max(1, most // math.prod(_shape(index[1:])))
     starts = range(first.start, first.stop, step)
-    return [(slice(start, min(start + step, first.stop)), *rest) for start in starts for rest in _parts(index[1:], most)]
+    return [
+        (slice(start, min(start + step, first.stop)), *rest) for start in starts for rest in _parts(index[1:], most)
+    ]
 
 
 def gather_on_device(

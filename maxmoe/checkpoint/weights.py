@@ -31,17 +31,21 @@ def weight_shapes(config: Config) -> Shapes:
     return {name: array.shape for name, array in weights.values(declare_shapes(config)).items()}
 
 
-def find_weights(config: Config, needs_the_run: bool = False) -> Source | None:
+def require_checkpoint(config: Config) -> None:
+    """A named run must not quietly turn into other weights."""
+    if config.run.run_name and not saved_steps(config):
+        raise InputError(
+            f"The run {config.directory} has no checkpoint. Check run_name and base_output_directory, "
+            "or leave run_name empty to take other weights."
+        )
+
+
+def find_weights(config: Config) -> Source | None:
     """None stands for the seed."""
     if steps := saved_steps(config):
         own = Checkpoint(steps[0])
         check_same_model(own, config)
         return own.source("weights", weight_shapes(config))
-    if config.run.run_name and needs_the_run:
-        raise InputError(
-            f"The run {config.directory} has no checkpoint. Check run_name and base_output_directory, "
-            "or leave run_name empty to take other weights."
-        )
     if config.run.run_name:
         logger.warning("The run %s has no checkpoint.", config.directory)
     return starting_weights(config)
@@ -71,7 +75,9 @@ def load_weights(declared: Decoder, config: Config, source: Source | None) -> De
     log_origin(source, config)
     if source is None:
         return initialize(declared, config.run.init_weights_seed)
-    return weights.map_weights(lambda name, weight: weight.replace(load_array(source, name, weight.get_raw_value())), declared)
+    return weights.map_weights(
+        lambda name, weight: weight.replace(load_array(source, name, weight.get_raw_value())), declared
+    )
 
 
 def check_same_model(own: Checkpoint, config: Config) -> None:

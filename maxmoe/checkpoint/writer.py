@@ -28,7 +28,9 @@ class CheckpointWriter:
             cleanup_tmp_directories=True,
         )
         self._file_bytes = settings.checkpoint_storage_target_data_file_size_bytes
-        arrays = ocp.PyTreeCheckpointHandler(use_zarr3=True, save_concurrent_gb=settings.checkpoint_storage_concurrent_gb)
+        arrays = ocp.PyTreeCheckpointHandler(
+            use_zarr3=True, save_concurrent_gb=settings.checkpoint_storage_concurrent_gb
+        )
         handlers = {"arrays": arrays, "run": ocp.JsonCheckpointHandler()}
         with self._writing():
             self._manager = ocp.CheckpointManager(self.folder, options=options, item_handlers=handlers)
@@ -36,11 +38,15 @@ class CheckpointWriter:
     def save(self, step: int, groups: dict[str, dict[str, jax.Array]], **facts: Any) -> None:
         """Returns once the arrays are copied, so the next step may donate them."""
         sums = jax.device_get(checksums(groups))
-        entries = jax.tree.map(lambda x, total: {"shape": x.shape, "dtype": x.dtype.name, "checksum": int(total)}, groups, sums)
+        entries = jax.tree.map(
+            lambda x, total: {"shape": x.shape, "dtype": x.dtype.name, "checksum": int(total)}, groups, sums
+        )
         record = {**self._record, **facts, "step": step, "arrays": entries}
         tree = {group: traverse_util.unflatten_dict(arrays, sep="/") for group, arrays in groups.items()}
         items = ocp.args.Composite(
-            arrays=ocp.args.PyTreeSave(tree, jax.tree.map(_chunking, tree), ocdbt_target_data_file_size=self._file_bytes),
+            arrays=ocp.args.PyTreeSave(
+                tree, jax.tree.map(_chunking, tree), ocdbt_target_data_file_size=self._file_bytes
+            ),
             run=ocp.args.JsonSave(record | {"checksum": record_checksum(record)}),
         )
         with self._writing():

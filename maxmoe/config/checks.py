@@ -36,7 +36,10 @@ def _model_conflicts(config: Config) -> Iterator[Conflict]:
         yield (key,), "RoPE rotates pairs, so this must be even."
     if config.rope.rope_type == "yarn" and config.rope.beta_fast < config.rope.beta_slow:
         yield ("beta_fast", "beta_slow"), "beta_fast must be the larger."
-    if config.rope.rope_type == "llama3.1" and config.rope.llama3_high_freq_factor <= config.rope.llama3_low_freq_factor:
+    if (
+        config.rope.rope_type == "llama3.1"
+        and config.rope.llama3_high_freq_factor <= config.rope.llama3_low_freq_factor
+    ):
         yield ("llama3_high_freq_factor", "llama3_low_freq_factor"), "the first must be the larger."
     if config.objective.mtp_num_layers >= config.batch.max_target_length:
         yield ("mtp_num_layers", "max_target_length"), "a row is too short to predict that far ahead."
@@ -112,7 +115,9 @@ def _upcycling_conflicts(config: Config) -> Iterator[Conflict]:
         yield ("upcycle", "num_experts", "first_num_dense_layers"), "that leaves no layer with experts."
     else:
         needed = {"norm_topk_prob": True, "routed_scaling_factor": 1, "shared_experts": 0}
-        needed["base_moe_mlp_dim"] = config.moe.base_moe_mlp_dim if config.expert_size == config.model.base_mlp_dim else -1
+        needed["base_moe_mlp_dim"] = (
+            config.moe.base_moe_mlp_dim if config.expert_size == config.model.base_mlp_dim else -1
+        )
         for key, value in needed.items():
             if getattr(config, key) != value:
                 yield (key, "upcycle"), f"the experts compute what the dense MLP did only with {key}={value}."
@@ -123,7 +128,10 @@ def _data_conflicts(config: Config) -> Iterator[Conflict]:
     if data.dataset_type == "grain" and evaluates and not data.grain_eval_files:
         yield ("eval_interval", "grain_eval_files"), "evaluation needs files. Name some, or set eval_interval=-1."
     if data.dataset_type == "hf" and evaluates and not (data.hf_eval_files or data.hf_eval_split):
-        yield ("eval_interval", "hf_eval_split"), "evaluation needs hf_eval_split or hf_eval_files, or eval_interval=-1."
+        yield (
+            ("eval_interval", "hf_eval_split"),
+            "evaluation needs hf_eval_split or hf_eval_files, or eval_interval=-1.",
+        )
     for key, kind in (("grain_train_files", "grain"), ("hf_path", "hf")):
         if data.dataset_type == "builtin" and getattr(data, key):
             yield (key, "dataset_type"), f"to train on this, set dataset_type={kind}."

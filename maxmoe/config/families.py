@@ -51,7 +51,9 @@ _DEEPSEEK = (_COMMON | _BIAS) | {
 FAMILIES = {
     "llama": Family("LlamaForCausalLM", _grouped(None) | _BIAS | {"mlp_bias": ("mlp_bias", False)}),
     "mistral": Family("MistralForCausalLM", _grouped(8), windows="all"),
-    "qwen2": Family("Qwen2ForCausalLM", _grouped(32), {"attention_bias": True, "attention_out_bias": False}, windows="upper"),
+    "qwen2": Family(
+        "Qwen2ForCausalLM", _grouped(32), {"attention_bias": True, "attention_out_bias": False}, windows="upper"
+    ),
     "qwen3": Family("Qwen3ForCausalLM", _grouped(32, 128) | _BIAS, {"use_qk_norm": True}, windows="upper"),
     "mixtral": Family("MixtralForCausalLM", _grouped(8) | _MIXTRAL, {"norm_topk_prob": True}, 1e6, windows="all"),
     "qwen3_moe": Family(
@@ -77,7 +79,8 @@ FAMILIES = {
             "swiglu_limit": ("mlp_activations_limit", 7.0),
         },
         # A softmax over the chosen logits is the normalized softmax over all.
-        dict.fromkeys(["attention_sink", "mlp_bias", "router_logit_bias", "norm_topk_prob"], True) | {"swiglu_up_offset": 1.0},
+        dict.fromkeys(["attention_sink", "mlp_bias", "router_logit_bias", "norm_topk_prob"], True)
+        | {"swiglu_up_offset": 1.0},
         150_000.0,
         windows="alternate",
     ),

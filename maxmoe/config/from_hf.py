@@ -12,7 +12,13 @@ logger = logging.getLogger(__name__)
 
 Settings = dict[str, Any]
 
-_NULL_MEANS = {"q_lora_rank": 0, "shared_experts": 0, "first_num_dense_layers": 0, "n_routing_groups": -1, "topk_routing_group": -1}
+_NULL_MEANS = {
+    "q_lora_rank": 0,
+    "shared_experts": 0,
+    "first_num_dense_layers": 0,
+    "n_routing_groups": -1,
+    "topk_routing_group": -1,
+}
 _NULL_MEANS |= dict.fromkeys(["norm_topk_prob", "rope_interleave", "attention_bias", "logits_via_embedding"], False)
 _GPT_OSS_ROPE = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
 
@@ -31,7 +37,9 @@ def read_model(folder: ModelFolder) -> Settings:
     except InputError as error:
         raise InputError(f"hf_model_path={folder.name}: {error}") from None
     except (TypeError, AttributeError, ValueError, ZeroDivisionError) as error:
-        raise InputError(f"hf_model_path={folder.name}: config.json holds a value of the wrong kind ({error}).") from None
+        raise InputError(
+            f"hf_model_path={folder.name}: config.json holds a value of the wrong kind ({error})."
+        ) from None
     if noise := [name for name in ("attention_dropout", "router_jitter_noise") if theirs.get(name)]:
         logger.warning("Training here adds no noise, so %s in config.json has no effect.", " and ".join(noise))
     if model_type(theirs) == "deepseek_v2" and theirs.get("norm_topk_prob"):
@@ -42,7 +50,9 @@ def read_model(folder: ModelFolder) -> Settings:
 def model_type(theirs: Settings) -> str:
     name = OTHER_MODEL_TYPES.get(theirs.get("model_type", ""), theirs.get("model_type"))
     if name not in FAMILIES:
-        raise InputError(f"model_type={name} is not supported. These are: {', '.join([*FAMILIES, *OTHER_MODEL_TYPES])}.")
+        raise InputError(
+            f"model_type={name} is not supported. These are: {', '.join([*FAMILIES, *OTHER_MODEL_TYPES])}."
+        )
     return name
 
 
@@ -101,7 +111,9 @@ def _leading_dense_layers(theirs: Settings, layers: int) -> int:
 
 
 def _windows(theirs: Settings, family: Family, layers: int) -> Settings:
-    default = {"MistralForCausalLM": 4096, "MixtralForCausalLM": None, "GptOssForCausalLM": 128}.get(family.architecture, 4096)
+    default = {"MistralForCausalLM": 4096, "MixtralForCausalLM": None, "GptOssForCausalLM": 128}.get(
+        family.architecture, 4096
+    )
     size = theirs.get("sliding_window", default) if family.windows else None
     if not size or (family.windows in ("switched", "upper") and not theirs.get("use_sliding_window")):
         return {}
@@ -113,7 +125,9 @@ def _windows(theirs: Settings, family: Family, layers: int) -> Settings:
         slides = [kind == "sliding_attention" for kind in kinds]
     else:
         is_upper = family.windows == "upper"
-        slides = [layer >= theirs.get("max_window_layers", 28) if is_upper else layer % 2 == 0 for layer in range(layers)]
+        slides = [
+            layer >= theirs.get("max_window_layers", 28) if is_upper else layer % 2 == 0 for layer in range(layers)
+        ]
     period = next(size for size in range(1, layers + 1) if slides[size:] == slides[: layers - size])
     return {"sliding_window_size": size, "sliding_window_pattern": slides[:period]}
 
@@ -121,7 +135,10 @@ def _windows(theirs: Settings, family: Family, layers: int) -> Settings:
 def _rope(theirs: Settings, rope: Settings, family: Family, context: int) -> Settings:
     if any(isinstance(value, dict) for value in rope.values()):
         raise InputError("rope_parameters that differ between layers are not supported.")
-    rope = {"rope_type": rope.get("type", "default"), "partial_rotary_factor": theirs.get("partial_rotary_factor")} | rope
+    rope = {
+        "rope_type": rope.get("type", "default"),
+        "partial_rotary_factor": theirs.get("partial_rotary_factor"),
+    } | rope
     _only(rope, "partial_rotary_factor", 1)
     _only(rope, "rope_type", "default", "linear", "yarn", "llama3")
     ours = {"rope_max_timescale": rope.get("rope_theta") or theirs.get("rope_theta") or family.rope_theta}
@@ -134,7 +151,11 @@ def _rope(theirs: Settings, rope: Settings, family: Family, context: int) -> Set
     if rope["rope_type"] == "linear":
         return ours | {"rope_linear_scaling_factor": rope.get("factor")}
     factors = {f"llama3_{name}": rope.get(name) for name in ("low_freq_factor", "high_freq_factor")}
-    return ours | factors | {"rope_type": "llama3.1", "llama3_rope_factor": rope.get("factor"), "llama3_original_context": original}
+    return (
+        ours
+        | factors
+        | {"rope_type": "llama3.1", "llama3_rope_factor": rope.get("factor"), "llama3_original_context": original}
+    )
 
 
 def _yarn(rope: Settings, original: int, context: int) -> Settings:

@@ -63,7 +63,10 @@ def _model_switched_off(config: Config) -> Iterator[tuple[str, tuple[str, ...]]]
         cause = "num_experts" if config.moe.num_experts == 1 else "first_num_dense_layers"
         yield cause, (*MoeConfig.model_fields, *DispatchConfig.model_fields, *_OTHER_EXPERT_KEYS)
     if config.moe.n_routing_groups == -1:
-        yield "n_routing_groups", ("routing_group_top_k", *["topk_routing_group"] * (config.moe.topk_routing_group != -1))
+        yield (
+            "n_routing_groups",
+            ("routing_group_top_k", *["topk_routing_group"] * (config.moe.topk_routing_group != -1)),
+        )
 
 
 def _run_switched_off(config: Config) -> Iterator[tuple[str, tuple[str, ...]]]:
@@ -84,7 +87,10 @@ def _run_switched_off(config: Config) -> Iterator[tuple[str, tuple[str, ...]]]:
     if config.data.dataset_type != "hf":
         yield "dataset_type", _HF_DATA_KEYS
     if config.data.dataset_type in ("builtin", "synthetic"):
-        yield "dataset_type", ("train_data_columns", "eval_data_columns", "tokenize_train_data", "tokenize_eval_data", "num_epoch")
+        yield (
+            "dataset_type",
+            ("train_data_columns", "eval_data_columns", "tokenize_train_data", "tokenize_eval_data", "num_epoch"),
+        )
     yield "use_sft", ("add_bos", "add_eos") if config.data.use_sft else ("sft_train_on_completion_only",)
     if not config.data.use_sft and not config.sampling.use_chat_template and not config.hub.export_path:
         yield "use_sft", ("chat_template",)
@@ -94,7 +100,10 @@ def _run_switched_off(config: Config) -> Iterator[tuple[str, tuple[str, ...]]]:
         yield "skip_step_on_spikes", ("skip_step_interval", "skip_step_scaling_factor")
     strategy = config.sampling.decode_sampling_strategy
     unused = {"top_k": ("weighted", "nucleus"), "nucleus_p": ("weighted", "topk"), "temperature": ()}
-    yield "decode_sampling_strategy", tuple(f"decode_sampling_{key}" for key in unused if strategy in ("greedy", *unused[key]))
+    yield (
+        "decode_sampling_strategy",
+        tuple(f"decode_sampling_{key}" for key in unused if strategy in ("greedy", *unused[key])),
+    )
     if config.data.dataset_type == "synthetic":
         yield "dataset_type", ("add_eos", "packing", "enable_data_shuffling")
     elif not config.data.enable_data_shuffling:
@@ -102,7 +111,17 @@ def _run_switched_off(config: Config) -> Iterator[tuple[str, tuple[str, ...]]]:
     if config.schedule.lr_schedule_type != "wsd":
         yield "lr_schedule_type", ("wsd_decay_steps_fraction", "wsd_decay_style")
     if config.evaluation.eval_interval <= 0:
-        yield "eval_interval", ("eval_steps", "grain_eval_files", "hf_eval_files", "hf_eval_split", "eval_data_columns", "tokenize_eval_data")
+        yield (
+            "eval_interval",
+            (
+                "eval_steps",
+                "grain_eval_files",
+                "hf_eval_files",
+                "hf_eval_split",
+                "eval_data_columns",
+                "tokenize_eval_data",
+            ),
+        )
     if not config.checkpoints.enable_checkpointing:
         yield (
             "enable_checkpointing",

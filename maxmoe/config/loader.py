@@ -69,10 +69,7 @@ def _resolve(path: str | os.PathLike[str], overrides: Layer, problems: list[str]
     from_files = [key for key in contradicted if settings[key].from_file]
     if not _is_true(_OVERRIDE_MODEL, settings, problems) and from_files:
         listed = ", ".join(f"{_describe(key, settings)} against {getattr(defaults, key)}" for key in from_files)
-        problems.append(
-            f"A file contradicts {model}: {listed}. "
-            f"To mean it, add `{_OVERRIDE_MODEL}: true`."
-        )
+        problems.append(f"A file contradicts {model}: {listed}. To mean it, add `{_OVERRIDE_MODEL}: true`.")
     for keys, reason in checks.conflicts(config, changed, logical_axes=_logical_axes(base)):
         if not faults.keys() & keys:  # Otherwise the check saw a default that stands in for a bad value.
             problems.append(f"{', '.join(_describe(key, settings) for key in keys)}: {reason}")
@@ -128,7 +125,9 @@ def _read_model(base: Layer, given: Layer, problems: list[str]) -> list[Layer]:
         if _is_true(_OVERRIDE_MODEL, settings, []) and "base_emb_dim" in given:  # A saved config outlives the folder.
             return presets
         raise
-    ours = {key: base[key].value for key in ARCHITECTURE_KEYS} | ours | {"model_name": sources.NO_PRESET, _HF_MODEL: name}
+    ours = (
+        {key: base[key].value for key in ARCHITECTURE_KEYS} | ours | {"model_name": sources.NO_PRESET, _HF_MODEL: name}
+    )
     if _is_true("upcycle", settings, []):
         if ours["num_experts"] != base["num_experts"].value:
             problems.append(f"{_describe('upcycle', settings)}: {name} has experts already.")

@@ -4,9 +4,9 @@ Defaults and meanings are in configs/base.yml alone.
 """
 
 import math
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, Field
 
 from maxmoe.config.fields import (
     Calibration,

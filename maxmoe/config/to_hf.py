@@ -31,7 +31,9 @@ def hf_config(config: Config) -> tuple[dict[str, Any], Config]:
         if not misses[name]:
             return theirs, loaded
     nearest = min(misses, key=lambda name: len(misses[name]))
-    raise InputError(f"transformers has no family for this model. The nearest, {nearest}, cannot have {', '.join(misses[nearest])}.")
+    raise InputError(
+        f"transformers has no family for this model. The nearest, {nearest}, cannot have {', '.join(misses[nearest])}."
+    )
 
 
 def _function(config: Config) -> dict[str, Any]:
@@ -47,7 +49,11 @@ def _function(config: Config) -> dict[str, Any]:
         found["base_mlp_dim"] = config.model.base_mlp_dim
     if config.moe_layer_count:
         found["base_moe_mlp_dim"] = config.expert_size
-        found["n_routing_groups"] = _has_groups(config) and (moe.n_routing_groups, moe.topk_routing_group, moe.routing_group_top_k)
+        found["n_routing_groups"] = _has_groups(config) and (
+            moe.n_routing_groups,
+            moe.topk_routing_group,
+            moe.routing_group_top_k,
+        )
     return found
 
 
@@ -77,19 +83,27 @@ def _settings(config: Config, name: str) -> dict[str, Any]:
     if name == "qwen3_moe":
         theirs["mlp_only_layers"] = list(range(ours["first_num_dense_layers"]))
     if family.windows:
-        theirs["sliding_window"] = heads.sliding_window_size or (config.rope.max_position_embeddings if name == "gpt_oss" else None)
+        theirs["sliding_window"] = heads.sliding_window_size or (
+            config.rope.max_position_embeddings if name == "gpt_oss" else None
+        )
     if family.windows in ("switched", "upper"):
         theirs["use_sliding_window"] = heads.sliding_window_size > 0
     if family.windows in ("upper", "alternate"):
         theirs["layer_types"] = [f"{'sliding' if heads.slides(layer) else 'full'}_attention" for layer in range(layers)]
     # In the older spelling, which every version of transformers reads.
-    scaling = _rope_scaling(config.rope, heads.attention_type == "mla") or ({"rope_type": "default"} if name == "gpt_oss" else None)
+    scaling = _rope_scaling(config.rope, heads.attention_type == "mla") or (
+        {"rope_type": "default"} if name == "gpt_oss" else None
+    )
     return theirs | {"rope_theta": config.rope.rope_max_timescale, "rope_scaling": scaling}
 
 
 def _rope_scaling(rope: RopeConfig, is_latent: bool) -> dict[str, Any] | None:
     if rope.rope_type == "default":
-        return {"rope_type": "linear", "factor": rope.rope_linear_scaling_factor} if rope.rope_linear_scaling_factor != 1 else None
+        return (
+            {"rope_type": "linear", "factor": rope.rope_linear_scaling_factor}
+            if rope.rope_linear_scaling_factor != 1
+            else None
+        )
     if rope.rope_type == "llama3.1":
         return {
             "rope_type": "llama3",

@@ -31,11 +31,15 @@ class ChatTemplate:
         if not tokenizer.chat_template:
             raise InputError("The tokenizer has no chat template. Give one in chat_template.")
         # Set up as transformers does it, so that a template gives the same text.
-        environment = sandbox.ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
+        environment = sandbox.ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
         environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
         environment.filters["generated"] = lambda text: _OPEN + text + _CLOSE
         environment.globals |= {"raise_exception": _refuse, "strftime_now": _TODAY.strftime}
-        source = _GENERATION_TAG.sub(lambda tag: tag[1] + ("endfilter" if tag[2] else "filter generated") + tag[3], tokenizer.chat_template)
+        source = _GENERATION_TAG.sub(
+            lambda tag: tag[1] + ("endfilter" if tag[2] else "filter generated") + tag[3], tokenizer.chat_template
+        )
         try:
             self._tokenizer, self._template = tokenizer, environment.from_string(source)
         except TemplateError as error:
@@ -46,9 +50,13 @@ class ChatTemplate:
         # Arrow gives every message the fields of all, and templates ask whether a field is there.
         given = [{key: value for key, value in x.items() if value is not None or key == "content"} for x in messages]
         try:
-            return self._template.render(messages=given, add_generation_prompt=asks, tools=None, documents=None, **tokens)
+            return self._template.render(
+                messages=given, add_generation_prompt=asks, tools=None, documents=None, **tokens
+            )
         except Exception as error:  # A template can raise anything.
-            raise InputError(f"The chat template refuses {json.dumps(messages, default=str)[:200]}: {first_line(error)}") from None
+            raise InputError(
+                f"The chat template refuses {json.dumps(messages, default=str)[:200]}: {first_line(error)}"
+            ) from None
 
     def text(self, messages: Messages, asks: bool = False) -> str:
         """With `asks`, it ends where the assistant is to go on."""
@@ -77,7 +85,9 @@ class ChatTemplate:
             return start, len(so_far)
         # The template rewrites earlier turns, as those do that drop old reasoning.
         if (found := text.find(said, start)) < 0:
-            raise InputError(f"Cannot find the assistant's turn {said[:80]!r} in the chat template's text. Mark it with {{% generation %}}.")
+            raise InputError(
+                f"Cannot find the assistant's turn {said[:80]!r} in the chat template's text. Mark it with {{% generation %}}."
+            )
         end = found + len(said)
         return start, end + _common_length(text[end:], so_far[so_far.rfind(said) + len(said) :])
 

@@ -51,7 +51,9 @@ class Dataset:
 
         def draw(index: int) -> Predictions:
             generator = np.random.default_rng([config.data.data_shuffle_seed, is_training, index])
-            return Predictions.of([(generator.integers(config.model.vocab_size, size=config.batch.max_target_length + 1),)])
+            return Predictions.of(
+                [(generator.integers(config.model.vocab_size, size=config.batch.max_target_length + 1),)]
+            )
 
         return grain.MapDataset.range(_ENDLESS if is_training else eval_batches * self._rows).map(draw)
 
@@ -67,8 +69,13 @@ class Dataset:
             self._settings["the tokenizer's checksum"] = zlib.crc32(template, tokenizer.checksum)
 
         rows = min(self._tokens(own) for own, _ in mixture) // config.batch.max_target_length
-        tokens = config.batch.max_target_length * min(max(rows // (_PASSAGES_FOR_A_STREAM * self._rows), 1), _ROWS_IN_A_PASSAGE)
-        parts = [grain.MapDataset.source(Passages(own, 1 if data.use_sft else tokens * self._unit(own[0]))) for own, _ in mixture]
+        tokens = config.batch.max_target_length * min(
+            max(rows // (_PASSAGES_FOR_A_STREAM * self._rows), 1), _ROWS_IN_A_PASSAGE
+        )
+        parts = [
+            grain.MapDataset.source(Passages(own, 1 if data.use_sft else tokens * self._unit(own[0])))
+            for own, _ in mixture
+        ]
         if not is_training:  # Weights aside, and shuffled so that a few eval_steps sample the whole set.
             return grain.MapDataset.concatenate(parts).shuffle(seed=0).map(Encoder(config, tokenizer))
         if data.enable_data_shuffling:
@@ -95,9 +102,17 @@ class Dataset:
         config = self._config
         if config.data.dataset_type == "synthetic":
             return "synthetic, uniformly random tokens"
-        names = {"builtin": "Python's standard library", "grain": config.data.grain_train_files, "hf": config.data.hf_path}
+        names = {
+            "builtin": "Python's standard library",
+            "grain": config.data.grain_train_files,
+            "hf": config.data.hf_path,
+        }
         files = "1 file" if len(self._checksums) == 1 else f"{len(self._checksums):,} files"
-        ids = f"{config.tokenizer.tokenizer_type} tokenizer" if "the tokenizer's checksum" in self._settings else "stored ids"
+        ids = (
+            f"{config.tokenizer.tokenizer_type} tokenizer"
+            if "the tokenizer's checksum" in self._settings
+            else "stored ids"
+        )
         return f"{names[config.data.dataset_type]} ({files}), {ids}"
 
     def batches(self, position: dict[str, Any] | None = None, own_rows: Sequence[int] | None = None) -> Any:
@@ -105,7 +120,9 @@ class Dataset:
         data = self._config.data
         packing = Packing(self._config.batch.max_target_length, data.packing, keeps_whole=data.use_sft)
         workers = (os.cpu_count() or 1) if data.grain_worker_count == -1 else data.grain_worker_count
-        packed = PackedBatches(self._passages, self._rows, range(self._rows) if own_rows is None else own_rows, packing, workers)
+        packed = PackedBatches(
+            self._passages, self._rows, range(self._rows) if own_rows is None else own_rows, packing, workers
+        )
         if position is not None and self._can_resume(position):
             packed.set_state(position["streams"])
         return grain.experimental.ThreadPrefetchDatasetIterator(packed, _PREFETCHED_BATCHES)

@@ -45,11 +45,18 @@ class Field(NamedTuple):
         if self.kind == "ids" and isinstance(value, list) and set(map(type, value)) <= {int}:
             return self.checked_ids(np.array(value or np.zeros(0, int)))
         if self.kind == "messages" and isinstance(value, list) and value:
-            if all(isinstance(x, dict) and isinstance(x.get("role"), str) and (x.get("content") is not None or x.get("tool_calls")) for x in value):
+            if all(
+                isinstance(x, dict)
+                and isinstance(x.get("role"), str)
+                and (x.get("content") is not None or x.get("tool_calls"))
+                for x in value
+            ):
                 return value
         wanted = {"text": "text", "ids": "a list of ids", "messages": "a list of messages with a role and content"}
         hint = ". For ids, set tokenize_train_data=false" if self.kind == "text" and isinstance(value, list) else ""
-        raise ValueError(f"the column {self.column} holds {json.dumps(value, default=repr)[:60]}, not {wanted[self.kind]}{hint}")
+        raise ValueError(
+            f"the column {self.column} holds {json.dumps(value, default=repr)[:60]}, not {wanted[self.kind]}{hint}"
+        )
 
     def checked_ids(self, ids: np.ndarray) -> np.ndarray:
         if ids.size and (ids.min() < 0 or ids.max() >= self.vocab_size):
@@ -62,7 +69,9 @@ class Field(NamedTuple):
         if self.kind == "ids":
             return len(content), content.tobytes()
         try:
-            encoded = (content if self.kind == "text" else json.dumps(content, ensure_ascii=False, default=str)).encode()
+            encoded = (
+                content if self.kind == "text" else json.dumps(content, ensure_ascii=False, default=str)
+            ).encode()
         except UnicodeEncodeError:
             raise ValueError("the text holds half of a surrogate pair, which is no character") from None
         if len(encoded) > MAX_RECORD_BYTES:

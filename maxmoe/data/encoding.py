@@ -41,9 +41,13 @@ class Encoder:
             return Predictions.of([(x.content,) if x.before is None else (x.before, x.content) for x in pieces])
         if self._chat:
             ids, is_own = self._chat.encode(pieces[0].content)
-            return Predictions.of([(ids,)])._replace(targets=np.where(is_own | (not self._completion_only), ids, ~ids)[1:])
+            return Predictions.of([(ids,)])._replace(
+                targets=np.where(is_own | (not self._completion_only), ids, ~ids)[1:]
+            )
         before = pieces[0].before  # Only a first piece can start within its document.
-        *encoded, context = self._tokenizer.encode([*((piece.before or "") + piece.content for piece in pieces), before or ""])
+        *encoded, context = self._tokenizer.encode(
+            [*((piece.before or "") + piece.content for piece in pieces), before or ""]
+        )
         runs = [(self._bos, ids, self._eos * piece.is_last) for piece, ids in zip(pieces, encoded, strict=True)]
         if before:  # Encoded in its context, it gets the ids that it has in the whole document.
             is_split = np.array_equal(encoded[0][: len(context)], context)

@@ -72,7 +72,11 @@ def _bucket() -> Any:
 
 def _remote_matches(pattern: str) -> list[str]:
     with reading(pattern):
-        found = [path for match in (_bucket().glob(pattern) if glob.has_magic(pattern) else [pattern]) for path in _bucket().find(match)]
+        found = [
+            path
+            for match in (_bucket().glob(pattern) if glob.has_magic(pattern) else [pattern])
+            for path in _bucket().find(match)
+        ]
     return [f"gs://{path}" for path in found if not re.search(r"/(\.[^/]*|_SUCCESS|)$", path)]
 
 

@@ -32,13 +32,23 @@ class Index:
     """`stamp` starts with the file's size, and changes with its content. `scan` gets a file to write an unpacked copy
     to, if `unpacks`: that is the only way to read the middle of a compressed file without all that precedes it."""
 
-    def __init__(self, directory: str, name: str, reading: Any, stamp: list[Any], scan: Callable[[Any], Scan], unpacks: bool = False) -> None:
+    def __init__(
+        self,
+        directory: str,
+        name: str,
+        reading: Any,
+        stamp: list[Any],
+        scan: Callable[[Any], Scan],
+        unpacks: bool = False,
+    ) -> None:
         self._table: np.ndarray | None = None
         if not unpacks and (not directory or stamp[0] < _SMALL_BYTES):
             self.size, self.checksum, self._table = scan(None)
             return
         identity = json.dumps([_VERSION, os.fspath(as_path(name)), reading])
-        stem = as_path(directory) / f"{os.path.basename(name)[:80]}-{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
+        stem = (
+            as_path(directory) / f"{os.path.basename(name)[:80]}-{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
+        )
         summary, self._table_path, unpacked = (stem.with_name(stem.name + end) for end in (".json", ".npy", ".data"))
         self.unpacked, parts = os.fspath(unpacked), [self._table_path, unpacked][: 1 + unpacks]
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
@@ -54,12 +64,19 @@ class Index:
                 self.size, self.checksum, table = scan(copy)
             with written_whole(self._table_path) as file:
                 np.save(file, table)
-            kept = {"stamp": stamp, "size": self.size, "checksum": self.checksum, "bytes": [x.stat().length for x in parts]}
+            kept = {
+                "stamp": stamp,
+                "size": self.size,
+                "checksum": self.checksum,
+                "bytes": [x.stat().length for x in parts],
+            }
             with written_whole(summary) as file:
                 file.write(json.dumps(kept).encode())
         except OSError as error:
             reason = error.strerror or first_line(error)
-            raise InputError(f"Cannot write the index of {name} to {directory}: {reason}. Set data_index_directory.") from None
+            raise InputError(
+                f"Cannot write the index of {name} to {directory}: {reason}. Set data_index_directory."
+            ) from None
 
     @property
     def table(self) -> np.ndarray:
@@ -69,7 +86,10 @@ class Index:
     def local_table(self) -> str:
         if not is_remote(self._table_path):
             return os.fspath(self._table_path)
-        with self._table_path.open("rb") as remote, tempfile.NamedTemporaryFile(dir=_scratch().name, delete=False) as local:
+        with (
+            self._table_path.open("rb") as remote,
+            tempfile.NamedTemporaryFile(dir=_scratch().name, delete=False) as local,
+        ):
             shutil.copyfileobj(remote, local)
         return local.name
 

@@ -50,7 +50,10 @@ class _Stream:
             if keeps_whole and filled and left > length - filled:
                 break
             count = min(left, length - filled)
-            if not shares_rows and (later := np.flatnonzero(self._current.is_first[self.offset + 1 : self.offset + count])).size:
+            if (
+                not shares_rows
+                and (later := np.flatnonzero(self._current.is_first[self.offset + 1 : self.offset + count])).size
+            ):
                 count = int(later[0]) + 1
             for line, values in zip(row, self._current, strict=True):
                 line[filled : filled + count] = values[self.offset : self.offset + count]
@@ -63,7 +66,9 @@ class _Stream:
 class PackedBatches(grain.DatasetIterator):
     """Ends when all of its streams have. Until then, one that has ended gives padding."""
 
-    def __init__(self, passages: grain.MapDataset, rows: int, own_rows: Sequence[int], packing: Packing, workers: int) -> None:
+    def __init__(
+        self, passages: grain.MapDataset, rows: int, own_rows: Sequence[int], packing: Packing, workers: int
+    ) -> None:
         super().__init__()
         self._streams = {row: _Stream(passages, row, rows, packing) for row in own_rows}
         self._length = packing.length

@@ -1,13 +1,9 @@
 """From text to ids and back."""
 
 import base64
-import contextlib
-import os
 import re
-import tempfile
 import zlib
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,10 +15,14 @@ from maxmoe.paths import as_path, is_remote
 
 _FILE_NAMES = {"huggingface": "tokenizer.json", "sentencepiece": "tokenizer.model", "tiktoken": "tokenizer.model"}
 # A tiktoken file holds only merges. As in MaxText, the rest is Llama 3's.
-_LLAMA3_PATTERN = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-_LLAMA3_SPECIALS = {"<|begin_of_text|>": 0, "<|end_of_text|>": 1, "<|start_header_id|>": 6, "<|end_header_id|>": 7, "<|eot_id|>": 9}
+_LLAMA3_PATTERN = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_LLAMA3_SPECIALS = {
+    "<|begin_of_text|>": 0,
+    "<|end_of_text|>": 1,
+    "<|start_header_id|>": 6,
+    "<|end_header_id|>": 7,
+    "<|eot_id|>": 9,
+}
 _BYTE_TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}{{ message.role }}: {{ message.content }}"
     "{{ eos_token if message.role == 'assistant' else '\\n' }}{% endfor %}{{ 'assistant: ' if add_generation_prompt }}"
@@ -44,7 +44,11 @@ class Tokenizer:
 
     def encode_with_specials(self, text: str) -> list[int]:
         parts = re.split(f"({'|'.join(map(re.escape, self.specials))})", text) if self.specials else [text]
-        return [int(x) for part in parts for x in ([self.specials[part]] if part in self.specials else self.encode([part])[0])]
+        return [
+            int(x)
+            for part in parts
+            for x in ([self.specials[part]] if part in self.specials else self.encode([part])[0])
+        ]
 
     def marker(self, token: str, is_wanted: bool) -> list[int]:
         """`bos` or `eos` as a list, which is empty where the tokenizer has none."""
@@ -77,18 +81,27 @@ class HuggingFaceTokenizer(Tokenizer):
         else:
             parsed.no_truncation(), parsed.no_padding()
         self._parsed, self.vocab_size = parsed, max(parsed.get_vocab().values()) + 1
-        settings = folder.read_json("special_tokens_map.json") | folder.read_json("tokenizer_config.json") if folder else {}
-        guesses = {"bos": ("<s>", "<bos>", "<|begin_of_text|>"), "eos": ("</s>", "<eos>", "<|end_of_text|>", "<|endoftext|>")}
+        settings = (
+            folder.read_json("special_tokens_map.json") | folder.read_json("tokenizer_config.json") if folder else {}
+        )
+        guesses = {
+            "bos": ("<s>", "<bos>", "<|begin_of_text|>"),
+            "eos": ("</s>", "<eos>", "<|end_of_text|>", "<|endoftext|>"),
+        }
         self.specials = {}
         for role, usual in guesses.items():
             named = settings.get(f"{role}_token", usual)
-            for token in named if isinstance(named, tuple) else [named["content"] if isinstance(named, dict) else named]:
+            for token in (
+                named if isinstance(named, tuple) else [named["content"] if isinstance(named, dict) else named]
+            ):
                 if token and not getattr(self, role) and (found := parsed.token_to_id(token)) is not None:
                     self.specials[token] = found
                     setattr(self, role, token)
 
     def encode(self, texts: list[str]) -> list[Any]:
-        encodings = getattr(self._parsed, "encode_batch_fast", self._parsed.encode_batch)(texts, add_special_tokens=False)
+        encodings = getattr(self._parsed, "encode_batch_fast", self._parsed.encode_batch)(
+            texts, add_special_tokens=False
+        )
         return [np.from_dlpack(x.ids_dlpack) if hasattr(x, "ids_dlpack") and len(x) else x.ids for x in encodings]
 
     def encode_with_specials(self, text: str) -> list[int]:
@@ -150,12 +163,26 @@ def find_tokenizer(config: Config) -> tuple[Any, ModelFolder | None]:
     return folder.find(_FILE_NAMES[kind]), folder
 
 
+def has_tokenizer(config: Config) -> bool:
+    """Whether ids stand for text that is known here. Bytes are only a default, which does not fit every model."""
+    if config.tokenizer.tokenizer_type != "byte":
+        return True
+    is_foreign = config.hub.hf_model_path and config.data.dataset_type in ("builtin", "synthetic")
+    return config.model.vocab_size >= ByteTokenizer.vocab_size and not is_foreign
+
+
+def end_ids(config: Config, tokenizer: Tokenizer | None) -> list[int]:
+    return list(config.sampling.eos_token_ids) or (tokenizer.marker(tokenizer.eos, True) if tokenizer else [])
+
+
 def load_tokenizer(config: Config) -> Tokenizer:
     kind = config.tokenizer.tokenizer_type
     loaded = ByteTokenizer() if kind == "byte" else _from_file(kind, *find_tokenizer(config))
     loaded.chat_template = config.tokenizer.chat_template or loaded.chat_template
     if loaded.vocab_size > config.model.vocab_size:
-        raise InputError(f"The {kind} tokenizer has {loaded.vocab_size} ids, more than vocab_size={config.model.vocab_size}.")
+        raise InputError(
+            f"The {kind} tokenizer has {loaded.vocab_size} ids, more than vocab_size={config.model.vocab_size}."
+        )
     return loaded
 
 
@@ -165,7 +192,11 @@ def _from_file(kind: str, path: Any, folder: ModelFolder | None) -> Tokenizer:
             f"{folder and folder.name} has no {_FILE_NAMES[kind]}. A tokenizer that needs the model's own code is "
             "never run: convert it to a tokenizer.json, and name that in tokenizer_path."
         )
-    classes = {"huggingface": HuggingFaceTokenizer, "sentencepiece": SentencePieceTokenizer, "tiktoken": TiktokenTokenizer}
+    classes = {
+        "huggingface": HuggingFaceTokenizer,
+        "sentencepiece": SentencePieceTokenizer,
+        "tiktoken": TiktokenTokenizer,
+    }
     try:
         content = path.read_bytes()
         tokenizer: Tokenizer = classes[kind](content, folder)
@@ -178,5 +209,7 @@ def _from_file(kind: str, path: Any, folder: ModelFolder | None) -> Tokenizer:
         tokenizer.chat_template = file.read_text("utf-8-sig")
     elif folder:
         found = folder.read_json("tokenizer_config.json").get("chat_template") or ""
-        tokenizer.chat_template = found if isinstance(found, str) else {x["name"]: x["template"] for x in found}.get("default", "")
+        tokenizer.chat_template = (
+            found if isinstance(found, str) else {x["name"]: x["template"] for x in found}.get("default", "")
+        )
     return tokenizer

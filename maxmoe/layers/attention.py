@@ -126,7 +126,9 @@ class LatentAttention(Attention):
         context, config = self.context, self.config
         query_input = x_BLD
         if config.q_lora_rank:
-            compressed = checkpoint_name(project(context, x_BLD, self.query_down, self.query_down_bias), "query_wa_proj")
+            compressed = checkpoint_name(
+                project(context, x_BLD, self.query_down, self.query_down_bias), "query_wa_proj"
+            )
             query_input = rms_norm(context, compressed, self.query_norm, _LATENT_EPSILON)
         query = _split_heads(project(context, query_input, self.query), config.key_size)
         query_plain, query_rotary = jnp.split(query, [config.qk_nope_head_dim], axis=-1)
@@ -134,7 +136,10 @@ class LatentAttention(Attention):
 
         compressed = checkpoint_name(project(context, x_BLD, self.kv_down, self.kv_down_bias), "kv_wa_proj")
         latent, key_rotary = jnp.split(compressed[:, :, None], [config.kv_lora_rank], axis=-1)
-        entries = rms_norm(context, latent, self.kv_norm, _LATENT_EPSILON), rope.rotate(self.rope, key_rotary, positions_BL)
+        entries = (
+            rms_norm(context, latent, self.kv_norm, _LATENT_EPSILON),
+            rope.rotate(self.rope, key_rotary, positions_BL),
+        )
         return _scaled(query, config.key_size**-0.5 * self.rope.latent_score_scale), entries
 
     def keys_and_values(self, entries: Entries) -> Entries:
@@ -146,7 +151,9 @@ class LatentAttention(Attention):
     def over_entries(self, attend: Attend, query_BLHK: jax.Array, entries: Entries) -> jax.Array:
         """Attends in the latent space: the expansion moves to the query and the result, and kept tokens need none."""
         plain_size = self.config.qk_nope_head_dim
-        to_keys, to_values = jnp.split(_split_heads(self.kv_up[...], plain_size + self.config.v_head_dim), [plain_size], -1)
+        to_keys, to_values = jnp.split(
+            _split_heads(self.kv_up[...], plain_size + self.config.v_head_dim), [plain_size], -1
+        )
         query_plain, query_rotary = jnp.split(query_BLHK, [plain_size], axis=-1)
         query = jnp.concatenate([jnp.einsum("blhk,chk->blhc", query_plain, to_keys), query_rotary], axis=-1)
         return jnp.einsum("blhc,chv->blhv", attend(query, jnp.concatenate(entries, axis=-1), entries[0]), to_values)

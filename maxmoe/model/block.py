@@ -67,7 +67,9 @@ class Block(nnx.Module):
     def _tensor_split(self) -> Split:
         return ((), self.context.layout.tensor_axes)
 
-    def attend(self, x_BLD: jax.Array, sequences: Sequences, attention: Callable[..., jax.Array] | None = None) -> Attended:
+    def attend(
+        self, x_BLD: jax.Array, sequences: Sequences, attention: Callable[..., jax.Array] | None = None
+    ) -> Attended:
         """A sampler passes its own way to call the attention, which keeps a cache."""
         normed = gather(rms_norm(self.context, x_BLD, self.attention_norm), self._tensor_split)
         residual = x_BLD + checkpoint_name(
@@ -89,11 +91,12 @@ class Block(nnx.Module):
         dropped = work.dropped * (jax.lax.axis_index(tensor_axes) == 0) if tensor_axes else work.dropped
         return Dispatched(residual, normed, work, way_back), stats._replace(dropped=stats.dropped + dropped)
 
-    def compute(self, dispatched: Dispatched) -> Computed:
+    def compute(self, dispatched: Dispatched, experts: Callable[[ExpertRows], jax.Array] | None = None) -> Computed:
+        """A sampler passes its own fused experts."""
         residual, normed, work, way_back = dispatched
         if self.mlp is not None:
             residual += scatter_sum(self.mlp(normed), self._tensor_split)
-        return Computed(residual, None if work is None else self.experts(work), way_back)
+        return Computed(residual, None if work is None else (experts or self.experts)(work), way_back)
 
     def combine(self, computed: Computed) -> jax.Array:
         """It reads no weight, so any layer's block can finish any other's work."""

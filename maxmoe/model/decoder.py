@@ -25,7 +25,7 @@ from maxmoe.layers.moe.router import RouterStats
 from maxmoe.model.block import Block
 from maxmoe.model.mtp import PredictionDepth
 from maxmoe.model.schedule import run_stack
-from maxmoe.parallel.layout import Layout, partition_spec
+from maxmoe.parallel.layout import TENSOR_PARALLEL, Layout, partition_spec
 from maxmoe.parallel.target import Target
 from maxmoe.quant.recipes import choose_recipe
 
@@ -42,7 +42,9 @@ class Decoder(nnx.Module):
         width, vocab_size = config.model.base_emb_dim, config.model.vocab_size
         is_tied = config.model.logits_via_embedding
         self.logit_scale = width**-0.5 if is_tied and config.model.normalize_embedding_logits else 1.0
-        info = weights.WeightInfo(("vocab", "embed_vocab"), mean=0, std=width**-0.5 / self.logit_scale if is_tied else 1)
+        info = weights.WeightInfo(
+            ("vocab", "embed_vocab"), mean=0, std=width**-0.5 / self.logit_scale if is_tied else 1
+        )
         self.embedding = weights.declare((vocab_size, width), info)
         moe_count = config.moe_layer_count
         dense_count = config.model.base_num_decoder_layers - moe_count
@@ -70,7 +72,9 @@ class Decoder(nnx.Module):
 
     def head_operands(self, hidden_BLD: jax.Array, final_norm: nnx.Param) -> tuple[jax.Array, jax.Array]:
         """The two arrays whose product is the logits."""
-        scale, head = weights.gathered((final_norm, self.embedding if self.head is None else self.head), self.context.dtype)
+        scale, head = weights.gathered(
+            (final_norm, self.embedding if self.head is None else self.head), self.context.dtype
+        )
         normed = rms_norm(self.context, hidden_BLD, scale.replace(scale[...] * self.logit_scale))
         return normed, head[...].T if self.head is None else head[...]
 
@@ -106,21 +110,52 @@ def _logits(model: Decoder, tokens: jax.Array) -> jax.Array:
 
 def declare_model(config: Config, mesh: Mesh) -> Decoder:
     """The model with every weight's shape, type and sharding, and no values yet."""
+    platform = mesh.devices.flat[0].platform
+    if platform != "tpu" and (idle := keys_for_a_tpu(config, base_config(), platform)):
+        logger.info("These keys have an effect only on a TPU: %s", ", ".join(idle))
+    model = _declare(config, mesh)
+    _report_replicated(model, model.context.layout)
+    return model
+
+
+def declare_for_inference(config: Config, devices: np.ndarray) -> Decoder:
+    """On devices of [data, expert, tensor]. Its weights need no gathering and no cast, and it drops no token."""
+    rules = {"activation_batch": ["data", "expert"], "exp": ["expert"]} | {name: ["tensor"] for name in TENSOR_PARALLEL}
+    base = base_config()
+    plain = config.model_copy(
+        update={name: getattr(base, name) for name in ("mesh", "dispatch", "objective", "tiles")}
+    ).replace(
+        logical_axis_rules=list(rules.items()),
+        use_ring_of_experts=True,
+        quantization="",
+        gmm_backend="auto",
+        megablox=True,
+        use_tokamax_gmm=False,
+    )
+    model = _declare(plain, Mesh(devices, ("data", "expert", "tensor")))
+
+    def in_compute_type(_: str, weight: nnx.Variable) -> nnx.Variable:
+        return weight.replace(
+            weight.get_raw_value().update(dtype=jnp.float32 if weight.info.is_precise else config.numerics.dtype)
+        )
+
+    return weights.map_weights(in_compute_type, model)
+
+
+def _declare(config: Config, mesh: Mesh) -> Decoder:
     layout = Layout(mesh, config.mesh, Target.of(mesh.devices.flat[0]))
     target, numerics, heads = layout.target, config.numerics, config.heads
-    if target.platform != "tpu" and (idle := keys_for_a_tpu(config, base_config(), target.platform)):
-        logger.info("These keys have an effect only on a TPU: %s", ", ".join(idle))
     context = Context(
         layout,
         numerics.dtype,
         config.model.normalization_layer_epsilon,
         choose_backends(config.kernels, config.tiles, numerics.quantization, target),
         choose_recipe(numerics),
-        choose_attention(config.kernels.attention, config.splash, heads.attn_logits_soft_cap, target.platform, heads.attention_sink),
+        choose_attention(
+            config.kernels.attention, config.splash, heads.attn_logits_soft_cap, target.platform, heads.attention_sink
+        ),
     )
-    model = weights.placed(Decoder(context, config), layout, config.numerics.weight_dtype)
-    _report_replicated(model, layout)
-    return model
+    return weights.placed(Decoder(context, config), layout, config.numerics.weight_dtype)
 
 
 def declare_shapes(config: Config) -> Decoder:

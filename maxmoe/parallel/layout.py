@@ -19,7 +19,7 @@ from maxmoe.parallel.collectives import MeshAxes, Split
 from maxmoe.parallel.target import Target
 
 # Under tensor parallelism a device computes with only its share of these axes.
-_TENSOR_PARALLEL = ("heads", "q_heads", "kv_heads", "mlp", "mlp_moe")
+TENSOR_PARALLEL = ("heads", "q_heads", "kv_heads", "mlp", "mlp_moe")
 
 
 def partition_spec(split: Split) -> PartitionSpec:
@@ -88,7 +88,7 @@ class Layout:
 
     def kept_axes(self, name: str | None) -> MeshAxes:
         """The mesh axes along which this axis of a weight stays split while it is used."""
-        return self.tensor_axes if name in _TENSOR_PARALLEL else self.expert_axes if name == "exp" else ()
+        return self.tensor_axes if name in TENSOR_PARALLEL else self.expert_axes if name == "exp" else ()
 
     def split(self, names: Sequence[str | None], shape: Sequence[int]) -> Split:
         """How to store a weight with these logical axes. A mesh axis that does not divide its dimension is left out."""

@@ -28,7 +28,10 @@ def measure(model: Decoder, config: Config) -> ModelSize:
     depths, heads = config.objective.mtp_num_layers, config.heads
     multiplied += (depths + config.model.logits_via_embedding) * math.prod(model.embedding.shape)
     length = config.batch.max_target_length
-    windows = (heads.sliding_window_size if heads.slides(layer) else length for layer in range(config.model.base_num_decoder_layers + depths))
+    windows = (
+        heads.sliding_window_size if heads.slides(layer) else length
+        for layer in range(config.model.base_num_decoder_layers + depths)
+    )
     # On average over a row. Without a window, that is half of it.
     keys_seen = sum(min(window, length) * (1 - min(window, length) / (2 * length)) for window in windows)
     attention = round(heads.base_num_query_heads * (heads.key_size + heads.value_size) * keys_seen)

@@ -134,7 +134,9 @@ def quantize(matrix: jax.Array, format: Format, shared_along: MeshAxes = ()) -> 
         exponents = _exponent_bytes(maxima, largest)
         x, scales = x * _spread(_power_of_two(254 - exponents), format, x.shape), exponents.astype(jnp.uint8)
     if format.scale == "offset":  # Twelve exponents at most, so that element x offset is exact in E4M3.
-        lowest = jnp.maximum(jax.lax.pmin(exponents.min(), shared_along), jax.lax.pmax(exponents.max(), shared_along) - 11)
+        lowest = jnp.maximum(
+            jax.lax.pmin(exponents.min(), shared_along), jax.lax.pmax(exponents.max(), shared_along) - 11
+        )
         shrink = _power_of_two(jnp.clip(127 + exponents - lowest, 0, 127))
         x = e2m1_values(_e2m1_codes(x)) * _spread(shrink, format, x.shape)
         scales, matrix_scale = _two_a_byte(jnp.maximum(exponents - lowest, 0) + 1), _power_of_two(lowest + 5)
@@ -160,10 +162,3 @@ def dequantize(packed: Packed) -> jax.Array:
         scales = _e4m3_values(scales) if format.scale == "e4m3" else _power_of_two(scales)
     x = x if scales is None else x * _spread(scales, format, x.shape)
     return x if packed.matrix_scale is None else x * packed.matrix_scale
-
-
-def rounded(rows: jax.Array, format: Format) -> jax.Array:
-    """What is left of activations in a format, in float32."""
-    if format.element == "bfloat16":  # XLA is free to drop a cast there and back.
-        return jax.lax.reduce_precision(rows.astype(jnp.float32), exponent_bits=8, mantissa_bits=7)
-    return dequantize(quantize(rows, format))

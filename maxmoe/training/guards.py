@@ -17,7 +17,9 @@ def advising_on_memory() -> Iterator[None]:
     try:
         yield
     except (MemoryError, ValueError, jax.errors.JaxRuntimeError) as error:
-        if isinstance(error, MemoryError) or any(sign in str(error) for sign in ("RESOURCE_EXHAUSTED", "Out of memory")):
+        if isinstance(error, MemoryError) or any(
+            sign in str(error) for sign in ("RESOURCE_EXHAUSTED", "Out of memory")
+        ):
             raise InputError(f"Out of memory ({first_line(error)[:200]}). {MEMORY_ADVICE}") from None
         raise
 
@@ -30,7 +32,9 @@ def check_host_memory(what: str, device_bytes: int) -> None:
     with contextlib.suppress(OSError, ValueError):
         limit = min(limit, int(Path("/sys/fs/cgroup/memory.max").read_text()))
     if device_bytes > limit:
-        raise InputError(f"Out of memory: {what} needs {short_bytes(device_bytes)}, and this host has {short_bytes(limit)}. {MEMORY_ADVICE}")
+        raise InputError(
+            f"Out of memory: {what} needs {short_bytes(device_bytes)}, and this host has {short_bytes(limit)}. {MEMORY_ADVICE}"
+        )
 
 
 class StallWatch:

@@ -21,7 +21,9 @@ class History:
         self._kept: dict[str, Any] = {"points": [], "evaluations": [], "span": 1, "load": []}
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
             saved = json.loads((folder / "history.json").read_bytes()) if first_step else self._kept
-            self._kept = saved | {name: [x for x in saved[name] if x[0] < first_step] for name in ("points", "evaluations")}
+            self._kept = saved | {
+                name: [x for x in saved[name] if x[0] < first_step] for name in ("points", "evaluations")
+            }
         self._load = np.array(self._kept["load"])
 
     @property
@@ -62,7 +64,12 @@ class History:
             loss.legend(frameon=False)
         speed.plot(steps, tokens_a_step / seconds, **style)
         loss.set(title="Loss", xlabel="step", ylabel="nats a token")
-        speed.set(title="Throughput", xlabel="step", ylabel="tokens/s on a device", ylim=(0, 1.1 * max(tokens_a_step / seconds)))
+        speed.set(
+            title="Throughput",
+            xlabel="step",
+            ylabel="tokens/s on a device",
+            ylim=(0, 1.1 * max(tokens_a_step / seconds)),
+        )
         for axes in (loss, speed):
             axes.spines[["top", "right"]].set_visible(False)
         for axes in load:
@@ -86,4 +93,8 @@ def last_evaluated(folder: epath.Path, first_step: int) -> int:
 
 def _merged(first: list[float], second: list[float]) -> list[float]:
     count = first[1] + second[1]
-    return [second[0], count, *((a * first[1] + b * second[1]) / count for a, b in zip(first[2:], second[2:], strict=True))]
+    return [
+        second[0],
+        count,
+        *((a * first[1] + b * second[1]) / count for a, b in zip(first[2:], second[2:], strict=True)),
+    ]

@@ -132,12 +132,19 @@ class Run:
         self.eval_step = compile_step(self.steps.lower_eval()) if self.eval_set else None
         memory: Any = self.train_step.memory_analysis()
         if memory:
-            check_host_memory("a step", len(self.steps.mesh.local_devices) * (memory.argument_size_in_bytes + memory.temp_size_in_bytes))
+            check_host_memory(
+                "a step",
+                len(self.steps.mesh.local_devices) * (memory.argument_size_in_bytes + memory.temp_size_in_bytes),
+            )
 
     def _is_evaluation_due(self) -> bool:
         """Also after a resume, if a signal cut that step's evaluation short."""
         is_its_turn = self.step % self.config.evaluation.eval_interval == 0 if self.eval_set else False
-        return bool(self.eval_set) and self.evaluated_step != self.step and (is_its_turn or self.step == self.config.run.steps)
+        return (
+            bool(self.eval_set)
+            and self.evaluated_step != self.step
+            and (is_its_turn or self.step == self.config.run.steps)
+        )
 
     def _take_steps(self) -> None:
         config, feed = self.config, self.feed

@@ -28,7 +28,9 @@ class MetricsWriter:
     def __init__(self, config: Config, first_step: int, is_first_host: bool) -> None:
         self._config, reporting, folder = config, config.reporting, as_path(config.directory)
         self._first_moe_layer = config.model.base_num_decoder_layers - config.moe_layer_count
-        self._file = _open_from(reporting.metrics_file, first_step) if reporting.metrics_file and is_first_host else None
+        self._file = (
+            _open_from(reporting.metrics_file, first_step) if reporting.metrics_file and is_first_host else None
+        )
         self._history = History(folder, first_step) if is_first_host else None
         self._board: Any = None
         if reporting.enable_tensorboard and is_first_host:
@@ -63,7 +65,9 @@ class MetricsWriter:
 
     def _write_line(self, step: int, scalars: dict[str, float]) -> None:
         if self._file:
-            finite = {name: value if math.isfinite(value) else None for name, value in scalars.items()}  # JSON has no NaN.
+            finite = {
+                name: value if math.isfinite(value) else None for name, value in scalars.items()
+            }  # JSON has no NaN.
             with self._writing():
                 print(json.dumps({"step": step, **finite}), file=self._file, flush=True)
 

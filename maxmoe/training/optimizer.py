@@ -40,7 +40,12 @@ def build_optimizer(
 ) -> optax.GradientTransformation:
     """The rate is a value rather than a schedule, so that the optimizer's state does not depend on the schedule."""
     settings, mu_dtype = config.optimizer, config.numerics.mu_dtype or None
-    moments = {"b1": settings.adam_b1, "b2": settings.adam_b2, "eps": settings.adam_eps, "eps_root": settings.adam_eps_root}
+    moments = {
+        "b1": settings.adam_b1,
+        "b2": settings.adam_b2,
+        "eps": settings.adam_eps,
+        "eps_root": settings.adam_eps_root,
+    }
     adam = optax.adamw(rate, **moments, mu_dtype=mu_dtype, weight_decay=settings.adam_weight_decay, mask=decays)
     if settings.opt_type == "adamw":
         return adam

@@ -53,9 +53,13 @@ class Reporter:
         self._faults_in_a_row = self._faults_in_a_row + 1 if faults else 0
         is_skipped = scalars["learning/step_skipped"]
         if is_skipped and self._faults_in_a_row < self._most_faults:
-            logger.warning("Skipped step %d, with a loss of %.4g and a gradient norm of %.4g.", step, *list(figures.values())[:2])
+            logger.warning(
+                "Skipped step %d, with a loss of %.4g and a gradient norm of %.4g.", step, *list(figures.values())[:2]
+            )
         elif is_skipped:
-            raise RunError(f"{faults[0]} at step {step}, after {self._most_faults - 1} skipped steps that were not finite.")
+            raise RunError(
+                f"{faults[0]} at step {step}, after {self._most_faults - 1} skipped steps that were not finite."
+            )
         elif faults:
             raise RunError(
                 f"{faults[0]} at step {step}. Nothing from this step on was saved. "

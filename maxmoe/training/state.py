@@ -20,7 +20,9 @@ class TrainState(NamedTuple):
     spikes: dict[str, Any]  # Empty unless steps are skipped on spikes.
 
     def checkpoint_groups(self) -> dict[str, dict[str, Any]]:
-        return {"weights": self.weights, "optimizer": _by_name(self.optimizer)} | ({"spikes": self.spikes} if self.spikes else {})
+        return {"weights": self.weights, "optimizer": _by_name(self.optimizer)} | (
+            {"spikes": self.spikes} if self.spikes else {}
+        )
 
 
 def _name(path: Any) -> str:
@@ -61,7 +63,9 @@ def shardings(declared: Any) -> Any:
 
 
 def _filled(declared: jax.ShapeDtypeStruct, value: float) -> jax.Array:
-    return jax.make_array_from_callback(declared.shape, declared.sharding, lambda _: np.full(declared.shape, value, declared.dtype))
+    return jax.make_array_from_callback(
+        declared.shape, declared.sharding, lambda _: np.full(declared.shape, value, declared.dtype)
+    )
 
 
 def _empty_windows(declared: TrainState) -> dict[str, jax.Array]:
@@ -75,7 +79,10 @@ def new_state(declared: TrainState, weights: dict[str, jax.Array], initial_momen
 
 def restored_state(declared: TrainState, checkpoint: Checkpoint) -> TrainState:
     """Skipping spikes can be turned on, off or resized in the middle of a run."""
-    weights, moments = checkpoint.restore("weights", declared.weights), checkpoint.restore("optimizer", _by_name(declared.optimizer))
+    weights, moments = (
+        checkpoint.restore("weights", declared.weights),
+        checkpoint.restore("optimizer", _by_name(declared.optimizer)),
+    )
     windows = {name: tuple(entry["shape"]) for name, entry in checkpoint.groups.get("spikes", {}).items()}
     goes_on = windows and windows == {name: window.shape for name, window in declared.spikes.items()}
     return TrainState(

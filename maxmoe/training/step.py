@@ -79,7 +79,9 @@ class Steps:
 
         skipped, windows = jnp.zeros((), bool), {}
         if config.optimizer.skip_step_on_spikes:  # Otherwise the loop stops on such a step, and its state is discarded.
-            skipped, windows["recent"] = spikes.judge(config.optimizer, state.spikes["recent"], jnp.stack([tally.loss, norm]))
+            skipped, windows["recent"] = spikes.judge(
+                config.optimizer, state.spikes["recent"], jnp.stack([tally.loss, norm])
+            )
             new_weights, new_moments = optax.tree.where(skipped, (state.weights, moments), (new_weights, new_moments))
 
         metrics = {

@@ -28,12 +28,19 @@ _SCHEMA = {
 def _example_class() -> Any:
     from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
-    file, kinds = descriptor_pb2.FileDescriptorProto(name="example", syntax="proto3"), descriptor_pb2.FieldDescriptorProto
+    file, kinds = (
+        descriptor_pb2.FileDescriptorProto(name="example", syntax="proto3"),
+        descriptor_pb2.FieldDescriptorProto,
+    )
     for message, fields in _SCHEMA.items():
         added = file.message_type.add(name=message).field
         for number, (name, kind, repeats) in enumerate(fields, 1):
-            typed = {"type_name": kind, "type": kinds.TYPE_MESSAGE} if kind in _SCHEMA else {"type": f"TYPE_{kind.upper()}"}
-            added.add(name=name, number=number, label=kinds.LABEL_REPEATED if repeats else kinds.LABEL_OPTIONAL, **typed)
+            typed = (
+                {"type_name": kind, "type": kinds.TYPE_MESSAGE} if kind in _SCHEMA else {"type": f"TYPE_{kind.upper()}"}
+            )
+            added.add(
+                name=name, number=number, label=kinds.LABEL_REPEATED if repeats else kinds.LABEL_OPTIONAL, **typed
+            )
     pool = descriptor_pool.DescriptorPool()
     pool.Add(file)
     return message_factory.GetMessageClass(pool.FindMessageTypeByName("Example"))

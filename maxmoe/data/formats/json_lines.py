@@ -78,7 +78,10 @@ class ParquetFile(JsonLinesFile):
                 self.field.check_present(table.schema_arrow.names)
                 for batch in table.iter_batches(256, columns=[self.field.column], use_threads=False):
                     for record in batch.to_pylist():
-                        yield json.dumps(record, ensure_ascii=False, default=_as_text).encode(errors="surrogateescape") + b"\n"
+                        yield (
+                            json.dumps(record, ensure_ascii=False, default=_as_text).encode(errors="surrogateescape")
+                            + b"\n"
+                        )
             except (ValueError, OSError, pyarrow.ArrowException) as error:
                 raise InputError(f"{self.path}: {first_line(error).rstrip('.')}.") from None
 

@@ -46,7 +46,9 @@ class _TokenArray(Documents):
             except ValueError as error:
                 place = start + int(np.argmax((ids < 0) | (ids >= self._field.vocab_size)))
                 document = np.searchsorted(np.cumsum(lengths), place, side="right") + 1
-                raise InputError(f"{self._path}, document {document}, at position {place} of the file: {error}.") from None
+                raise InputError(
+                    f"{self._path}, document {document}, at position {place} of the file: {error}."
+                ) from None
         return Scan(int(ends[-1]) if count else 0, checksum, ends)
 
     def _ids(self, start: int, end: int) -> np.ndarray:
@@ -106,6 +108,11 @@ class MegatronFile(_TokenArray):
         sizes, pointers = np.frombuffer(table, "<i4", count), np.frombuffer(table, "<i8", count, 4 * count)
         starts = np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
         bounds = np.union1d([0, count], np.frombuffer(table, "<i8", self._bounds, 12 * count))
-        if np.any(sizes < 0) or np.any(pointers != starts[:-1] * self.dtype.itemsize) or bounds[0] < 0 or bounds[-1] > count:
+        if (
+            np.any(sizes < 0)
+            or np.any(pointers != starts[:-1] * self.dtype.itemsize)
+            or bounds[0] < 0
+            or bounds[-1] > count
+        ):
             raise InputError(f"{self._table} is damaged: its sequences do not follow one another.")
         return np.diff(starts[bounds])

@@ -25,7 +25,12 @@ class CpuAttention:
         return "flash (C++)"
 
     def __call__(
-        self, query_BLHK: jax.Array, key_BSGK: jax.Array, value_BSGV: jax.Array, visibility: Visibility, sinks_H: jax.Array | None = None
+        self,
+        query_BLHK: jax.Array,
+        key_BSGK: jax.Array,
+        value_BSGV: jax.Array,
+        visibility: Visibility,
+        sinks_H: jax.Array | None = None,
     ) -> jax.Array:
         return _attend(self, query_BLHK, key_BSGK, value_BSGV, visibility.ranges(), sinks_H)
 

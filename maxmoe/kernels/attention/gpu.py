@@ -23,7 +23,12 @@ class GpuAttention:
         return "flash (tokamax)"
 
     def __call__(
-        self, query_BLHK: jax.Array, key_BSGK: jax.Array, value_BSGV: jax.Array, visibility: Visibility, sinks_H: jax.Array | None = None
+        self,
+        query_BLHK: jax.Array,
+        key_BSGK: jax.Array,
+        value_BSGV: jax.Array,
+        visibility: Visibility,
+        sinks_H: jax.Array | None = None,
     ) -> jax.Array:
         assert sinks_H is None, "choose_attention passes this kernel over"
         ranges = visibility.ranges()[:, None]

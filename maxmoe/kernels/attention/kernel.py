@@ -14,7 +14,12 @@ class AttentionKernel(Protocol):
     def describe(self) -> str: ...
 
     def __call__(
-        self, query_BLHK: jax.Array, key_BSGK: jax.Array, value_BSGV: jax.Array, visibility: Visibility, sinks_H: jax.Array | None = None
+        self,
+        query_BLHK: jax.Array,
+        key_BSGK: jax.Array,
+        value_BSGV: jax.Array,
+        visibility: Visibility,
+        sinks_H: jax.Array | None = None,
     ) -> jax.Array:
         """[batch, length, heads, value size]. Queries come scaled. H query heads share G key heads in runs of H / G.
 

@@ -15,7 +15,9 @@ logger = logging.getLogger(__name__)
 _QUERY_BLOCK = 256
 
 
-def choose_attention(name: str, splash: SplashConfig, soft_cap: float, platform: str, has_sinks: bool = False) -> AttentionKernel:
+def choose_attention(
+    name: str, splash: SplashConfig, soft_cap: float, platform: str, has_sinks: bool = False
+) -> AttentionKernel:
     """Accelerator kernels are imported here, since Pallas takes a second to load."""
     if name == "dot_product":
         return XlaAttention(soft_cap)

@@ -30,7 +30,12 @@ class SplashAttention:
         return "splash (tokamax)" if self.config.use_tokamax_splash else "splash"
 
     def __call__(
-        self, query_BLHK: jax.Array, key_BSGK: jax.Array, value_BSGV: jax.Array, visibility: Visibility, sinks_H: jax.Array | None = None
+        self,
+        query_BLHK: jax.Array,
+        key_BSGK: jax.Array,
+        value_BSGV: jax.Array,
+        visibility: Visibility,
+        sinks_H: jax.Array | None = None,
     ) -> jax.Array:
         length, total, axes = query_BLHK.shape[1], key_BSGK.shape[1], visibility.query_axes
         padding = -length % _LANES  # It comes last, where no real query sees it.

@@ -11,7 +11,12 @@ from maxmoe.kernels.attention.visibility import Visibility
 
 
 def attend_once(
-    query_BHK: jax.Array, key_BSGK: jax.Array, value_BSGV: jax.Array, range_B2: jax.Array, sinks_H: jax.Array | None, soft_cap: float
+    query_BHK: jax.Array,
+    key_BSGK: jax.Array,
+    value_BSGV: jax.Array,
+    range_B2: jax.Array,
+    sinks_H: jax.Array | None,
+    soft_cap: float,
 ) -> jax.Array:
     """One query for each row, over the keys in its range."""
     batch, heads, size = query_BHK.shape
@@ -37,7 +42,12 @@ class XlaAttention:
         return f"xla, in blocks of {self.query_block} queries" if self.query_block else "dot_product"
 
     def __call__(
-        self, query_BLHK: jax.Array, key_BSGK: jax.Array, value_BSGV: jax.Array, visibility: Visibility, sinks_H: jax.Array | None = None
+        self,
+        query_BLHK: jax.Array,
+        key_BSGK: jax.Array,
+        value_BSGV: jax.Array,
+        visibility: Visibility,
+        sinks_H: jax.Array | None = None,
     ) -> jax.Array:
         def attend(query_BHK: jax.Array, range_B2: jax.Array) -> jax.Array:
             return attend_once(query_BHK, key_BSGK, value_BSGV, range_B2, sinks_H, self.soft_cap)

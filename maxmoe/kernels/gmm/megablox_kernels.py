@@ -35,7 +35,7 @@ class _Visits(NamedTuple):
     tile: Any
 
 
-def _plan_visits(sizes: jax.Array, rows: int, tile: int, visits_empty_groups: bool) -> tuple[_Visits, jax.Array]:
+def plan_visits(sizes: jax.Array, rows: int, tile: int, visits_empty_groups: bool) -> tuple[_Visits, jax.Array]:
     bounds = jnp.cumulative_sum(sizes, include_initial=True)
     last_tile = pl.cdiv(rows, tile) - 1
     first_tiles = jnp.minimum(bounds[:-1] // tile, last_tile)
@@ -148,11 +148,11 @@ def grouped_product(settings: Settings, first: Scaled, second: Scaled, sizes: ja
     kernel: Callable[..., None]
     if product == Product.DRHS:
         order, kernel = "knm", functools.partial(_weights_kernel, settings)
-        visits, steps["m"] = _plan_visits(sizes, size["m"], tile["m"], visits_empty_groups=True)
+        visits, steps["m"] = plan_visits(sizes, size["m"], tile["m"], visits_empty_groups=True)
     else:
         order, kernel = f"{column_axis}m{depth}", functools.partial(_rows_kernel, settings, size["g"], size[depth])
         with_spare_rows = jnp.append(sizes, size["m"] - sizes.sum())
-        visits, steps["m"] = _plan_visits(with_spare_rows, size["m"], tile["m"], visits_empty_groups=False)
+        visits, steps["m"] = plan_visits(with_spare_rows, size["m"], tile["m"], visits_empty_groups=False)
 
     def spec(axes: str, shape: tuple[int | None, ...], is_input: bool = True) -> pl.BlockSpec:
         """Blocks indexed by these axes. "0" is an axis with only one block."""

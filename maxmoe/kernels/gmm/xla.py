@@ -36,21 +36,29 @@ def _fold_tiles(
     return jax.lax.fori_loop(0, (size + tile - 1) // tile, step, carry)
 
 
-def _rows_by_group(product: Product, lhs: jax.Array, rhs: jax.Array, sizes: jax.Array, dtype: DTypeLike) -> jax.Array:
-    tile = _tile_rows(len(lhs), len(rhs))
+def map_groups(
+    product: Callable[[jax.Array, jax.Array], jax.Array],
+    lhs: jax.Array,
+    by_group: jax.Array,
+    sizes: jax.Array,
+    columns: int,
+    dtype: DTypeLike,
+) -> jax.Array:
+    """product(by_group[g], rows) for each tile of each group's rows, with 0 past the last group."""
+    tile = _tile_rows(len(lhs), len(sizes))
 
     def add_group(output: jax.Array, group: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:
-        matrix, start, size = group
+        own, start, size = group
 
         def visit(output: jax.Array, first: jax.Array, mask: jax.Array) -> jax.Array:
-            result = matrix_product(product, jax.lax.dynamic_slice_in_dim(lhs, first, tile), matrix).astype(dtype)
+            result = product(own, jax.lax.dynamic_slice_in_dim(lhs, first, tile)).astype(dtype)
             merged = jnp.where(mask, result, jax.lax.dynamic_slice_in_dim(output, first, tile))
             return jax.lax.dynamic_update_slice_in_dim(output, merged, first, 0)
 
         return _fold_tiles(visit, output, start, size, tile, len(lhs)), None
 
-    zeros = jnp.zeros_like(lhs, dtype, shape=product.result_shape(lhs, rhs, sizes))
-    return jax.lax.scan(add_group, zeros, (rhs, jnp.cumsum(sizes) - sizes, sizes))[0]
+    zeros = jnp.zeros_like(lhs, dtype, shape=(len(lhs), columns))
+    return jax.lax.scan(add_group, zeros, (by_group, jnp.cumsum(sizes) - sizes, sizes))[0]
 
 
 def _weights_by_group(lhs: jax.Array, dout: jax.Array, sizes: jax.Array, dtype: DTypeLike) -> jax.Array:
@@ -80,4 +88,7 @@ class XlaBackend(ScalesOutside):
     ) -> jax.Array:
         if product == Product.DRHS:
             return _weights_by_group(first, second, sizes_G, dtype)
-        return _rows_by_group(product, first, second, sizes_G, dtype)
+        columns = product.result_shape(first, second, sizes_G)[1]
+        return map_groups(
+            lambda matrix, rows: matrix_product(product, rows, matrix), first, second, sizes_G, columns, dtype
+        )

@@ -23,7 +23,7 @@ _SOURCES = Path(__file__).parent
 _FLAGS = ["-std=c++17", "-O3", "-shared", "-fPIC", "-fvisibility=hidden", "-ffp-contract=fast", "-DNDEBUG", "-w"]
 
 # Each build's CPU features, fastest first, in the spelling of /proc/cpuinfo.
-_AVX2 = ("avx2", "fma")
+_AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 INSTRUCTION_SETS = {"avx512_bf16": (*_AVX512, "avx512_bf16"), "avx512": _AVX512, "avx2": _AVX2, "portable": ()}
 
@@ -56,7 +56,7 @@ def build(extra_flags: list[str]) -> Path:
     digest = hashlib.sha256(repr((flags, jaxlib.__version__, platform.machine(), platform.libc_ver())).encode())
     for source in sorted([*_SOURCES.glob("*.h"), *_SOURCES.glob("*.cc")]):
         digest.update(source.read_bytes())
-    library = _cache_directory() / f"kernels-{digest.hexdigest()[:20]}.so"
+    library = cache_directory() / f"kernels-{digest.hexdigest()[:20]}.so"
     if library.exists():
         return library
     compiler = _find_compiler()
@@ -88,7 +88,7 @@ def _find_compiler() -> list[str]:
     raise BuildError(f"CXX names {named[0]}, which was not found" if named else "no C++ compiler (g++ or clang++)")
 
 
-def _cache_directory() -> Path:
+def cache_directory() -> Path:
     directory = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")).absolute() / "maxmoe"
     with contextlib.suppress(OSError):
         directory.mkdir(parents=True, exist_ok=True)

@@ -20,6 +20,7 @@ struct Operand {
   int64_t element_bytes;
   bool depth_is_contiguous;
   Packer pack;
+  Streamer stream;
 
   Operand Slice(int64_t outer, int64_t outer_size, int64_t depth, int64_t depth_size) const {
     Operand part = *this;
@@ -48,6 +49,8 @@ struct Task {
   Operand left, right;
   Output output;
   bool pairs;
+  // The whole product is one row against an operand that needs no transposing, as in a sampler's projections.
+  bool is_streamed;
 };
 
 // A thread's working memory. Its size does not depend on the problem.
@@ -144,6 +147,21 @@ void Multiply(const Task& task, Scratch& scratch) {
   }
 }
 
+inline void Stream(const Task& task, Scratch& scratch) {
+  const float one = 1;
+  float *row = reinterpret_cast<float*>(scratch.left), *sums = scratch.sums;
+  const int64_t columns = task.right.block.outer;
+  std::fill_n(sums, columns + kLanes, 0.0f);
+  for (int64_t done = 0; done < task.left.block.depth; done += kBlockDepth) {
+    Block left = task.left.Slice(0, 1, done, kBlockDepth).block;
+    std::fill_n(row, kBlockDepth, 0.0f);
+    task.left.stream({left.data, 0, left.depth, 1}, &one, row);  // Which decodes it.
+    task.right.stream(task.right.Slice(0, columns, done, kBlockDepth).block, row, sums);
+  }
+  if (!task.output.is_bfloat16) std::memcpy(task.output.data, sums, columns * sizeof(float));
+  for (int64_t i = 0; task.output.is_bfloat16 && i < columns; ++i) Store(task.output.At(0, i).data, Bfloat16::Encode(sums[i]));
+}
+
 inline void Run(const Task& task) {
   if (task.left.block.depth == 0) {
     for (int64_t row = 0; row < task.left.block.outer; ++row) {
@@ -152,7 +170,8 @@ inline void Run(const Task& task) {
     return;
   }
   thread_local std::unique_ptr<Scratch> scratch(new Scratch);
-  if (kHasPairs && task.pairs) Multiply<kHasPairs>(task, *scratch);
+  if (task.is_streamed) Stream(task, *scratch);
+  else if (kHasPairs && task.pairs) Multiply<kHasPairs>(task, *scratch);
   else Multiply<false>(task, *scratch);
 }
 

@@ -36,10 +36,10 @@ Operand Describe(Matrix matrix, bool is_left, bool depth_is_columns) {
   int64_t bytes = sizeof(typename Format::Stored), stride = matrix.stride * bytes;
   if (depth_is_columns) {
     return {{matrix.data, stride, matrix.rows, matrix.columns}, bytes, true,
-            is_left ? Pack::LeftByRows : Pack::RightTransposed};
+            is_left ? Pack::LeftByRows : Pack::RightTransposed, Packers<Format, false>::Stream};
   }
   return {{matrix.data, stride, matrix.columns, matrix.rows}, bytes, false,
-          is_left ? Pack::LeftByDepth : Pack::Right};
+          is_left ? Pack::LeftByDepth : Pack::Right, Packers<Format, false>::Stream};
 }
 
 template <bool kPairs>
@@ -65,9 +65,10 @@ void CutIntoTasks(Matrix left_matrix, bool left_depth_is_columns, Matrix right_m
   Operand right = describe(right_matrix, false, right_depth_is_columns);
   Output output{result.data, result.stride, result.type == Type::kBfloat16, accumulates};
   int64_t depth = left.block.depth;
+  bool is_streamed = result.rows == 1 && left_depth_is_columns && !right_depth_is_columns && !accumulates;
 
   // Equal parts, since each part packs the right operand again however few rows it has.
-  int64_t column_parts = CeilDiv(result.columns, ColumnsPerTask(depth, pairs));
+  int64_t column_parts = CeilDiv(result.columns, is_streamed ? kTaskColumns : ColumnsPerTask(depth, pairs));
   int64_t row_parts = std::max(CeilDiv(result.rows, kTaskRows),
                                std::min(CeilDiv(fewest, column_parts), CeilDiv(result.rows, 2 * kBlockRows)));
   int64_t row_step = CeilDiv(result.rows, row_parts * kTileRows) * kTileRows;
@@ -75,7 +76,7 @@ void CutIntoTasks(Matrix left_matrix, bool left_depth_is_columns, Matrix right_m
   for (int64_t row = 0; row < result.rows; row += row_step) {
     for (int64_t column = 0; column < result.columns; column += column_step) {
       take(Task{left.Slice(row, row_step, 0, depth), right.Slice(column, column_step, 0, depth),
-                output.At(row, column), pairs});
+                output.At(row, column), pairs, is_streamed});
     }
   }
 }

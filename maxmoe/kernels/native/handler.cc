@@ -6,6 +6,7 @@
 
 #include "attention.h"
 #include "grouped.h"
+#include "packed.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace maxmoe {
@@ -17,6 +18,8 @@ using Result = ffi::Result<ffi::AnyBuffer>;
 
 // Below this many multiply-adds for each thread, waking another costs more than it saves.
 constexpr int64_t kWorkPerThread = 1 << 20;
+// With one row, the time goes to reading each weight, which takes as long as this many.
+constexpr int64_t kFewestRowsOfWork = 4;
 
 std::optional<Type> TypeOf(const Buffer& buffer) {
   switch (buffer.element_type()) {
@@ -89,8 +92,33 @@ ffi::Future GroupedMatmul(ffi::ThreadPool pool, Buffer first_buffer, Buffer seco
   }
   auto tasks = Plan(static_cast<Product>(product), first, AsMatrix(second), result, sizes, groups, pool.num_threads());
   int64_t count = tasks.size();
-  return ParallelFor(pool, count, rows * first.columns * result.columns,
+  return ParallelFor(pool, count, std::max(rows, kFewestRowsOfWork) * first.columns * result.columns,
                      [tasks = std::move(tasks)](int64_t index) { Run(tasks[index]); });
+}
+
+ffi::Future PackedMatmul(ffi::ThreadPool pool, ffi::BufferR2<ffi::F32> rows, Buffer values, Buffer scales,
+                         ffi::BufferR1<ffi::F32> matrix_scales, ffi::BufferR2<ffi::F32> biases,
+                         ffi::BufferR1<ffi::S32> group_sizes, ffi::ResultBufferR2<ffi::F32> results,
+                         ffi::Span<const int32_t> format, ffi::Span<const float> swiglu) {
+  auto row_bytes = [](const Buffer& buffer) { return buffer.dimensions()[2] * int64_t(ffi::ByteWidth(buffer.element_type())); };
+  PackedProduct product{rows.typed_data(), static_cast<uint8_t*>(values.untyped_data()), static_cast<uint8_t*>(scales.untyped_data()),
+                        matrix_scales.element_count() ? matrix_scales.typed_data() : nullptr,
+                        biases.element_count() ? biases.typed_data() : nullptr, results->typed_data(),
+                        rows.dimensions()[1], values.dimensions()[1], row_bytes(values), scales.dimensions()[1], row_bytes(scales),
+                        Element{format[0]}, Scale{format[1]}, format[2], format[3],
+                        values.dimensions()[1] != results->dimensions()[1], {swiglu[0], swiglu[1], swiglu[2]}};
+  std::vector<PackedTask> tasks;
+  int64_t done = 0, columns = product.Columns();
+  for (int64_t group = 0; group < int64_t(group_sizes.element_count()); ++group) {
+    int64_t size = group_sizes.typed_data()[group];
+    if (size < 0 || done + size > rows.dimensions()[0]) return Refuse("the group sizes do not fit the rows");
+    for (int64_t column = 0; size && column < columns; column += kPackedTaskColumns) tasks.push_back({group, done, size, column});
+    done += size;
+  }
+  std::fill(product.results + done * columns, product.results + results->element_count(), 0.0f);
+  int64_t count = tasks.size();
+  return ParallelFor(pool, count, kFewestRowsOfWork * done * product.depth * product.outputs,
+                     [product, tasks = std::move(tasks)](int64_t index) { RunPacked(product, tasks[index]); });
 }
 
 ffi::Future AttentionForward(ffi::ThreadPool pool, Buffer query, Buffer key, Buffer value, ffi::BufferR3<ffi::S32> ranges,
@@ -127,6 +155,11 @@ auto BindAttention() {
 XLA_FFI_DEFINE_HANDLER_SYMBOL(maxmoe_grouped_matmul, GroupedMatmul,
                               ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<Buffer>().Arg<Buffer>()
                                   .Arg<ffi::BufferR1<ffi::S32>>().Ret<Buffer>().Attr<int32_t>("product"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(maxmoe_packed_matmul, PackedMatmul,
+                              ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<ffi::BufferR2<ffi::F32>>().Arg<Buffer>().Arg<Buffer>()
+                                  .Arg<ffi::BufferR1<ffi::F32>>().Arg<ffi::BufferR2<ffi::F32>>().Arg<ffi::BufferR1<ffi::S32>>()
+                                  .Ret<ffi::BufferR2<ffi::F32>>().Attr<ffi::Span<const int32_t>>("format")
+                                  .Attr<ffi::Span<const float>>("swiglu"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(maxmoe_attention_forward, AttentionForward,
                               BindAttention().Ret<Buffer>().Ret<Buffer>().Attr<float>("soft_cap"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(maxmoe_attention_backward, AttentionBackward,

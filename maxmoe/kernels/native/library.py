@@ -13,7 +13,7 @@ from maxmoe.parallel.collectives import vary_alike
 
 logger = logging.getLogger(__name__)
 
-_HANDLERS = ("grouped_matmul", "attention_forward", "attention_backward")
+_HANDLERS = ("grouped_matmul", "packed_matmul", "attention_forward", "attention_backward")
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ struct Block {
 };
 
 using Packer = void (*)(Block, Word*);
+using Streamer = void (*)(Block, const float*, float*);
 
 constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
@@ -121,7 +122,17 @@ struct Packers {
     }
   }
 
-  // The same panels, from a source whose depth is contiguous.
+  // sums += row x block, from a source whose columns are contiguous. One row cannot repay packing.
+  static void Stream(Block block, const float* row, float* sums) {
+    for (int64_t depth = 0; depth < block.depth; ++depth) {
+      Prefetch(block, depth + kLookAhead, block.outer);
+      for (int64_t i = 0; i < block.outer; i += kLanes) {
+        Store(sums + i, Load<Floats>(sums + i) + row[depth] * BitCast<Floats>(Decode<kLanes>(Line(block, depth) + i, block.outer - i)));
+      }
+    }
+  }
+
+  // The same panels as Right's, from a source whose depth is contiguous.
   static void RightTransposed(Block block, Word* panels) {
     int64_t words = CeilDiv(block.depth, kPerWord);
     for (int64_t column = 0; column < CeilDiv(block.outer, kTileColumns) * kTileColumns; column += 4) {

@@ -49,4 +49,6 @@ class Experts(nnx.Module):
 
     def _product(self, backend: Backend, rows: jax.Array, weight: nnx.Param, sizes_G: jax.Array) -> jax.Array:
         axis_by_axis = self.context.layout.config.moe_fsdp_use_two_stage_all_gather
-        return multiply(Matmul(backend, self.context.recipe, gather_split(weight), axis_by_axis), rows, weight[...], sizes_G)
+        return multiply(
+            Matmul(backend, self.context.recipe, gather_split(weight), axis_by_axis), rows, weight[...], sizes_G
+        )

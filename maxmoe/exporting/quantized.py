@@ -1,0 +1,90 @@
+"""The quantized files that serving engines read: which tensors each packs, under which names and settings."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import ml_dtypes
+import numpy as np
+
+from maxmoe.checkpoint.hf_names import Place
+from maxmoe.errors import InputError
+from maxmoe.quant import formats
+
+Tensors = dict[str, np.ndarray]
+
+_quantize = jax.jit(formats.quantize, static_argnums=1)
+_PACKED = {
+    "fp8_block": re.compile(
+        r"/(attention/(query|key|value|out|query_down|kv_down|kv_up)|(mlp|experts)/(gate|up|down))$"
+    ),
+    "nvfp4": re.compile(r"^moe_layers/experts/(gate|up|down)$"),
+    "mxfp4": re.compile(r"/experts/(gate|up|down)$"),
+}
+
+
+def is_packed(format: str, place: Place) -> bool:
+    return format in _PACKED and bool(_PACKED[format].search(place.weight)) and all(place.tensor_shape)
+
+
+def check_format(format: str, model_type: str, width: int, expert_size: int | None) -> None:
+    if format not in _PACKED:
+        return
+    if (format == "mxfp4") != (model_type == "gpt_oss"):
+        able = "mxfp4" if model_type == "gpt_oss" else "fp8_block or nvfp4"
+        raise InputError(f"export_format={format} has no published layout for a {model_type} model. Use {able}.")
+    multiple = {"nvfp4": 16, "mxfp4": 32}.get(format)
+    if multiple and (expert_size is None or width % multiple or expert_size % multiple):
+        raise InputError(
+            f"export_format={format} packs experts, whose base_emb_dim and base_moe_mlp_dim must be multiples of "
+            f"{multiple}. This model has {'none' if expert_size is None else f'{width} and {expert_size}'}."
+        )
+
+
+def fp8_block(name: str, matrix: np.ndarray) -> Tensors:
+    packed = jax.device_get(_quantize(matrix, formats.FP8_BLOCK))
+    return {name: packed.values.view(ml_dtypes.float8_e4m3fn), f"{name}_scale_inv": packed.scales}
+
+
+def nvfp4(names: list[str], matrices: list[np.ndarray], largest_input: float) -> Tensors:
+    """Matrices that an engine fuses, as gate and up, must share their scale."""
+    packed, tensors = jax.device_get(_quantize(np.concatenate(matrices), formats.NVFP4)), {}
+    parts = zip(names, np.split(packed.values, len(names)), np.split(packed.scales, len(names)), strict=True)
+    for name, values, scales in parts:
+        tensors[name], tensors[f"{name}_scale"] = values, scales.view(ml_dtypes.float8_e4m3fn)
+        tensors[f"{name}_scale_2"] = packed.matrix_scale
+        tensors[name.removesuffix("weight") + "input_scale"] = np.array(largest_input / (448 * 6), np.float32)
+    return tensors
+
+
+def mxfp4(name: str, experts_EKN: np.ndarray) -> Tensors:
+    packed = [jax.device_get(_quantize(matrix.T, formats.MXFP4)) for matrix in experts_EKN]
+    scales = np.stack([x.scales for x in packed])
+    return {f"{name}_blocks": np.stack([x.values for x in packed]).reshape(*scales.shape, 16), f"{name}_scales": scales}
+
+
+def settings(format: str, plain_modules: list[str], write: Callable[[str, Any], None]) -> dict[str, Any]:
+    """What config.json gains. ModelOpt's format has a file of its own as well."""
+    if format == "nvfp4":
+        own = {"quant_algo": "NVFP4", "kv_cache_quant_algo": None, "group_size": 16, "exclude_modules": plain_modules}
+        write("hf_quant_config.json", {"producer": {"name": "maxmoe"}, "quantization": own})
+        return {}
+    found = {
+        "fp8_block": {
+            "quant_method": "fp8",
+            "fmt": "e4m3",
+            "activation_scheme": "dynamic",
+            "weight_block_size": [128, 128],
+        },
+        "mxfp4": {
+            "quant_method": "mxfp4",
+            "modules_to_not_convert": [
+                "model.layers.*.self_attn",
+                "model.layers.*.mlp.router",
+                "model.embed_tokens",
+                "lm_head",
+            ],
+        },
+    }
+    return {"quantization_config": found[format]} if format in found else {}

@@ -1,0 +1,1 @@
+"""The sampler's fused experts: products with packed weights, for the forward pass alone."""

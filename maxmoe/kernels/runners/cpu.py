@@ -1,0 +1,37 @@
+"""The runner that reads packed weights in C++. The kernel itself is kernels/native/packed.h."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from maxmoe.config.sections import MlpConfig
+from maxmoe.kernels.native.library import Library
+from maxmoe.quant.formats import Packed, dequantize
+
+# As `Element` and `Scale` in packed.h.
+_ELEMENTS = ("float32", "bfloat16", "e4m3", "e2m1", "int4")
+_SCALES = ("", "float32", "e8m0", "e4m3", "offset")
+
+
+@dataclass(frozen=True)
+class CpuRunner:
+    library: Library
+
+    def __call__(
+        self,
+        rows_MK: Packed,
+        weights_GNK: Packed,
+        sizes_G: jax.Array,
+        gated: MlpConfig | None = None,
+        bias_GN: jax.Array | None = None,
+    ) -> jax.Array:
+        format, rows = weights_GNK.format, dequantize(rows_MK)
+        optional = (weights_GNK.scales, 3), (weights_GNK.matrix_scale, 1), (bias_GN, 2)
+        operands = (jnp.zeros((0,) * rank) if array is None else array for array, rank in optional)
+        result = jax.ShapeDtypeStruct((len(rows), weights_GNK.values.shape[1] // (2 if gated else 1)), jnp.float32)
+        layout = [_ELEMENTS.index(format.element), _SCALES.index(format.scale), format.block, format.block_rows]
+        swiglu = (gated.swiglu_alpha, gated.mlp_activations_limit, gated.swiglu_up_offset) if gated else (0, 0, 0)
+        attributes = {"format": np.array(layout, np.int32), "swiglu": np.array(swiglu, np.float32)}
+        return self.library.call("packed_matmul", result, rows, weights_GNK.values, *operands, sizes_G, **attributes)

@@ -1,0 +1,80 @@
+"""The fused layout of one device's experts, and the two products that any runner does on it."""
+
+from typing import NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+
+from maxmoe.config.sections import MlpConfig
+from maxmoe.kernels.gmm.backend import add_group_bias, without_spare_rows
+from maxmoe.parallel.collectives import MeshAxes
+from maxmoe.quant.formats import Contract, Packed, quantize
+
+
+class Runner(Protocol):
+    def __call__(
+        self,
+        rows_MK: Packed,
+        weights_GNK: Packed,
+        sizes_G: jax.Array,
+        gated: MlpConfig | None = None,
+        bias_GN: jax.Array | None = None,
+    ) -> jax.Array:
+        """float32, with 0 past the last group. If `gated`, N is gate and then up, and the result is their activation."""
+
+
+class FusedExperts(NamedTuple):
+    """With P the expert's size on this device, padded: [experts, 2 P, width] and [experts, width, P]."""
+
+    gate_up: Packed
+    down: Packed
+    gate_up_bias: jax.Array | None
+    down_bias: jax.Array | None
+
+
+def fuse(gate: jax.Array, up: jax.Array, multiple: int) -> jax.Array:
+    """One device's gate and then its up, each padded with zeros. All devices together hold gate0 up0 gate1 up1 ..."""
+    padding = [(0, 0)] * (gate.ndim - 1) + [(0, -gate.shape[-1] % multiple)]
+    return jnp.concatenate([jnp.pad(gate, padding), jnp.pad(up, padding)], axis=-1)
+
+
+def prepare(
+    arrays: dict[str, jax.Array], contract: Contract, platform: str, tensor_axes: MeshAxes = ()
+) -> FusedExperts:
+    """From one device's gate, up and down, and any biases. Padding keeps blocks from spanning gate and up."""
+    format = contract.weights
+    multiple = 128 if platform == "tpu" else max(format.block, format.block_rows)
+
+    def pack(expert: tuple[jax.Array, ...]) -> tuple[Packed, Packed]:
+        gate, up, down = expert
+        matrices = fuse(gate, up, multiple), jnp.pad(down, [(0, -len(down) % multiple), (0, 0)])
+        gate_up, packed_down = (quantize(matrix.T, format, tensor_axes) for matrix in matrices)
+        return gate_up, packed_down
+
+    gate_up, down = jax.lax.map(pack, (arrays["gate"], arrays["up"], arrays["down"]))
+    if "down_bias" not in arrays:
+        return FusedExperts(gate_up, down, None, None)
+    # Tensor-parallel peers sum their results, so only one of them keeps the last bias.
+    is_first = jax.lax.axis_index(tensor_axes) == 0 if tensor_axes else True
+    return FusedExperts(
+        gate_up, down, fuse(arrays["gate_bias"], arrays["up_bias"], multiple), arrays["down_bias"] * is_first
+    )
+
+
+def run_experts(
+    runner: Runner,
+    contract: Contract,
+    config: MlpConfig,
+    experts: FusedExperts,
+    rows_MD: jax.Array,
+    weights_M: jax.Array,
+    sizes_G: jax.Array,
+) -> jax.Array:
+    if experts.gate_up.format != contract.weights:
+        raise TypeError(f"These experts were prepared as {experts.gate_up.format}, not as {contract.weights}.")
+    rows = quantize(without_spare_rows(rows_MD, sizes_G), contract.activations)  # Spare rows must not reach a scale.
+    hidden = runner(rows, experts.gate_up, sizes_G, config, experts.gate_up_bias)
+    results = runner(quantize(hidden, contract.activations), experts.down, sizes_G)
+    if experts.down_bias is not None:
+        results = add_group_bias(results, experts.down_bias, sizes_G)
+    return (results * weights_M[:, None]).astype(rows_MD.dtype)

@@ -1,0 +1,64 @@
+"""`decode`: continues `prompt`, and prints the text as it comes."""
+
+import logging
+import sys
+
+import jax
+
+from maxmoe.checkpoint.weights import require_checkpoint
+from maxmoe.config import Config
+from maxmoe.data.chat import ChatTemplate
+from maxmoe.data.tokenizers import Tokenizer, has_tokenizer, load_tokenizer
+from maxmoe.errors import InputError
+from maxmoe.model.decoder import Decoder
+from maxmoe.parallel import runtime
+from maxmoe.sampling.sampler import Sampler
+
+logger = logging.getLogger(__name__)
+
+
+def decode(config: Config) -> int:
+    runtime.start(config)
+    require_checkpoint(config)
+    print_sample(config)
+    return 0
+
+
+def _prompt_ids(config: Config, tokenizer: Tokenizer) -> list[int]:
+    prompt = config.sampling.prompt
+    if config.sampling.use_chat_template:
+        return tokenizer.encode_with_specials(
+            ChatTemplate(tokenizer).text([{"role": "user", "content": prompt}], asks=True)
+        )
+    ids = tokenizer.marker(tokenizer.bos, config.tokenizer.add_bos) + [int(x) for x in tokenizer.encode([prompt])[0]]
+    if not ids:
+        raise InputError("prompt is empty, and there is no BOS to start from.")
+    return ids
+
+
+def print_sample(config: Config, model: Decoder | None = None) -> None:
+    if not has_tokenizer(config):
+        logger.warning("The model has no tokenizer of its own, so text is taken as bytes. Set tokenizer_path.")
+    tokenizer = load_tokenizer(config)
+    prompt, is_chat = _prompt_ids(config, tokenizer), config.sampling.use_chat_template
+    sampler, ids, shown = Sampler(config, model=model), [] if is_chat else list(prompt), 0
+
+    def show(_: int, token: int) -> None:
+        nonlocal shown
+        ids.append(token)
+        if sys.stdout.isatty():
+            text = tokenizer.decode(ids).rstrip("\ufffd")  # A character can span tokens.
+            _print(text[shown:], end="")
+            shown = max(shown, len(text))
+
+    (new,), (scores,) = sampler.generate([prompt], logprobs=True, on_token=show)
+    _print(tokenizer.decode(ids)[shown:])
+    for token, score in zip(new, scores, strict=True) if config.sampling.return_log_prob else ():
+        _print(f"{token}\t{score:.4f}\t{tokenizer.decode([token])!r}")
+
+
+def _print(text: str, end: str = "\n") -> None:
+    if sys.stdout.isatty():  # A model's control characters must not steer the terminal.
+        text = "".join(x if x.isprintable() or x in "\n\t" or ord(x) > 0xA0 else "\ufffd" for x in text)
+    if jax.process_index() == 0:
+        print(text, end=end, flush=True)

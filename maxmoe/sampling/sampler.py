@@ -1,0 +1,221 @@
+"""The public sampler."""
+
+import functools
+import logging
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import multihost_utils
+
+from maxmoe.checkpoint.source import check_shapes, load_array
+from maxmoe.checkpoint.weights import find_weights, log_origin, weight_shapes
+from maxmoe.config import Config
+from maxmoe.data.tokenizers import end_ids, has_tokenizer, load_tokenizer
+from maxmoe.errors import InputError, RunError
+from maxmoe.kernels.runners import selection
+from maxmoe.kernels.runners.fused import Runner
+from maxmoe.kernels.runners.xla import run_xla
+from maxmoe.layers import weights
+from maxmoe.layers.moe.exchange import ExpertRows
+from maxmoe.model.decoder import Decoder, declare_for_inference, initialize
+from maxmoe.parallel import runtime
+from maxmoe.quant.formats import CONTRACTS
+from maxmoe.sampling.choice import Strategy, choose
+from maxmoe.sampling.forward import ROWS, Forward
+from maxmoe.sampling.weights import EXPERTS_SPEC, SamplerWeights, expert_format, from_arrays
+
+logger = logging.getLogger(__name__)
+
+_SHORTEST_PROMPT, _SMALLEST_CACHE = 16, 64
+
+
+def _bucket(size: int, least: int = 1) -> int:
+    return max(least, 1 << (size - 1).bit_length())
+
+
+def _grid(config: Config, devices: Sequence[jax.Device]) -> np.ndarray:
+    """As [data, expert, tensor]. The devices that the last two leave each hold a copy, and take their share of rows."""
+    asked = config.mesh.sizes("ici")
+    left = len(devices) // math.prod(size for size in asked.values() if size != -1)
+    expert, tensor = (max(left, 1) if asked[axis] == -1 else asked[axis] for axis in ("expert", "tensor"))
+    if len(devices) % (expert * tensor):
+        raise InputError(
+            f"ici_expert_parallelism x ici_tensor_parallelism is {expert * tensor}, which must divide the {len(devices)} devices."
+        )
+    return np.array(devices).reshape(-1, expert, tensor)
+
+
+class Sampler:
+    """Generates from the weights that the config names, or from those of `model`, on `devices` (by default, all)."""
+
+    def __init__(
+        self, config: Config, *, model: Decoder | None = None, devices: Sequence[jax.Device] | None = None
+    ) -> None:
+        self._config, self._format, self._calls = config, expert_format(config), 0
+        grid, kv_heads = _grid(config, devices or runtime.devices(config.run)), config.heads.base_num_kv_heads
+        own = config.replace(logits_via_embedding=False, base_num_kv_heads=math.lcm(kv_heads, grid.shape[2]))
+        if config.heads.base_num_query_heads % grid.shape[2]:
+            raise InputError(
+                f"ici_tensor_parallelism={grid.shape[2]} must divide base_num_query_heads={config.heads.base_num_query_heads}."
+            )
+        declared = declare_for_inference(own, grid)
+        self._layout, self._shapes = declared.context.layout, weight_shapes(config)
+        self._runners = selection.candidates(config.sampling.moe_runner, self._format, self._layout.target)
+        self._winners: dict[int, Runner] = {}
+        self._weights = SamplerWeights(config, declared, self._format)
+        self._forward = Forward(own, declared, CONTRACTS[self._format], self._weights.specs)
+        needs_tokenizer = has_tokenizer(config) and not config.sampling.eos_token_ids and not config.hub.hf_model_path
+        self._ends = end_ids(config, load_tokenizer(config) if needs_tokenizer else None)
+        if not config.moe_layer_count and config.sampling.moe_quant:
+            logger.warning("moe_quant has no effect, since the model has no experts.")
+        if model is not None:
+            self.sync_weights(model)
+            return
+        source = find_weights(config)
+        log_origin(source, config)
+        if source is None:
+            seeded = declare_for_inference(
+                config.replace(dtype=config.numerics.weight_dtype), grid.reshape(-1, grid.shape[1], 1)
+            )
+            self._weights.fill(from_arrays(weights.values(initialize(seeded, config.run.init_weights_seed))))
+        else:
+            self._weights.fill(lambda name, at, declared: load_array(source, name, declared, at))
+
+    def sync_weights(self, model: Decoder) -> None:
+        """Copies a trainer's weights, from any mesh. If their names or shapes do not fit, nothing changes."""
+        arrays = weights.values(model)
+        check_shapes(
+            "The model to take weights from", {name: array.shape for name, array in arrays.items()}, self._shapes
+        )
+        if gone := [name for name, array in arrays.items() if isinstance(array, jax.Array) and array.is_deleted()]:
+            raise InputError(
+                f"{gone[0]} of that model has been donated to a step. Pass the model that the step returned."
+            )
+        self._weights.fill(from_arrays(arrays))
+
+    def generate(
+        self,
+        prompts: Sequence[Sequence[int]],
+        max_new_tokens: int | None = None,
+        *,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+        logprobs: bool = False,
+        on_token: Callable[[int, int], None] | None = None,
+    ) -> Any:
+        """Each prompt's new ids, with a final EOS if one came. With `logprobs`, those and their log-probabilities.
+
+        What is left out comes from the config. Without a `seed`, each call draws anew. `on_token` gets the number of
+        a prompt and its newest id.
+        """
+        if not self._weights.is_whole:
+            raise RunError("The last sync_weights failed half way. Sync again before generating.")
+        strategy, rows = self._strategy(temperature, top_k, top_p), [self._checked(prompt) for prompt in prompts]
+        count = self._new_tokens(max(map(len, rows), default=0)) if max_new_tokens is None else max_new_tokens
+        if count < 0:
+            raise InputError(f"max_new_tokens={count} must not be negative.")
+        seed, self._calls = (
+            (self._config.sampling.decode_seed + self._calls if seed is None else seed) % 2**32,
+            self._calls + 1,
+        )
+        new: list[list[int]] = [[] for _ in rows]
+        scores: list[list[float]] = [[] for _ in rows]
+        for row, token, score in self._tokens(rows, count, strategy, seed) if rows and count else ():
+            new[row].append(token)
+            scores[row].append(score)
+            if on_token:
+                on_token(row, token)
+        return (new, scores) if logprobs else new
+
+    def _strategy(self, temperature: float | None, top_k: int | None, top_p: float | None) -> Strategy:
+        given = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
+        strategy = Strategy.of(self._config.sampling)
+        if (top_k or top_p) and not strategy.temperature:  # Asking for a cut is asking to sample.
+            strategy = strategy._replace(temperature=1.0)
+        strategy = Strategy(
+            *(default if value is None else value for default, value in zip(strategy, given.values(), strict=True))
+        )  # type: ignore[arg-type]
+        if not (0 <= strategy.temperature < math.inf and strategy.top_k >= 0 and 0 < strategy.top_p <= 1):
+            raise InputError(f"Expected temperature >= 0, top_k >= 0 and 0 < top_p <= 1, not {strategy}.")
+        return strategy
+
+    def _checked(self, prompt: Sequence[int]) -> np.ndarray:
+        ids, vocab_size = np.asarray(prompt), self._config.model.vocab_size
+        if ids.ndim != 1 or not ids.size or ids.dtype.kind not in "iu" or ids.min() < 0 or ids.max() >= vocab_size:
+            raise InputError(
+                f"Each prompt must be a list of one or more ids from 0 to {vocab_size - 1}, not {str(prompt)[:80]}."
+            )
+        return ids
+
+    def _new_tokens(self, longest: int) -> int:
+        asked, length = self._config.sampling.max_new_tokens, self._config.batch.max_target_length
+        if asked == -1 and longest >= length:
+            raise InputError(f"A prompt of {longest} tokens fills max_target_length={length}. Set max_new_tokens.")
+        return length - longest if asked == -1 else asked
+
+    def _tokens(self, prompts: list[np.ndarray], count: int, strategy: Strategy, seed: int) -> Any:
+        """Yields (row, token, log-probability) as they come. Sizes are powers of two, so that few programs compile."""
+        devices, longest = self._layout.mesh.size, max(map(len, prompts))
+        rows, length = devices * _bucket(math.ceil(len(prompts) / devices)), _bucket(longest, _SHORTEST_PROMPT)
+        padded, positions = np.zeros((rows, length), np.int32), np.zeros(rows, np.int32)
+        for row, prompt in enumerate(prompts):
+            padded[row, : len(prompt)], positions[row] = prompt, len(prompt)
+        arrays, room, is_live = self._weights.arrays, _bucket(longest + count, _SMALLEST_CACHE), positions > 0
+        for_prompts, for_steps = self._runner(rows * length), self._runner(rows)
+        logits, cache = self._forward.prefill(for_prompts, room, arrays, padded, positions)
+        for step in range(count):
+            tokens, scores = _on_host(choose(logits, strategy, seed, step))
+            if not np.isfinite(scores[is_live]).all():
+                raise RunError("The model's logits are not finite.")
+            live, is_live = np.flatnonzero(is_live).tolist(), is_live & ~np.isin(tokens, self._ends)
+            if goes_on := step + 1 < count and is_live.any():
+                logits, cache = self._forward.step(for_steps, arrays, cache, tokens, positions + step, is_live)
+            yield from ((row, int(tokens[row]), float(scores[row])) for row in live)
+            if not goes_on:
+                return
+
+    def _runner(self, tokens: int) -> Runner:
+        config, mesh = self._config, self._layout.mesh
+        if tokens not in self._winners and config.moe_layer_count:
+            rows = max(1, tokens * config.moe.num_experts_per_tok // self._layout.size(["data", "expert"]))
+            fused = self._weights.arrays["moe_layers/0/experts"]
+            trials = {
+                name: functools.partial(self._trial(runner, rows), fused) for name, runner in self._runners.items()
+            }
+            case = (
+                self._format,
+                rows,
+                jax.tree.map(jnp.shape, fused),
+                dict(mesh.shape),
+                self._layout.target,
+                config.numerics.dtype,
+            )
+            winner = selection.fastest(trials, case)
+            logger.info("Experts: %s, by the %s runner for batches of %d", self._format, winner, tokens)
+            self._winners[tokens] = self._runners[winner]
+        return self._winners.get(tokens, run_xla)
+
+    def _trial(self, runner: Runner, rows: int) -> Callable[..., jax.Array]:
+        """One layer's experts on evenly spread rows."""
+
+        def on_device(fused: Any) -> jax.Array:
+            groups, width = fused.down.values.shape[:2]
+            sizes = jnp.diff(jnp.arange(groups + 1) * rows // groups)
+            work = ExpertRows(jnp.ones((rows, width), self._config.numerics.dtype), jnp.ones(rows), sizes, sizes[0])
+            return self._forward.experts(runner, fused, jax.lax.optimization_barrier(work))
+
+        return jax.jit(self._layout.per_device(on_device, (EXPERTS_SPEC,), ROWS))
+
+
+def _on_host(arrays: Any) -> Any:
+    return (
+        jax.device_get(arrays)
+        if arrays[0].is_fully_addressable
+        else multihost_utils.process_allgather(arrays, tiled=True)
+    )

@@ -1,0 +1,150 @@
+"""The sampler's own copy of the weights: a layer at a time, cast, with the experts fused and packed."""
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from maxmoe.config import Config
+from maxmoe.errors import InputError
+from maxmoe.kernels.runners.fused import prepare
+from maxmoe.layers import weights
+from maxmoe.model.decoder import Decoder
+from maxmoe.quant.formats import CONTRACTS
+
+# A new array of a weight, or of one layer of it, as declared: (name, leading indices, declared).
+Fetch = Callable[[str, tuple[int, ...], jax.ShapeDtypeStruct], jax.Array]
+
+# Each device's packed experts are its own business, so they simply lie one after another.
+EXPERTS_SPEC = jax.P(("expert", "tensor"))
+
+
+def expert_format(config: Config) -> str:
+    """Refuses sizes that the format cannot divide."""
+    name = config.sampling.moe_quant or {"bfloat16": "bf16"}.get(config.numerics.dtype, "float32")
+    multiple = CONTRACTS[name].multiple
+    if config.moe_layer_count and (config.model.base_emb_dim % multiple or config.expert_size % multiple):
+        raise InputError(
+            f"moe_quant={name} needs base_emb_dim and base_moe_mlp_dim to be multiples of {multiple}, "
+            f"and they are {config.model.base_emb_dim} and {config.expert_size}."
+        )
+    return name
+
+
+class _Entry(NamedTuple):
+    at: tuple[int, ...]
+    inputs: dict[str, jax.ShapeDtypeStruct]  # By their names in the trainer.
+    convert: Callable[[dict[str, jax.Array]], Any]
+
+
+class SamplerWeights:
+    """`model` is the sampler's, with its head untied and its KV heads repeated. `config` is the trainer's."""
+
+    def __init__(self, config: Config, model: Decoder, format: str) -> None:
+        self._config, self._layout = config, model.context.layout
+        self.arrays: dict[str, Any] = {}
+        self.specs: dict[str, jax.P] = {}
+        self.is_whole = False
+        self._entries: dict[str, _Entry] = {}
+        declared = weights.values(model)
+        for name in ("embedding", "final_norm", "head"):
+            self._add(name, name, (), declared[name], self._converter(name, declared[name]))
+        stacked = {name: _one_layer(array) for name, array in declared.items() if "layers/" in name}
+        experts = {name: stacked.pop(name) for name in list(stacked) if "/experts/" in name}
+        converters = {name: self._converter(name, array) for name, array in stacked.items()}
+        fusing = self._fusing(experts, format)
+        for stack in ("dense_layers", "moe_layers"):
+            for layer in range(declared[f"{stack}/mlp_norm"].shape[0] if getattr(model, stack) is not None else 0):
+                for name in (name for name in stacked if name.startswith(stack)):
+                    self._add(name.replace(stack, f"{stack}/{layer}"), name, (layer,), stacked[name], converters[name])
+                if stack == "moe_layers":
+                    self._entries[f"{stack}/{layer}/experts"] = _Entry((layer,), experts, fusing)
+                    self.specs[f"{stack}/{layer}/experts"] = EXPERTS_SPEC
+
+    def _add(self, key: str, name: str, at: tuple[int, ...], target: jax.ShapeDtypeStruct, converter: Any) -> None:
+        source, declared, convert = converter or (name, target, lambda array: array)
+        self._entries[key] = _Entry(at, {source: declared}, lambda arrays: convert(arrays[source]))
+        self.specs[key] = target.sharding.spec
+
+    def _converter(self, name: str, target: jax.ShapeDtypeStruct) -> Any:
+        """For a weight that the trainer holds otherwise: its name and declaration there, and the conversion."""
+        config, jit = self._config, functools.partial(jax.jit, out_shardings=target.sharding)
+        whole, is_tied = (
+            functools.partial(jax.ShapeDtypeStruct, dtype=target.dtype, sharding=self._layout.sharding(())),
+            config.model.logits_via_embedding,
+        )
+        if name == "head" and is_tied:
+            return "embedding", whole(target.shape[::-1]), jit(jnp.transpose)
+        if name == "final_norm" and is_tied and config.model.normalize_embedding_logits:
+            return name, target, jit(lambda scale: scale * config.model.base_emb_dim**-0.5)
+        heads, size = config.heads.base_num_kv_heads, config.heads.head_dim
+        if (
+            name.removesuffix("_bias").endswith(("/key", "/value"))
+            and (copies := target.shape[-1] // (heads * size)) > 1
+        ):
+            leading = target.shape[:-1]
+            return (
+                name,
+                whole((*leading, heads * size)),
+                jit(lambda x: jnp.repeat(x.reshape(*leading, heads, size), copies, -2).reshape(target.shape)),
+            )
+        return None
+
+    def _fusing(self, experts: dict[str, jax.ShapeDtypeStruct], format: str) -> Callable[..., Any]:
+        layout = self._layout
+        if format not in ("bf16", "float32"):  # Rounding to bfloat16 first would round twice.
+            experts.update(
+                {
+                    name: array.update(dtype=self._config.numerics.weight_dtype)
+                    for name, array in experts.items()
+                    if array.ndim == 3
+                }
+            )
+
+        def on_device(arrays: dict[str, jax.Array]) -> Any:
+            own = {name.rpartition("/")[2]: array for name, array in arrays.items()}
+            return prepare(own, CONTRACTS[format], layout.target.platform, layout.tensor_axes)
+
+        return jax.jit(
+            layout.per_device(
+                on_device, ({name: array.sharding.spec for name, array in experts.items()},), EXPERTS_SPEC
+            )
+        )
+
+    def fill(self, fetch: Fetch) -> None:
+        """A chunk at a time, so that no more than one chunk is ever held twice."""
+        settings, keys = self._config.sampling, iter(self._entries)
+        self.is_whole = False
+        while chunk := list(itertools.islice(keys, settings.reshard_chunk_size)):
+            for key in chunk if settings.delete_dst_buffers else ():
+                for array in jax.tree.leaves(self.arrays.pop(key, None)):
+                    array.delete()
+            self.arrays |= jax.block_until_ready({key: self._make(self._entries[key], fetch) for key in chunk})
+        self.is_whole = True
+
+    @staticmethod
+    def _make(entry: _Entry, fetch: Fetch) -> Any:
+        made = entry.convert({name: fetch(name, entry.at, declared) for name, declared in entry.inputs.items()})
+        # A CPU runs independent programs at once, and their collectives could meet in different orders.
+        return jax.block_until_ready(made) if jax.default_backend() == "cpu" else made
+
+
+def _one_layer(array: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+    return array.update(shape=array.shape[1:], sharding=array.sharding.update(spec=jax.P(*array.sharding.spec[1:])))
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _copy_of(array: jax.Array, at: tuple[int, ...], dtype: Any) -> jax.Array:
+    return jnp.array(array[at], dtype, copy=True)
+
+
+def from_arrays(arrays: dict[str, jax.Array]) -> Fetch:
+    """Copies, so that the trainer may donate its own, and the sampler delete its own."""
+
+    def fetch(name: str, at: tuple[int, ...], declared: jax.ShapeDtypeStruct) -> jax.Array:
+        return jax.device_put(_copy_of(arrays[name], at, declared.dtype), declared.sharding)
+
+    return fetch

@@ -1,0 +1,8 @@
+"""python -m maxmoe.submit CONFIG [key=value ...]"""
+
+import sys
+
+from maxmoe.cli import main
+
+if __name__ == "__main__":
+    main(["submit", *sys.argv[1:]])

@@ -1,0 +1,161 @@
+"""scripts/fixtures/families.py --compare checks the same folders in transformers itself."""
+
+import json
+import os
+from pathlib import Path
+
+import jax
+import ml_dtypes
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+import maxmoe
+from maxmoe import cli
+from maxmoe.checkpoint.weights import weight_shapes
+from maxmoe.checkpoint.writer import CheckpointWriter
+from maxmoe.config.hub import read_header
+from maxmoe.config.schema import ARCHITECTURE_KEYS
+from maxmoe.config.sources import presets
+from maxmoe.config.to_hf import hf_config
+from maxmoe.data.tokenizers import load_tokenizer
+from maxmoe.exporting import folder as folders
+from tests.support import FAMILIES, FIXTURES, SMALL, arguments, family_config, stored_weights
+
+TOKENS = np.arange(24).reshape(2, 12) * 7 % 37
+WIDE = SMALL | {"base_emb_dim": 160, "base_moe_mlp_dim": 32, "num_experts": 4, "base_num_decoder_layers": 2}
+
+
+def export(**keys):
+    return cli.run(["export", "base.yml", *arguments({"export_path": "out", "export_format": "float32"} | keys)])
+
+
+def tensors(folder):
+    return {name: x for path in Path(folder).glob("*.safetensors") for name, x in load_file(path).items()}
+
+
+def saved_run(**keys):
+    """A checkpoint of random weights, in which norms and biases matter."""
+    config, generator = maxmoe.load_config(**keys), np.random.default_rng(0)
+    arrays = {
+        name: np.float32(generator.normal("norm" in name, 0.2, shape)) for name, shape in weight_shapes(config).items()
+    }
+    writer = CheckpointWriter(config, global_batch=8)
+    writer.save(1, {"weights": {name: jax.device_put(x) for name, x in arrays.items()}}, data_position={})
+    writer.close()
+    return config, arrays
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_round_trip_is_exact(name):
+    original = FIXTURES / "families" / name
+    assert export(hf_model_path=original, export_shard_bytes=5000) == 0
+    assert len(list(Path("out").glob("*.safetensors"))) > 1
+    before, after = family_config(name), family_config(Path("out").absolute())
+    np.testing.assert_equal(stored_weights(after), stored_weights(before))
+    assert [key for key in (*ARCHITECTURE_KEYS, "eos_token_ids") if getattr(before, key) != getattr(after, key)] == []
+    if name != "deepseek_v2":  # Whose fixture is not in the published layout.
+        np.testing.assert_equal(tensors("out"), tensors(original))
+
+
+@pytest.mark.parametrize("preset", presets())
+def test_every_preset_has_a_family(preset):
+    config = maxmoe.load_config(model_name=preset)
+    assert weight_shapes(hf_config(config)[1]) == weight_shapes(config)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"routed_score_func": "softmax", "routed_bias": False, "routed_bias_update_rate": 0, "norm_topk_prob": False}
+        | {"rope_interleave": False, "shared_experts": 0, "logits_via_embedding": True},
+        {"model_name": "default", "head_dim": 8, "base_num_kv_heads": 2, "use_qk_norm": True, "attention_bias": True},
+    ],
+    ids=["latent", "grouped"],
+)
+def test_what_a_family_lacks_is_made_up_for_in_the_weights(keys):
+    keys = SMALL | {"base_num_decoder_layers": 2, "num_experts_per_tok": 2} | keys
+    config, _ = saved_run(**keys)
+    assert export(**keys) == 0
+    loaded = family_config(Path("out").absolute())
+    assert loaded.rope_interleave != config.rope_interleave
+    np.testing.assert_allclose(
+        maxmoe.load_model(loaded).logits(TOKENS), maxmoe.load_model(config).logits(TOKENS), atol=2e-5
+    )
+
+
+def test_a_run_exports_in_bf16_with_its_prediction_layer_and_tokenizer():
+    _, arrays = saved_run(**SMALL, mtp_num_layers=1)
+    assert export(**SMALL, mtp_num_layers=1, export_format="bf16") == 0
+    loaded = family_config(Path("out").absolute())
+    rounded = {
+        name: x if name.endswith("router/bias") else np.float32(x.astype(ml_dtypes.bfloat16))
+        for name, x in arrays.items()
+    }
+    np.testing.assert_equal(stored_weights(loaded), rounded)
+    np.testing.assert_equal(np.float32(tensors("out")["model.layers.3.eh_proj.weight"]), rounded["mtp/0/merge"].T)
+    assert "mtp/0/merge" not in stored_weights(family_config(Path("out").absolute(), mtp_num_layers=0))
+    tokenizer, text = load_tokenizer(loaded), "".join(map(chr, range(300)))
+    assert list(tokenizer.encode([text])[0]) == list(text.encode())
+    assert (tokenizer.specials, loaded.eos_token_ids) == ({"<s>": 256, "</s>": 257}, (257,))
+
+
+@pytest.mark.parametrize(
+    ("format", "keys", "error"),
+    [
+        ("fp8_block", WIDE, 0.03),
+        ("nvfp4", WIDE | {"dataset_type": "synthetic"}, 0.11),
+        ("mxfp4", WIDE | {"model_name": "gpt-oss-20b", "head_dim": 8, "base_mlp_dim": 32}, 0.13),
+    ],
+)
+def test_a_quantized_export_reads_back(format, keys, error):
+    _, arrays = saved_run(**keys)
+    assert export(**keys, export_format=format) == 0
+    for name, found in stored_weights(family_config(Path("out").absolute())).items():
+        relative = np.linalg.norm(found - arrays[name]) / np.linalg.norm(arrays[name])
+        assert error / 2 * name.endswith("experts/up") <= relative < error, name
+    header = read_header(Path("out/model.safetensors"))[0]
+    prefix = "model.layers.1.mlp.experts."
+    expected = {
+        "fp8_block": {"0.down_proj.weight": ("F8_E4M3", [160, 32]), "0.down_proj.weight_scale_inv": ("F32", [2, 1])},
+        "nvfp4": {"0.up_proj.weight": ("U8", [32, 80]), "0.up_proj.weight_scale": ("F8_E4M3", [32, 10])}
+        | {"0.up_proj.weight_scale_2": ("F32", []), "0.down_proj.input_scale": ("F32", [])},
+        "mxfp4": {"gate_up_proj_blocks": ("U8", [4, 64, 5, 16]), "down_proj_scales": ("U8", [4, 160, 1])},
+    }[format]
+    assert {name: (header[prefix + name]["dtype"], header[prefix + name]["shape"]) for name in expected} == expected
+    assert Path("out/hf_quant_config.json").exists() == (format == "nvfp4")
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"run_name": "mistyped"}, "has no checkpoint"),
+        ({"hf_model_path": ""}, "no weights to export"),
+        ({"export_path": "mine"}, "holds notes.txt, which export did not write"),
+        ({"export_format": "mxfp4"}, "no published layout"),
+        ({"export_format": "nvfp4"}, "multiples of 16"),
+        ({"attn_logits_soft_cap": 30}, "The nearest, mixtral, cannot have attn_logits_soft_cap=30"),
+    ],
+)
+def test_what_cannot_be_exported_is_refused(keys, message, capsys):
+    Path("mine").mkdir()
+    Path("mine/notes.txt").write_text("mine")
+    assert export(**{"hf_model_path": FIXTURES / "families/mixtral"} | keys) == 2
+    assert message in capsys.readouterr().err
+    assert (os.listdir(), os.listdir("mine")) == (["mine"], ["notes.txt"])
+
+
+def test_a_failed_export_leaves_the_earlier_one_and_a_good_one_replaces_it(monkeypatch, capsys):
+    def fail(*_, **__):
+        raise OSError("No space left on device")
+
+    assert export(hf_model_path=FIXTURES / "families/mixtral", export_shard_bytes=5000) == 0
+    with monkeypatch.context() as patch:
+        patch.setattr(folders, "save_file", fail)
+        assert export(hf_model_path=FIXTURES / "families/llama") == 1
+    assert "No space left" in capsys.readouterr().err
+    assert os.listdir() == ["out"]
+    np.testing.assert_equal(tensors("out"), tensors(FIXTURES / "families/mixtral"))
+    assert export(hf_model_path=FIXTURES / "families/llama") == 0
+    assert json.loads(Path("out/config.json").read_text())["model_type"] == "llama"
+    assert [path.name for path in Path("out").glob("model*")] == ["model.safetensors"]
