@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Sequence
 from typing import NamedTuple, NoReturn
 
-from maxmoe import stopping
+from maxmoe import allocator, stopping
 from maxmoe.errors import InputError, RunError
 
 
@@ -77,6 +77,8 @@ def run(argv: Sequence[str] | None = None) -> int:
     logger.setLevel(logging.INFO if rank == "0" else logging.ERROR)
     logger.addHandler(handler)
     logger.propagate = False
+    if arguments.command == "train":
+        allocator.keep_freed_memory()
     try:
         with stopping.handling_signals():
             from maxmoe.config import config_from_arguments

@@ -8,7 +8,7 @@ python="$venv/bin/python"
 # The pinned versions are tested on 3.12. 3.11 comes last, since it only gets an older JAX.
 find_python() {
   local version candidate
-  for version in 3.12 3.13 3.14 3.11; do
+  for version in ${1:-3.12 3.13 3.14 3.11}; do
     for candidate in "python$version" python3 python "${PYENV_ROOT:-$HOME/.pyenv}/versions/$version".*/bin/python \
       "/opt/homebrew/bin/python$version" "/usr/local/bin/python$version"; do
       if "$candidate" -c "import ensurepip, sys; sys.exit(not sys.version.startswith('$version.'))" 2>/dev/null; then
@@ -17,7 +17,7 @@ find_python() {
       fi
     done
   done
-  echo "maxmoe needs Python 3.11 to 3.14 with its venv module (on Debian: apt install python3-venv)." >&2
+  echo "maxmoe needs Python ${1:-3.11 to 3.14} with its venv module (on Debian: apt install python3-venv)." >&2
   echo "Install one, or name yours in PYTHON." >&2
   return 1
 }
@@ -25,7 +25,7 @@ find_python() {
 prepare_environment() {
   local extra=${1:-} base stamp wanted
   if ! "$python" --version >/dev/null 2>&1; then
-    base=${PYTHON:-$(find_python)} || exit 1
+    base=${PYTHON:-$(find_python "")} || exit 1
     echo "Making $venv with $("$base" --version)"
     "$base" -m venv --clear "$venv" || exit 1
   fi

@@ -23,7 +23,7 @@ _TYPES = {
     "F8_E8M0": ml_dtypes.float8_e8m0fnu,
     "U8": np.uint8,
 }
-_E2M1 = np.float32([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+_E2M1 = np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype(np.float32)
 _E2M1_PAIRS = np.stack([np.tile(_E2M1, 16), np.repeat(_E2M1, 16)], axis=1)  # For each byte.
 
 
@@ -78,6 +78,7 @@ class Tensors:
     def _find_scales(self, name: str) -> None:
         """Puts a quantized tensor and its scales under the one name."""
         dtype, shape = self._stored[name][2:]
+        scales: Shapes
         if dtype == np.uint8 and name.endswith("_blocks") and len(shape) == 4:
             plain, scales = name.removesuffix("_blocks"), {name.removesuffix("blocks") + "scales": shape[:3]}
             shape, decoder = (shape[0], shape[2] * shape[3] * 2, shape[1]), self._mxfp4
@@ -140,6 +141,6 @@ def _block_size(folder: ModelFolder) -> tuple[int, ...]:
     settings = folder.read_json("config.json").get("quantization_config") or {}
     if settings.get("quant_method") not in (None, "fp8", "mxfp4", "modelopt"):
         raise InputError(
-            f"quant_method={settings['quant_method']} in {folder.name} is not supported, only fp8, mxfp4 and modelopt's NVFP4."
+            f"quant_method={settings['quant_method']} in {folder.name} is not supported, only fp8, mxfp4 and modelopt."
         )
     return tuple(settings.get("weight_block_size") or (128, 128))

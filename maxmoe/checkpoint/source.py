@@ -60,7 +60,7 @@ def read_part(source: Source, name: str, index: Index, dtype: Any) -> np.ndarray
 
 
 def load_array(source: Source, name: str, declared: jax.ShapeDtypeStruct, at: tuple[int, ...] = ()) -> jax.Array:
-    """A weight, or what lies under its leading indices `at`. This host reads only its own devices' shards, once each."""
+    """A weight, or what lies under its leading indices `at`. This host reads only its devices' shards, once each."""
     sharding, holders = declared.sharding, defaultdict(list)
     for device, index in sharding.addressable_devices_indices_map(declared.shape).items():
         holders[tuple(part.indices(size)[:2] for part, size in zip(index, declared.shape, strict=True))].append(device)

@@ -235,6 +235,11 @@ def _describe(key: str, settings: Layer) -> str:
 
 
 @functools.cache
+def preset_config(name: str) -> Config:
+    """base.yml under one preset, and no environment."""
+    layers = [sources.read_file(sources.BASE), *_read_preset(Setting(name, "preset"), [])]
+    return _validate(_flatten(layers), fallback={})[0]
+
+
 def base_config() -> Config:
-    """base.yml as it stands, under no preset and no environment."""
-    return _validate(_flatten([sources.read_file(sources.BASE)]), fallback={})[0]
+    return preset_config(sources.NO_PRESET)

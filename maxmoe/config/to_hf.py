@@ -63,7 +63,7 @@ def _has_groups(config: Config) -> bool:
 
 def _settings(config: Config, name: str) -> dict[str, Any]:
     family, heads, layers = FAMILIES[name], config.heads, config.model.base_num_decoder_layers
-    ours = config.to_dict() | {
+    ours: dict[str, Any] = config.to_dict() | {
         "base_moe_mlp_dim": config.expert_size,
         "first_num_dense_layers": layers - config.moe_layer_count,
         "q_lora_rank": heads.q_lora_rank or None,
@@ -72,7 +72,7 @@ def _settings(config: Config, name: str) -> dict[str, Any]:
         ours |= {"n_routing_groups": 1, "topk_routing_group": 1}
     if name in ("mixtral", "gpt_oss"):
         ours["base_mlp_dim"] = config.expert_size
-    theirs = {"architectures": [family.architecture], "model_type": name, "hidden_act": "silu"}
+    theirs: dict[str, Any] = {"architectures": [family.architecture], "model_type": name, "hidden_act": "silu"}
     theirs |= {setting: ours[key] for setting, (key, _) in family.settings.items()}
     if name.startswith("deepseek"):
         method = "noaux_tc" if name == "deepseek_v3" else "group_limited_greedy" if _has_groups(config) else "greedy"

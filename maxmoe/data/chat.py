@@ -86,11 +86,11 @@ class ChatTemplate:
         # The template rewrites earlier turns, as those do that drop old reasoning.
         if (found := text.find(said, start)) < 0:
             raise InputError(
-                f"Cannot find the assistant's turn {said[:80]!r} in the chat template's text. Mark it with {{% generation %}}."
+                f"The chat template hides the assistant's turn {said[:80]!r}. Mark it with {{% generation %}}."
             )
         end = found + len(said)
         return start, end + _common_length(text[end:], so_far[so_far.rfind(said) + len(said) :])
 
 
 def _common_length(first: Any, second: Any) -> int:
-    return len(os.path.commonprefix([first, second]))
+    return len(os.path.commonprefix([first, second]))  # noqa: RUF071

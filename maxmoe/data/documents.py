@@ -44,14 +44,8 @@ class Field(NamedTuple):
             return value
         if self.kind == "ids" and isinstance(value, list) and set(map(type, value)) <= {int}:
             return self.checked_ids(np.array(value or np.zeros(0, int)))
-        if self.kind == "messages" and isinstance(value, list) and value:
-            if all(
-                isinstance(x, dict)
-                and isinstance(x.get("role"), str)
-                and (x.get("content") is not None or x.get("tool_calls"))
-                for x in value
-            ):
-                return value
+        if self.kind == "messages" and isinstance(value, list) and value and all(map(_is_message, value)):
+            return value
         wanted = {"text": "text", "ids": "a list of ids", "messages": "a list of messages with a role and content"}
         hint = ". For ids, set tokenize_train_data=false" if self.kind == "text" and isinstance(value, list) else ""
         raise ValueError(
@@ -77,6 +71,11 @@ class Field(NamedTuple):
         if len(encoded) > MAX_RECORD_BYTES:
             raise ValueError("a record is larger than 256 MiB")
         return len(encoded) * (self.kind == "text"), encoded
+
+
+def _is_message(value: Any) -> bool:
+    has_role = isinstance(value, dict) and isinstance(value.get("role"), str)
+    return has_role and (value.get("content") is not None or bool(value.get("tool_calls")))
 
 
 class Documents:

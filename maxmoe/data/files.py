@@ -138,7 +138,7 @@ class Unpacking(io.RawIOBase):
         self._faults: tuple[type[Exception], ...] = (OSError, EOFError, zlib.error)
         self._file = self._stream = open_file(path)
         if kind == "gzip":
-            self._stream = gzip.open(self._file)
+            self._stream = gzip.GzipFile(fileobj=self._file)
         elif kind == "zstd":
             require(_ZSTD, path, extra="data")
             zstd = importlib.import_module(_ZSTD)

@@ -23,7 +23,7 @@ _TOKENS = 8192
 
 
 def largest_inputs(config: Config, source: Source) -> list[tuple[float, float]]:
-    """For each MoE layer, of gate and up, and of down. It runs the first training batch, holding one layer at a time."""
+    """For each MoE layer, of gate and up, and of down. It runs the first training batch, a layer at a time."""
     dataset = Dataset(config, max(1, _TOKENS // config.batch.max_target_length), is_training=True)
     logger.info("Calibrating the input scales on one batch of %s", dataset.describe())
     with closing(dataset.batches()) as batches:

@@ -107,7 +107,8 @@ class Shards:
 
     def finish(self) -> None:
         self._write()
-        count, files = len(self._written), {}
+        count = len(self._written)
+        files: dict[str, str] = {}
         for number, names in enumerate(self._written):
             file = SINGLE_FILE if count == 1 else f"model-{number + 1:05d}-of-{count:05d}.safetensors"
             (self._folder / str(number)).rename(self._folder / file)

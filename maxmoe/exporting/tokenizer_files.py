@@ -21,7 +21,8 @@ _CLASSES = {"huggingface": "PreTrainedTokenizerFast", "sentencepiece": "LlamaTok
 
 def write_tokenizer(config: Config, target: Path) -> dict[str, Any]:
     """Returns the special ids, for config.json."""
-    kind, ids = config.tokenizer.tokenizer_type, {"bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
+    kind = config.tokenizer.tokenizer_type
+    ids: dict[str, Any] = dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"])
     if (
         config.hub.hf_model_path
         and not config.tokenizer.tokenizer_path
@@ -32,11 +33,11 @@ def write_tokenizer(config: Config, target: Path) -> dict[str, Any]:
         ids = {key: folder.read_json("config.json").get(key) for key in ids}
     elif has_tokenizer(config):
         tokenizer = load_tokenizer(config)
-        ends: Any = end_ids(config, tokenizer)
+        ends = end_ids(config, tokenizer)
         ids |= {
             "bos_token_id": tokenizer.specials.get(tokenizer.bos),
             "eos_token_id": ends[0] if len(ends) == 1 else ends or None,
-        }  # type: ignore[dict-item]
+        }
         if kind == "byte":
             write_json(target / "tokenizer.json", _byte_level())
             (target / "chat_template.jinja").write_text(tokenizer.chat_template, "utf-8")

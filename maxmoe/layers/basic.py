@@ -14,7 +14,9 @@ from maxmoe.layers.context import Context
 recomputed = functools.partial(jax.checkpoint, prevent_cse=False)
 
 
-def rms_norm(context: Context, x: jax.Array, scale: nnx.Param, epsilon: float | None = None) -> jax.Array:
+def rms_norm(
+    context: Context, x: jax.Array, scale: nnx.Variable | jax.Array, epsilon: float | None = None
+) -> jax.Array:
     floor = epsilon or context.norm_epsilon
 
     @recomputed

@@ -75,7 +75,7 @@ class Decoder(nnx.Module):
         scale, head = weights.gathered(
             (final_norm, self.embedding if self.head is None else self.head), self.context.dtype
         )
-        normed = rms_norm(self.context, hidden_BLD, scale.replace(scale[...] * self.logit_scale))
+        normed = rms_norm(self.context, hidden_BLD, scale[...] * self.logit_scale)
         return normed, head[...].T if self.head is None else head[...]
 
     def logits(self, tokens: ArrayLike) -> jax.Array:

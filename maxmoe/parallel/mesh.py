@@ -28,10 +28,15 @@ def resolve_sizes(config: MeshConfig, network: str, total: int) -> list[int]:
     return sizes
 
 
+def simulated_slices(config: MeshConfig, devices: int) -> int:
+    """A CPU has no slices, so it plays as many as the sizes ask for."""
+    return math.gcd(devices, math.prod(size for size in config.sizes("dcn").values() if size != -1))
+
+
 def build_mesh(config: MeshConfig, devices: Sequence[jax.Device]) -> Mesh:
     is_simulated = devices[0].platform == "cpu"
-    if is_simulated:  # A CPU has no slices, so it plays as many as the sizes ask for.
-        slices = math.gcd(len(devices), math.prod(size for size in config.sizes("dcn").values() if size != -1))
+    if is_simulated:
+        slices = simulated_slices(config, len(devices))
     else:
         slices = len({getattr(device, "slice_index", 0) for device in devices})
     dcn, ici = resolve_sizes(config, "dcn", slices), resolve_sizes(config, "ici", len(devices) // slices)

@@ -1,11 +1,9 @@
 """Settings of the whole process, which must be made before JAX first touches a device."""
 
 import contextlib
-import ctypes
 import importlib.util
 import logging
 import os
-import platform
 
 import jax
 
@@ -15,8 +13,6 @@ from maxmoe.errors import InputError
 from maxmoe.parallel import hosts
 
 logger = logging.getLogger(__name__)
-
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # From glibc's malloc.h.
 
 
 def start(config: Config) -> list[jax.Device]:
@@ -80,11 +76,8 @@ def enable_compilation_cache(directory: str) -> None:
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
-def keep_freed_memory() -> None:
-    """XLA:CPU frees its scratch memory after each step. Left alone, glibc would unmap it and fault it in again."""
-    if platform.libc_ver()[0] != "glibc":
-        return
-    libc = ctypes.CDLL(None)
-    libc.mallopt(_M_MMAP_MAX, 0)
-    libc.mallopt(_M_TRIM_THRESHOLD, -1)
-    libc.mallopt(_M_ARENA_MAX, 1)  # Other arenas map large blocks whatever the two settings above say.
+def host_memory_bytes() -> int:
+    limit = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with contextlib.suppress(OSError, ValueError), open("/sys/fs/cgroup/memory.max") as container:
+        limit = min(limit, int(container.read()))
+    return limit

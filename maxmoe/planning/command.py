@@ -7,6 +7,7 @@ from maxmoe.config import Config
 from maxmoe.config.sections import size_key
 from maxmoe.errors import InputError
 from maxmoe.parallel.hardware import parse_topology
+from maxmoe.parallel.target import Target
 from maxmoe.planning.layouts import Estimate, Planner
 from maxmoe.planning.report import MEMORY_ADVICE, short_bytes, short_count, write_report
 
@@ -16,9 +17,10 @@ _LAYOUTS_SHOWN = 5
 def plan(config: Config) -> int:
     if not config.compiling.compile_topology:
         raise InputError("plan needs compile_topology, such as tpu7x-512, v6e-256 or v5p-128.")
-    planner = Planner(config, parse_topology(config.compiling.compile_topology))
+    topology = parse_topology(config.compiling.compile_topology)
+    planner = Planner(config, Target("tpu", topology.chip.device_kind), topology.devices, config.compiling.slices)
     own, size, ranked = planner.estimate(config.mesh), planner.size, planner.ranked()
-    batch, capacity = config.batch, planner.topology.chip.hbm_bytes
+    batch, capacity = config.batch, topology.chip.hbm_bytes
     tokens = round(batch.per_device_batch_size * own.layout.mesh.size) * batch.gradient_accumulation_steps
     tokens *= batch.max_target_length
 

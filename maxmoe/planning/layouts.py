@@ -11,7 +11,6 @@ from maxmoe.config import Config
 from maxmoe.config.sections import MeshConfig, size_key
 from maxmoe.errors import InputError
 from maxmoe.model.decoder import declare_shapes
-from maxmoe.parallel.hardware import Topology
 from maxmoe.parallel.layout import Layout
 from maxmoe.parallel.mesh import resolve_sizes
 from maxmoe.parallel.target import Target
@@ -50,16 +49,14 @@ class Estimate(NamedTuple):
 
 
 class Planner:
-    def __init__(self, config: Config, topology: Topology) -> None:
-        self.config, self.topology = config, topology
-        axes = config.mesh.mesh_axes
-        self._target = Target("tpu", topology.chip.device_kind)
-        self._dcn = dict(zip(axes, resolve_sizes(config.mesh, "dcn", config.compiling.slices), strict=True))
+    def __init__(self, config: Config, target: Target, slice_devices: int, slices: int) -> None:
+        self.config, self._target, self._slice_devices = config, target, slice_devices
+        self._dcn = dict(zip(config.mesh.mesh_axes, resolve_sizes(config.mesh, "dcn", slices), strict=True))
         model = declare_shapes(config)
         self.size, self._params = measure(model, config), declared_params(model)
 
     def estimate(self, mesh: MeshConfig) -> Estimate:
-        ici = resolve_sizes(mesh, "ici", self.topology.devices)
+        ici = resolve_sizes(mesh, "ici", self._slice_devices)
         sizes = tuple(size * self._dcn[axis] for axis, size in zip(mesh.mesh_axes, ici, strict=True))
         layout = Layout(AbstractMesh(sizes, mesh.mesh_axes), mesh, self._target)
         shapes = DeviceShapes(self.config, self._params, layout)

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from maxmoe.parallel.collectives import MeshAxes
+from maxmoe.quant.scaled import narrowed
 
 _LARGEST = {"e4m3": 448.0, "e2m1": 6.0, "int4": 7.0}
 _WHOLE_ROW = -1
@@ -66,7 +67,7 @@ def _power_of_two(exponent_byte: jax.Array) -> jax.Array:
 
 
 def _e4m3_bytes(x: jax.Array) -> jax.Array:
-    return jax.lax.bitcast_convert_type(jnp.clip(x, -448, 448).astype(jnp.float8_e4m3fn), jnp.uint8)
+    return jax.lax.bitcast_convert_type(narrowed(jnp.clip(x, -448, 448), "float8_e4m3fn"), jnp.uint8)
 
 
 def _e4m3_values(stored: jax.Array) -> jax.Array:

@@ -56,7 +56,25 @@ class Quantizer:
             scaled = x / _scale_of_shard(scale, x.shape, sharing, split)
         # E4M3 has no infinity, so a value that rounds past its range would become NaN.
         scaled = jnp.clip(jnp.round(scaled) if self.dtype == "int8" else scaled, -self.largest, self.largest)
-        return Scaled(gather(scaled.astype(self.dtype), split, axis_by_axis), scale)
+        return Scaled(gather(narrowed(scaled, self.dtype), split, axis_by_axis), scale)
+
+
+def narrowed(x: jax.Array, dtype: str) -> jax.Array:
+    """The cast of float32 values that lie within an 8-bit type's range."""
+    if dtype == "int8":
+        return x.astype(dtype)
+    return jax.lax.platform_dependent(x, cpu=lambda x: _float8_by_bits(x, dtype), default=lambda x: x.astype(dtype))
+
+
+def _float8_by_bits(x: jax.Array, dtype: str) -> jax.Array:
+    """To nearest even, in a third of the operations of XLA:CPU's own cast."""
+    info, bits_of = jnp.finfo(dtype), lambda x: jax.lax.bitcast_convert_type(x, jnp.int32)
+    dropped, size = 23 - info.nmant, jnp.abs(x)
+    rounded = (bits_of(size) + (1 << dropped - 1) - 1 + (bits_of(size) >> dropped & 1)) >> dropped
+    normal = rounded - ((126 + info.minexp) << info.nmant)
+    carrier = jnp.float32(2.0 ** (info.minexp + dropped))  # Its last place is the subnormals' step.
+    code = jnp.where(size < 2.0**info.minexp, bits_of(size + carrier) - bits_of(carrier), jnp.minimum(normal, 127))
+    return jax.lax.bitcast_convert_type((code | (bits_of(x) >> 24 & 128)).astype(jnp.uint8), dtype)
 
 
 def _block_maxima(x: jax.Array, axis: int, block: int) -> jax.Array:

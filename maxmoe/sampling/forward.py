@@ -107,7 +107,8 @@ class Forward:
     def _layers(
         self, runner: Runner, arrays: Any, tokens_BL: jax.Array, is_token_BL: jax.Array, attend: _Attend
     ) -> tuple[jax.Array, Cache]:
-        axes, cache = self._layout.tensor_axes, []
+        axes = self._layout.tensor_axes
+        cache: Cache = []
         tokens, is_token = (own_part(x.reshape(1, -1), 1, axes) for x in (tokens_BL, is_token_BL))
         x = arrays["embedding"][tokens]
 

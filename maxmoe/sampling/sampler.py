@@ -44,7 +44,7 @@ def _grid(config: Config, devices: Sequence[jax.Device]) -> np.ndarray:
     expert, tensor = (max(left, 1) if asked[axis] == -1 else asked[axis] for axis in ("expert", "tensor"))
     if len(devices) % (expert * tensor):
         raise InputError(
-            f"ici_expert_parallelism x ici_tensor_parallelism is {expert * tensor}, which must divide the {len(devices)} devices."
+            f"ici_expert_parallelism={expert} x ici_tensor_parallelism={tensor} must divide the {len(devices)} devices."
         )
     return np.array(devices).reshape(-1, expert, tensor)
 
@@ -59,9 +59,7 @@ class Sampler:
         grid, kv_heads = _grid(config, devices or runtime.devices(config.run)), config.heads.base_num_kv_heads
         own = config.replace(logits_via_embedding=False, base_num_kv_heads=math.lcm(kv_heads, grid.shape[2]))
         if config.heads.base_num_query_heads % grid.shape[2]:
-            raise InputError(
-                f"ici_tensor_parallelism={grid.shape[2]} must divide base_num_query_heads={config.heads.base_num_query_heads}."
-            )
+            raise InputError(f"ici_tensor_parallelism={grid.shape[2]} must divide base_num_query_heads.")
         declared = declare_for_inference(own, grid)
         self._layout, self._shapes = declared.context.layout, weight_shapes(config)
         self._runners = selection.candidates(config.sampling.moe_runner, self._format, self._layout.target)
@@ -138,9 +136,8 @@ class Sampler:
         strategy = Strategy.of(self._config.sampling)
         if (top_k or top_p) and not strategy.temperature:  # Asking for a cut is asking to sample.
             strategy = strategy._replace(temperature=1.0)
-        strategy = Strategy(
-            *(default if value is None else value for default, value in zip(strategy, given.values(), strict=True))
-        )  # type: ignore[arg-type]
+        chosen: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+        strategy = strategy._replace(**chosen)
         if not (0 <= strategy.temperature < math.inf and strategy.top_k >= 0 and 0 < strategy.top_p <= 1):
             raise InputError(f"Expected temperature >= 0, top_k >= 0 and 0 < top_p <= 1, not {strategy}.")
         return strategy

@@ -2,13 +2,12 @@
 
 import contextlib
 import faulthandler
-import os
 from collections.abc import Iterator
-from pathlib import Path
 
 import jax
 
 from maxmoe.errors import InputError, first_line
+from maxmoe.parallel.runtime import host_memory_bytes
 from maxmoe.planning.report import MEMORY_ADVICE, short_bytes
 
 
@@ -26,15 +25,9 @@ def advising_on_memory() -> Iterator[None]:
 
 def check_host_memory(what: str, device_bytes: int) -> None:
     """Where the devices are CPUs. Linux would grant the memory, and then kill the process without a word."""
-    if jax.default_backend() != "cpu":
-        return
-    limit = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    with contextlib.suppress(OSError, ValueError):
-        limit = min(limit, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    if device_bytes > limit:
-        raise InputError(
-            f"Out of memory: {what} needs {short_bytes(device_bytes)}, and this host has {short_bytes(limit)}. {MEMORY_ADVICE}"
-        )
+    if jax.default_backend() == "cpu" and device_bytes > (limit := host_memory_bytes()):
+        needs = f"{what} needs {short_bytes(device_bytes)}, and this host has {short_bytes(limit)}"
+        raise InputError(f"Out of memory: {needs}. {MEMORY_ADVICE}")
 
 
 class StallWatch:

@@ -11,11 +11,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from maxmoe import stopping
+from maxmoe import allocator, stopping
 from maxmoe.checkpoint.store import Checkpoint
 from maxmoe.checkpoint.weights import load_weights, starting_weights
 from maxmoe.config import Config
 from maxmoe.data.dataset import Dataset
+from maxmoe.data.packing import Batch
 from maxmoe.errors import InputError, check_writable, first_line
 from maxmoe.layers import weights
 from maxmoe.parallel import hosts, runtime
@@ -39,7 +40,6 @@ logger = logging.getLogger(__name__)
 
 def train(config: Config) -> int:
     """Trains, or resumes. Returns the exit code."""
-    runtime.keep_freed_memory()
     devices = runtime.start(config)
     with ExitStack() as cleanup, advising_on_memory():
         run = Run(config, Steps(config, build_mesh(config.mesh, devices)), cleanup)
@@ -131,11 +131,9 @@ class Run:
         self.train_step = load_step(self.steps, step_file) if step_file else compile_step(self.steps.lower_train())
         self.eval_step = compile_step(self.steps.lower_eval()) if self.eval_set else None
         memory: Any = self.train_step.memory_analysis()
-        if memory:
-            check_host_memory(
-                "a step",
-                len(self.steps.mesh.local_devices) * (memory.argument_size_in_bytes + memory.temp_size_in_bytes),
-            )
+        needed = memory.argument_size_in_bytes + memory.temp_size_in_bytes
+        check_host_memory("a step", len(self.steps.mesh.local_devices) * needed)
+        self.has_large_scratch = jax.default_backend() == "cpu" and memory.temp_size_in_bytes > allocator.LARGE_BYTES
 
     def _is_evaluation_due(self) -> bool:
         """Also after a resume, if a signal cut that step's evaluation short."""
@@ -160,8 +158,7 @@ class Run:
             profiler.before_step(self.step, self.state)
             batch = feed.take()
             answer = self._ask_hosts(feed)  # Before the step starts, so that the answer does not wait for it.
-            self.state, metrics = self.train_step(self.state, batch)
-            self.reporter.step_started(self.step, metrics)
+            self._start_step(batch)
             self.step += 1
             if self.writer:
                 self.writer.check()
@@ -170,6 +167,14 @@ class Run:
             if self.step % config.checkpoints.checkpoint_period == 0:
                 self._save()
         self._evaluate()
+
+    def _start_step(self, batch: Batch) -> None:
+        if self.has_large_scratch:  # A step that waits in the queue holds its scratch memory already.
+            jax.block_until_ready(self.state.step)
+        self.state, metrics = self.train_step(self.state, batch)
+        self.reporter.step_started(self.step, metrics)
+        if self.has_large_scratch:
+            allocator.return_moved_scratch()
 
     def _ask_hosts(self, feed: Feed) -> Any:
         self.stalls.note_progress()

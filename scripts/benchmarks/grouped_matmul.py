@@ -14,7 +14,7 @@ import numpy as np
 import workloads
 
 import maxmoe
-from maxmoe.parallel.runtime import keep_freed_memory
+from maxmoe.allocator import keep_freed_memory
 
 SHAPES = [(8192, 512, 512, 32), (16384, 2048, 1536, 16)]
 

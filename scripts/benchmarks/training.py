@@ -14,7 +14,7 @@ from pathlib import Path
 
 import workloads
 
-STEPS, WARM_UP = 8, 2
+STEPS, WARM_UP = 8, 3
 TOKENS = workloads.TRAINING["max_target_length"] * workloads.TRAINING["per_device_batch_size"]
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40), "MALLOC_ARENA_MAX": "1"}
 

@@ -14,8 +14,15 @@ import maxmoe
 from maxmoe import cli
 from maxmoe.compiling.command import steps_for_topology
 from maxmoe.compiling.program import count_kernels, count_token_overlap
+from maxmoe.compiling.topology import absent_devices
 from maxmoe.errors import InputError
 from maxmoe.kernels.gmm.tiles import resolve_tiles
+from maxmoe.kernels.runners.fused import prepare, run_experts
+from maxmoe.kernels.runners.pallas import PallasRunner
+from maxmoe.kernels.runners.selection import RUNNERS
+from maxmoe.parallel.hardware import parse_topology
+from maxmoe.parallel.target import Target
+from maxmoe.quant.formats import CONTRACTS
 from maxmoe.training.executable import compile_step
 from tests.support import arguments
 
@@ -179,3 +186,17 @@ def test_the_batch_split_schedule_has_more_overlapped_token_collectives():
 
     plain, split = overlap(False), overlap(True)
     assert split.collectives >= split.overlapped > plain.overlapped, (plain, split)
+
+
+@pytest.mark.parametrize("format", RUNNERS["pallas"].formats)
+def test_the_samplers_fused_experts_compile_at_deepseeks_size(format):
+    (device, _), contract = absent_devices(parse_topology("tpu7x-2"), 1), CONTRACTS[format]
+    shapes = {"gate": (8, 7168, 2048), "up": (8, 7168, 2048), "down": (8, 2048, 7168)}
+    fused = jax.eval_shape(
+        lambda x: prepare(x, contract, "tpu"), {name: jax.ShapeDtypeStruct(x, "bfloat16") for name, x in shapes.items()}
+    )
+    work = [jax.ShapeDtypeStruct(*x) for x in (((16, 7168), "bfloat16"), ((16,), "float32"), ((8,), "int32"))]
+    run = functools.partial(run_experts, PallasRunner(Target.of(device)), contract, maxmoe.load_config().mlp)
+    compiled = jax.jit(run, in_shardings=jax.sharding.SingleDeviceSharding(device)).lower(fused, *work).compile()
+    assert count_kernels(compiled.as_text()).total() == 2
+    assert compiled.memory_analysis().temp_size_in_bytes < 7168 * 2048  # No expert is widened outside the kernel.

@@ -1,6 +1,7 @@
-import codecs
-import itertools
 import json
+import os
+import subprocess
+import sys
 from collections import Counter
 from contextlib import closing
 from pathlib import Path
@@ -10,44 +11,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-import maxmoe
-from maxmoe.data import passages
-from maxmoe.data.dataset import Dataset
 from maxmoe.errors import InputError
-
-BOS, EOS = 256, 257
-TEXT = "".join(f"line {i}: {'é€' * (i % 7)}\n{'' if i % 5 else chr(10)}" for i in range(60)) + "ü" * 300
-
-
-def dataset(files, rows=3, is_training=True, **keys):
-    keys = {"dataset_type": "grain", "grain_train_files": files, "grain_eval_files": files, "eval_interval": 1} | keys
-    return Dataset(maxmoe.load_config(**{"max_target_length": 8} | keys), rows, is_training)
-
-
-def read(source, count=None, **options):
-    with closing(source.batches(**options)) as batches:
-        return list(itertools.islice(batches, count))
-
-
-def write(name, content):
-    Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return str(name)
-
-
-def records(texts):
-    return "".join(json.dumps({"text": text}) + "\n" for text in texts)
-
-
-def predictions(batches):
-    return Counter(
-        (int(a), int(b))
-        for batch in batches
-        for a, b in zip(batch.inputs[batch.segment_ids > 0], batch.targets[batch.segment_ids > 0], strict=True)
-    )
-
-
-def pairs(documents):
-    return Counter(pair for text in documents for pair in itertools.pairwise([BOS, *text.encode(), EOS]))
+from tests.data.helpers import BOS, EOS, TEXT, dataset, pairs, predictions, read, records, write
 
 
 @given(
@@ -84,7 +49,7 @@ def test_a_few_long_records_fill_every_row_and_too_little_data_gets_a_warning(ca
     batches = read(dataset(write("a.jsonl", records([TEXT] * 3)), rows=8))
     assert np.mean([batch.segment_ids > 0 for batch in batches]) > 0.8
     assert "padding" not in caplog.text
-    dataset("a.jsonl", rows=64)
+    dataset("a.jsonl", rows=256)
     assert "much of each batch will be padding" in caplog.text
 
 
@@ -92,25 +57,17 @@ def test_bos_and_eos_can_be_left_out():
     assert predictions(read(dataset(write("a.txt", "abc"), add_bos=False, add_eos=False))) == {(97, 98): 1, (98, 99): 1}
 
 
-@given(text=st.text("ab€\n", min_size=1, max_size=40), size=st.integers(1, 6))
-def test_passages_do_not_depend_on_line_ends(tmp_path_factory, text, size):
-    folder = tmp_path_factory.getbasetemp()
-    clean = passages.TextFile(Path(write(folder / "clean.txt", text)), size)
-    saved = passages.TextFile(Path(write(folder / "saved.txt", "\ufeff" + text.replace("\n", "\r\n"))), size)
-    assert [saved[i] for i in range(len(saved))] == [clean[i] for i in range(len(clean))]
-    assert "".join(clean[i].text for i in range(len(clean))) == text
-    assert saved.checksum == clean.checksum
-
-
-def test_json_lines_as_people_save_them_give_the_same_batches():
-    clean = records(TEXT.split("\n"))
-    saved = codecs.BOM_UTF8 + clean.replace("\n", "\r\n \r\n").rstrip().encode()
-    np.testing.assert_equal(read(dataset(write("b.JSONL", saved))), read(dataset(write("a.jsonl", clean))))
-
-
 def test_the_order_follows_the_seed_and_differs_between_epochs():
     def order(**keys):
-        batches = read(dataset(write("a.jsonl", records("abcdefgh")), rows=1, packing=False, num_epoch=2, **keys))
+        batches = read(
+            dataset(
+                write("a.jsonl", records(letter * 7 for letter in "abcdefgh")),
+                rows=1,
+                packing=False,
+                num_epoch=2,
+                **keys,
+            )
+        )
         return "".join(chr(batch.targets[0, 0]) for batch in batches)
 
     assert order(enable_data_shuffling=False) == "abcdefgh" * 2
@@ -156,25 +113,6 @@ def test_the_built_in_held_out_files_are_not_trained_on():
     assert not train & held_out
 
 
-@pytest.mark.parametrize(
-    ("name", "content", "message"),
-    [
-        ("a.jsonl", '{"text": "a"}\n\n{"text": ', "a.jsonl, line 3: not a JSON record"),
-        ("a.jsonl", '{"body": "a", "id": 1}', "line 1: no column text. The record has: body, id"),
-        ("a.jsonl", '{"text": null}', "holds null, not text"),
-        ("a.jsonl", '{"text": "\\ud800"}', "surrogate"),
-        ("a.json", '[{"text": "a"}]', "expected an object"),
-        ("a.txt", "one\ntwo\ncafé".encode("latin-1"), "a.txt, line 3: not UTF-8"),
-        ("a.txt", "text".encode("utf-16"), "UTF-16"),
-        ("a.txt", "", "holds no text"),
-        ("a.csv", "text", "Set grain_file_type"),
-    ],
-)
-def test_a_bad_file_is_named_with_its_line(name, content, message):
-    with pytest.raises(InputError, match=message):
-        dataset(write(name, content))
-
-
 def test_folders_and_globs():
     Path("my [data]").mkdir()
     write("my [data]/a.txt", "ab"), write("my [data]/b.jsonl", records(["cd"])), write("my [data]/.DS_Store", b"\xff")
@@ -189,7 +127,30 @@ def test_a_tokenizer_larger_than_the_vocabulary_is_refused():
         dataset(write("a.txt", "a"), vocab_size=256)
 
 
-def test_a_format_or_tokenizer_that_only_compiles_is_refused_by_name():
-    for key, value in (("tokenizer_type", "huggingface"), ("tokenizer_path", "a"), ("grain_file_type", "arrayrecord")):
-        with pytest.raises(InputError, match=f"{key}={value} is not supported"):
-            dataset(write("a.txt", "a"), **{key: value})
+def test_a_mixture_follows_its_weights_on_any_hosts_and_workers_and_is_evaluated_whole():
+    files = f"{write('a.jsonl', records(['aaa'] * 900))},0.3;{write('b.txt', 'b' * 4000)},0.7"
+    source = dataset(files, rows=4)
+    whole = read(source)
+    counts = Counter(x for batch in whole[:100] for x in batch.targets.ravel().tolist())
+    assert counts[ord("b")] / counts.total() == pytest.approx(0.7, abs=0.03)
+
+    np.testing.assert_equal(read(dataset(files, rows=4, grain_worker_count=3)), whole)
+    for rows in ([0, 1], [2, 3]):
+        own = read(source, 100, own_rows=rows)
+        np.testing.assert_equal([list(batch) for batch in own], [[x[rows] for x in batch] for batch in whole[:100]])
+    assert predictions(read(dataset(files, is_training=False))) == pairs(["aaa"] * 900 + ["b" * 4000])
+    with pytest.raises(InputError, match="weights and file counts was"):
+        dataset(files.replace("0.3", "0.4"), rows=4).batches(source.position({}))
+    for bad in ("a.jsonl;b.txt,1", "a.jsonl,0;b.txt,1", "a.jsonl,nan"):
+        with pytest.raises(InputError, match="needs a weight above 0"):
+            dataset(bad)
+
+
+def test_data_workers_start_no_jax_back_end():
+    code = "from tests.data.helpers import *; assert read(dataset('a.txt', grain_worker_count=2)); "
+    code += "from jax._src import distributed, xla_bridge; "
+    code += "assert not xla_bridge.backends_are_initialized() and distributed.global_state.client is None"
+    write("a.txt", TEXT)
+    subprocess.run(
+        [sys.executable, "-c", code], check=True, env=os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
+    )

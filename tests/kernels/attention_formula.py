@@ -17,8 +17,9 @@ def random_case(length, heads, key_heads, key_size, value_size, dtype, seed=0):
     return *arrays, np.int32([np.ones(length), packed])
 
 
-def attention_formula(query, key, value, dout, segment_ids, soft_cap):
-    """The output and three gradients, in float64."""
+def attention_formula(query, key, value, dout, segment_ids, soft_cap, window, sinks):
+    """The output and three gradients, and with sinks theirs, in float64."""
+    dsinks = np.zeros(query.shape[2])
     query, key, value, dout = (np.asarray(x, np.float64) for x in (query, key, value, dout))
     out, dquery, dkey, dvalue = (np.zeros_like(x) for x in (dout, query, key, value))
     for row, head in np.ndindex(len(query), query.shape[2]):
@@ -26,29 +27,35 @@ def attention_formula(query, key, value, dout, segment_ids, soft_cap):
         scores = query[own] @ key[shared].T
         scores = soft_cap * np.tanh(scores / soft_cap) if soft_cap else scores
         weights = np.exp(scores) * np.tril(segment_ids[row, :, None] == segment_ids[row])
-        weights /= weights.sum(axis=1, keepdims=True)
+        weights = np.triu(weights, 1 - window) if window else weights
+        weights /= weights.sum(axis=1, keepdims=True) + (0 if sinks is None else np.exp(sinks[head]))
         out[own] = weights @ value[shared]
         dscores = weights * (dout[own] @ value[shared].T - np.sum(dout[own] * out[own], axis=1, keepdims=True))
+        dsinks[head] -= dscores.sum()  # Adding one number to all scores and the sink changes nothing.
         dscores *= 1 - (scores / soft_cap) ** 2 if soft_cap else 1
         dquery[own] = dscores @ key[shared]
         dkey[shared] += dscores.T @ query[own]
         dvalue[shared] += weights.T @ dout[own]
-    return out, dquery, dkey, dvalue
+    return [out, dquery, dkey, dvalue] + [dsinks] * (sinks is not None)
 
 
-def with_gradients(kernel):
+def with_gradients(kernel, window=0, sinks=None):
     @jax.jit
     def run(query, key, value, dout, segment_ids):
-        out, pull_back = jax.vjp(lambda *heads: kernel(*heads, Visibility(segment_ids)), query, key, value)
-        return out, *pull_back(dout)
+        slides = segment_ids[0, 0] > 0 if window else False  # An array, as in a loop over layers of both kinds.
+        visibility = Visibility(segment_ids, (), window, slides)
+        out, pull_back = jax.vjp(lambda *x: kernel(*x[:3], visibility, x[3]), query, key, value, sinks)
+        return out, *jax.tree.leaves(pull_back(dout))
 
     return run
 
 
-def assert_follows_the_formula(kernel, sizes, soft_cap, dtype):
-    case, run = random_case(*sizes, dtype), with_gradients(kernel)
+def assert_follows_the_formula(kernel, sizes, soft_cap, dtype, window=0):
+    """A window comes with sinks, as in gpt-oss."""
+    sinks = np.linspace(-1, 3, sizes[1], dtype=np.float32) if window else None
+    case, run = random_case(*sizes, dtype), with_gradients(kernel, window, sinks)
     results = run(*case)
-    for result, expected in zip(results, attention_formula(*case, soft_cap), strict=True):
+    for result, expected in zip(results, attention_formula(*case, soft_cap, window, sinks), strict=True):
         tolerance = 1e-5 if dtype == jax.numpy.float32 else 2e-2
         np.testing.assert_allclose(np.float64(np.asarray(result)), expected, atol=tolerance * np.abs(expected).max())
 
@@ -57,5 +64,5 @@ def assert_follows_the_formula(kernel, sizes, soft_cap, dtype):
     changed = segment_ids == 2
     assert changed.any()
     others = run(*(np.where(changed[..., None, None], 3 * x, x).astype(dtype) for x in arrays), segment_ids)
-    for before, after in zip(results, others, strict=True):
+    for before, after in zip(results[:4], others[:4], strict=True):
         np.testing.assert_array_equal(np.asarray(before)[~changed], np.asarray(after)[~changed])

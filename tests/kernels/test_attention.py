@@ -27,7 +27,7 @@ KERNELS = {
 )
 @pytest.mark.parametrize("name", KERNELS)
 def test_values_and_gradients_follow_the_formula(name, sizes, soft_cap, dtype):
-    assert_follows_the_formula(KERNELS[name](soft_cap), sizes, soft_cap, dtype)
+    assert_follows_the_formula(KERNELS[name](soft_cap), sizes, soft_cap, dtype, window=40 if soft_cap else 0)
 
 
 @pytest.mark.parametrize(

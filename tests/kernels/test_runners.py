@@ -22,7 +22,7 @@ ROWS = 12
 
 @functools.cache
 def case(format):
-    """Four experts with outliers, all-zero blocks, tiny blocks and an all-zero matrix, in sizes that leave remainders."""
+    """Four experts with outliers, all-zero blocks, tiny blocks and an all-zero matrix, in awkward sizes."""
     multiple, generator = CONTRACTS[format].multiple, np.random.default_rng(0)
     width, hidden = (-(-size // multiple) * multiple for size in (141, 70))
     shapes = {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}

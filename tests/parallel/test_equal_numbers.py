@@ -48,6 +48,15 @@ def test_loss_counts_and_every_gradient_equal_one_devices(name):
     assert_trees_close(gradients(**ALL_LOSSES, **EIGHT, **LAYOUTS[name]), gradients(**ALL_LOSSES))
 
 
+def test_biases_sinks_windows_and_a_tied_head_do_too():
+    family = {"model_name": "gpt-oss-20b", "base_num_decoder_layers": 2, "base_num_kv_heads": 2, "head_dim": 4}
+    family |= {"sliding_window_size": 3, "logits_via_embedding": True, "use_qk_norm": True, "shared_experts": 1}
+    mesh = {"ici_tensor_parallelism": 2, "ici_context_parallelism": 2, "ici_expert_parallelism": 2, **SPLIT}
+    assert_trees_close(
+        gradients(**family, **EIGHT, **mesh), gradients(**family, gmm_backend="xla", attention="dot_product")
+    )
+
+
 ONE_LAYER = {"base_num_decoder_layers": 1, "first_num_dense_layers": 0, "attention_type": "global", "head_dim": 4}
 FOUR_SHARDS = {**ONE_LAYER, "cpu_devices": 4, "per_device_batch_size": 2, "ici_expert_parallelism": 4}
 

@@ -1,22 +1,42 @@
 import pytest
 
 import maxmoe
-from maxmoe.model.decoder import declare_model
-from maxmoe.parallel import runtime
-from maxmoe.parallel.mesh import build_mesh
+from maxmoe.model.decoder import declare_shapes
 from maxmoe.planning.size import measure
 from tests.support import SMALL
 
 
 def size_of(**keys):
-    config = maxmoe.load_config(**keys | {"cpu_devices": 1})
-    return measure(declare_model(config, build_mesh(config.mesh, runtime.devices(config.run))), config)
+    config = maxmoe.load_config(**keys)
+    return measure(declare_shapes(config), config)
 
 
-@pytest.mark.parametrize("preset", ["deepseek3-671b", "deepseek3-671b-2dfsdp"])
-def test_deepseek_v3_has_its_published_size(preset):
-    size = size_of(model_name=preset)
-    assert (size.total_params // 10**9, size.active_params // 10**9) == (671, 37)
+# In billions, as their makers give them, to within the last digit.
+PUBLISHED = {
+    "deepseek3-671b": (671, 1),
+    "deepseek3-671b-2dfsdp": (671, 1),
+    "deepseek2-16b": (15.7, 0.1),
+    "kimi-k2-1t": (1026, 1),
+    "mixtral-8x7b": (46.7, 0.1),
+    "mixtral-8x22b": (141, 1),
+    "qwen3-30b-a3b": (30.5, 0.1),
+    "qwen3-235b-a22b": (235, 1),
+    "gpt-oss-20b": (20.91, 0.01),
+    "gpt-oss-120b": (116.83, 0.01),
+}
+
+
+@pytest.mark.parametrize("preset", PUBLISHED)
+def test_a_preset_has_its_published_size(preset):
+    billions, digit = PUBLISHED[preset]
+    assert size_of(model_name=preset).total_params / 1e9 == pytest.approx(billions, abs=digit / 2)
+
+
+def test_active_parameters_are_as_published():
+    assert [size_of(model_name=name).active_params // 10**9 for name in ("deepseek3-671b", "qwen3-235b-a22b")] == [
+        37,
+        22,
+    ]
 
 
 def test_flops_count_active_experts_and_causal_attention():

@@ -10,9 +10,18 @@ from maxmoe.errors import InputError, RunError
 from maxmoe.layers import weights
 from maxmoe.sampling import weights as sampler_weights
 from maxmoe.sampling.choice import Strategy, choose
-from tests.support import FAMILIES, SMALL, arguments, family_config, from_transformers
+from tests.support import (
+    SMALL,
+    arguments,
+    family_config,
+    from_transformers,
+    random_weights,
+    small_config,
+    small_steps,
+)
 
 PROMPTS = [[5, 9, 2], [7]]
+SYNCED = {"model_name": "gpt-oss-20b", "base_num_decoder_layers": 1, "base_num_kv_heads": 2, "head_dim": 4}
 
 
 @functools.cache
@@ -31,7 +40,7 @@ def assert_follows(sampler, model, prompts=PROMPTS):
         np.testing.assert_allclose(scores[row], predictions.max(axis=-1), atol=2e-5)
 
 
-@pytest.mark.parametrize("name", [name for name in FAMILIES if name not in ("mistral", "qwen3")])
+@pytest.mark.parametrize("name", ["llama", "mixtral", "qwen3_moe", "gpt_oss", "deepseek_v2", "deepseek_v3", "kimi_k2"])
 def test_greedy_output_is_transformers(name):
     expected = from_transformers(name)
     prompts = [expected["tokens"][0, :3].tolist(), expected["tokens"][1, :9].tolist()]
@@ -105,14 +114,19 @@ def changed(model, factor):
 @pytest.fixture(scope="module")
 def trainer():
     """On devices 0 to 3, under FSDP."""
-    return changed(maxmoe.load_model(family_config("gpt_oss", cpu_devices=4)), 0.9)
+    model = maxmoe.load_model(small_config(**SYNCED, cpu_devices=4))
+    random = random_weights(small_steps(**SYNCED))
+    return weights.map_weights(
+        lambda name, x: x.replace(jax.device_put(random[name], x.get_raw_value().sharding)), model
+    )
 
 
 @pytest.mark.parametrize(("tensor", "expert"), [(1, 1), (2, 2), (4, 1)])
 def test_syncing_to_other_devices_gives_the_trainers_logits_and_then_compiles_nothing(trainer, tensor, expert, caplog):
     keys = {"ici_tensor_parallelism": tensor, "ici_expert_parallelism": expert, "moe_runner": "cpu"}
-    sampler = maxmoe.Sampler(family_config("gpt_oss", **keys), devices=jax.devices()[4 : 4 + tensor * expert])
-    sampler.sync_weights(trainer)
+    sampler = maxmoe.Sampler(
+        small_config(**SYNCED, **keys), model=trainer, devices=jax.devices()[4 : 4 + tensor * expert]
+    )
     assert_follows(sampler, trainer)
 
     later = changed(trainer, 1.2)
@@ -131,7 +145,7 @@ def test_a_sync_holds_one_chunk_more_and_shares_no_buffer(monkeypatch):
     def held():
         return sum(array.nbytes for array in jax.live_arrays())
 
-    monkeypatch.setattr(sampler._weights, "_make", lambda *given: (made := make(*given), peaks.append(held()))[0])
+    monkeypatch.setattr(sampler._weights, "_make", lambda *given: (make(*given), peaks.append(held()))[0])
     start = held()
     sampler.sync_weights(model)
     sizes = sorted(sum(x.nbytes for x in jax.tree.leaves(entry)) for entry in sampler._weights.arrays.values())
@@ -168,15 +182,8 @@ def test_a_quantized_sampler_takes_a_sync_and_stays_near_the_trainer():
         "first_num_dense_layers": 0,
     }
     model = maxmoe.load_model(maxmoe.load_config(**keys, logits_via_embedding=True))
-    own = keys | {
-        "moe_quant": "nvfp4",
-        "moe_runner": "cpu",
-        "cpu_devices": 2,
-        "ici_tensor_parallelism": 2,
-        "init_weights_seed": 1,
-    }
-    sampler = maxmoe.Sampler(maxmoe.load_config(**own, logits_via_embedding=True))
-    sampler.sync_weights(model)
+    own = keys | {"moe_quant": "nvfp4", "moe_runner": "cpu", "cpu_devices": 2, "ici_tensor_parallelism": 2}
+    sampler = maxmoe.Sampler(maxmoe.load_config(**own, logits_via_embedding=True), model=model)
     ((token,),), ((score,),) = sampler.generate([[5, 9, 2]], 1, logprobs=True)
     assert 1e-5 < abs(score - jax.nn.log_softmax(model.logits([[5, 9, 2]]))[0, -1, token]) < 0.4
 

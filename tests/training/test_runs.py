@@ -9,6 +9,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -18,41 +19,19 @@ import pytest
 import maxmoe
 from maxmoe import cli
 from maxmoe.layers import weights
-from tests.support import SMALL, arguments, learning_figures, read_metrics, run_command, saved_arrays, start_command
+from maxmoe.training.feed import Feed
+from scripts.benchmarks.killing import kill_until_done
+from tests.support import (
+    FIXTURES,
+    learning_figures,
+    read_metrics,
+    run_command,
+    saved_arrays,
+    start_command,
+)
+from tests.training.runs import KEYS, RUN, train, words, write_data
 
-KEYS = SMALL | {
-    "base_num_decoder_layers": 2,
-    "per_device_batch_size": 4,
-    "dataset_type": "grain",
-    "grain_train_files": "train.jsonl",
-    "grain_eval_files": "eval.txt",
-    "num_epoch": 1000,
-    "learning_rate": 0.01,
-    "learning_rate_schedule_steps": 10,
-    "steps": 10,
-    "eval_interval": 4,
-    "checkpoint_period": 4,
-    "base_output_directory": "my runs",
-    "run_name": "001",
-    "metrics_file": "out/metrics.jsonl",
-}
-RUN = Path("my runs/001")
-
-
-def words(**overrides):
-    return ["base.yml", *arguments(KEYS | overrides)]
-
-
-def train(**overrides):
-    return cli.run(["train", *words(**overrides)])
-
-
-def write_data(folder):
-    """An epoch is about four steps."""
-    (folder / "train.jsonl").write_text(
-        "".join(json.dumps({"text": f"{i} squared is {i * i}"}) + "\n" for i in range(17))
-    )
-    (folder / "eval.txt").write_text("20 squared is 400\n" * 9)
+WITH_EXTRAS = {"profiler": "xplane", "enable_report": True}
 
 
 @pytest.fixture(autouse=True)
@@ -67,7 +46,9 @@ def finished(tmp_path_factory):
     write_data(folder)
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
-        result = run_command("train", *words(profiler="xplane"), environment={"JAX_LOG_COMPILES": "1"})
+        result = run_command(
+            "train", *words(**WITH_EXTRAS, hf_access_token="hf_secret"), environment={"JAX_LOG_COMPILES": "1"}
+        )
     assert result.returncode == 0, result.stderr
     return folder, result
 
@@ -99,10 +80,13 @@ def test_a_run_learns_and_leaves_what_it_promises(finished):
     }
 
     assert {path.name for path in (folder / RUN / "checkpoints").iterdir()} == {"4", "8", "10"}
-    assert maxmoe.load_config(folder / RUN / "config.yml") == maxmoe.load_config(**KEYS, profiler="xplane")
+    assert maxmoe.load_config(folder / RUN / "config.yml") == maxmoe.load_config(**KEYS | WITH_EXTRAS)
     (events,) = (folder / RUN / "tensorboard").glob("events.*")
     assert events.read_bytes().count(b"expert_load/layer_1/max_ratio") == 10
     assert list((folder / RUN / "tensorboard").rglob("*.xplane.pb"))
+    assert (folder / RUN / "report.png").read_bytes().startswith(b"\x89PNG")
+    written = [path.read_bytes() for path in (folder / RUN).rglob("*") if path.is_file()]
+    assert not any(b"hf_secret" in content for content in (*written, result.stdout.encode()))
 
 
 def test_five_steps_and_five_more_in_a_new_process_equal_ten(finished):
@@ -121,6 +105,8 @@ def test_a_run_goes_on_with_other_devices_and_repeats_no_metrics(finished, copy_
     expected = learning_figures(finished[0] / "out/metrics.jsonl")
     assert learning_figures("out/metrics.jsonl") == [pytest.approx(line, rel=1e-4) for line in expected]
     assert [path.name for path in (RUN / "checkpoints").iterdir()] == ["10"]
+    events = b"".join(path.read_bytes() for path in (RUN / "tensorboard").glob("events.*"))
+    assert (events.count(b"learning/lm_loss"), events.count(b"eval/avg_loss")) == (10, 3)
 
 
 @pytest.mark.parametrize(
@@ -128,14 +114,16 @@ def test_a_run_goes_on_with_other_devices_and_repeats_no_metrics(finished, copy_
     [
         ({"per_device_batch_size": 8}, "Keep per_device_batch_size x gradient_accumulation_steps x devices at 4"),
         ({"routed_scaling_factor": 1}, "routed_scaling_factor was 2.5 and is 1.0"),
+        ({"opt_type": "muon"}, "saved with opt_type=adamw"),
+        ({"base_emb_dim": 10**9}, "Out of memory: the model with its optimizer needs\n.*per_device_batch_size"),
         ({"packing": False}, "packing was True and is False"),
         ({"run_name": "new", "load_parameters_path": RUN}, "is not a whole maxmoe checkpoint"),
         ({"metrics_file": "eval.txt/metrics"}, "Cannot write eval.txt/metrics, from metrics_file"),
         ({"run_name": "new", "metrics_file": "eval.txt"}, "holds something other than metrics"),
         (
             {"run_name": "new", "load_parameters_path": RUN / "checkpoints/4", "vocab_size": 300, "q_lora_rank": 0},
-            "query_down is [1, 16, 8] in the checkpoint and absent in the model\n.*"
-            "head is [16, 264] in the checkpoint and [16, 300] in the model",
+            "query_down is [1, 16, 8] there and absent in the model\n.*"
+            "head is [16, 264] there and [16, 300] in the model",
         ),
     ],
 )
@@ -185,10 +173,71 @@ def test_a_failed_last_save_fails_the_run_and_harms_no_earlier_checkpoint(copy_o
 
     with monkeypatch.context() as patch:
         patch.setattr(ocp.PyTreeCheckpointHandler, "finalize", fail)
-        assert train(steps=11) == 1
+        assert train(steps=11, max_num_checkpoints_to_keep=1) == 1
     assert "No space left on device" in capsys.readouterr().err
     assert train(steps=11) == 0
     assert "Resuming at step 10" in capsys.readouterr().out
+
+
+def flip_a_bit(step):
+    """In the largest file, which holds only arrays."""
+    path = max((path for path in (step / "arrays").rglob("d/*")), key=lambda path: path.stat().st_size)
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        flip_a_bit,
+        lambda step: shutil.rmtree(step / "arrays/ocdbt.process_0"),
+        lambda step: (step / "run/metadata").write_text(
+            (step / "run/metadata").read_text().replace('"step": 10', '"step": 11')
+        ),
+    ],
+)
+def test_a_damaged_checkpoint_is_set_aside_and_the_run_goes_on_from_the_one_before(
+    finished, copy_of_finished, capsys, damage
+):
+    damage(RUN / "checkpoints/10")
+    assert train() == 0
+    output = capsys.readouterr().out
+    assert "step 10 is damaged" in output and "Resuming at step 8" in output
+    assert (RUN / "damaged/10/arrays").is_dir()
+    np.testing.assert_equal(saved_arrays(RUN / "checkpoints/10"), saved_arrays(finished[0] / RUN / "checkpoints/10"))
+
+
+def test_a_run_with_no_whole_checkpoint_does_not_start_afresh(copy_of_finished, capsys):
+    for step in (RUN / "checkpoints").iterdir():
+        flip_a_bit(step)
+    assert train() == 2
+    assert "all damaged" in capsys.readouterr().err
+    assert len(list((RUN / "checkpoints").iterdir())) == 3
+
+
+def test_a_run_that_is_killed_again_and_again_ends_where_an_undisturbed_one_does(finished):
+    keys = words(checkpoint_period=1, max_num_checkpoints_to_keep=2)
+    kills = kill_until_done(keys, kills=3, longest_wait=0.5, seed=0)
+    assert kills == 3
+    np.testing.assert_equal(saved_arrays(RUN / "checkpoints/10"), saved_arrays(finished[0] / RUN / "checkpoints/10"))
+    assert learning_figures("out/metrics.jsonl") == learning_figures(finished[0] / "out/metrics.jsonl")
+
+
+def test_a_stalled_step_prints_every_stack(monkeypatch, capfd):
+    monkeypatch.setattr(Feed, "take", lambda feed, take=Feed.take: (time.sleep(0.3), take(feed))[1])
+    assert train(steps=1, stalled_step_seconds=0.1, enable_checkpointing=False) == 0
+    errors = capfd.readouterr().err
+    assert "in _take_steps" in errors and errors.count("Thread 0x") > 1
+
+
+def test_a_checkpoint_of_format_version_1_opens_and_goes_on():
+    """It was saved by: python -m maxmoe.train config.yml steps=3, in its folder. Never remake it."""
+    shutil.copytree(FIXTURES / "format_1", ".", dirs_exist_ok=True)
+    assert cli.run(["train", "runs/saved/config.yml", "steps=5", "jax_cache_dir="]) == 0
+    assert learning_figures("metrics.jsonl") == [
+        pytest.approx(line, rel=1e-4) for line in learning_figures("five_steps.jsonl")
+    ]
 
 
 def test_a_loss_that_is_not_finite_stops_the_run_unsaved(capsys):
@@ -205,10 +254,13 @@ def test_a_loss_that_is_not_finite_stops_the_run_unsaved(capsys):
     ],
     ids=["compiling", "evaluating"],
 )
-def test_sigterm_ends_the_run_promptly_and_resumably(keys, awaited, saved):
+def test_sigterm_ends_the_run_promptly_and_resumably(keys, awaited, saved, capsys):
     Path("long.txt").write_text("An evaluation of many minutes.\n" * 500_000)
     process = start_command("train", *words(checkpoint_period=100, **keys))
     assert any(line.startswith(awaited) for line in process.stdout)
+    if saved:
+        assert train() == 2
+        assert f"Another job (process {process.pid} on" in capsys.readouterr().err
     process.send_signal(signal.SIGTERM)
     output, errors = process.communicate(timeout=30)
     assert process.returncode == 143, errors

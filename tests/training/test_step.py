@@ -5,12 +5,16 @@ import numpy as np
 import pytest
 
 import maxmoe
+from maxmoe.layers.weights import values
+from maxmoe.training import optimizer, spikes
 from maxmoe.training.optimizer import learning_rate
-from maxmoe.training.state import create_state
+from maxmoe.training.state import new_state
+from maxmoe.training.step import Steps
 from tests import reference
 from tests.support import (
     ALL_LOSSES,
     assert_trees_close,
+    family_config,
     gradient_function,
     packed_batch,
     random_weights,
@@ -32,7 +36,7 @@ KEYS = ALL_LOSSES | {
 def two_steps(**overrides):
     """The state and metrics after each."""
     steps = small_steps(**KEYS | overrides)
-    state, step = create_state(steps.state, random_weights(steps), None), steps.lower_train().compile()
+    state, step = new_state(steps.state, random_weights(steps), steps.initial_moments), steps.lower_train().compile()
     results = []
     for _ in range(2):
         state, metrics = step(state, shaped(steps, packed_batch()))
@@ -128,3 +132,63 @@ def test_offloaded_moments_live_on_the_host_and_change_nothing():
     moments = small_steps(optimizer_memory_host_offload=True).state.checkpoint_groups()["optimizer"]
     assert moments["nu/head"].sharding.memory_kind == "pinned_host"
     assert_trees_close(two_steps(optimizer_memory_host_offload=True), two_steps())
+
+
+def test_muon_makes_each_experts_update_orthogonal_by_itself():
+    config, generator = maxmoe.load_config(opt_type="muon", adam_weight_decay=0), np.random.default_rng(0)
+    sizes = np.float32([1, 1e-2, 1e2])[:, None, None]
+    gradients = {"experts": sizes * np.float32(generator.normal(size=(2, 3, 8, 4))), "head": np.float32([[3, -2]] * 2)}
+    muon = optimizer.build_optimizer(config, dict.fromkeys(gradients, True), list(gradients), rate=1.0)
+    updates, _ = jax.jit(muon.update)(gradients, muon.init(gradients), gradients)
+    for at in np.ndindex(2, 3):
+        x = gradients["experts"][at].T / np.linalg.norm(gradients["experts"][at])
+        for _ in range(5):
+            x = 3.4445 * x + (-4.7750 * x @ x.T + 2.0315 * (x @ x.T) @ (x @ x.T)) @ x
+        np.testing.assert_allclose(-updates["experts"][at], x.T, atol=1e-4)
+    np.testing.assert_allclose(updates["head"], [[-1, 1]] * 2, rtol=1e-4)  # Adam's first step.
+
+
+def test_upcycled_experts_diverge_under_muon_and_a_step_that_is_not_finite_changes_nothing():
+    config = family_config(
+        "llama",
+        upcycle=True,
+        opt_type="muon",
+        skip_step_on_spikes=True,
+        max_target_length=16,
+        **KEYS | {"mtp_num_layers": 0},
+    )
+    model, batch = maxmoe.load_model(config), packed_batch(vocab_size=37)
+    steps = Steps(config, model.context.layout.mesh)
+    step, state = steps.lower_train().compile(), new_state(steps.state, values(model), steps.initial_moments)
+    assert not np.ptp(np.array(state.weights["moe_layers/experts/up"]), axis=1).any()
+    state, metrics = step(state, shaped(steps, batch))
+    assert np.ptp(np.array(state.weights["moe_layers/experts/up"]), axis=1).min() > 1e-5
+    assert not metrics["learning/step_skipped"]
+
+    state.weights["final_norm"] = state.weights["final_norm"].at[0].set(np.inf)
+    before = jax.tree.map(np.array, state)
+    state, metrics = step(state, shaped(steps, batch))
+    assert (metrics["learning/step_skipped"], state.step) == (1, 2)
+    np.testing.assert_equal(jax.tree.leaves(jax.device_get(state[1:])), jax.tree.leaves(before[1:]))
+
+
+def test_a_spike_is_skipped_once_half_a_window_is_known():
+    config, recent = (
+        maxmoe.load_config(skip_step_on_spikes=True, skip_step_interval=8).optimizer,
+        np.full((2, 8), np.nan),
+    )
+    judge, skipped = jax.jit(functools.partial(spikes.judge, config)), []
+    for figures in ([5, 1], [4, 1.2], [5, 3], [4, 1], [5, 1], [4, 9], [np.nan, 1], [30, 1], [4, 1]):
+        is_skipped, recent = judge(recent, np.float32(figures))
+        skipped.append(int(is_skipped))
+    assert skipped == [0, 0, 0, 0, 0, 1, 1, 1, 0]
+
+
+def test_targets_that_are_only_context_enter_no_loss():
+    steps, function = gradient_function(**ALL_LOSSES)
+    weights, batch = random_weights(steps), packed_batch()
+    is_early = batch.positions < 2
+    halves = [batch._replace(targets=np.where(mask, ~batch.targets, batch.targets)) for mask in (is_early, ~is_early)]
+    sums = [function(weights, x)[0].lm_loss * x.in_loss.sum() for x in (*halves, batch)]
+    assert sums[0] + sums[1] == pytest.approx(sums[2], rel=1e-5)
+    np.testing.assert_equal(function(weights, halves[0])[0].counts, function(weights, batch)[0].counts)

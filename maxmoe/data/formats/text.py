@@ -17,7 +17,7 @@ _STRIDE = 4096  # The index notes where every so many bytes of the text lie, wit
 _BLOCK_BYTES = 1 << 20
 
 
-def open_text(path: str) -> tuple[io.BufferedReader, bytes]:
+def open_text(path: str) -> tuple[Any, bytes]:
     """The unpacked file after its byte order mark, and that mark."""
     stream = io.BufferedReader(files.Unpacking(path), 1 << 16)
     start = stream.peek(3)[:3]
@@ -40,7 +40,8 @@ class TextFile(Documents):
 
     def _scan(self, copy: Any) -> Scan:
         stream, mark = open_text(self._path)
-        decoder, offsets = codecs.getincrementaldecoder("utf-8")(), []
+        decoder = codecs.getincrementaldecoder("utf-8")()
+        offsets: list[np.ndarray] = []
         size, stored, lines, checksum = 0, 0 if copy else len(mark), 1, 0
         with stream:
             while True:

@@ -20,7 +20,7 @@ class Runner(Protocol):
         gated: MlpConfig | None = None,
         bias_GN: jax.Array | None = None,
     ) -> jax.Array:
-        """float32, with 0 past the last group. If `gated`, N is gate and then up, and the result is their activation."""
+        """float32, with 0 past the last group. If `gated`, N is gate and then up, which give one activation."""
 
 
 class FusedExperts(NamedTuple):

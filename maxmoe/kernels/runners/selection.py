@@ -6,7 +6,7 @@ import json
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -85,7 +85,7 @@ def _build(name: str, target: Target) -> Runner:
     return CpuRunner(native) if isinstance(native, library.Library) else run_xla
 
 
-def fastest(trials: dict[str, Callable[[], Any]], case: Any) -> str:
+def fastest(trials: Mapping[str, Callable[[], Any]], case: Any) -> str:
     """Times each trial, unless the winner for this case is on disk. All hosts get the same answer."""
     names = list(trials)
     if len(names) == 1:

@@ -28,7 +28,7 @@ def test_splash(keys, soft_cap):
     if "use_tokamax_splash" in keys:
         pytest.importorskip("tokamax")
     kernel = SplashAttention(maxmoe.load_config(**keys).splash, soft_cap, interpret=PLATFORM == "cpu")
-    assert_follows_the_formula(kernel, SIZES, soft_cap, DTYPE)
+    assert_follows_the_formula(kernel, SIZES, soft_cap, DTYPE, window=40 if soft_cap else 0)
 
 
 @pytest.mark.skipif(PLATFORM == "tpu", reason="a GPU kernel")

@@ -1,0 +1,32 @@
+"""Settings of glibc's allocator, for XLA:CPU's large scratch memory. Elsewhere they do nothing."""
+
+import ctypes
+import platform
+import time
+
+LARGE_BYTES = 128 << 20
+_SECONDS_TO_START = 0.005
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # From glibc's malloc.h.
+
+
+def keep_freed_memory() -> None:
+    """XLA:CPU frees its scratch memory after each step. Left alone, glibc would unmap it and fault it in again.
+
+    Call it before any thread starts, since one that has an arena of its own shares it with later ones.
+    """
+    if platform.libc_ver()[0] != "glibc":
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_MAX, 0)
+    libc.mallopt(_M_TRIM_THRESHOLD, -1)
+    libc.mallopt(_M_ARENA_MAX, 1)  # Other arenas map large blocks whatever the two settings above say.
+
+
+def return_moved_scratch() -> None:
+    """Call it when a step has just started. Its scratch memory is then in use, and is kept.
+
+    glibc often cannot reuse an aligned block for the same request, and would hold on to the old one as well.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        time.sleep(_SECONDS_TO_START)
+        ctypes.CDLL(None).malloc_trim(0)

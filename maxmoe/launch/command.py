@@ -1,0 +1,83 @@
+"""`submit`: checks a job against its machines, and starts it."""
+
+import logging
+import math
+import os
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+
+import yaml
+
+from maxmoe.config import Config
+from maxmoe.config.loader import base_config
+from maxmoe.errors import InputError
+from maxmoe.launch.job import workload_name
+from maxmoe.launch.jobset import jobset, kubectl_command
+from maxmoe.launch.local import run_locally
+from maxmoe.launch.machines import Slice, parse_device_type
+from maxmoe.launch.preflight import check_cluster_job, check_fit
+from maxmoe.launch.xpk import xpk_command
+from maxmoe.parallel.mesh import simulated_slices
+from maxmoe.parallel.runtime import host_memory_bytes
+from maxmoe.parallel.target import Target
+
+logger = logging.getLogger(__name__)
+
+_INSTALLING = {"xpk": "pipx install xpk", "kubectl": "gcloud components install kubectl"}
+
+
+def submit(config: Config) -> int:
+    launch = config.launch
+    unused = (
+        ["num_processes"]
+        if launch.launcher != "local"
+        else [key for key in dict(launch) if key not in ("launcher", "dry_run", "num_processes")]
+    )
+    if idle := [key for key in unused if getattr(launch, key) != getattr(base_config().launch, key)]:
+        logger.warning("These keys have no effect with launcher=%s: %s", launch.launcher, ", ".join(idle))
+    if launch.launcher == "local":
+        devices = launch.num_processes * max(config.run.cpu_devices, 1)
+        slices = simulated_slices(config.mesh, devices)
+        check_fit(
+            config,
+            Slice("", Target("cpu", "local"), devices // slices, host_memory_bytes() // devices, 1, {}, {}),
+            slices,
+        )
+        return run_locally(config)
+
+    if not (device_type := launch.device_type or config.compiling.compile_topology):
+        raise InputError(f"launcher={launch.launcher} needs device_type, such as tpu7x-512 or h100-80gb-8.")
+    if not launch.device_type and launch.num_slices == 1:
+        config = config.replace(num_slices=config.compiling.slices)
+    if own_flags := os.environ.get("LIBTPU_INIT_ARGS", "").split():
+        logger.info("The job also gets the %d flags of LIBTPU_INIT_ARGS.", len(own_flags))
+        config = config.replace(
+            libtpu_flags=[*config.compiling.libtpu_flags, *(x for x in own_flags if x.startswith("--"))]
+        )
+    machines = parse_device_type(device_type)
+    check_cluster_job(config)
+    check_fit(config, machines, config.launch.num_slices)
+    if launch.launcher == "xpk":
+        return _run(xpk_command(config, machines), launch.dry_run)
+
+    path = Path(f"{workload_name(config)}.jobset.yaml")
+    manifest = yaml.safe_dump(jobset(config, machines), sort_keys=False, width=math.inf)
+    try:
+        path.write_text(manifest)
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}.") from None
+    logger.info("Wrote %s%s", path, f":\n---\n{manifest}..." if launch.dry_run else "")
+    return _run(kubectl_command(config, str(path)), launch.dry_run)
+
+
+def _run(command: list[str], is_dry: bool) -> int:
+    if is_dry:
+        print(shlex.join(command))
+        return 0
+    if not shutil.which(command[0]):
+        raise InputError(
+            f"{command[0]} is not installed. Run {_INSTALLING[command[0]]}, or see the command with dry_run=true."
+        )
+    return int(subprocess.run(command).returncode != 0)

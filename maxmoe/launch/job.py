@@ -1,0 +1,56 @@
+"""What every launcher sends: a name, and the user's config as text that no shell or manifest can misread."""
+
+import hashlib
+import os
+import re
+import shlex
+from typing import Any
+
+from maxmoe.config import Config
+from maxmoe.config.loader import preset_config
+from maxmoe.config.schema import ARCHITECTURE_KEYS
+from maxmoe.config.sections import LaunchConfig
+
+_LONGEST_NAME = 40  # xpk's limit.
+_FOR_THIS_HOST = {*LaunchConfig.model_fields, "compile_topology", "compile_topology_num_slices", "report_file"}
+# Their defaults follow other keys.
+_ALWAYS_SENT = {"model_name", "tokenizer_type", "train_data_columns", "eval_data_columns"}
+_PLAIN = re.compile(r"[\w ./:,;=+*@-]", re.ASCII)
+
+
+def workload_name(config: Config) -> str:
+    """The run's name if Kubernetes allows it. Otherwise a likeness of it, which no other run's name gives."""
+    name = config.run.run_name or os.path.basename(config.directory)
+    if re.fullmatch(r"[a-z]([-a-z0-9]*[a-z0-9])?", name) and len(name) <= _LONGEST_NAME:
+        return name
+    likeness = re.sub(r"[^a-z0-9]+", "-", name.lower()).strip("-")
+    likeness = likeness if likeness[:1].isalpha() else f"run-{likeness}"
+    return f"{likeness[: _LONGEST_NAME - 7].rstrip('-')}-{hashlib.sha256(ascii(name).encode()).hexdigest()[:6]}"
+
+
+def config_lines(config: Config) -> list[str]:
+    """The resolved config, less what base.yml and the preset give anyway, and less any secret."""
+    settings, defaults = config.to_dict(), preset_config(config.run.model_name).to_dict()
+    always = _ALWAYS_SENT | (
+        {*ARCHITECTURE_KEYS, "mtp_num_layers", "eos_token_ids"} if config.hub.hf_model_path else set()
+    )
+    sent = [key for key in settings if key in always or settings[key] != defaults[key]]
+    return [
+        "override_model_config: true",
+        *(f"{key}: {_as_yaml(settings[key])}" for key in sent if key not in _FOR_THIS_HOST),
+    ]
+
+
+def _as_yaml(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(_as_yaml, value))}]"
+    if not isinstance(value, str):
+        return str(value)
+    escapes = (x if _PLAIN.match(x) else f"\\x{ord(x):02x}" if ord(x) < 256 else f"\\U{ord(x):08x}" for x in value)
+    return f'"{"".join(escapes)}"'
+
+
+def container_command(config: Config) -> str:
+    """One line for bash. It ends in exec, so that SIGTERM reaches the trainer itself."""
+    lines = shlex.join(config_lines(config))
+    return f'''config=$(mktemp) && printf '%s\\n' {lines} > "$config" && exec python -m maxmoe.train "$config"'''

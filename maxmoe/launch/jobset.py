@@ -1,0 +1,89 @@
+"""A JobSet for plain GKE: one indexed Job for each TPU slice, or one for all GPU nodes."""
+
+from typing import Any
+
+from maxmoe.config import Config
+from maxmoe.launch.job import container_command, workload_name
+from maxmoe.launch.machines import Slice
+
+_PORT = 8476
+_BAD_INPUT = 2  # The exit code that a restart cannot mend.
+
+
+def jobset(config: Config, machines: Slice) -> dict[str, Any]:
+    launch, name, is_tpu = config.launch, workload_name(config), machines.target.platform == "tpu"
+    jobs, pods = (launch.num_slices, machines.hosts) if is_tpu else (1, launch.num_slices)
+    never_again = {
+        "action": "FailJob",
+        "onExitCodes": {"containerName": "train", "operator": "In", "values": [_BAD_INPUT]},
+    }
+    job = {
+        "parallelism": pods,
+        "completions": pods,
+        "completionMode": "Indexed",
+        "backoffLimit": 0,
+        "podFailurePolicy": {"rules": [never_again]},
+        "template": {"spec": _pod(config, machines)},
+    }
+    # A slice of several hosts is one node pool, which one Job must have to itself.
+    exclusive = {"alpha.jobset.sigs.k8s.io/exclusive-topology": "cloud.google.com/gke-nodepool"}
+    return {
+        "apiVersion": "jobset.x-k8s.io/v1alpha2",
+        "kind": "JobSet",
+        "metadata": {"name": name} | ({"annotations": exclusive} if machines.hosts > 1 else {}),
+        "spec": {
+            "network": {"enableDNSHostnames": True, "publishNotReadyAddresses": True},
+            "failurePolicy": {
+                "maxRestarts": launch.max_restarts,
+                "rules": [{"name": "badInput", "action": "FailJobSet", "onJobFailureReasons": ["PodFailurePolicy"]}],
+            },
+            "replicatedJobs": [{"name": "slice", "replicas": jobs, "template": {"spec": job}}],
+        },
+    }
+
+
+def _pod(config: Config, machines: Slice) -> dict[str, Any]:
+    launch, name = config.launch, workload_name(config)
+    environment: list[dict[str, Any]] = [
+        {"name": "JAX_COORDINATOR_ADDRESS", "value": f"{name}-slice-0-0.{name}:{_PORT}"},
+        {"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": {"name": "huggingface", "key": "token", "optional": True}}},
+    ]
+    if machines.target.platform != "tpu":  # GKE itself tells each TPU host which it is.
+        index = {"fieldRef": {"fieldPath": "metadata.annotations['batch.kubernetes.io/job-completion-index']"}}
+        environment += [
+            {"name": "JAX_NUM_PROCESSES", "value": str(launch.num_slices)},
+            {"name": "JAX_PROCESS_ID", "valueFrom": index},
+        ]
+    volumes: list[dict[str, Any]] = [{"name": "shared-memory", "emptyDir": {"medium": "Memory"}}]
+    mounts = [{"name": "shared-memory", "mountPath": "/dev/shm"}]
+    if launch.volume_claim:
+        claim, _, path = launch.volume_claim.partition(":")
+        volumes.append({"name": "run", "persistentVolumeClaim": {"claimName": claim}})
+        mounts.append({"name": "run", "mountPath": path})
+    container = {
+        "name": "train",
+        "image": launch.docker_image,
+        "command": ["bash", "-c", container_command(config)],
+        "env": environment,
+        "ports": [{"containerPort": _PORT, "protocol": "TCP"}],
+        "resources": {"limits": machines.resources},
+        "volumeMounts": mounts,
+    }
+    return {
+        "restartPolicy": "Never",
+        "terminationGracePeriodSeconds": launch.termination_grace_seconds,
+        "nodeSelector": machines.node_selector,
+        "tolerations": [{"key": key, "operator": "Exists", "effect": "NoSchedule"} for key in machines.resources],
+        "securityContext": {"fsGroup": 1000, "fsGroupChangePolicy": "OnRootMismatch"},  # The image's user.
+        "containers": [container],
+        "volumes": volumes,
+    }
+
+
+def kubectl_command(config: Config, manifest: str) -> list[str]:
+    """In the context that gcloud makes for the cluster, or else in the current one."""
+    launch = config.launch
+    context = (
+        f"gke_{launch.project}_{launch.zone}_{launch.cluster}" if launch.project and launch.zone else launch.cluster
+    )
+    return ["kubectl", *([f"--context={context}"] if launch.cluster else []), "apply", f"--filename={manifest}"]

@@ -1,0 +1,90 @@
+"""All that can be found wrong before a job waits in a queue."""
+
+import logging
+import os
+import re
+from pathlib import PurePosixPath
+
+from maxmoe.config import Config
+from maxmoe.config.support import accelerator_backend, unsupported
+from maxmoe.errors import InputError
+from maxmoe.launch.machines import Slice
+from maxmoe.paths import is_remote
+from maxmoe.planning.layouts import Planner
+from maxmoe.planning.report import MEMORY_ADVICE, short_bytes, short_count
+
+logger = logging.getLogger(__name__)
+
+_ERROR_OF_THE_ESTIMATE = 1.15
+# xpk puts these into shell commands and YAML as they are.
+_NAME = re.compile(r"([A-Za-z0-9][\w./:@-]*)?", re.ASCII)
+_INPUTS = (
+    "grain_train_files",
+    "grain_eval_files",
+    "hf_train_files",
+    "hf_eval_files",
+    "load_parameters_path",
+    "compiled_trainstep_file",
+)
+
+
+def check_fit(config: Config, machines: Slice, slices: int) -> None:
+    """That the mesh can split the model and the batch, and what `plan` expects of memory."""
+    planner, target = Planner(config, machines.target, machines.devices, slices), machines.target
+    estimate, backend = planner.estimate(config.mesh), accelerator_backend(config.kernels)
+    is_settled = config.kernels.gmm_backend != "auto" or target.platform == "tpu"
+    if is_settled and (reason := unsupported(backend, config.numerics.quantization, target.platform, target.chip.name)):
+        raise InputError(f"The {backend} grouped matmul {reason}")
+    fits = estimate.hbm_bytes <= machines.device_bytes
+    needed, capacity = short_bytes(estimate.hbm_bytes), short_bytes(machines.device_bytes)
+    verdict = f"{needed} of {capacity} a device, {'fits' if fits else 'does not fit'}"
+    logger.info("Model:   %s parameters, on %s", short_count(planner.size.total_params), estimate.layout.describe())
+    logger.info("Memory:  %s, by plan's estimate", verdict)
+    if estimate.hbm_bytes > machines.device_bytes * _ERROR_OF_THE_ESTIMATE:
+        raise InputError(f"The job would run out of memory: {verdict}. {MEMORY_ADVICE}")
+    if not fits:
+        logger.warning("That is within the estimate's error. train_compile gives the compiler's own answer.")
+
+
+def check_cluster_job(config: Config) -> None:
+    launch = config.launch
+    claim, _, mount = launch.volume_claim.partition(":")
+    needed = ("docker_image", "cluster") if launch.launcher == "xpk" else ("docker_image",)
+    problems = [f"launcher={launch.launcher} needs {key}." for key in needed if not getattr(launch, key)]
+    names = {key: getattr(launch, key) for key in ("cluster", "project", "zone", "docker_image")} | {
+        "volume_claim": claim
+    }
+    problems += [f"{key}={name} is not a valid name." for key, name in names.items() if not _NAME.fullmatch(name)]
+    if launch.volume_claim and not (claim and mount.startswith("/")):
+        problems.append(f"volume_claim={launch.volume_claim} must be NAME:/PATH.")
+
+    def lasts(path: str) -> bool:
+        return path.startswith("gs://") or (bool(mount) and PurePosixPath(os.path.normpath(path)).is_relative_to(mount))
+
+    if not lasts(config.run.base_output_directory):
+        problems.append(
+            f"base_output_directory={config.run.base_output_directory} would vanish with the pod. "
+            "Name a gs:// folder, or one under the path of volume_claim."
+        )
+    if config.run.cpu_devices:
+        problems.append("cpu_devices would leave the accelerators unused.")
+    if config.data.dataset_type == "grain" and not config.data.grain_train_files:
+        problems.append("dataset_type=grain needs grain_train_files.")
+    if problems:
+        raise InputError("\n  - ".join(["The job cannot be submitted:", *problems]))
+
+    here = [
+        key for key in ("hf_model_path", "tokenizer_path") if os.path.exists(os.path.expanduser(getattr(config, key)))
+    ]
+    if local := [
+        key
+        for key in (*_INPUTS, *here)
+        if getattr(config, key) and not is_remote(getattr(config, key)) and not lasts(getattr(config, key))
+    ]:
+        logger.warning("Only the config travels with the job, so the image must hold %s.", ", ".join(local))
+    if config.reporting.metrics_file and not lasts(config.reporting.metrics_file):
+        logger.warning("metrics_file will vanish with the pod. The run's TensorBoard files hold the same figures.")
+    if config.hub.hf_access_token:
+        logger.warning(
+            "hf_access_token is not sent. A JobSet reads HF_TOKEN from the key token of the secret huggingface."
+        )

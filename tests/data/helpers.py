@@ -1,0 +1,42 @@
+import itertools
+import json
+from collections import Counter
+from contextlib import closing
+from pathlib import Path
+
+import maxmoe
+from maxmoe.data.dataset import Dataset
+
+BOS, EOS = 256, 257
+TEXT = "".join(f"line {i}: {'é€' * (i % 7)}\n{'' if i % 5 else chr(10)}" for i in range(60)) + "ü" * 300
+
+
+def dataset(files, rows=3, is_training=True, **keys):
+    keys = {"dataset_type": "grain", "grain_train_files": files, "grain_eval_files": files, "eval_interval": 1} | keys
+    return Dataset(maxmoe.load_config(**{"max_target_length": 8} | keys), rows, is_training)
+
+
+def read(source, count=None, **options):
+    with closing(source.batches(**options)) as batches:
+        return list(itertools.islice(batches, count))
+
+
+def write(name, content):
+    Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return str(name)
+
+
+def records(texts):
+    return "".join(json.dumps({"text": text}) + "\n" for text in texts)
+
+
+def predictions(batches):
+    return Counter(
+        (int(a), int(b))
+        for batch in batches
+        for a, b in zip(batch.inputs[batch.in_loss], batch.targets[batch.in_loss], strict=True)
+    )
+
+
+def pairs(documents):
+    return Counter(pair for text in documents for pair in itertools.pairwise([BOS, *text.encode(), EOS]))

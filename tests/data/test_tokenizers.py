@@ -1,0 +1,126 @@
+import base64
+import io
+import itertools
+import json
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+import sentencepiece
+import tokenizers
+
+import maxmoe
+from maxmoe.data.tokenizers import load_tokenizer
+from maxmoe.errors import InputError
+from maxmoe.exporting.tokenizer_files import _byte_level
+from tests.data.helpers import BOS, EOS, dataset, predictions, read, write
+
+TEXT = "".join(f"the line {i} is in the text, and then\n\n" for i in range(80))
+MERGES = [("t", "h"), ("th", "e"), (" ", "the"), ("i", "n"), (" ", "in"), ("\n", "\n")]
+MESSAGES = [
+    {"role": role, "content": content}
+    for role, content in (
+        ("system", "Be."),
+        ("user", "Hi"),
+        ("assistant", "<think>x</think>Ho"),
+        ("user", "Eh"),
+        ("assistant", "Ah"),
+    )
+]
+
+
+def hugging_face():
+    """Its path, and the library's own ids for the text with BOS and EOS."""
+    spec, merges = _byte_level(), [[x.replace(" ", "Ġ").replace("\n", "Ċ") for x in pair] for pair in MERGES]
+    spec["model"]["vocab"] |= {"".join(pair): 258 + rank for rank, pair in enumerate(merges)}
+    spec["model"]["merges"], spec["pre_tokenizer"] = merges, spec["pre_tokenizer"] | {"use_regex": True}
+    ids = tokenizers.Tokenizer.from_str(json.dumps(spec)).compile().encode(TEXT).ids
+    spec["truncation"] = {"max_length": 5, "strategy": "LongestFirst", "stride": 0, "direction": "Right"}
+    Path("folder").mkdir()
+    write("folder/tokenizer.json", json.dumps(spec))
+    return "folder", [*ids, EOS]
+
+
+def sentence_piece():
+    model = io.BytesIO()
+    options = {"vocab_size": 40, "model_type": "bpe", "minloglevel": 2, "remove_extra_whitespaces": False}
+    sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(TEXT.split("\n")), model_writer=model, **options)
+    ids = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue()).encode(TEXT, add_bos=True, add_eos=True)
+    return write("a.model", model.getvalue()), ids
+
+
+def tiktoken():
+    pieces = [bytes([byte]) for byte in range(256)] + ["".join(pair).encode() for pair in MERGES]
+    path = write(
+        "a.tiktoken", "".join(f"{base64.b64encode(piece).decode()} {rank}\r\n" for rank, piece in enumerate(pieces))
+    )
+    return path, [
+        262,
+        *load_tokenizer(maxmoe.load_config(tokenizer_path=path, vocab_size=600)).encode([TEXT])[0].tolist(),
+        263,
+    ]
+
+
+@pytest.mark.parametrize("make", [hugging_face, sentence_piece, tiktoken])
+def test_a_text_in_many_passages_gets_the_ids_of_the_whole(make):
+    path, ids = make()
+    keys = {"tokenizer_path": path, "vocab_size": 600}
+    assert len(ids) < len(TEXT)
+    assert predictions(read(dataset(write("a.txt", TEXT), **keys))) == Counter(itertools.pairwise(ids))
+    tokenizer = load_tokenizer(maxmoe.load_config(**keys))
+    assert tokenizer.decode([*map(int, tokenizer.encode(["the line 1"])[0]), 599]) == "the line 1"
+    with pytest.raises(InputError, match="more than vocab_size=30"):
+        dataset("a.txt", **keys | {"vocab_size": 30})
+
+
+def test_a_wrong_tokenizer_file_is_named():
+    with pytest.raises(InputError, match=r"Cannot read .*a\.model with tokenizer_type=sentencepiece"):
+        load_tokenizer(maxmoe.load_config(tokenizer_path=write("a.model", "text")))
+    with pytest.raises(InputError, match=r"b\.json does not exist"):
+        load_tokenizer(maxmoe.load_config(tokenizer_path="b.json"))
+
+
+def conversations(count=1, length=128, **keys):
+    path = write("a.jsonl", (json.dumps({"messages": MESSAGES}) + "\n") * count)
+    return read(dataset(path, rows=1, use_sft=True, max_target_length=length, **keys))
+
+
+def spelt(ids):
+    return "".join({BOS: "^", EOS: "$"}.get(x, chr(x)) for x in np.maximum(ids, ~ids))
+
+
+TURNS = "{% for m in messages %}[{{ m.role }}]@</s>\n{% endfor %}{{ '[assistant]' if add_generation_prompt }}"
+
+
+@pytest.mark.parametrize(
+    ("content", "trained"),
+    [
+        ("{{ m.content }}", "<think>x</think>Ho$\nAh$\n"),
+        ("{{ m.content if loop.last else m.content.split('</think>')[-1] }}", "Ho$\nAh$\n"),
+        ("{% if m.role == 'assistant' %}{% generation %}{{ m.content[-2:] }}{% endgeneration %}{% endif %}", "HoAh"),
+    ],
+    ids=["plain", "drops old reasoning", "generation tags"],
+)
+def test_the_loss_is_on_the_assistants_turns(content, trained):
+    (batch,) = conversations(chat_template=TURNS.replace("@", content))
+    assert spelt(batch.targets[batch.in_loss]) == trained
+    assert spelt(batch.inputs[0]).startswith("[system]")
+
+
+def test_a_conversation_stays_in_one_row_if_it_can_and_is_split_if_not():
+    whole = "^system: Be.\nuser: Hi\nassistant: <think>x</think>Ho$user: Eh\nassistant: Ah$"
+    batches = conversations(3, length=160, sft_train_on_completion_only=False)
+    assert [spelt(batch.targets[batch.in_loss]) for batch in batches] == [whole[1:] * 2, whole[1:]]
+    assert (
+        "".join(spelt(batch.targets[batch.in_loss]) for batch in conversations(length=16)) == "<think>x</think>Ho$Ah$"
+    )
+
+
+def test_a_template_can_refuse_and_cannot_reach_python():
+    for template, message in (
+        ("{{ raise_exception('no system role') }}", "no system role"),
+        ("{{ ''.__class__.__mro__ }}", "unsafe"),
+    ):
+        with pytest.raises(InputError, match=message):
+            conversations(chat_template=template)

@@ -1,0 +1,149 @@
+import json
+import os
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+
+import maxmoe
+from maxmoe import cli
+from maxmoe.launch.job import config_lines, container_command, workload_name
+from tests.support import FIXTURES, arguments, run_command, start_command
+from tests.training.runs import KEYS, write_data
+
+POD = {"cluster": "c", "project": "p", "zone": "us-central1-a", "docker_image": "example.com/maxmoe:1"}
+POD |= {"base_output_directory": "gs://bucket/runs", "run_name": "My Run", "dry_run": True}
+RECIPE = "recipes/deepseek3-671b-bf16-tpu7x-512.yml"
+AWKWARD = "a b'c\"d $HOME $(id) $$ `id` {0} %s \\n\n\t#é€😀"
+
+
+def submit(file="smoke.yml", **keys):
+    return cli.run(["submit", file, *arguments(POD | keys)])
+
+
+def received(command):
+    """The config that a container's command hands to the trainer."""
+    Path("python").write_text('#!/bin/sh\ncp "$3" received.yml && rm "$3"\n')
+    Path("python").chmod(0o755)
+    subprocess.run(["bash", "-c", command], check=True, env={"PATH": f"{os.getcwd()}:{os.defpath}"})
+    return maxmoe.load_config("received.yml")
+
+
+@given(prompt=st.text(st.characters(codec="utf-8", exclude_characters="\0"), max_size=20) | st.just(AWKWARD))
+def test_any_text_is_safe_to_send_and_any_name_is_valid(prompt):
+    config = maxmoe.load_config().replace(prompt=prompt, run_name=prompt)
+    assert yaml.safe_load("\n".join(config_lines(config))).get("prompt") == config.prompt
+    assert not set("".join(config_lines(config))) & set("$'`{}%\n")
+    assert re.fullmatch(r"[a-z]([-a-z0-9]{0,38}[a-z0-9])?", workload_name(config))
+
+
+@pytest.mark.parametrize(
+    "keys", [{"model_name": "deepseek3-671b-2dfsdp"}, {"hf_model_path": FIXTURES / "families/gpt_oss"}]
+)
+def test_the_users_file_travels_with_the_job(keys):
+    Path("mine.yml").write_text(
+        f"base_config: smoke.yml\nprompt: {json.dumps(AWKWARD, ensure_ascii=False)}\nadamw_mask: ['a{{1,2}}']\n"
+    )
+    config = maxmoe.load_config("mine.yml", **keys, logical_axis_rules=[["norm", ["fsdp"]]])
+    Path("mine.yml").unlink()
+    assert config.prompt == AWKWARD
+    assert received(container_command(config)) == config
+
+
+def test_xpk_gets_the_recipe_and_no_secret(capsys):
+    assert submit(RECIPE, hf_access_token="hf_secret") == 0
+    output = capsys.readouterr().out
+    assert "hf_secret" not in output
+    assert "671B parameters, on 512" in output and "a device, fits" in output
+    options = dict(word.split("=", 1) for word in shlex.split(output.splitlines()[-1])[3:])
+    assert (options["--device-type"], options["--restart-on-exit-codes"]) == ("tpu7x-512", "1")
+    assert received(options["--command"]).libtpu_flags == maxmoe.load_config(RECIPE).libtpu_flags
+
+
+@pytest.mark.parametrize(("device_type", "shape"), [("v6e-16", (3, 4)), ("h100-80gb-8", (1, 3))])
+def test_the_jobset_follows_the_published_schemas(device_type, shape):
+    import kubernetes_validate
+    from kubeflow_trainer_api.models.jobset_v1alpha2_job_set_spec import JobsetV1alpha2JobSetSpec
+
+    keys = {
+        "device_type": device_type,
+        "num_slices": 3,
+        "volume_claim": "disk:/mnt/d",
+        "base_output_directory": "/mnt/d/runs",
+    }
+    assert submit(launcher="jobset", prompt=AWKWARD, **keys) == 0
+    spec = yaml.safe_load(next(Path().glob("*.jobset.yaml")).read_text())["spec"]
+    # The models are generated from JobSet's OpenAPI schema, and drop any field that it lacks.
+    assert JobsetV1alpha2JobSetSpec.from_dict(spec).to_dict() == spec
+    (jobs,) = spec["replicatedJobs"]
+    kubernetes_validate.validate({"apiVersion": "batch/v1", "kind": "Job", **jobs["template"]}, "1.33", strict=True)
+    assert (jobs["replicas"], jobs["template"]["spec"]["completions"]) == shape
+    assert received(jobs["template"]["spec"]["template"]["spec"]["containers"][0]["command"][2]).prompt == AWKWARD
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"base_output_directory": "runs"}, "would vanish with the pod"),
+        ({"base_output_directory": "/mnt/d/../e", "volume_claim": "disk:/mnt/d"}, "would vanish with the pod"),
+        ({"docker_image": ""}, "needs docker_image"),
+        ({"cluster": "a; b"}, "cluster=a; b is not a valid name"),
+        ({"device_type": "v6e-12"}, "There is no v6e-12"),
+        ({"ici_expert_parallelism": 3}, "must multiply to the number of devices in a slice, 16"),
+        ({"model_name": "deepseek3-671b"}, "would run out of memory"),
+        ({"dry_run": False}, "xpk is not installed. Run pipx install xpk"),
+        ({"dry_run": False, "launcher": "jobset"}, "kubectl is not installed"),
+    ],
+)
+def test_a_mistake_is_caught_before_the_queue(keys, message, capsys, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    assert submit(**{"device_type": "v6e-16"} | keys) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_the_local_launcher_reports_bad_input_and_passes_signals_on(tmp_path):
+    write_data(tmp_path)
+    keys = KEYS | {"launcher": "local", "per_device_batch_size": 2, "base_num_decoder_layers": 1, "eval_interval": -1}
+    assert run_command("submit", "base.yml", *arguments(keys | {"grain_train_files": "absent.txt"})).returncode == 2
+    process = start_command(
+        "submit", "base.yml", *arguments(keys | {"steps": 10**6, "num_epoch": 10**6, "checkpoint_period": 10**6})
+    )
+    assert any(line.startswith("completed step: 1") for line in process.stdout), process.stderr.read()
+    process.send_signal(signal.SIGTERM)
+    output, errors = process.communicate(timeout=60)
+    assert (process.returncode, "Saved" in output) == (143, True), errors
+
+
+@pytest.mark.skipif(not shutil.which("xpk"), reason="needs xpk on the PATH, from an environment of its own")
+def test_the_container_that_the_real_xpk_writes_saves_on_sigterm(capsys):
+    keys = {"volume_claim": "", "device_type": "v6e-1", "steps": 10**6, "checkpoint_period": 10**6, "eval_interval": -1}
+    assert submit(**keys, prompt=AWKWARD, base_num_decoder_layers=1) == 0
+    command = shlex.split(capsys.readouterr().out.splitlines()[-1])
+    offline = ["--dry-run", "--skip-validation", "--no-dependency-auto-download", "--output-manifest-file=job.yaml"]
+    subprocess.run(["unshare", "--map-root-user", "--net", *command, *offline], check=True)
+    job = yaml.safe_load(Path("job.yaml").read_text())["spec"]["replicatedJobs"][0]["template"]["spec"]
+    restarts = job["podFailurePolicy"]["rules"][0]["onExitCodes"]["values"]
+    assert (1 in restarts, 143 in restarts, 2 in restarts) == (True, True, False)
+
+    environment = os.environ | {
+        "PATH": f"{Path(sys.executable).parent}:{os.defpath}",
+        "M_BASE_OUTPUT_DIRECTORY": "runs",
+    }
+    container = job["template"]["spec"]["containers"][0]["command"]
+    process = subprocess.Popen(
+        container, env=environment | {"JAX_NUM_CPU_DEVICES": "1"}, stdout=subprocess.PIPE, text=True
+    )
+    assert any(line.startswith("completed step: 1") for line in process.stdout)
+    process.send_signal(signal.SIGTERM)
+    assert "Saved" in process.communicate(timeout=60)[0]
+    assert process.returncode == 143
+    assert maxmoe.load_config("runs/My Run/config.yml").prompt == AWKWARD
+    assert subprocess.run(container, env=environment | {"M_STEPS": "many"}).returncode == 2
