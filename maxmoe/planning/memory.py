@@ -22,9 +22,17 @@ def estimate_memory(shapes: DeviceShapes) -> dict[str, int]:
         "weights": params * weight_item,
         "optimizer": 0 if config.memory.optimizer_memory_host_offload else moments,
         "gradients": gradients,
+        "cast weights": _cast_bytes(shapes),
         "kept activations": sum(count * _Layer(shapes, stack).kept_bytes() for stack, count in counts.items()),
         "one layer at work": max(working.values()),
     }
+
+
+def _cast_bytes(shapes: DeviceShapes) -> int:
+    """The compiler casts a whole stack's shards to the compute type once, ahead of the loop over its layers."""
+    numerics = shapes.config.numerics
+    is_cast = (x for x in shapes.weights if x.stack and not (x.is_expert and numerics.quantization))
+    return sum(weight.stored for weight in is_cast) * shapes.item * (numerics.dtype != numerics.weight_dtype)
 
 
 def _loss_bytes(shapes: DeviceShapes) -> int:
@@ -85,6 +93,8 @@ class _Layer:
         named, shapes = self.named, self.shapes
         heads = named["query_proj"] + (named["key_proj"] + named["value_proj"]) * shapes.context + named["context"]
         in_attention = 2 * heads + 2 * self.row_statistics + 2 * self.dense_weights + 4 * self.stream
-        in_mlp = self._forward_bytes() + self.routed + self.expert_matrix * shapes.item + named["moe_mlpwi_0"]
-        in_mlp += 2 * self.stream * shapes.tensor + named["mlpwi_0"]
+        # The gradients of the activation and of its two inputs are alive together.
+        hidden = 3 * max(named["mlpwi_0"], named["moe_mlpwi_0"])
+        in_mlp = self._forward_bytes() + self.routed + self.expert_matrix * shapes.item + hidden
+        in_mlp += 2 * self.stream * shapes.tensor
         return max(in_attention, in_mlp)

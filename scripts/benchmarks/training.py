@@ -7,6 +7,7 @@ import argparse
 import json
 import re
 import statistics
+import sys
 import tempfile
 from collections.abc import Callable
 from functools import partial
@@ -14,28 +15,29 @@ from pathlib import Path
 
 import workloads
 
-STEPS, WARM_UP = 8, 3
+STEPS, WARM_UP = 6, 2
 TOKENS = workloads.TRAINING["max_target_length"] * workloads.TRAINING["per_device_batch_size"]
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40), "MALLOC_ARENA_MAX": "1"}
 
-Result = tuple[list[float], int]  # Each step's seconds, and peak bytes.
+Result = tuple[list[float], workloads.Finished]  # With each step's seconds.
 
 
-def maxmoe(overrides: list[str]) -> Result:
-    lines, finished = workloads.train(workloads.TRAINING | {"steps": STEPS}, overrides)
-    return [line["perf/step_time_seconds"] for line in lines], finished.peak_bytes
+def maxmoe(overrides: list[str], cache: str) -> Result:
+    lines, finished = workloads.train(workloads.TRAINING | {"steps": STEPS, "jax_cache_dir": cache}, overrides)
+    return [line["perf/step_time_seconds"] for line in lines], finished
 
 
 def transformers(python: str, dtype: str, environment: dict[str, str]) -> Result:
     script = Path(__file__).with_name("peer_transformers.py")
     finished = workloads.run([python, str(script), dtype, str(STEPS)], environment)
-    return json.loads(finished.output.splitlines()[-1]), finished.peak_bytes
+    return json.loads(finished.output.splitlines()[-1]), finished
 
 
-def maxtext(python: str) -> Result:
+def maxtext(python: str, cache: str) -> Result:
     settings = workloads.TRAINING | {
         "steps": STEPS,
         "run_name": "peer",
+        "jax_cache_dir": cache,
         "hardware": "cpu",
         "attention": "dot_product",
         "sparse_matmul": False,  # With megablox=false, its fastest dropless mode on a CPU.
@@ -52,9 +54,7 @@ def maxtext(python: str) -> Result:
         keys = workloads.arguments(settings | {"base_output_directory": folder})
         command = [*offline, python, "-m", "maxtext.trainers.pre_train.train", *keys]
         finished = workloads.run(command, {"DECOUPLE_GCLOUD": "TRUE"})
-    return [
-        float(x) for x in re.findall(r"completed step: \d+, seconds: ([\d.]+)", finished.output)
-    ], finished.peak_bytes
+    return [float(x) for x in re.findall(r"completed step: \d+, seconds: ([\d.]+)", finished.output)], finished
 
 
 def main() -> None:
@@ -66,24 +66,32 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
 
-    trainers: dict[str, Callable[[], Result]] = {"maxmoe": partial(maxmoe, options.overrides)}
+    cache = tempfile.TemporaryDirectory()  # Cold in the first round, and warm after it.
+    trainers: dict[str, Callable[[], Result]] = {"maxmoe": partial(maxmoe, options.overrides, cache.name)}
     for dtype in options.torch_dtypes if options.torch_python else []:
         peer = partial(transformers, options.torch_python, dtype)
         trainers[f"transformers, {dtype}"] = partial(peer, {})
         trainers[f"transformers, {dtype}, keeping freed memory"] = partial(peer, KEEP_FREED_MEMORY)
     if options.maxtext_python:
-        trainers["MaxText"] = partial(maxtext, options.maxtext_python)
+        trainers["MaxText"] = partial(maxtext, options.maxtext_python, cache.name)
 
     rates: dict[str, list[float]] = {name: [] for name in trainers}
-    peaks = {}
+    runs: dict[str, list[workloads.Finished]] = {name: [] for name in trainers}
     for _ in range(options.rounds):
         for name, trainer in trainers.items():
-            seconds, peaks[name] = trainer()
+            seconds, finished = trainer()
             rates[name].append(TOKENS / statistics.median(seconds[WARM_UP:]))
-    print("| Trainer | Tokens/s | maxmoe's speed over it | Peak memory |\n|---|---|---|---|")
+            runs[name].append(finished)
+            print(f"{name}: {rates[name][-1]:,.0f} tokens/s", file=sys.stderr)
+    print(
+        "| Trainer | Tokens/s | maxmoe's speed over it | Peak memory | First step, cold and warm |\n|---|---|---|---|---|"
+    )
     for name, rate in rates.items():
-        ratio = workloads.median_ratio(rates["maxmoe"], rate)
-        print(f"| {name} | {statistics.median(rate):,.0f} | {ratio:.2f} | {peaks[name] / 1e9:.1f} GB |")
+        ratio, peak = workloads.median_ratio(rates["maxmoe"], rate), max(run.peak_bytes for run in runs[name])
+        starts = f"{runs[name][0].first_step_seconds:.0f} s, {runs[name][-1].first_step_seconds:.0f} s"
+        print(
+            f"| {name} | {statistics.median(rate):,.0f} | {ratio:.2f} | {peak / 1e9:.2f} GB | {starts.replace('nan s, nan s', '')} |"
+        )
 
 
 if __name__ == "__main__":

@@ -1,12 +1,14 @@
 """The fixed workloads, and what the benchmark scripts share."""
 
 import json
+import math
 import os
 import platform
 import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -62,6 +64,7 @@ SHAKESPEARE: dict[str, Any] = TRAINING | {
 class Finished(NamedTuple):
     output: str
     peak_bytes: int
+    first_step_seconds: float  # From the launch to the first line about a finished step.
 
 
 def arguments(settings: dict[str, Any]) -> list[str]:
@@ -70,14 +73,22 @@ def arguments(settings: dict[str, Any]) -> list[str]:
 
 def run(command: list[str], environment: dict[str, str] | None = None) -> Finished:
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "TPU_SKIP_MDS_QUERY": "1"} | (environment or {})
-    with tempfile.TemporaryFile("w+") as log:
-        process = subprocess.Popen(command, stdout=log, stderr=log, env=environment)
+    start, output, first_step = time.perf_counter(), "", math.nan
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=environment
+    ) as process:
+        for line in process.stdout:
+            output += line
+            if "completed step" in line and math.isnan(first_step):
+                first_step = time.perf_counter() - start
         _, status, usage = os.wait4(process.pid, 0)
-        log.seek(0)
-        output = log.read()
     if status:
         sys.exit(f"{' '.join(command)} failed:\n{output[-4000:]}")
-    return Finished(output, usage.ru_maxrss * (1 if platform.system() == "Darwin" else 1024))
+    return Finished(output, usage.ru_maxrss * (1 if platform.system() == "Darwin" else 1024), first_step)
+
+
+def train_command(settings: dict[str, Any]) -> list[str]:
+    return [sys.executable, "-m", "maxmoe.train", "base.yml", *arguments(settings)]
 
 
 def train(settings: dict[str, Any], extra: list[str]) -> tuple[list[dict[str, float]], Finished]:
@@ -85,7 +96,7 @@ def train(settings: dict[str, Any], extra: list[str]) -> tuple[list[dict[str, fl
     with tempfile.TemporaryDirectory() as folder:
         metrics = Path(folder, "metrics.jsonl")
         outputs = {"base_output_directory": folder, "metrics_file": metrics, "enable_checkpointing": False}
-        finished = run([sys.executable, "-m", "maxmoe.train", "base.yml", *arguments(settings | outputs), *extra])
+        finished = run([*train_command(settings | outputs), *extra])
         return [json.loads(line) for line in metrics.read_text().splitlines()], finished
 
 

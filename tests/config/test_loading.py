@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from maxmoe.config import config_from_arguments, load_config, sources
 from maxmoe.config.schema import section_of_key
 from maxmoe.errors import InputError
+from scripts import key_reference
 
 
 def write(text, name="mine.yml"):
@@ -257,3 +258,8 @@ def test_the_highest_override_flag_decides():
 
 def test_a_preset_file_as_the_config_points_to_model_name():
     assert "model_name=deepseek3-671b" in error_of("configs/models/deepseek3-671b.yml")
+
+
+def test_the_key_reference_is_up_to_date_and_whole():
+    assert key_reference.PAGE.read_text() == key_reference.page(), "Run scripts/key_reference.py"
+    assert all(f"| `{key}` |" in key_reference.page() for key in section_of_key())

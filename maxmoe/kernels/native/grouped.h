@@ -68,7 +68,7 @@ void CutIntoTasks(Matrix left_matrix, bool left_depth_is_columns, Matrix right_m
   bool is_streamed = result.rows == 1 && left_depth_is_columns && !right_depth_is_columns && !accumulates;
 
   // Equal parts, since each part packs the right operand again however few rows it has.
-  int64_t column_parts = CeilDiv(result.columns, is_streamed ? kTaskColumns : ColumnsPerTask(depth, pairs));
+  int64_t column_parts = CeilDiv(result.columns, is_streamed ? kTaskColumns / 2 : ColumnsPerTask(depth, pairs));
   int64_t row_parts = std::max(CeilDiv(result.rows, kTaskRows),
                                std::min(CeilDiv(fewest, column_parts), CeilDiv(result.rows, 2 * kBlockRows)));
   int64_t row_step = CeilDiv(result.rows, row_parts * kTileRows) * kTileRows;

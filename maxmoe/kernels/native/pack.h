@@ -124,10 +124,24 @@ struct Packers {
 
   // sums += row x block, from a source whose columns are contiguous. One row cannot repay packing.
   static void Stream(Block block, const float* row, float* sums) {
-    for (int64_t depth = 0; depth < block.depth; ++depth) {
-      Prefetch(block, depth + kLookAhead, block.outer);
+    int64_t depth = 0;
+    for (; block.outer % kLanes == 0 && depth + 4 <= block.depth; depth += 4) {
+      const Floats factors[4] = {row[depth] - Floats{}, row[depth + 1] - Floats{}, row[depth + 2] - Floats{},
+                                 row[depth + 3] - Floats{}};
       for (int64_t i = 0; i < block.outer; i += kLanes) {
-        Store(sums + i, Load<Floats>(sums + i) + row[depth] * BitCast<Floats>(Decode<kLanes>(Line(block, depth) + i, block.outer - i)));
+        Floats sum = Load<Floats>(sums + i);
+#pragma GCC unroll 4
+        for (int line = 0; line < 4; ++line) {
+          sum += factors[line] * BitCast<Floats>(Format::template Decode<kLanes>(Line(block, depth + line) + i));
+        }
+        __builtin_prefetch(Line(block, depth + kLookAhead + i / kLanes % 4) + i);
+        Store(sums + i, sum);
+      }
+    }
+    for (; depth < block.depth; ++depth) {
+      for (int64_t i = 0; i < block.outer; i += kLanes) {
+        auto values = BitCast<Floats>(Decode<kLanes>(Line(block, depth) + i, block.outer - i));
+        Store(sums + i, Load<Floats>(sums + i) + row[depth] * values);
       }
     }
   }

@@ -115,7 +115,7 @@ struct PackedProduct {
   int64_t depth, outputs, row_bytes, scale_rows, scale_row_bytes;
   Element element;
   Scale scale;
-  int32_t block, block_rows;  // Powers of two.
+  int32_t block, block_rows;  // RunPacked lists the blocks that each element has.
   bool is_gated;              // The outputs are gate and then up, and the result is their activation.
   Swiglu swiglu;
 
@@ -123,7 +123,7 @@ struct PackedProduct {
 
   // One output's block scales.
   void DecodeScales(int64_t group, int64_t output, float* __restrict to) const {
-    const uint8_t* from = scales + (group * scale_rows + output / block_rows) * scale_row_bytes;
+    const uint8_t* from = scales + (group * scale_rows + (output >> __builtin_ctz(block_rows))) * scale_row_bytes;
     int64_t count = scale_row_bytes;
     if (scale == Scale::kFloat32) std::memcpy(to, from, count);
     for (int64_t i = 0; scale == Scale::kE8M0 && i < count; ++i) to[i] = BitCast<float>(Word{from[i]} << 23);
@@ -140,26 +140,32 @@ struct PackedTask {
   int64_t group, first_row, rows, first_column;
 };
 
-// One output for kRows rows, which lie run after run in `ordered`.
-template <class Run, int kRows, bool kIsScaled>
-void Dot(const uint8_t* weights, int64_t bytes, const float* scales, int block_shift, const float* ordered, float* to) {
+// One output for kRows rows, which lie run after run in `ordered`. kBlock is 0 where there are no scales.
+template <class Run, int kRows, int kBlock>
+void Dot(const uint8_t* weights, int64_t bytes, const float* scales, const float* ordered, float* to) {
   constexpr int kChains = kRows <= 2 ? 4 : 2;  // Independent sums for each row, to keep the FMA units busy.
   Eight sums[kRows][kChains] = {};
-  auto add_run = [&](const uint8_t* from, int64_t first) __attribute__((always_inline)) {
+  auto add_run = [&](const uint8_t* from, uint64_t first) __attribute__((always_inline)) {
     Eight decoded[4];
     Run::Decode(from, decoded);
+    const float* x = ordered + first * kRows;
+    if constexpr (kRows == 1 && kBlock >= kRun) {  // Scaling the run's sum takes one product instead of four.
+      Eight sum = decoded[0] * Load<Eight>(x);
+#pragma GCC unroll 3
+      for (int i = 1; i < 4; ++i) sum += decoded[i] * Load<Eight>(x + 8 * i);
+      sums[0][0] += sum * scales[first / kBlock];
+      return;
+    }
 #pragma GCC unroll 4
     for (int i = 0; i < 4; ++i) {
-      if (kIsScaled) decoded[i] *= scales[(first + i / 2 * 16) >> block_shift];
+      if constexpr (kBlock > 0) decoded[i] *= scales[(first + i / 2 * 16) / kBlock];
 #pragma GCC unroll 4
-      for (int row = 0; row < kRows; ++row) {
-        sums[row][i % kChains] += decoded[i] * Load<Eight>(ordered + first * kRows + row * kRun + 8 * i);
-      }
+      for (int row = 0; row < kRows; ++row) sums[row][i % kChains] += decoded[i] * Load<Eight>(x + row * kRun + 8 * i);
     }
   };
   int64_t first = 0;
   for (; bytes >= Run::kBytes; bytes -= Run::kBytes, weights += Run::kBytes, first += kRun) {
-    __builtin_prefetch(weights + 1024);
+    __builtin_prefetch(weights + 2048);
     add_run(weights, first);
   }
   if (bytes) {
@@ -175,14 +181,19 @@ void Dot(const uint8_t* weights, int64_t bytes, const float* scales, int block_s
   }
 }
 
-template <class Run, bool kIsScaled>
+template <class Run, int kBlock>
 void RunPacked(const PackedProduct& product, const PackedTask& task) {
-  constexpr decltype(&Dot<Run, 1, kIsScaled>) kDots[] = {Dot<Run, 1, kIsScaled>, Dot<Run, 2, kIsScaled>,
-                                                         Dot<Run, 3, kIsScaled>, Dot<Run, 4, kIsScaled>};
+  constexpr decltype(&Dot<Run, 1, kBlock>) kDots[] = {Dot<Run, 1, kBlock>, Dot<Run, 2, kBlock>,
+                                                         Dot<Run, 3, kBlock>, Dot<Run, 4, kBlock>};
   const int64_t depth = product.depth, padded_depth = CeilDiv(depth, kRun) * kRun, columns = product.Columns();
   const int64_t count = std::min(kPackedTaskColumns, columns - task.first_column);
   const float matrix_scale = product.matrix_scales ? product.matrix_scales[task.group] : 1;
-  std::vector<float> ordered(padded_depth * kRowsAtOnce), scales(padded_depth / 16 + 8);
+  struct alignas(64) Line {
+    float values[16];
+  };
+  std::vector<Line> lines(padded_depth * kRowsAtOnce / 16);
+  std::vector<float> scales(padded_depth / 16 + 8);
+  float* ordered = reinterpret_cast<float*>(lines.data());
   for (int64_t row = task.first_row; row < task.first_row + task.rows; row += kRowsAtOnce) {
     const int rows = std::min<int64_t>(kRowsAtOnce, task.first_row + task.rows - row);
     for (int64_t first = 0; first < padded_depth; first += kRun) {
@@ -197,10 +208,9 @@ void RunPacked(const PackedProduct& product, const PackedTask& task) {
     for (int half = 0; half <= product.is_gated; ++half) {
       for (int64_t column = 0; column < count; ++column) {
         const int64_t output = half * columns + task.first_column + column, place = task.group * product.outputs + output;
-        if (kIsScaled) product.DecodeScales(task.group, output, scales.data());
+        if (kBlock) product.DecodeScales(task.group, output, scales.data());
         float* own = sums[half][column];
-        kDots[rows - 1](product.values + place * product.row_bytes, product.row_bytes, scales.data(),
-                        __builtin_ctz(product.block), ordered.data(), own);
+        kDots[rows - 1](product.values + place * product.row_bytes, product.row_bytes, scales.data(), ordered, own);
         for (int r = 0; r < rows; ++r) own[r] = own[r] * matrix_scale + (product.biases ? product.biases[place] : 0);
       }
     }
@@ -213,12 +223,15 @@ void RunPacked(const PackedProduct& product, const PackedTask& task) {
 
 inline void RunPacked(const PackedProduct& product, const PackedTask& task) {
   switch (product.element) {
-    case Element::kFloat32: return RunPacked<PlainRun<Float32>, false>(product, task);
-    case Element::kBfloat16: return RunPacked<PlainRun<Bfloat16>, false>(product, task);
-    case Element::kE2M1: return RunPacked<FourBitRun<kE2M1Values>, true>(product, task);
-    case Element::kInt4: return RunPacked<FourBitRun<kInt4Values>, true>(product, task);
+    case Element::kFloat32: return RunPacked<PlainRun<Float32>, 0>(product, task);
+    case Element::kBfloat16: return RunPacked<PlainRun<Bfloat16>, 0>(product, task);
+    case Element::kInt4: return RunPacked<FourBitRun<kInt4Values>, 128>(product, task);
+    case Element::kE2M1:
+      if (product.block == 16) return RunPacked<FourBitRun<kE2M1Values>, 16>(product, task);
+      return RunPacked<FourBitRun<kE2M1Values>, 32>(product, task);
     case Element::kE4M3:
-      return product.scale == Scale::kNone ? RunPacked<E4M3Run, false>(product, task) : RunPacked<E4M3Run, true>(product, task);
+      if (product.scale == Scale::kNone) return RunPacked<E4M3Run, 0>(product, task);
+      return product.block == 32 ? RunPacked<E4M3Run, 32>(product, task) : RunPacked<E4M3Run, 128>(product, task);
   }
 }
 
