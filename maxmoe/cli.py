@@ -5,6 +5,7 @@ import importlib
 import io
 import logging
 import os
+import signal
 import sys
 import traceback
 from collections.abc import Sequence
@@ -47,7 +48,15 @@ class _StdoutHandler(logging.Handler):
     """Looks `sys.stdout` up for each line, so that a progress bar can keep lines above itself."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        print(f"{'Warning: ' if record.levelno >= logging.WARNING else ''}{record.getMessage()}", flush=True)
+        try:
+            print(f"{'Warning: ' if record.levelno >= logging.WARNING else ''}{record.getMessage()}", flush=True)
+        except OSError:  # The reader has gone, as `tee` does on Ctrl-C. The run stops too, but saves first.
+            _discard_output()
+            signal.raise_signal(signal.SIGTERM)
+
+
+def _discard_output() -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -70,7 +79,9 @@ def _parser() -> argparse.ArgumentParser:
 
 def run(argv: Sequence[str] | None = None) -> int:
     """Runs a command in this process, and returns its exit code."""
-    arguments = _parser().parse_args(argv)
+    arguments, unknown = _parser().parse_known_args(argv)
+    if unknown:  # Without its value, which may be a secret.
+        _parser().error(f"{unknown[0].partition('=')[0]}: write a key as key=value, with no dashes, after CONFIG.")
     logger, handler = logging.getLogger("maxmoe"), _StdoutHandler()
     # Only the first host prints. Until JAX has started, only the environment can tell which that is.
     rank = next((os.environ[name] for name in _RANK_VARIABLES if name in os.environ), "0")
@@ -90,7 +101,7 @@ def run(argv: Sequence[str] | None = None) -> int:
         print(f"Error: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     except BrokenPipeError:  # The reader of our output has gone, as `head` does.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _discard_output()
         return 1
     finally:
         logger.removeHandler(handler)

@@ -11,7 +11,7 @@ os.environ.setdefault("EPATH_USE_TF", "0")
 
 from etils import epath
 
-from maxmoe.errors import InputError, require
+from maxmoe.errors import InputError, RunError, first_line, require
 
 
 def is_remote(path: Any) -> bool:
@@ -26,6 +26,24 @@ def as_path(name: str) -> epath.Path:
         raise InputError(f"{name}: only local paths and gs:// are supported.")
     require("gcsfs", name, extra="data")
     return epath.Path(name)
+
+
+@contextmanager
+def bucket_faults(path: Any) -> Iterator[None]:
+    """A refusal is the user's to mend. Any other fault of a bucket may pass, so a restart is worth trying."""
+    try:
+        yield
+    except (InputError, RunError):
+        raise
+    except Exception as error:  # gcsfs and the libraries under it each raise their own kinds.
+        if not is_remote(path):
+            raise
+        is_refusal = (
+            isinstance(error, FileNotFoundError)
+            or getattr(error, "code", 0) == 401
+            or str(error).startswith("Forbidden")
+        )
+        raise (InputError if is_refusal else RunError)(f"Cannot use {path}: {first_line(error)}") from None
 
 
 @contextmanager

@@ -44,7 +44,7 @@ def _answer(reader: socket.socket) -> None:
                 if not _listening:
                     os._exit(128 + received[0])
                 for request in _listening:
-                    request.signal_number = received[0]
+                    request.signal_number = request.signal_number or received[0]
 
 
 @contextlib.contextmanager

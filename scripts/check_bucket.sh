@@ -28,9 +28,12 @@ as_path("gs://bucket/data/b.json.gz").write_bytes(gzip.compress(records))
 PYTHON
 
 keys=(smoke.yml base_num_decoder_layers=1 num_experts=1 dataset_type=grain grain_train_files=gs://bucket/data
-  "grain_eval_files=gs://bucket/data/a.*" learning_rate_schedule_steps=6 max_num_checkpoints_to_keep=1)
+  "grain_eval_files=gs://bucket/data/a.*" learning_rate_schedule_steps=6 max_num_checkpoints_to_keep=2 checkpoint_period=2)
 "$python" -m maxmoe.train "${keys[@]}" base_output_directory=gs://bucket/runs steps=3
 "$python" -m maxmoe.train "${keys[@]}" base_output_directory=gs://bucket/runs | tee resumed
+"$python" -c "from maxmoe.paths import as_path; as_path('gs://bucket/runs/smoke/checkpoints/6/run/metadata').write_text('')"
+"$python" -m maxmoe.train "${keys[@]}" base_output_directory=gs://bucket/runs | tee mended
+grep -q "step 6 is damaged" mended
 "$python" -m maxmoe.train "${keys[@]}" >whole
 grep -q "Resuming at step 3" resumed
 diff <(grep -o "step: 5.*" resumed | sed 's/.*loss//') <(grep -o "step: 5.*" whole | sed 's/.*loss//')

@@ -11,8 +11,8 @@ from maxmoe.config.sources import BASE
 PAGE = Path(__file__).resolve().parents[1] / "docs/keys.md"
 HEADING = """# Keys
 
-`scripts/key_reference.py` writes this page from the schema and `configs/base.yml`. A preset replaces the defaults of the
-model's keys. A meaning that is left out is the name's own, or that of the key above.
+`scripts/key_reference.py` writes this page from the schema and `configs/base.yml`. A preset replaces the defaults of
+the model's keys. A meaning that is left out is the name's own, or that of the key above.
 """
 
 

@@ -113,7 +113,10 @@ class Tensors:
         sizes = zip(self.shapes[name][-2:], index[-2:], self._block, strict=True)
         blocks = np.ix_(*(np.arange(size)[part] // block for size, part, block in sizes))
         values = self._mapped(name)[index].astype(np.float32)
-        values *= self._mapped(f"{name}_scale_inv")[index[:-2]].astype(np.float32)[blocks]
+        scales = self._mapped(f"{name}_scale_inv")[index[:-2]]
+        values *= (scales.view(ml_dtypes.float8_e8m0fnu) if scales.dtype == np.uint8 else scales).astype(np.float32)[
+            blocks
+        ]
         return values
 
     def _nvfp4(self, name: str, index: tuple[Any, ...]) -> np.ndarray:

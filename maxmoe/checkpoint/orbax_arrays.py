@@ -12,11 +12,27 @@ from typing import Any
 import tensorstore as ts
 from etils import epath
 
-from maxmoe.errors import InputError, first_line
+from maxmoe.errors import InputError, RunError, first_line
+
+_PASSING_CODES = (
+    "UNAVAILABLE",
+    "DEADLINE_EXCEEDED",
+    "RESOURCE_EXHAUSTED",
+    "PERMISSION_DENIED",
+    "UNAUTHENTICATED",
+    "ABORTED",
+)
 
 
 class Damaged(InputError):
     pass
+
+
+def may_pass(error: Exception) -> bool:
+    """Whether a read failed for the sake of the machine or the network, and not of the file's content."""
+    if isinstance(error, OSError):
+        return not isinstance(error, FileNotFoundError | NotADirectoryError | IsADirectoryError)
+    return str(error).startswith(_PASSING_CODES)
 
 
 class OrbaxArrays:
@@ -48,4 +64,6 @@ class OrbaxArrays:
         try:
             yield
         except (ValueError, OSError) as error:
-            raise Damaged(f"Cannot read {name} in {self._folder}: {first_line(error)}") from None
+            raise (RunError if may_pass(error) else Damaged)(
+                f"Cannot read {name} in {self._folder}: {first_line(error)}"
+            ) from None

@@ -16,10 +16,10 @@ import numpy as np
 import tensorstore as ts
 from etils import epath
 
-from maxmoe.checkpoint.orbax_arrays import Damaged, OrbaxArrays
+from maxmoe.checkpoint.orbax_arrays import Damaged, OrbaxArrays, may_pass
 from maxmoe.checkpoint.source import Index, Shapes, check_shapes, load_array
 from maxmoe.config import Config
-from maxmoe.errors import InputError
+from maxmoe.errors import InputError, RunError
 from maxmoe.paths import as_path, is_remote
 
 FORMAT_VERSION = 1
@@ -63,6 +63,8 @@ class Checkpoint:
             if not is_newer and record["checksum"] != record_checksum(record):
                 raise ValueError("its record has changed since it was saved")
         except (OSError, ValueError, KeyError, TypeError) as error:
+            if may_pass(error):
+                raise RunError(f"Cannot read {path}: {error}") from None
             raise Damaged(f"{path} is not a whole maxmoe checkpoint, such as RUN/checkpoints/100: {error}") from None
         if is_newer:
             raise InputError(

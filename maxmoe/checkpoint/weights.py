@@ -90,5 +90,10 @@ def check_same_model(own: Checkpoint, config: Config) -> None:
 def _architecture_changes(checkpoint: Checkpoint, config: Config) -> str:
     """A key that is newer than the checkpoint had its default then."""
     saved, present, idle = base_config().to_dict() | checkpoint.config, config.to_dict(), keys_without_effect(config)
+    if (
+        config.replace(max_position_embeddings=saved["max_position_embeddings"]).rope.latent_score_scale
+        == config.rope.latent_score_scale
+    ):
+        idle.add("max_position_embeddings")  # Then it is only what export announces.
     keys = [key for key in (*ARCHITECTURE_KEYS, "mtp_num_layers") if saved[key] != present[key] and key not in idle]
     return "; ".join(f"{key} was {saved[key]} and is {present[key]}" for key in keys)

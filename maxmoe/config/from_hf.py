@@ -117,7 +117,8 @@ def _windows(theirs: Settings, family: Family, layers: int) -> Settings:
     size = theirs.get("sliding_window", default) if family.windows else None
     if not size or (family.windows in ("switched", "upper") and not theirs.get("use_sliding_window")):
         return {}
-    if family.windows in ("all", "switched"):
+    is_ministral = family is FAMILIES["mistral"] and theirs.get("layer_types")
+    if family.windows in ("all", "switched") and not is_ministral:
         return {"sliding_window_size": size}
     if kinds := theirs.get("layer_types"):
         if len(kinds) != layers or set(kinds) - {"sliding_attention", "full_attention"}:

@@ -12,6 +12,7 @@ from maxmoe.errors import InputError, first_line, require
 
 INDEX, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_VITAL = ("config.json", "tokenizer.json", SINGLE_FILE)
 _LARGEST_JSON = 100_000_000  # The safetensors format's own limit for a header.
 
 
@@ -33,9 +34,13 @@ class ModelFolder:
         from huggingface_hub import errors
 
         try:
-            return Path(huggingface_hub.hf_hub_download(self.name, file_name, token=self.token or None))
+            return Path(
+                huggingface_hub.hf_hub_download(self.name, file_name, token="".join(self.token.split()) or None)
+            )
         except errors.EntryNotFoundError as error:
-            if file_name != "config.json" or not isinstance(error, errors.LocalEntryNotFoundError):
+            # Offline, only the cache can tell that a file is absent.
+            is_known = huggingface_hub.try_to_load_from_cache(self.name, file_name) is not None
+            if is_known or file_name not in _VITAL or not isinstance(error, errors.LocalEntryNotFoundError):
                 return None
             reason = "it cannot be reached"
         except (OSError, ValueError, errors.HfHubHTTPError) as error:
@@ -82,6 +87,8 @@ def _parse(content: bytes, path: Path) -> dict[str, Any]:
 
 def read_header(path: Path) -> tuple[dict[str, Any], int]:
     """A safetensors file's entry for each tensor, and the offset from which their own offsets count."""
+    if not os.access(path, os.R_OK):
+        raise InputError(f"Cannot read {path}: Permission denied.")
     with path.open("rb") as file:
         start = file.read(8)
         (size,) = struct.unpack("<Q", start.ljust(8, b"\xff"))

@@ -22,6 +22,12 @@ from maxmoe.errors import InputError, did_you_mean
 
 logger = logging.getLogger(__name__)
 
+_TOKENIZERS = {
+    "tokenizer.json": "huggingface",
+    "tokenizer.model": "sentencepiece",
+    "tiktoken.model": "tiktoken",
+    "vocab.json": "huggingface",
+}
 _FLAGS = "libtpu_flags"
 _HF_MODEL, _SECRET = "hf_model_path", "hf_access_token"
 _OVERRIDE_MODEL = "override_model_config"
@@ -141,11 +147,11 @@ def _implied(settings: Layer) -> Layer:
     if path := _text("tokenizer_path", settings):
         kinds = {".model": "sentencepiece", ".tiktoken": "tiktoken"}
         implied["tokenizer_type"] = kinds.get(os.path.splitext(path)[1].lower(), "huggingface")
-    elif name := _text(_HF_MODEL, settings):
+    elif (name := _text(_HF_MODEL, settings)) and settings["tokenizer_type"].origin.startswith(sources.BASE.name):
+        implied["tokenizer_type"] = "huggingface"  # If the hub cannot say, the first use of it fails. Bytes would not.
         with contextlib.suppress(InputError):
-            files = {"tokenizer.json": "huggingface", "tokenizer.model": "sentencepiece", "tiktoken.model": "tiktoken"}
             folder = ModelFolder(name, _text(_SECRET, settings))
-            implied["tokenizer_type"] = next((kind for file, kind in files.items() if folder.find(file)), "byte")
+            implied["tokenizer_type"] = next((kind for file, kind in _TOKENIZERS.items() if folder.find(file)), "byte")
     if _is_true("use_sft", settings, []):
         implied |= dict.fromkeys(["train_data_columns", "eval_data_columns"], "messages")
     return {key: Setting(value, "implied") for key, value in implied.items()}

@@ -4,9 +4,9 @@ Defaults and meanings are in configs/base.yml alone.
 """
 
 import math
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from maxmoe.config.fields import (
     Calibration,
@@ -398,9 +398,14 @@ class ReportingConfig(Section):
     enable_report: bool
 
 
+def _stripped(value: Any) -> Any:
+    """A secret often comes with a line end, and an HTTP library would then print it in its complaint."""
+    return value.strip() if isinstance(value, str) else value
+
+
 class HubConfig(Section):
     hf_model_path: str
-    hf_access_token: Annotated[str, Field(exclude=True, repr=False)]
+    hf_access_token: Annotated[str, BeforeValidator(_stripped), Field(pattern=r"^[!-~]*$", exclude=True, repr=False)]
     upcycle: bool
     export_path: str
     export_format: Literal["float32", "bf16", "fp8_block", "nvfp4", "mxfp4"]

@@ -28,6 +28,8 @@ def hf_config(config: Config) -> tuple[dict[str, Any], Config]:
         misses[name] = [f"{key}={value}" for key, value in wanted.items() if found.get(key) != value]
         if config.moe_layer_count and config.moe.routed_bias and not loaded.moe.routed_bias:
             misses[name].append("routed_bias=True")
+        if name in ("llama", "deepseek_v2") and config.model.base_emb_dim % config.heads.base_num_query_heads:
+            misses[name].append("a base_emb_dim that base_num_query_heads does not divide")
         if not misses[name]:
             return theirs, loaded
     nearest = min(misses, key=lambda name: len(misses[name]))

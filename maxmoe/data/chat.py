@@ -41,7 +41,7 @@ class ChatTemplate:
             lambda tag: tag[1] + ("endfilter" if tag[2] else "filter generated") + tag[3], tokenizer.chat_template
         )
         try:
-            self._tokenizer, self._template = tokenizer, environment.from_string(source)
+            self.source, self._tokenizer, self._template = source, tokenizer, environment.from_string(source)
         except TemplateError as error:
             raise InputError(f"The chat template is not valid Jinja: {first_line(error)}") from None
 
@@ -62,13 +62,18 @@ class ChatTemplate:
         """With `asks`, it ends where the assistant is to go on."""
         return self._marked_text(messages, asks).replace(_OPEN, "").replace(_CLOSE, "")
 
-    def encode(self, messages: Messages) -> tuple[np.ndarray, np.ndarray]:
-        """The whole conversation's ids, and which of them are the assistant's."""
+    def with_turns(self, messages: Messages) -> tuple[str, list[int]]:
+        """The text, and where each of the assistant's turns starts and ends."""
         parts = re.split(f"[{_OPEN}{_CLOSE}]", self._marked_text(messages, asks=False))
         text, bounds = "".join(parts), np.cumsum([len(part) for part in parts[:-1]]).tolist()
         if not bounds:
             turns = (turn for turn, message in enumerate(messages) if message["role"] == "assistant")
             bounds = [bound for turn in turns for bound in self._span(messages, turn, text)]
+        return text, bounds
+
+    def encode(self, messages: Messages) -> tuple[np.ndarray, np.ndarray]:
+        """The whole conversation's ids, and which of them are the assistant's."""
+        text, bounds = self.with_turns(messages)
         ids = self._tokenizer.encode_with_specials(text)
         places = [_common_length(ids, self._tokenizer.encode_with_specials(text[:bound])) for bound in bounds]
         is_own = np.zeros(len(ids), bool)

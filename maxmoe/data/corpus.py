@@ -10,6 +10,7 @@ from pathlib import Path
 
 from maxmoe.config import Config
 from maxmoe.data import files
+from maxmoe.data.chat import ChatTemplate
 from maxmoe.data.documents import Documents, Field, Piece
 from maxmoe.data.formats import FORMATS
 from maxmoe.data.formats.hf_dataset import HfDataset
@@ -40,12 +41,12 @@ class Passages:
         return self._sources[number].passage(index - self._starts[number], self._size)
 
 
-def open_mixture(config: Config, is_training: bool, host_share: float) -> Mixture:
+def open_mixture(config: Config, is_training: bool, host_share: float, chat: ChatTemplate | None) -> Mixture:
     """Each host starts indexing at its own `host_share` of the files, and finds the others' work done."""
     data = config.data
     (column,) = data.train_data_columns if is_training else data.eval_data_columns
     is_text = data.tokenize_train_data if is_training else data.tokenize_eval_data
-    field = Field(column, "messages" if data.use_sft else "text" if is_text else "ids", config.model.vocab_size)
+    field = Field(column, "messages" if data.use_sft else "text" if is_text else "ids", config.model.vocab_size, chat)
     if data.dataset_type == "builtin":
         return [([TextFile(path, field._replace(kind="text"), "") for path in _standard_library(is_training)], 1.0)]
     directory = data.data_index_directory or os.path.join(config.run.base_output_directory, "data_index")

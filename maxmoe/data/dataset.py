@@ -10,6 +10,7 @@ import grain
 import numpy as np
 
 from maxmoe.config import Config
+from maxmoe.data.chat import ChatTemplate
 from maxmoe.data.corpus import Passages, open_mixture
 from maxmoe.data.documents import Documents
 from maxmoe.data.encoding import Encoder, Predictions
@@ -59,11 +60,14 @@ class Dataset:
 
     def _stored_passages(self, is_training: bool, host_share: float) -> grain.MapDataset:
         config, data = self._config, self._config.data
-        mixture = open_mixture(config, is_training, host_share)
+        tokenizer = load_tokenizer(config) if data.use_sft else None
+        mixture = open_mixture(config, is_training, host_share, ChatTemplate(tokenizer) if tokenizer else None)
         sources = [source for own, _ in mixture for source in own]
-        tokenizer = None if all(source.holds_ids for source in sources) else load_tokenizer(config)
+        tokenizer = None if all(source.holds_ids for source in sources) else tokenizer or load_tokenizer(config)
         self._checksums = [[source.name, source.checksum] for source in sources]
         self._settings["the mixture's weights and file counts"] = [[weight, len(own)] for own, weight in mixture]
+        if tokenizer and config.hub.hf_model_path and config.tokenizer.tokenizer_type == "byte" and is_training:
+            logger.warning("The model of hf_model_path is trained on bytes. For its own ids, set tokenizer_path.")
         if tokenizer:
             template = tokenizer.chat_template.encode() * data.use_sft
             self._settings["the tokenizer's checksum"] = zlib.crc32(template, tokenizer.checksum)
@@ -78,10 +82,15 @@ class Dataset:
         ]
         if not is_training:  # Weights aside, and shuffled so that a few eval_steps sample the whole set.
             return grain.MapDataset.concatenate(parts).shuffle(seed=0).map(Encoder(config, tokenizer))
+        # Small files make short passages, of which a part then needs more. A conversation counts as one.
+        shares = [
+            weight * (1 if data.use_sft else len(part) / max(self._tokens(own), 1))
+            for part, (own, weight) in zip(parts, mixture, strict=True)
+        ]
         if data.enable_data_shuffling:
             parts = [part.shuffle(seed=data.data_shuffle_seed) for part in parts]
         parts = [part.repeat(None if data.dataset_type == "builtin" else data.num_epoch) for part in parts]
-        passages = grain.MapDataset.mix(parts, [weight for _, weight in mixture]) if len(parts) > 1 else parts[0]
+        passages = grain.MapDataset.mix(parts, shares) if len(parts) > 1 else parts[0]
         if len(passages) < 4 * self._rows:
             logger.warning(
                 "The data is only %d passages for %d rows, so much of each batch will be padding. "

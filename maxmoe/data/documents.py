@@ -28,6 +28,7 @@ class Field(NamedTuple):
     column: str
     kind: str  # text, ids or messages.
     vocab_size: int
+    chat: Any = None  # The template that messages must pass.
 
     def of_record(self, record: Any) -> Any:
         if not isinstance(record, dict):
@@ -62,6 +63,8 @@ class Field(NamedTuple):
         """Its size, and bytes for a checksum. A conversation has no size, so it is a passage by itself."""
         if self.kind == "ids":
             return len(content), content.tobytes()
+        if self.chat:
+            self.chat.with_turns(content)
         try:
             encoded = (
                 content if self.kind == "text" else json.dumps(content, ensure_ascii=False, default=str)

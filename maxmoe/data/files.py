@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from maxmoe.errors import InputError, first_line, require
-from maxmoe.paths import as_path, is_remote
+from maxmoe.paths import as_path, bucket_faults, is_remote
 
 _COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd"}
 _ZSTD = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
@@ -83,7 +83,8 @@ def _remote_matches(pattern: str) -> list[str]:
 @contextlib.contextmanager
 def reading(path: str) -> Iterator[None]:
     try:
-        yield
+        with bucket_faults(path):
+            yield
     except OSError as error:
         if error.filename not in (None, path):  # It is about another file, such as one that is being written.
             raise

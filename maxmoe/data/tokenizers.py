@@ -36,6 +36,7 @@ class Tokenizer:
     vocab_size: int
     specials: dict[str, int]  # Tokens that a chat template may write.
     bos, eos, chat_template, checksum = "", "", "", 0
+    starts_with_bos = True  # Whether the library itself puts it before a prompt.
 
     def encode(self, texts: list[str]) -> list[Any]:
         """A sequence of ids for each text, with nothing added."""
@@ -100,6 +101,7 @@ class HuggingFaceTokenizer(Tokenizer):
                 if token and not getattr(self, role) and (found := parsed.token_to_id(token)) is not None:
                     self.specials[token] = found
                     setattr(self, role, token)
+        self.starts_with_bos = parsed.encode("a").ids[:1] == self.marker(self.bos, True)
 
     def encode(self, texts: list[str]) -> list[Any]:
         encodings = getattr(self._parsed, "encode_batch_fast", self._parsed.encode_batch)(

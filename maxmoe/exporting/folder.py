@@ -23,6 +23,8 @@ def check_replaceable(target: Path) -> None:
     """Only an empty folder, or one that holds nothing but an earlier export."""
     if target.exists() and not target.is_dir():
         raise InputError(f"export_path={target} is a file.")
+    if os.path.ismount(target):
+        raise InputError(f"export_path={target} is a mount point, which cannot be replaced. Name a folder in it.")
     ours = {_MANIFEST, ".DS_Store"}
     with contextlib.suppress(OSError, ValueError, TypeError):
         ours.update(json.loads((target / _MANIFEST).read_bytes()))

@@ -43,8 +43,17 @@ def check_format(format: str, model_type: str, width: int, expert_size: int | No
 
 
 def fp8_block(name: str, matrix: np.ndarray) -> Tensors:
-    packed = jax.device_get(_quantize(matrix, formats.FP8_BLOCK))
-    return {name: packed.values.view(ml_dtypes.float8_e4m3fn), f"{name}_scale_inv": packed.scales}
+    """transformers takes a block's size as the axis over its number of scales, and engines as 128. Where the two
+    differ, the blocks along that axis share one scale, so that both read the same."""
+    counts = [-(-size // 128) for size in matrix.shape]
+    rows, columns = (
+        size if size % 128 and not size % count else 128 for size, count in zip(matrix.shape, counts, strict=True)
+    )
+    packed = jax.device_get(_quantize(matrix, formats.FP8_BLOCK._replace(block=columns, block_rows=rows)))
+    return {
+        name: packed.values.view(ml_dtypes.float8_e4m3fn),
+        f"{name}_scale_inv": np.broadcast_to(packed.scales, counts),
+    }
 
 
 def nvfp4(names: list[str], matrices: list[np.ndarray], largest_input: float) -> Tensors:
@@ -76,6 +85,7 @@ def settings(format: str, plain_modules: list[str], write: Callable[[str, Any], 
             "fmt": "e4m3",
             "activation_scheme": "dynamic",
             "weight_block_size": [128, 128],
+            "modules_to_not_convert": plain_modules,
         },
         "mxfp4": {
             "quant_method": "mxfp4",

@@ -57,6 +57,8 @@ def submit(config: Config) -> int:
             libtpu_flags=[*config.compiling.libtpu_flags, *(x for x in own_flags if x.startswith("--"))]
         )
     machines = parse_device_type(device_type)
+    if launch.launcher == "xpk" and machines.target.platform == "gpu":
+        raise InputError("xpk starts GPU jobs through scripts that this image lacks. Use launcher=jobset.")
     check_cluster_job(config)
     check_fit(config, machines, config.launch.num_slices)
     if launch.launcher == "xpk":
@@ -69,6 +71,7 @@ def submit(config: Config) -> int:
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}.") from None
     logger.info("Wrote %s%s", path, f":\n---\n{manifest}..." if launch.dry_run else "")
+    logger.info("An earlier job of this name must go first: kubectl delete jobset %s", workload_name(config))
     return _run(kubectl_command(config, str(path)), launch.dry_run)
 
 

@@ -13,7 +13,7 @@ def xpk_command(config: Config, machines: Slice) -> list[str]:
         "project": launch.project,
         "zone": launch.zone,
         "device-type": machines.name,
-        "num-slices" if machines.target.platform == "tpu" else "num-nodes": launch.num_slices,
+        "num-slices": launch.num_slices,
         "docker-image": launch.docker_image,
         "storage": launch.volume_claim.partition(":")[0],
         "max-restarts": launch.max_restarts,

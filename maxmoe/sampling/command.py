@@ -30,7 +30,8 @@ def _prompt_ids(config: Config, tokenizer: Tokenizer) -> list[int]:
         return tokenizer.encode_with_specials(
             ChatTemplate(tokenizer).text([{"role": "user", "content": prompt}], asks=True)
         )
-    ids = tokenizer.marker(tokenizer.bos, config.tokenizer.add_bos) + [int(x) for x in tokenizer.encode([prompt])[0]]
+    wants_bos = config.tokenizer.add_bos and (tokenizer.starts_with_bos or not prompt or not config.hub.hf_model_path)
+    ids = tokenizer.marker(tokenizer.bos, wants_bos) + [int(x) for x in tokenizer.encode([prompt])[0]]
     if not ids:
         raise InputError("prompt is empty, and there is no BOS to start from.")
     return ids

@@ -3,6 +3,7 @@
 import functools
 import logging
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -118,10 +119,9 @@ class Sampler:
         count = self._new_tokens(max(map(len, rows), default=0)) if max_new_tokens is None else max_new_tokens
         if count < 0:
             raise InputError(f"max_new_tokens={count} must not be negative.")
-        seed, self._calls = (
-            (self._config.sampling.decode_seed + self._calls if seed is None else seed) % 2**32,
-            self._calls + 1,
-        )
+        count, self._calls = operator.index(count), self._calls + 1
+        words = [self._config.sampling.decode_seed, self._calls] if seed is None else [operator.index(seed) % 2**64]
+        seed = int(np.random.SeedSequence(words).generate_state(1)[0])
         new: list[list[int]] = [[] for _ in rows]
         scores: list[list[float]] = [[] for _ in rows]
         for row, token, score in self._tokens(rows, count, strategy, seed) if rows and count else ():

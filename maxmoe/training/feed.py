@@ -7,7 +7,7 @@ import numpy as np
 
 from maxmoe.data.dataset import Dataset
 from maxmoe.data.packing import Batch
-from maxmoe.errors import InputError
+from maxmoe.errors import InputError, RunError
 from maxmoe.parallel.hosts import largest_of_hosts
 
 
@@ -23,14 +23,14 @@ class Feed:
         self._own = sorted({row for place in places for row in range(rows)[place[1]]})
         self._rows = [micro * rows + row for micro in range(micro_batches) for row in self._own]
         self._batches = dataset.batches(position, self._rows)
-        self.error: InputError | None = None
+        self.error: InputError | RunError | None = None
         self._advance()
 
     def _advance(self) -> None:
         self._streams = self._batches.get_state()
         try:
             self._next = next(self._batches, None)
-        except InputError as error:
+        except (InputError, RunError) as error:
             self._next, self.error = None, error
 
     @property

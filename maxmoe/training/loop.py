@@ -15,13 +15,14 @@ from maxmoe import allocator, stopping
 from maxmoe.checkpoint.store import Checkpoint
 from maxmoe.checkpoint.weights import load_weights, starting_weights
 from maxmoe.config import Config
+from maxmoe.config.to_hf import hf_config
 from maxmoe.data.dataset import Dataset
 from maxmoe.data.packing import Batch
-from maxmoe.errors import InputError, check_writable, first_line
+from maxmoe.errors import InputError, RunError, check_writable, first_line
 from maxmoe.layers import weights
 from maxmoe.parallel import hosts, runtime
 from maxmoe.parallel.mesh import build_mesh
-from maxmoe.paths import as_path, written_whole
+from maxmoe.paths import as_path, bucket_faults, written_whole
 from maxmoe.planning.size import measure
 from maxmoe.training.display import StepDisplay, log_summary
 from maxmoe.training.executable import compile_step, load_step
@@ -67,6 +68,7 @@ class Run:
         self.eval_set = Dataset(config, steps.global_batch, is_training=False, host_share=share) if evaluates else None
         log_summary(config, steps, self.size, data=self.train_set.describe(), output=config.directory)
         _warn_if_unbalanced(config)
+        _warn_if_not_exportable(config)
         if idle := [key for key in ("compile_topology", "report_file", "export_path") if getattr(config, key)]:
             logger.info("These keys are for other commands: %s", ", ".join(idle))
 
@@ -84,7 +86,8 @@ class Run:
 
     def _take_folder(self) -> None:
         try:
-            self.cleanup.enter_context(owning(as_path(self.config.directory)))
+            with bucket_faults(self.config.directory):
+                self.cleanup.enter_context(owning(as_path(self.config.directory)))
         except OSError as error:
             reason = error.strerror or first_line(error)
             raise InputError(f"Cannot write to {self.config.directory}: {reason}. Set base_output_directory.") from None
@@ -182,10 +185,6 @@ class Run:
 
     def _open_outputs(self) -> None:
         config, is_first_host = self.config, jax.process_index() == 0
-        if is_first_host:
-            with written_whole(as_path(config.directory) / "config.yml") as file:
-                file.write(config.to_yaml().encode())
-        self.metrics = self.cleanup.enter_context(closing(MetricsWriter(config, self.step, is_first_host)))
         self.writer: Any = None
         if config.checkpoints.enable_checkpointing:
             from maxmoe.checkpoint.writer import CheckpointWriter  # Orbax is slow to import.
@@ -193,6 +192,13 @@ class Run:
             self.writer = CheckpointWriter(config, self.steps.global_batch)
         if self.writer and jax.process_count() == 1:  # With more hosts, a failed one must not wait for the others.
             self.cleanup.callback(self.writer.close)
+        try:  # After the writer has cleared away unfinished saves, which may be what fills the disk.
+            if is_first_host:
+                with written_whole(as_path(config.directory) / "config.yml") as file:
+                    file.write(config.to_yaml().encode())
+            self.metrics = self.cleanup.enter_context(closing(MetricsWriter(config, self.step, is_first_host)))
+        except OSError as error:
+            raise RunError(f"Cannot write to {config.directory}: {error.strerror or first_line(error)}.") from None
 
     def _evaluate(self) -> None:
         if not self.eval_set or not self.eval_step or self.evaluated_step == self.step:
@@ -225,7 +231,7 @@ class _Interruption(Exception):
     """Raised on all hosts at the same step, so that they can still save together."""
 
     signal_number: int = 0
-    bad_data: InputError | None = None
+    bad_data: InputError | RunError | None = None
 
 
 def _has_data(answer: Any, feed: Feed) -> bool:
@@ -233,9 +239,7 @@ def _has_data(answer: Any, feed: Feed) -> bool:
     if signal_number:
         raise _Interruption(signal_number)
     if has_error:
-        raise _Interruption(
-            bad_data=feed.error or InputError("Another host cannot read its data. Its output says why.")
-        )
+        raise _Interruption(bad_data=feed.error or RunError("Another host cannot read its data. Its output says why."))
     return bool(has_data)
 
 
@@ -246,3 +250,11 @@ def _warn_if_unbalanced(config: Config) -> None:
             "Nothing balances the experts' load, so a few may take all tokens. "
             "Set load_balance_loss_weight, or routed_bias with routed_bias_update_rate."
         )
+
+
+def _warn_if_not_exportable(config: Config) -> None:
+    try:
+        if config.hub.hf_model_path:
+            hf_config(config)
+    except InputError as error:
+        logger.warning("export will refuse this run: %s", error)

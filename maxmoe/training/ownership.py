@@ -41,16 +41,16 @@ def owning(folder: epath.Path) -> Iterator[None]:
 
 
 def _lock(folder: epath.Path, stack: contextlib.ExitStack) -> bool:
-    file = stack.enter_context(open(folder / ".lock", "a+b"))  # noqa: SIM115
+    file = stack.enter_context(open(folder / ".lock", "a+b", buffering=0))  # noqa: SIM115
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         raise _taken(folder, (folder / ".lock").read_bytes()) from None
     except OSError:
         return False
-    file.truncate(0)
-    file.write(_signature())
-    file.flush()
+    with contextlib.suppress(OSError):  # It only names the owner, and a full disk must not block a restart.
+        file.truncate(0)
+        file.write(_signature())
     return True
 
 

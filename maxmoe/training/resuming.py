@@ -76,5 +76,6 @@ def _set_aside(path: epath.Path, reason: Damaged) -> None:
         folder.mkdir(exist_ok=True)
         names = itertools.chain([path.name], (f"{path.name}.{count}" for count in itertools.count(2)))
         target = next(folder / name for name in names if not (folder / name).exists())
+        (folder / f"{target.name}.txt").write_bytes(f"{reason}\n".encode())  # In a bucket, this makes the folder.
         path.rename(target)
         logger.warning("The checkpoint of step %s is damaged, and was moved to %s. %s", path.name, target, reason)

@@ -78,7 +78,8 @@ def main() -> None:
         documents = write_corpus(folder / "text.jsonl", text, 10**8)
         np.save(folder / "ids.npy", np.random.default_rng(0).integers(50_000, size=50_000_000, dtype=np.uint16))
         print(
-            f"token arrays: {delivered(grain_train_files=folder / 'ids.npy', base_output_directory=folder) / 1e6:.1f}M tokens/s"
+            "token arrays, in tokens/s:",
+            round(delivered(grain_train_files=folder / "ids.npy", base_output_directory=folder), -5),
         )
         for workers in (1, 2):
             keys = {
@@ -92,7 +93,7 @@ def main() -> None:
             ]
             rate, ratio = statistics.median(x for x, _ in pairs), statistics.median(x / y for x, y in pairs)
             print(
-                f"text, grain_worker_count={workers}: {rate / 1e6:.1f}M tokens/s, {ratio:.2f} of the bare tokenizer",
+                f"text, {workers} workers: {rate / 1e6:.1f}M tokens/s, {ratio:.2f} of the bare tokenizer",
                 flush=True,
             )
         for megabytes in options.megabytes:

@@ -54,9 +54,7 @@ def main() -> None:
 
     timers = [gradient_timer(num_experts=count) for count in (32, 256)]
     few, many = zip(*([timer() for timer in timers] for _ in rounds), strict=True)
-    print(
-        f"32 and 256 experts: {np.median(few):.2f} and {np.median(many):.2f} s, {workloads.median_ratio(many, few):.2f} times"
-    )
+    print(f"256 experts: {np.median(many):.2f} s, against 32 {workloads.median_ratio(many, few):.2f} times")
 
 
 if __name__ == "__main__":

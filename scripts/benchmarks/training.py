@@ -84,14 +84,13 @@ def main() -> None:
             runs[name].append(finished)
             print(f"{name}: {rates[name][-1]:,.0f} tokens/s", file=sys.stderr)
     print(
-        "| Trainer | Tokens/s | maxmoe's speed over it | Peak memory | First step, cold and warm |\n|---|---|---|---|---|"
+        "| Trainer | Tokens/s | maxmoe's speed over it | Peak memory | First step, cold and warm |\n" + "|---" * 5 + "|"
     )
     for name, rate in rates.items():
         ratio, peak = workloads.median_ratio(rates["maxmoe"], rate), max(run.peak_bytes for run in runs[name])
         starts = f"{runs[name][0].first_step_seconds:.0f} s, {runs[name][-1].first_step_seconds:.0f} s"
-        print(
-            f"| {name} | {statistics.median(rate):,.0f} | {ratio:.2f} | {peak / 1e9:.2f} GB | {starts.replace('nan s, nan s', '')} |"
-        )
+        starts = "" if "nan" in starts else starts
+        print(f"| {name} | {statistics.median(rate):,.0f} | {ratio:.2f} | {peak / 1e9:.2f} GB | {starts} |")
 
 
 if __name__ == "__main__":

@@ -197,3 +197,8 @@ def test_a_saved_config_outlives_its_folder_and_a_file_cannot_contradict_one():
     assert maxmoe.load_config("saved.yml") == config
     shutil.rmtree("model")
     assert maxmoe.load_config("saved.yml") == config
+
+
+def test_a_mistral_with_layer_types_slides_only_there():
+    folder = edited("mistral", layer_types=["full_attention", "sliding_attention"])
+    assert family_config(folder).sliding_window_pattern == (False, True)

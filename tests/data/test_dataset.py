@@ -134,6 +134,13 @@ def test_a_mixture_follows_its_weights_on_any_hosts_and_workers_and_is_evaluated
     counts = Counter(x for batch in whole[:100] for x in batch.targets.ravel().tolist())
     assert counts[ord("b")] / counts.total() == pytest.approx(0.7, abs=0.03)
 
+    for number in range(200):
+        write(f"c{number}.txt", "ccc")
+    counts = Counter(
+        x for batch in read(dataset("c*.txt,1;b.txt,1", rows=2), 50) for x in batch.targets.ravel().tolist()
+    )
+    assert counts[ord("b")] / counts.total() == pytest.approx(0.5, abs=0.06)
+
     np.testing.assert_equal(read(dataset(files, rows=4, grain_worker_count=3)), whole)
     for rows in ([0, 1], [2, 3]):
         own = read(source, 100, own_rows=rows)

@@ -119,7 +119,7 @@ def test_a_conversation_stays_in_one_row_if_it_can_and_is_split_if_not():
 
 def test_a_template_can_refuse_and_cannot_reach_python():
     for template, message in (
-        ("{{ raise_exception('no system role') }}", "no system role"),
+        ("{{ raise_exception('no system role') }}", "line 1: .*no system role"),
         ("{{ ''.__class__.__mro__ }}", "unsafe"),
     ):
         with pytest.raises(InputError, match=message):

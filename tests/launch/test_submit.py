@@ -94,6 +94,7 @@ def test_the_jobset_follows_the_published_schemas(device_type, shape):
     [
         ({"base_output_directory": "runs"}, "would vanish with the pod"),
         ({"base_output_directory": "/mnt/d/../e", "volume_claim": "disk:/mnt/d"}, "would vanish with the pod"),
+        ({"device_type": "h100-80gb-8"}, "Use launcher=jobset"),
         ({"docker_image": ""}, "needs docker_image"),
         ({"cluster": "a; b"}, "cluster=a; b is not a valid name"),
         ({"device_type": "v6e-12"}, "There is no v6e-12"),

@@ -66,8 +66,8 @@ def test_a_row_ends_with_its_eos_and_the_others_go_on(monkeypatch):
 
 
 def test_a_seed_repeats_a_draw_and_no_seed_draws_anew():
-    draw = functools.partial(sampler_of("gpt_oss").generate, [[7], [7]], 12, temperature=2)
-    assert draw(seed=1) == draw(seed=1) != draw(seed=2)
+    draw = functools.partial(sampler_of("gpt_oss").generate, [[7], [7]], np.int64(12), temperature=2)
+    assert draw(seed=1) == draw(seed=np.int32(1)) != draw(seed=2)
     assert draw() != draw()
     assert draw(seed=1)[0] != draw(seed=1)[1]
 

@@ -268,6 +268,14 @@ def test_sigterm_ends_the_run_promptly_and_resumably(keys, awaited, saved, capsy
     assert "eval metrics" not in output
 
 
+def test_a_run_whose_reader_has_gone_saves_before_it_stops():
+    process = start_command("train", *words(steps=10**6, eval_interval=-1, checkpoint_period=10**6))
+    assert any(line.startswith("completed step") for line in process.stdout)
+    process.stdout.close()
+    assert process.wait(timeout=60) == 143
+    assert len(list(RUN.glob("checkpoints/*"))) == 1
+
+
 def test_a_terminal_gets_a_progress_bar():
     ours, theirs = pty.openpty()
     command = [sys.executable, "-m", "maxmoe.train", *words(enable_checkpointing=False, eval_interval=-1)]

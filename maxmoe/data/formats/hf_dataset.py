@@ -17,11 +17,20 @@ class HfDataset(Records):
         require("datasets", "dataset_type=hf", extra="hf")
         import datasets
 
-        data, key = config.data, "hf_train_files" if is_training else "hf_eval_files"
+        data = config.data
+        key = "hf_eval_files" if data.hf_eval_files and not is_training else "hf_train_files"
         if not data.hf_path:
             raise InputError("dataset_type=hf needs hf_path: a data set's name or folder, or a loader such as json.")
         split = data.train_split if is_training else data.hf_eval_split or "train"
-        named = {split.partition("[")[0]: files.find_files(key, getattr(data, key))} if getattr(data, key) else None
+        named = (
+            {
+                (data.train_split if key == "hf_train_files" else split).partition("[")[0]: files.find_files(
+                    key, getattr(data, key)
+                )
+            }
+            if getattr(data, key)
+            else None
+        )
         datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # Otherwise even local files are reported over the network.
         datasets.disable_progress_bars()
         try:
