@@ -1,5 +1,6 @@
 import contextlib
 import os
+import sys
 from pathlib import Path
 
 # Before JAX is imported. The commands that tests start inherit these.
@@ -10,6 +11,8 @@ os.environ["JAX_COMPILATION_CACHE_DIR"] = str(Path(__file__).parents[1] / ".jax_
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
 if os.environ["JAX_PLATFORMS"] == "cpu":  # Tests spend their time compiling, not running.
     os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+    if sys.version_info >= (3, 12):  # Older Pythons get a JAX that may lack it.
+        os.environ["XLA_FLAGS"] += " --xla_cpu_opt_preset=FAST_COMPILE"
 for name in [name for name in os.environ if name.startswith("M_")]:
     del os.environ[name]
 

@@ -41,10 +41,22 @@ def record_checksum(record: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps({key: record[key] for key in record if key != "checksum"}, sort_keys=True).encode())
 
 
-@jax.jit
-def checksums(arrays: dict[str, jax.Array]) -> dict[str, jax.Array]:
+def checksums(arrays: Any) -> Any:
     """The wrapping sum of each array's bits, which does not depend on how the array is sharded."""
+    if jax.default_backend() == "cpu" and jax.process_count() == 1:  # This needs no compiling.
+        return jax.tree.map(
+            lambda x: sum(_sum_of_bits(shard.data) for shard in x.addressable_shards if not shard.replica_id) % 2**32,
+            arrays,
+        )
+    return jax.device_get(_checksums_on_devices(arrays))
 
+
+def _sum_of_bits(array: Any) -> int:
+    return int(np.asarray(array).view(f"u{array.itemsize}").sum(dtype=np.uint32))
+
+
+@jax.jit
+def _checksums_on_devices(arrays: Any) -> Any:
     def of(array: jax.Array) -> jax.Array:
         bits = jax.lax.bitcast_convert_type(jax.device_put(array, jax.memory.Space.Device), f"uint{8 * array.itemsize}")
         return jnp.sum(bits, dtype=jnp.uint32)
@@ -92,7 +104,7 @@ class Checkpoint:
         """For several hosts together, none of which has read a whole array. One host checks as it reads."""
         saved = self.groups[group]
         comparable = {name: array for name, array in arrays.items() if array.dtype == saved[name]["dtype"]}
-        for name, total in jax.device_get(checksums(comparable)).items():
+        for name, total in checksums(comparable).items():
             _compare(self.path, name, int(total), saved[name])
 
 
@@ -121,7 +133,7 @@ class SavedGroup:
         if str(index) not in self._seen[name]:
             self._seen[name].add(str(index))
             count, total = self._tallies.get(name, (0, 0))
-            count, total = count + part.size, total + int(part.view(f"u{part.itemsize}").sum(dtype=np.uint32))
+            count, total = count + part.size, total + _sum_of_bits(part)
             self._tallies[name] = count, total
             if count == math.prod(entry["shape"]):
                 _compare(self._path, name, total, entry)

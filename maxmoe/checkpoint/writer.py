@@ -37,7 +37,7 @@ class CheckpointWriter:
 
     def save(self, step: int, groups: dict[str, dict[str, jax.Array]], **facts: Any) -> None:
         """Returns once the arrays are copied, so the next step may donate them."""
-        sums = jax.device_get(checksums(groups))
+        sums = checksums(groups)
         entries = jax.tree.map(
             lambda x, total: {"shape": x.shape, "dtype": x.dtype.name, "checksum": int(total)}, groups, sums
         )

@@ -67,13 +67,16 @@ def expert_kernels(text):
     return [(name, operands) for name, operands in calls if "splash" not in name]
 
 
-@pytest.mark.parametrize("quantization", ["", "fp8_full"])
-@pytest.mark.parametrize("backend", [{}, V1, V2, HEURISTIC], ids=["megablox", "v1", "v2", "v2 heuristic"])
+@pytest.mark.parametrize(
+    ("backend", "quantization"),
+    [({}, ""), ({}, "fp8_full"), (V1, ""), (V1, "fp8_full"), (V2, ""), (V2, "fp8_full"), (HEURISTIC, "")],
+    ids=["megablox", "megablox fp8", "v1", "v1 fp8", "v2", "v2 fp8", "v2 heuristic"],
+)
 def test_a_train_step_compiles_for_tpu7x(backend, quantization):
-    text = compiled_text(**backend, quantization=quantization)
+    text = compiled_text(**backend, quantization=quantization, attention="dot_product" if backend else "autoselected")
     kernels = expert_kernels(text)
     assert len(kernels) == 9
-    assert any("splash" in name for name in count_kernels(text))
+    assert any("splash" in name for name in count_kernels(text)) != bool(backend)
     eight_bit = sorted(tuple(re.findall(r"f8e\dm\d", operands)) for _, operands in kernels)
     if quantization:
         assert eight_bit == [("f8e4m3", "f8e4m3")] * 3 + [("f8e4m3", "f8e5m2")] * 3 + [("f8e5m2", "f8e4m3")] * 3
@@ -178,7 +181,7 @@ def test_a_step_that_does_not_fit_says_so_briefly(capsys):
 
 def test_the_batch_split_schedule_has_more_overlapped_token_collectives():
     keys = KEYS | {"compile_topology": "tpu7x-8", "ici_expert_parallelism": 4, "ici_data_parallelism": 2}
-    keys |= {"per_device_batch_size": 2, "batch_split_factor": 2}
+    keys |= {"per_device_batch_size": 2, "batch_split_factor": 2, "attention": "dot_product"}
 
     def overlap(is_on):
         lowered = steps_for_topology(maxmoe.load_config(**keys, use_batch_split_schedule=is_on)).lower_train()

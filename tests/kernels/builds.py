@@ -2,9 +2,11 @@
 
 from maxmoe.kernels.native import build, library
 
-BUILDS = {name: build.flags_for(name) for name in build.supported_instruction_sets()}
+# All but the one that users get are built for a quick compile.
+FASTEST, *OTHERS = build.supported_instruction_sets()
+BUILDS = {FASTEST: build.flags_for(FASTEST)} | {name: [*build.flags_for(name), "-Og"] for name in OTHERS}
 if "avx512_bf16" not in BUILDS:
-    BUILDS["emulated_avx512_bf16"] = ["-DMAXMOE_EMULATE_AVX512_BF16", "-O1"]
+    BUILDS["emulated_avx512_bf16"] = ["-DMAXMOE_EMULATE_AVX512_BF16", "-Og"]
 
 
 def load(name):

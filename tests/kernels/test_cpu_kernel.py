@@ -91,7 +91,8 @@ print(maxmoe.grouped_matmul([[1.0, 2.0]], [[[3.0], [4.0]]], [1]))"""
 
 
 def test_racing_processes_compile_once_and_all_get_the_kernel(tmp_path):
-    outputs = [process.communicate()[0] for process in [start_product(XDG_CACHE_HOME=str(tmp_path)) for _ in range(2)]]
+    environment = {"XDG_CACHE_HOME": str(tmp_path), "CXX": """sh -c 'exec c++ "$@" -O0' quick"""}
+    outputs = [process.communicate()[0] for process in [start_product(**environment) for _ in range(2)]]
     assert all("[[11.]]" in output and "slower" not in output for output in outputs), outputs
     assert sum("Compiling the CPU kernel" in output for output in outputs) == 1
 

@@ -112,7 +112,7 @@ def test_a_mistake_is_caught_before_the_queue(keys, message, capsys, monkeypatch
 
 def test_the_local_launcher_reports_bad_input_and_passes_signals_on(tmp_path):
     write_data(tmp_path)
-    keys = KEYS | {"launcher": "local", "per_device_batch_size": 2, "base_num_decoder_layers": 1, "eval_interval": -1}
+    keys = KEYS | {"launcher": "local", "per_device_batch_size": 2, "num_experts": 1, "eval_interval": -1}
     assert run_command("submit", "base.yml", *arguments(keys | {"grain_train_files": "absent.txt"})).returncode == 2
     process = start_command(
         "submit", "base.yml", *arguments(keys | {"steps": 10**6, "num_epoch": 10**6, "checkpoint_period": 10**6})

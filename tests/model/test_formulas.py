@@ -93,4 +93,4 @@ def test_logits_of_any_batch_on_a_mesh_follow_the_formulas():
 def test_yarn_does_not_depend_on_the_training_length():
     short, long = (maxmoe.load_config(model_name="deepseek3-671b", max_target_length=n).rope for n in (128, 65536))
     np.testing.assert_array_equal(rope.frequencies(short, 64), rope.frequencies(long, 64))
-    assert rope.latent_score_scale(short) == rope.latent_score_scale(long) == pytest.approx(1.8738, abs=1e-4)
+    assert short.latent_score_scale == long.latent_score_scale == pytest.approx(1.8738, abs=1e-4)

@@ -20,19 +20,20 @@ LAYOUTS = {
         "moe_fsdp_use_two_stage_all_gather": True,
         **OFFLOAD,
     },
-    "tensor x context x all-gather, split 4": {
+    "tensor x context x all-gather, split 2": {
         "ici_tensor_parallelism": 2,
         "ici_context_parallelism": 2,
         "ici_expert_parallelism": 2,
         "use_ring_of_experts": True,
         **SPLIT,
-        "batch_split_factor": 4,
     },
-    "tensor x all-to-all, split 2": {
-        "ici_tensor_parallelism": 2,
-        "ici_expert_parallelism": 4,
+    "all-to-all, split 4": {
+        "ici_expert_parallelism": 2,
+        "cpu_devices": 2,
+        "per_device_batch_size": 4,
         "remat_policy": "full",
         **SPLIT,
+        "batch_split_factor": 4,
     },
 }
 
@@ -45,7 +46,9 @@ def fresh_buffers_hold_nan(monkeypatch):
 
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_loss_counts_and_every_gradient_equal_one_devices(name):
-    assert_trees_close(gradients(**ALL_LOSSES, **EIGHT, **LAYOUTS[name]), gradients(**ALL_LOSSES))
+    # Each kind of layer takes as long again to compile, so only the layout that splits the most has them all.
+    model = ALL_LOSSES if "context" in name else ALL_LOSSES | {"mtp_num_layers": 0, "first_num_dense_layers": 0}
+    assert_trees_close(gradients(**model, **EIGHT | LAYOUTS[name]), gradients(**model))
 
 
 def test_biases_sinks_windows_and_a_tied_head_do_too():

@@ -8,6 +8,7 @@ from tests.support import SMALL, arguments
 
 KEYS = SMALL | {
     "base_num_decoder_layers": 2,
+    "first_num_dense_layers": 0,
     "per_device_batch_size": 4,
     "dataset_type": "grain",
     "grain_train_files": "train.jsonl",

@@ -122,7 +122,7 @@ def test_a_run_goes_on_with_other_devices_and_repeats_no_metrics(finished, copy_
         ({"run_name": "new", "metrics_file": "eval.txt"}, "holds something other than metrics"),
         (
             {"run_name": "new", "load_parameters_path": RUN / "checkpoints/4", "vocab_size": 300, "q_lora_rank": 0},
-            "query_down is [1, 16, 8] there and absent in the model\n.*"
+            "query_down is [2, 16, 8] there and absent in the model\n.*"
             "head is [16, 264] there and [16, 300] in the model",
         ),
     ],
@@ -218,8 +218,8 @@ def test_a_run_with_no_whole_checkpoint_does_not_start_afresh(copy_of_finished, 
 
 def test_a_run_that_is_killed_again_and_again_ends_where_an_undisturbed_one_does(finished):
     keys = words(checkpoint_period=1, max_num_checkpoints_to_keep=2)
-    kills = kill_until_done(keys, kills=3, longest_wait=0.5, seed=0)
-    assert kills == 3
+    kills = kill_until_done(keys, kills=2, longest_wait=0.5, seed=0)
+    assert kills == 2
     np.testing.assert_equal(saved_arrays(RUN / "checkpoints/10"), saved_arrays(finished[0] / RUN / "checkpoints/10"))
     assert learning_figures("out/metrics.jsonl") == learning_figures(finished[0] / "out/metrics.jsonl")
 

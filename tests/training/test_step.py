@@ -30,6 +30,7 @@ KEYS = ALL_LOSSES | {
     "adam_eps": 1e-3,
     "adamw_mask": "norm,^embedding",
 }
+ONE_LAYER = {"mtp_num_layers": 0, "base_num_decoder_layers": 1, "first_num_dense_layers": 0, "remat_policy": "full"}
 
 
 @functools.cache
@@ -72,11 +73,11 @@ def test_four_micro_batches_of_two_equal_one_batch_of_eight():
 
 
 def test_bfloat16_everywhere_stays_near_float32_and_keeps_the_bias_in_float32():
-    state, metrics = two_steps(dtype="bfloat16", grad_dtype="bfloat16", mu_dtype="bfloat16")[-1]
+    state, metrics = two_steps(dtype="bfloat16", grad_dtype="bfloat16", mu_dtype="bfloat16", **ONE_LAYER)[-1]
     moments = state.checkpoint_groups()["optimizer"]
     assert (moments["mu/head"].dtype.name, moments["nu/head"].dtype.name) == ("bfloat16", "float32")
     for name in ("learning/loss", "learning/raw_grad_norm"):
-        assert metrics[name] == pytest.approx(two_steps()[-1][1][name], rel=0.05)
+        assert metrics[name] == pytest.approx(two_steps(**ONE_LAYER)[-1][1][name], rel=0.05)
 
     steps = small_steps(weight_dtype="bfloat16", grad_dtype="bfloat16")
     after, _ = jax.eval_shape(steps.train_step, steps.state, steps.batch)
@@ -124,14 +125,13 @@ def test_schedules(keys, expected):
 def test_interpreted_tpu_kernels_train_as_the_cpu_kernel_does(backend):
     if backend == "tokamax":
         pytest.importorskip("tokamax")
-    keys = {"mtp_num_layers": 0, "base_num_decoder_layers": 1, "first_num_dense_layers": 0, "remat_policy": "full"}
-    assert_trees_close(two_steps(gmm_backend=backend, **keys), two_steps(gmm_backend="cpu", **keys), tolerance=1e-4)
+    assert_trees_close(two_steps(gmm_backend=backend, **ONE_LAYER), two_steps(**ONE_LAYER), tolerance=1e-4)
 
 
 def test_offloaded_moments_live_on_the_host_and_change_nothing():
     moments = small_steps(optimizer_memory_host_offload=True).state.checkpoint_groups()["optimizer"]
     assert moments["nu/head"].sharding.memory_kind == "pinned_host"
-    assert_trees_close(two_steps(optimizer_memory_host_offload=True), two_steps())
+    assert_trees_close(two_steps(optimizer_memory_host_offload=True, **ONE_LAYER), two_steps(**ONE_LAYER))
 
 
 def test_muon_makes_each_experts_update_orthogonal_by_itself():

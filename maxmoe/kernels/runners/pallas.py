@@ -70,9 +70,13 @@ class PallasRunner:
         """Each group's scale, and what the kernel reads of the rows and of the weights."""
         ones = jnp.ones(len(weights.values))
         if weights.format.element == "e4m3":
-            left, right = (jax.lax.bitcast_convert_type(x.values, jnp.float8_e4m3fn) for x in (rows, weights))
+            left = jax.lax.bitcast_convert_type(rows.values, jnp.float8_e4m3fn)
             has_units = self.target.platform == "tpu" and "fp8" in self.target.chip.eight_bit_flops
-            return rows.matrix_scale * weights.matrix_scale, [left if has_units else left.astype(jnp.bfloat16)], [right]
+            return (
+                rows.matrix_scale * weights.matrix_scale,
+                [left if has_units else left.astype(jnp.bfloat16)],
+                [weights.values],
+            )
         left = dequantize(rows).astype(jnp.bfloat16)  # Exact, as these formats' scales are powers of two.
         if weights.format.element == "e2m1":  # Low halves of bytes meet the even inputs, and high halves the odd.
             return ones, [left[:, 0::2], left[:, 1::2]], [weights.values, weights.scales]
@@ -99,6 +103,8 @@ def _kernel(
         matrices = _unpacked(*weights) if len(weights) == 2 else [weights[0][...]]
         total = jnp.zeros(out.shape, jnp.float32)
         for left, right in zip(rows, matrices, strict=True):
+            if right.dtype == jnp.uint8:  # Outside the kernel, this would copy every expert.
+                right = jax.lax.bitcast_convert_type(right, jnp.float8_e4m3fn)
             right = right if right.dtype == left.dtype else right.astype(jnp.float32).astype(left.dtype)
             total += jax.lax.dot_general(left[...], right, (([1], [1]), ([], [])), preferred_element_type=jnp.float32)
         results.append(total * scale_of[group] + bias[...])
