@@ -49,11 +49,13 @@ def bucket_faults(path: Any) -> Iterator[None]:
 @contextmanager
 def written_whole(path: epath.Path) -> Iterator[Any]:
     """A binary file that appears under its name only once it is complete."""
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    # An object appears only when its upload ends.
+    partial = path if is_remote(path) else path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         with partial.open("wb") as file:
             yield file
-        partial.replace(path)
+        if partial != path:
+            partial.replace(path)
     except BaseException:
         partial.unlink(missing_ok=True)
         raise

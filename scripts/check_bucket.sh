@@ -10,7 +10,7 @@ fi
 ip link set lo up
 work=$(mktemp -d)
 cd "$work"
-"$venv/bin/gcp-storage-emulator" start --host 127.0.0.1 --port 9023 --in-memory --default-bucket bucket &>emulator.log &
+"$python" "$root/scripts/bucket_emulator.py" &>emulator.log &
 emulator=$!
 trap 'kill $emulator; rm -rf "$work"' EXIT
 
