@@ -159,7 +159,8 @@ inline void Stream(const Task& task, Scratch& scratch) {
     task.right.stream(task.right.Slice(0, columns, done, kBlockDepth).block, row, sums);
   }
   if (!task.output.is_bfloat16) std::memcpy(task.output.data, sums, columns * sizeof(float));
-  for (int64_t i = 0; task.output.is_bfloat16 && i < columns; ++i) Store(task.output.At(0, i).data, Bfloat16::Encode(sums[i]));
+  for (int64_t i = 0; task.output.is_bfloat16 && i < columns; ++i)
+    Store(task.output.At(0, i).data, Bfloat16::Encode(sums[i]));
 }
 
 inline void Run(const Task& task) {

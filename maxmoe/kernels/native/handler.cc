@@ -39,7 +39,8 @@ bool AreSupported(const Buffers&... buffers) {
 
 Matrix AsMatrix(const Buffer& buffer) {
   auto shape = buffer.dimensions();
-  return {static_cast<char*>(buffer.untyped_data()), *TypeOf(buffer), shape[shape.size() - 2], shape.back(), shape.back()};
+  return {static_cast<char*>(buffer.untyped_data()), *TypeOf(buffer), shape[shape.size() - 2], shape.back(),
+          shape.back()};
 }
 
 Heads AsHeads(const Buffer& buffer) {
@@ -87,7 +88,8 @@ ffi::Future GroupedMatmul(ffi::ThreadPool pool, Buffer first_buffer, Buffer seco
   for (int64_t group = 0; group < groups; ++group) {
     rows += sizes[group];
     if (sizes[group] < 0 || rows > first.rows) {
-      return Refuse("group_sizes must not be negative, nor sum to more than the " + std::to_string(first.rows) + " rows");
+      return Refuse("group_sizes must not be negative, nor sum to more than the " + std::to_string(first.rows) +
+                    " rows");
     }
   }
   auto tasks = Plan(static_cast<Product>(product), first, AsMatrix(second), result, sizes, groups, pool.num_threads());
@@ -100,19 +102,33 @@ ffi::Future PackedMatmul(ffi::ThreadPool pool, ffi::BufferR2<ffi::F32> rows, Buf
                          ffi::BufferR1<ffi::F32> matrix_scales, ffi::BufferR2<ffi::F32> biases,
                          ffi::BufferR1<ffi::S32> group_sizes, ffi::ResultBufferR2<ffi::F32> results,
                          ffi::Span<const int32_t> format, ffi::Span<const float> swiglu) {
-  auto row_bytes = [](const Buffer& buffer) { return buffer.dimensions()[2] * int64_t(ffi::ByteWidth(buffer.element_type())); };
-  PackedProduct product{rows.typed_data(), static_cast<uint8_t*>(values.untyped_data()), static_cast<uint8_t*>(scales.untyped_data()),
+  auto row_bytes = [](const Buffer& buffer) {
+    return buffer.dimensions()[2] * int64_t(ffi::ByteWidth(buffer.element_type()));
+  };
+  PackedProduct product{rows.typed_data(),
+                        static_cast<uint8_t*>(values.untyped_data()),
+                        static_cast<uint8_t*>(scales.untyped_data()),
                         matrix_scales.element_count() ? matrix_scales.typed_data() : nullptr,
-                        biases.element_count() ? biases.typed_data() : nullptr, results->typed_data(),
-                        rows.dimensions()[1], values.dimensions()[1], row_bytes(values), scales.dimensions()[1], row_bytes(scales),
-                        Element{format[0]}, Scale{format[1]}, format[2], format[3],
-                        values.dimensions()[1] != results->dimensions()[1], {swiglu[0], swiglu[1], swiglu[2]}};
+                        biases.element_count() ? biases.typed_data() : nullptr,
+                        results->typed_data(),
+                        rows.dimensions()[1],
+                        values.dimensions()[1],
+                        row_bytes(values),
+                        scales.dimensions()[1],
+                        row_bytes(scales),
+                        Element{format[0]},
+                        Scale{format[1]},
+                        format[2],
+                        format[3],
+                        values.dimensions()[1] != results->dimensions()[1],
+                        {swiglu[0], swiglu[1], swiglu[2]}};
   std::vector<PackedTask> tasks;
   int64_t done = 0, columns = product.Columns();
   for (int64_t group = 0; group < int64_t(group_sizes.element_count()); ++group) {
     int64_t size = group_sizes.typed_data()[group];
     if (size < 0 || done + size > rows.dimensions()[0]) return Refuse("the group sizes do not fit the rows");
-    for (int64_t column = 0; size && column < columns; column += kPackedTaskColumns) tasks.push_back({group, done, size, column});
+    for (int64_t column = 0; size && column < columns; column += kPackedTaskColumns)
+      tasks.push_back({group, done, size, column});
     done += size;
   }
   std::fill(product.results + done * columns, product.results + results->element_count(), 0.0f);
@@ -121,8 +137,8 @@ ffi::Future PackedMatmul(ffi::ThreadPool pool, ffi::BufferR2<ffi::F32> rows, Buf
                      [product, tasks = std::move(tasks)](int64_t index) { RunPacked(product, tasks[index]); });
 }
 
-ffi::Future AttentionForward(ffi::ThreadPool pool, Buffer query, Buffer key, Buffer value, ffi::BufferR3<ffi::S32> ranges,
-                             Result out, Result log_sums, float soft_cap) {
+ffi::Future AttentionForward(ffi::ThreadPool pool, Buffer query, Buffer key, Buffer value,
+                             ffi::BufferR3<ffi::S32> ranges, Result out, Result log_sums, float soft_cap) {
   if (!AreSupported(query, key, value)) return Refuse("unsupported element type");
   Attention attention{AsHeads(query), AsHeads(key), AsHeads(value), ranges.typed_data(), soft_cap};
   int64_t heads = attention.query.heads, blocks = CeilDiv(attention.query.length, kQueryBlock);
@@ -133,9 +149,9 @@ ffi::Future AttentionForward(ffi::ThreadPool pool, Buffer query, Buffer key, Buf
                      });
 }
 
-ffi::Future AttentionBackward(ffi::ThreadPool pool, Buffer query, Buffer key, Buffer value, ffi::BufferR3<ffi::S32> ranges,
-                              Buffer dout, Buffer log_sums, Buffer offsets, Result dquery, Result dkey, Result dvalue,
-                              float soft_cap) {
+ffi::Future AttentionBackward(ffi::ThreadPool pool, Buffer query, Buffer key, Buffer value,
+                              ffi::BufferR3<ffi::S32> ranges, Buffer dout, Buffer log_sums, Buffer offsets,
+                              Result dquery, Result dkey, Result dvalue, float soft_cap) {
   if (!AreSupported(query, key, value, dout)) return Refuse("unsupported element type");
   Attention attention{AsHeads(query), AsHeads(key), AsHeads(value), ranges.typed_data(), soft_cap};
   AttentionGradients gradients{AsHeads(dout),    AsHeads(log_sums), AsHeads(offsets),
@@ -146,7 +162,12 @@ ffi::Future AttentionBackward(ffi::ThreadPool pool, Buffer query, Buffer key, Bu
 }
 
 auto BindAttention() {
-  return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().Arg<ffi::BufferR3<ffi::S32>>();
+  return ffi::Ffi::Bind()
+      .Ctx<ffi::ThreadPool>()
+      .Arg<Buffer>()
+      .Arg<Buffer>()
+      .Arg<Buffer>()
+      .Arg<ffi::BufferR3<ffi::S32>>();
 }
 
 }  // namespace
@@ -156,9 +177,16 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(maxmoe_grouped_matmul, GroupedMatmul,
                               ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<Buffer>().Arg<Buffer>()
                                   .Arg<ffi::BufferR1<ffi::S32>>().Ret<Buffer>().Attr<int32_t>("product"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(maxmoe_packed_matmul, PackedMatmul,
-                              ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<ffi::BufferR2<ffi::F32>>().Arg<Buffer>().Arg<Buffer>()
-                                  .Arg<ffi::BufferR1<ffi::F32>>().Arg<ffi::BufferR2<ffi::F32>>().Arg<ffi::BufferR1<ffi::S32>>()
-                                  .Ret<ffi::BufferR2<ffi::F32>>().Attr<ffi::Span<const int32_t>>("format")
+                              ffi::Ffi::Bind()
+                                  .Ctx<ffi::ThreadPool>()
+                                  .Arg<ffi::BufferR2<ffi::F32>>()
+                                  .Arg<Buffer>()
+                                  .Arg<Buffer>()
+                                  .Arg<ffi::BufferR1<ffi::F32>>()
+                                  .Arg<ffi::BufferR2<ffi::F32>>()
+                                  .Arg<ffi::BufferR1<ffi::S32>>()
+                                  .Ret<ffi::BufferR2<ffi::F32>>()
+                                  .Attr<ffi::Span<const int32_t>>("format")
                                   .Attr<ffi::Span<const float>>("swiglu"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(maxmoe_attention_forward, AttentionForward,
                               BindAttention().Ret<Buffer>().Ret<Buffer>().Attr<float>("soft_cap"));

@@ -42,7 +42,8 @@ struct E4M3Run : PlainRun<Float8E4M3> {
   static MAXMOE_INLINE void Decode(const uint8_t* from, Eight (&to)[4]) {
 #pragma GCC unroll 2
     for (int i = 0; i < 2; ++i) {
-      __m256i halves = _mm256_slli_epi16(_mm256_cvtepi8_epi16(Load<__m128i>(from + 16 * i)), 7) & _mm256_set1_epi16(0xbf80);
+      __m256i halves =
+          _mm256_slli_epi16(_mm256_cvtepi8_epi16(Load<__m128i>(from + 16 * i)), 7) & _mm256_set1_epi16(0xbf80);
       to[2 * i] = _mm256_cvtph_ps(_mm256_castsi256_si128(halves));
       to[2 * i + 1] = _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1));
     }
@@ -75,7 +76,8 @@ struct FourBitRun {
   static MAXMOE_INLINE void Decode(const uint8_t* from, Eight (&to)[4]) {
     __m256i twice = _mm256_broadcastsi128_si256(Load<__m128i>(from));
     __m256i codes = _mm256_srlv_epi32(twice, _mm256_setr_epi32(0, 0, 0, 0, 4, 4, 4, 4)) & _mm256_set1_epi8(15);
-    __m256i low = _mm256_shuffle_epi8(Load<__m256i>(&kLow), codes), high = _mm256_shuffle_epi8(Load<__m256i>(&kHigh), codes);
+    __m256i low = _mm256_shuffle_epi8(Load<__m256i>(&kLow), codes),
+            high = _mm256_shuffle_epi8(Load<__m256i>(&kHigh), codes);
     auto first = BitCast<Vector<Word, 8>>(_mm256_unpacklo_epi8(low, high));
     auto second = BitCast<Vector<Word, 8>>(_mm256_unpackhi_epi8(low, high));
     to[0] = BitCast<Eight>(first << 16), to[1] = BitCast<Eight>(first & 0xffff0000u);
@@ -128,7 +130,8 @@ struct PackedProduct {
     if (scale == Scale::kFloat32) std::memcpy(to, from, count);
     for (int64_t i = 0; scale == Scale::kE8M0 && i < count; ++i) to[i] = BitCast<float>(Word{from[i]} << 23);
     for (int64_t i = 0; scale == Scale::kOffset && i < count; ++i) {
-      to[2 * i] = BitCast<float>((121u + (from[i] & 15)) << 23), to[2 * i + 1] = BitCast<float>((121u + (from[i] >> 4)) << 23);
+      to[2 * i] = BitCast<float>((121u + (from[i] & 15)) << 23),
+             to[2 * i + 1] = BitCast<float>((121u + (from[i] >> 4)) << 23);
     }
     for (int64_t i = 0; scale == Scale::kE4M3 && i < count; i += 8) {
       Store(to + i, Packers<Float8E4M3, false>::Decode<8>(from + i, count - i));
@@ -207,7 +210,8 @@ void RunPacked(const PackedProduct& product, const PackedTask& task) {
     float sums[2][kPackedTaskColumns][kRowsAtOnce];
     for (int half = 0; half <= product.is_gated; ++half) {
       for (int64_t column = 0; column < count; ++column) {
-        const int64_t output = half * columns + task.first_column + column, place = task.group * product.outputs + output;
+        const int64_t output = half * columns + task.first_column + column,
+                      place = task.group * product.outputs + output;
         if (kBlock) product.DecodeScales(task.group, output, scales.data());
         float* own = sums[half][column];
         kDots[rows - 1](product.values + place * product.row_bytes, product.row_bytes, scales.data(), ordered, own);
@@ -216,7 +220,8 @@ void RunPacked(const PackedProduct& product, const PackedTask& task) {
     }
     for (int r = 0; r < rows; ++r) {
       float* to = product.results + (row + r) * columns + task.first_column;
-      for (int64_t i = 0; i < count; ++i) to[i] = product.is_gated ? product.swiglu(sums[0][i][r], sums[1][i][r]) : sums[0][i][r];
+      for (int64_t i = 0; i < count; ++i)
+        to[i] = product.is_gated ? product.swiglu(sums[0][i][r], sums[1][i][r]) : sums[0][i][r];
     }
   }
 }
