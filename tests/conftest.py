@@ -30,3 +30,17 @@ with contextlib.suppress(ImportError):  # The accelerator tests run without it.
 @pytest.fixture(autouse=True)
 def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+def pytest_collection_modifyitems(items):
+    """The slowest files first, so that the workers end together."""
+    slowest = [
+        "test_tpu.py",
+        "test_runs.py",
+        "test_gmm_contract.py",
+        "test_step.py",
+        "test_equal_numbers.py",
+        "test_hosts.py",
+    ]
+    slowest += ["test_sampler.py", "test_runners.py", "test_submit.py", "test_memory.py", "test_gpu.py"]
+    items.sort(key=lambda item: slowest.index(item.path.name) if item.path.name in slowest else len(slowest))

@@ -16,8 +16,8 @@ class H100:
     shared_memory_per_block_optin = 227 * 1024
 
 
-@pytest.mark.parametrize("quantization", ["", "fp8_full"])
-def test_a_train_step_lowers_with_fused_kernels(monkeypatch, quantization):
+def test_a_train_step_lowers_with_fused_kernels(monkeypatch):
+    """In FP8, whose operands reach the same kernels as bfloat16's."""
     monkeypatch.setattr(backend, "get_default_device", H100)
     monkeypatch.setattr(Target, "of", lambda _: Target(H100.platform, H100.device_kind))
     config = maxmoe.load_config(
@@ -25,7 +25,7 @@ def test_a_train_step_lowers_with_fused_kernels(monkeypatch, quantization):
         first_num_dense_layers=0,
         remat_policy="none",
         base_emb_dim=256,
-        quantization=quantization,
+        quantization="fp8_full",
     )
     steps = Steps(config, jax.sharding.Mesh(jax.devices()[:1], ["fsdp"]))
     assert steps.model.context.backends.wi.describe() == "tokamax (GPU)"

@@ -69,8 +69,9 @@ def expert_kernels(text):
 
 @pytest.mark.parametrize(
     ("backend", "quantization"),
-    [({}, ""), ({}, "fp8_full"), (V1, ""), (V1, "fp8_full"), (V2, ""), (V2, "fp8_full"), (HEURISTIC, "")],
-    ids=["megablox", "megablox fp8", "v1", "v1 fp8", "v2", "v2 fp8", "v2 heuristic"],
+    # megablox in bfloat16 is compiled by the command's own test.
+    [({}, "fp8_full"), (V1, ""), (V1, "fp8_full"), (V2, ""), (V2, "fp8_full"), (HEURISTIC, "")],
+    ids=["megablox fp8", "v1", "v1 fp8", "v2", "v2 fp8", "v2 heuristic"],
 )
 def test_a_train_step_compiles_for_tpu7x(backend, quantization):
     text = compiled_text(**backend, quantization=quantization, attention="dot_product" if backend else "autoselected")

@@ -14,9 +14,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import maxmoe
-from maxmoe import cli
+from maxmoe import cli, stopping
+from maxmoe.launch import local
 from maxmoe.launch.job import config_lines, container_command, workload_name
-from tests.support import FIXTURES, arguments, run_command, start_command
+from tests.support import FIXTURES, arguments, start_command
 from tests.training.runs import KEYS, write_data
 
 POD = {"cluster": "c", "project": "p", "zone": "us-central1-a", "docker_image": "example.com/maxmoe:1"}
@@ -110,10 +111,21 @@ def test_a_mistake_is_caught_before_the_queue(keys, message, capsys, monkeypatch
     assert message in capsys.readouterr().err
 
 
-def test_the_local_launcher_reports_bad_input_and_passes_signals_on(tmp_path):
+@pytest.mark.parametrize(
+    ("codes", "expected"), [((0, 0), 0), ((1, 2), 2), ((0, 1), 1), ((143, 143), 143), ((2, None), 2)]
+)
+def test_the_local_launcher_exits_as_its_processes_do_and_waits_for_no_straggler(codes, expected, monkeypatch):
+    monkeypatch.setattr(local, "_PATIENCE_SECONDS", 0.2)
+    processes = [subprocess.Popen(["sleep", "60"] if code is None else ["sh", "-c", f"exit {code}"]) for code in codes]
+    assert local._wait(processes, stopping.Request()) == expected
+    for process in processes:
+        process.kill()
+        process.wait()
+
+
+def test_the_local_launcher_passes_signals_on(tmp_path):
     write_data(tmp_path)
     keys = KEYS | {"launcher": "local", "per_device_batch_size": 2, "num_experts": 1, "eval_interval": -1}
-    assert run_command("submit", "base.yml", *arguments(keys | {"grain_train_files": "absent.txt"})).returncode == 2
     process = start_command(
         "submit", "base.yml", *arguments(keys | {"steps": 10**6, "num_epoch": 10**6, "checkpoint_period": 10**6})
     )

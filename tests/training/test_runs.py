@@ -217,7 +217,7 @@ def test_a_run_with_no_whole_checkpoint_does_not_start_afresh(copy_of_finished, 
 
 
 def test_a_run_that_is_killed_again_and_again_ends_where_an_undisturbed_one_does(finished):
-    keys = words(checkpoint_period=1, max_num_checkpoints_to_keep=2)
+    keys = words(checkpoint_period=2, max_num_checkpoints_to_keep=2)
     kills = kill_until_done(keys, kills=2, longest_wait=0.5, seed=0)
     assert kills == 2
     np.testing.assert_equal(saved_arrays(RUN / "checkpoints/10"), saved_arrays(finished[0] / RUN / "checkpoints/10"))

@@ -107,7 +107,8 @@ def test_zeros_and_extremes_stay_finite_through_8_bits(backend, precision):
         np.testing.assert_allclose(out[row] / size, rhs[0].sum(axis=0), atol=3)
 
 
-@pytest.mark.parametrize(("backend", "precision"), cases(["fp8_full"]))
+# The clamp comes before any back end, so the interpreter is spared it.
+@pytest.mark.parametrize(("backend", "precision"), cases(["fp8_full"])[: 2 if TARGET.platform == "cpu" else None])
 def test_fixed_ranges_clamp(backend, precision):
     keys = {f"{kind}_quantization_calibration_method": "fixed,-3.5,3.5" for kind in ("weight", "act")}
     operands, sizes = uneven_operands(precision), np.int32(SIZES[0])
