@@ -34,13 +34,6 @@ def in_empty_folder(tmp_path, monkeypatch):
 
 def pytest_collection_modifyitems(items):
     """The slowest files first, so that the workers end together."""
-    slowest = [
-        "test_tpu.py",
-        "test_runs.py",
-        "test_gmm_contract.py",
-        "test_step.py",
-        "test_equal_numbers.py",
-        "test_hosts.py",
-    ]
-    slowest += ["test_sampler.py", "test_runners.py", "test_submit.py", "test_memory.py", "test_gpu.py"]
-    items.sort(key=lambda item: slowest.index(item.path.name) if item.path.name in slowest else len(slowest))
+    slowest = "tpu runs gmm_contract step equal_numbers hosts sampler runners submit memory gpu"
+    ranks = {f"test_{name}.py": rank for rank, name in enumerate(slowest.split())}
+    items.sort(key=lambda item: ranks.get(item.path.name, len(ranks)))
