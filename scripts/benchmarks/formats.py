@@ -15,6 +15,7 @@ from maxmoe.quant.formats import CONTRACTS
 config = maxmoe.load_config(sys.argv[1], moe_runner="cpu", packing=False)
 with closing(Dataset(config, 64, is_training=False).batches()) as batches:
     held_out = list(itertools.islice(batches, 8))
+del batches  # Grain complains about an iterator that lives until the interpreter ends.
 model = maxmoe.load_model(config)
 for format in list(CONTRACTS)[1:]:
     sampler = maxmoe.Sampler(config.replace(moe_quant=format), model=model)
