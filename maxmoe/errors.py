@@ -24,6 +24,11 @@ def first_line(error: BaseException) -> str:
     return (str(error).strip().splitlines() or [type(error).__name__])[0][:400]
 
 
+def reason_of(error: OSError) -> str:
+    """A bucket's errors have no strerror."""
+    return error.strerror or first_line(error)
+
+
 def require(module: str, purpose: str, extra: str) -> None:
     """Names the extra to install if an optional module is missing."""
     if not (importlib.util.find_spec(module.partition(".")[0]) and importlib.util.find_spec(module)):

@@ -62,6 +62,11 @@ class Config(BaseModel):
         return self.model.base_num_decoder_layers - self.moe.first_num_dense_layers
 
     @property
+    def step_tokens_per_device(self) -> float:
+        batch = self.batch
+        return batch.per_device_batch_size * batch.gradient_accumulation_steps * batch.max_target_length
+
+    @property
     def expert_size(self) -> int:
         return self.model.base_mlp_dim if self.moe.base_moe_mlp_dim == -1 else self.moe.base_moe_mlp_dim
 

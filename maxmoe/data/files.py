@@ -12,7 +12,7 @@ import zlib
 from collections.abc import Iterator
 from typing import Any
 
-from maxmoe.errors import InputError, first_line, require
+from maxmoe.errors import InputError, first_line, reason_of, require
 from maxmoe.paths import as_path, bucket_faults, is_remote
 
 _COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd"}
@@ -88,7 +88,7 @@ def reading(path: str) -> Iterator[None]:
     except OSError as error:
         if error.filename not in (None, path):  # It is about another file, such as one that is being written.
             raise
-        raise InputError(f"Cannot read {path}: {error.strerror or first_line(error)}.") from None
+        raise InputError(f"Cannot read {path}: {reason_of(error)}.") from None
 
 
 def stamp(path: str) -> list[Any]:

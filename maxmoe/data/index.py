@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from maxmoe.errors import InputError, first_line
+from maxmoe.errors import InputError, reason_of
 from maxmoe.paths import as_path, is_remote, written_whole
 
 logger = logging.getLogger(__name__)
@@ -73,7 +73,7 @@ class Index:
             with written_whole(summary) as file:
                 file.write(json.dumps(kept).encode())
         except OSError as error:
-            reason = error.strerror or first_line(error)
+            reason = reason_of(error)
             raise InputError(
                 f"Cannot write the index of {name} to {directory}: {reason}. Set data_index_directory."
             ) from None

@@ -18,7 +18,7 @@ from maxmoe.config import Config
 from maxmoe.config.to_hf import hf_config
 from maxmoe.data.dataset import Dataset
 from maxmoe.data.packing import Batch
-from maxmoe.errors import InputError, RunError, check_writable, first_line
+from maxmoe.errors import InputError, RunError, check_writable, reason_of
 from maxmoe.layers import weights
 from maxmoe.parallel import hosts, runtime
 from maxmoe.parallel.mesh import build_mesh
@@ -89,7 +89,7 @@ class Run:
             with bucket_faults(self.config.directory):
                 self.cleanup.enter_context(owning(as_path(self.config.directory)))
         except OSError as error:
-            reason = error.strerror or first_line(error)
+            reason = reason_of(error)
             raise InputError(f"Cannot write to {self.config.directory}: {reason}. Set base_output_directory.") from None
 
     def _open_feed(self, checkpoint: Checkpoint | None) -> None:
@@ -140,12 +140,9 @@ class Run:
 
     def _is_evaluation_due(self) -> bool:
         """Also after a resume, if a signal cut that step's evaluation short."""
-        is_its_turn = self.step % self.config.evaluation.eval_interval == 0 if self.eval_set else False
-        return (
-            bool(self.eval_set)
-            and self.evaluated_step != self.step
-            and (is_its_turn or self.step == self.config.run.steps)
-        )
+        if not self.eval_set or self.evaluated_step == self.step:
+            return False
+        return self.step % self.config.evaluation.eval_interval == 0 or self.step == self.config.run.steps
 
     def _take_steps(self) -> None:
         config, feed = self.config, self.feed
@@ -198,7 +195,7 @@ class Run:
                     file.write(config.to_yaml().encode())
             self.metrics = self.cleanup.enter_context(closing(MetricsWriter(config, self.step, is_first_host)))
         except OSError as error:
-            raise RunError(f"Cannot write to {config.directory}: {error.strerror or first_line(error)}.") from None
+            raise RunError(f"Cannot write to {config.directory}: {reason_of(error)}.") from None
 
     def _evaluate(self) -> None:
         if not self.eval_set or not self.eval_step or self.evaluated_step == self.step:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from maxmoe.config import Config
-from maxmoe.errors import InputError, RunError, first_line
+from maxmoe.errors import InputError, RunError, reason_of
 from maxmoe.paths import as_path
 from maxmoe.training.history import History
 
@@ -82,8 +82,7 @@ class MetricsWriter:
     def draw_report(self) -> None:
         if not self._config.reporting.enable_report:
             return
-        batch, name = self._config.batch, os.path.basename(self._config.directory)
-        tokens = batch.per_device_batch_size * batch.gradient_accumulation_steps * batch.max_target_length
+        name, tokens = os.path.basename(self._config.directory), self._config.step_tokens_per_device
         with self._writing():
             if self._history and (path := self._history.draw(name, tokens, self._first_moe_layer)):
                 logger.info("Drew %s", path)
@@ -99,7 +98,7 @@ class MetricsWriter:
         try:
             yield
         except OSError as error:
-            raise RunError(f"Writing the run's metrics failed: {error.strerror or first_line(error)}") from error
+            raise RunError(f"Writing the run's metrics failed: {reason_of(error)}") from error
 
 
 def _open_from(name: str, first_step: int) -> Any:

@@ -17,9 +17,8 @@ logger = logging.getLogger(__name__)
 
 class Reporter:
     def __init__(self, config: Config, writer: MetricsWriter, display: StepDisplay, flops_per_token: int) -> None:
-        batch = config.batch
         self._writer, self._display = writer, display
-        self._device_tokens = batch.per_device_batch_size * batch.gradient_accumulation_steps * batch.max_target_length
+        self._device_tokens = config.step_tokens_per_device
         self._device_tflops = self._device_tokens * flops_per_token / 1e12
         self._running: tuple[int, dict[str, jax.Array]] | None = None
         self._last_finish = time.perf_counter()
