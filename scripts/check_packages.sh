@@ -27,7 +27,7 @@ import importlib.metadata as metadata
 
 names = {found.name.lower() for found in metadata.distributions()} - {"pip", "setuptools"}
 assert len(names) <= 95 and not names & {"torch", "tensorflow"}, sorted(names)
-assert {"py.typed", "handler.cc", "packed.h", "base.yml"} <= {file.name for file in metadata.files("maxmoe")}
+assert {"py.typed", "training.cc", "packed.h", "base.yml"} <= {file.name for file in metadata.files("maxmoe")}
 print(len(names), "packages")
 PYTHON
   venv/bin/python -m maxmoe.train smoke.yml

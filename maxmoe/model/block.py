@@ -92,7 +92,7 @@ class Block(nnx.Module):
         return Dispatched(residual, normed, work, way_back), stats._replace(dropped=stats.dropped + dropped)
 
     def compute(self, dispatched: Dispatched, experts: Callable[[ExpertRows], jax.Array] | None = None) -> Computed:
-        """A sampler passes its own fused experts."""
+        """`experts` stands in for the block's own, as a sampler's fused ones do."""
         residual, normed, work, way_back = dispatched
         if self.mlp is not None:
             residual += scatter_sum(self.mlp(normed), self._tensor_split)

@@ -1,5 +1,6 @@
 """Runs a stack of blocks: the order of their stages, the gathering of their weights, and the loop."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from maxmoe.config.sections import MemoryConfig
 from maxmoe.layers.context import Sequences
+from maxmoe.layers.moe.experts import Origin
 from maxmoe.layers.moe.router import RouterStats
 from maxmoe.layers.weights import gathered
 from maxmoe.model.block import Block, Computed
@@ -25,22 +27,27 @@ def run_stack(stack: Block, first_layer: int, x_BLD: jax.Array, sequences: Seque
     in_loop, is_mixed = memory.scan_layers and len(slides) > 1, len(set(slides)) > 1
 
     def scan(layer: Callable[..., Any], carry: Any) -> Any:
-        def with_window(carry: Any, own: tuple[Block, jax.Array | None]) -> Any:
-            return layer(carry, own[0], sequences._replace(slides=slides[0] if own[1] is None else own[1]))
+        def one_layer(carry: Any, own: tuple[Block, jax.Array]) -> Any:
+            stored, index = own
+            window = jnp.array(slides)[index] if is_mixed else slides[0]
+            return layer(carry, stored, sequences._replace(slides=window), index)
 
-        by_layer = (stack, jnp.array(slides) if is_mixed else None)
-        return jax.lax.scan(rematerialized(with_window, memory, in_loop), carry, by_layer, unroll=not in_loop)
+        by_layer = (stack, jnp.arange(len(slides)))
+        return jax.lax.scan(rematerialized(one_layer, memory, in_loop), carry, by_layer, unroll=not in_loop)
 
     if stack.is_moe and stack.context.layout.batch_splits > 1:
         return _batch_split(scan, stack, x_BLD, sequences)
-    return _plain(scan, x_BLD)
+    return _plain(scan, stack, x_BLD)
 
 
-def _plain(scan: Callable[..., Any], x_BLD: jax.Array) -> Result:
-    def layer(x: jax.Array, stored: Block, sequences: Sequences) -> Result:
+def _plain(scan: Callable[..., Any], stack: Block, x_BLD: jax.Array) -> Result:
+    all_experts = jax.lax.stop_gradient(stack.experts) if stack.is_moe else None
+
+    def layer(x: jax.Array, stored: Block, sequences: Sequences, index: jax.Array) -> Result:
         block = gathered(stored, stored.context.dtype)
         dispatched, stats = block.dispatch(block.attend(checkpoint_name(x, LAYER_INPUT), sequences))
-        return block.combine(block.compute(dispatched)), stats
+        experts = functools.partial(block.experts, origin=Origin(all_experts, index)) if all_experts else None
+        return block.combine(block.compute(dispatched, experts)), stats
 
     return scan(layer, x_BLD)
 
@@ -59,7 +66,7 @@ def _batch_split(scan: Callable[..., Any], stack: Block, x_BLD: jax.Array, seque
         parts = zip(*(jnp.split(x, count) for x in sequences[:3]), strict=True)
         return [Sequences(a, b, c, sequences.slides) for a, b, c in parts]
 
-    def layer(carry: _Carry, stored: Block, sequences: Sequences) -> tuple[_Carry, RouterStats]:
+    def layer(carry: _Carry, stored: Block, sequences: Sequences, _index: jax.Array) -> tuple[_Carry, RouterStats]:
         own = in_parts(sequences)
         # Micro-batches share one gather of the experts, unless a recipe gathers them in 8 bits.
         block, (inputs, waiting) = gathered(stored, context.dtype, with_experts=not context.recipe), carry

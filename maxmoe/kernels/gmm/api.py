@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from maxmoe.config.loader import base_config
 from maxmoe.kernels.gmm.backend import Backend, Product, without_spare_rows
+from maxmoe.kernels.gmm.cpu import CpuBackend, InStack
 from maxmoe.kernels.gmm.selection import choose_backends
 from maxmoe.parallel.collectives import Split, gather, scatter_sum, vary_alike
 from maxmoe.parallel.target import Target
@@ -27,48 +28,71 @@ class Matmul:
     rhs_split: Split = ()  # How `rhs` is stored, if each device passes only its shard.
     axis_by_axis: bool = False  # Gather it by one collective for each mesh axis.
 
+    @property
+    def reads_stacks(self) -> bool:
+        return isinstance(self.backend, CpuBackend) and not self.recipe and not any(self.rhs_split)
+
 
 class _Residuals(NamedTuple):
     lhs: Scaled  # In 8 bits under a recipe, as is the next.
-    rhs: Scaled
+    rhs: Scaled | InStack
     sizes: jax.Array
     like_stored_rhs: jax.Array  # Empty. It carries the type, since residuals must be arrays.
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def multiply(matmul: Matmul, lhs_MK: jax.Array, rhs_GKN: jax.Array, sizes_G: jax.Array) -> jax.Array:
-    """Computes in the type of `lhs`, or as the recipe says. `rhs` is cast or quantized before it is gathered."""
-    return _forward(matmul, lhs_MK, rhs_GKN, sizes_G)[0]
+def multiply(
+    matmul: Matmul, lhs_MK: jax.Array, rhs_GKN: jax.Array, sizes_G: jax.Array, in_stack: InStack | None = None
+) -> jax.Array:
+    """Computes in the type of `lhs`, or as the recipe says. `rhs` is cast or quantized before it is gathered.
+
+    If `matmul.reads_stacks`, the values of `rhs` may come from `in_stack` instead. The gradient still goes to `rhs`.
+    """
+    return _forward(matmul, lhs_MK, rhs_GKN, sizes_G, in_stack)[0]
 
 
-def _forward(matmul: Matmul, lhs: jax.Array, rhs: jax.Array, sizes: jax.Array) -> tuple[jax.Array, _Residuals]:
+def _forward(
+    matmul: Matmul, lhs: jax.Array, rhs: jax.Array, sizes: jax.Array, in_stack: InStack | None
+) -> tuple[jax.Array, _Residuals]:
+    like_rhs = jnp.zeros(0, rhs.dtype)
     if matmul.recipe:  # Spare rows must not reach a scale.
-        operands = matmul.recipe.forward(without_spare_rows(lhs, sizes), rhs, matmul.rhs_split, matmul.axis_by_axis)
+        left, right = matmul.recipe.forward(without_spare_rows(lhs, sizes), rhs, matmul.rhs_split, matmul.axis_by_axis)
+        out = matmul.backend.multiply(Product.FWD, left, right, sizes, lhs.dtype)
+        # Kept as bytes, since XLA:CPU widens a whole stack of 8-bit floats to write one layer of it.
+        return out, _Residuals(_viewed(left, "uint8"), _viewed(right, "uint8"), sizes, like_rhs)
+    if in_stack:
+        weights: Scaled | InStack = in_stack
     else:
-        operands = Scaled(lhs), Scaled(gather(rhs.astype(lhs.dtype), matmul.rhs_split, matmul.axis_by_axis))
-    out = matmul.backend.multiply(Product.FWD, *operands, sizes, lhs.dtype)
-    if matmul.recipe:  # Kept as bytes, since XLA:CPU widens a whole stack of 8-bit floats to write one layer of it.
-        operands = _viewed(operands[0], "uint8"), _viewed(operands[1], "uint8")
-    return out, _Residuals(*operands, sizes, jnp.zeros(0, rhs.dtype))
+        weights = Scaled(gather(rhs.astype(lhs.dtype), matmul.rhs_split, matmul.axis_by_axis))
+    out = _by_weights(matmul.backend, Product.FWD, lhs, weights, sizes)
+    return out, _Residuals(Scaled(lhs), weights, sizes, like_rhs)
+
+
+def _by_weights(
+    backend: Backend, product: Product, rows: jax.Array, weights: Scaled | InStack, sizes: jax.Array
+) -> jax.Array:
+    if isinstance(weights, InStack):
+        return cast(CpuBackend, backend).multiply_in_stack(product, rows, weights, sizes)
+    return backend.multiply(product, Scaled(rows), weights, sizes, rows.dtype)
 
 
 def _viewed(operand: Scaled, dtype: str) -> Scaled:
     return Scaled(jax.lax.bitcast_convert_type(operand.values, dtype), operand.scale)
 
 
-def _backward(matmul: Matmul, residuals: _Residuals, dout: jax.Array) -> tuple[jax.Array, jax.Array, None]:
+def _backward(matmul: Matmul, residuals: _Residuals, dout: jax.Array) -> tuple[jax.Array, jax.Array, None, None]:
     lhs, rhs, sizes, like_stored_rhs = residuals
-    if matmul.recipe:
-        lhs, rhs = _viewed(lhs, matmul.recipe.activations.dtype), _viewed(rhs, matmul.recipe.weights.dtype)
+    if recipe := matmul.recipe:
+        lhs, rhs = _viewed(lhs, recipe.activations.dtype), _viewed(cast(Scaled, rhs), recipe.weights.dtype)
         dout = without_spare_rows(dout, sizes)
-        for_dlhs, for_drhs = matmul.recipe.dlhs(dout, rhs), matmul.recipe.drhs(lhs, dout)
+        dlhs = matmul.backend.multiply(Product.DLHS, *recipe.dlhs(dout, rhs), sizes, dout.dtype)
+        for_drhs = recipe.drhs(lhs, dout)
     else:
-        for_dlhs, for_drhs = (Scaled(dout), rhs), (lhs, Scaled(dout))
-    dlhs = matmul.backend.multiply(Product.DLHS, *for_dlhs, sizes, dout.dtype)
+        dlhs, for_drhs = _by_weights(matmul.backend, Product.DLHS, dout, rhs, sizes), (lhs, Scaled(dout))
     # A gradient that stays on this device need not be rounded to the type in which it would travel.
     drhs_type = dout.dtype if any(matmul.rhs_split) else like_stored_rhs.dtype
     drhs = matmul.backend.multiply(Product.DRHS, *for_drhs, sizes, drhs_type)
-    return dlhs, scatter_sum(drhs, matmul.rhs_split, matmul.axis_by_axis).astype(like_stored_rhs.dtype), None
+    return dlhs, scatter_sum(drhs, matmul.rhs_split, matmul.axis_by_axis).astype(like_stored_rhs.dtype), None, None
 
 
 multiply.defvjp(_forward, _backward)

@@ -1,13 +1,22 @@
 """The grouped matmul as a C++ kernel. The kernel itself is kernels/native/grouped.h."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
 from maxmoe.kernels.gmm.backend import Product, ScalesOutside
 from maxmoe.kernels.native.library import Library
+
+
+class InStack(NamedTuple):
+    """One layer's weights, where they lie. XLA:CPU would copy them out of the stack, cast them, and keep that copy."""
+
+    stack_LGKN: jax.Array
+    layer: jax.Array
 
 
 @dataclass(frozen=True)
@@ -22,5 +31,14 @@ class CpuBackend(ScalesOutside):
         self, product: Product, first: jax.Array, second: jax.Array, sizes_G: jax.Array, dtype: DTypeLike
     ) -> jax.Array:
         result = jax.ShapeDtypeStruct(product.result_shape(first, second, sizes_G), dtype)
+        return self._call(product, result, first, second, sizes_G, jnp.int32(0))
+
+    def multiply_in_stack(self, product: Product, rows: jax.Array, weights: InStack, sizes_G: jax.Array) -> jax.Array:
+        """The forward product or dlhs. The kernel rounds each weight to the rows' type as it reads it."""
+        width = weights.stack_LGKN.shape[-1 if product is Product.FWD else -2]
+        result = jax.ShapeDtypeStruct((len(rows), width), rows.dtype)
+        return self._call(product, result, rows, weights.stack_LGKN, sizes_G, weights.layer)
+
+    def _call(self, product: Product, result: jax.ShapeDtypeStruct, *operands: jax.Array) -> jax.Array:
         number = np.int32(list(Product).index(product))  # As `Product` in grouped.h.
-        return self.library.call("grouped_matmul", result, first, second, sizes_G, product=number)
+        return self.library.call("grouped_matmul", result, *operands, product=number)

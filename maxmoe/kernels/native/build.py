@@ -12,6 +12,7 @@ import shlex
 import shutil
 import subprocess
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
@@ -20,7 +21,7 @@ import jaxlib
 logger = logging.getLogger(__name__)
 
 _SOURCES = Path(__file__).parent
-_FLAGS = ["-std=c++17", "-O3", "-shared", "-fPIC", "-fvisibility=hidden", "-ffp-contract=fast", "-DNDEBUG", "-w"]
+_FLAGS = ["-std=c++17", "-O3", "-fPIC", "-fvisibility=hidden", "-ffp-contract=fast", "-DNDEBUG", "-w"]
 
 # Each build's CPU features, fastest first, in the spelling of /proc/cpuinfo.
 _AVX2 = ("avx2", "fma", "f16c")
@@ -68,16 +69,28 @@ def build(extra_flags: list[str]) -> Path:
             if library.exists():
                 return library
             logger.info("Compiling the CPU kernel, once for this machine")
-            output = Path(work) / library.name
-            arguments = [*flags, "-isystem", jax.ffi.include_dir(), str(_SOURCES / "handler.cc"), "-o", str(output)]
-            result = subprocess.run([*compiler, *arguments], capture_output=True, text=True, errors="replace")
-            if result.returncode:
-                lines = result.stderr.strip().splitlines() or [f"exit status {result.returncode}"]
-                raise BuildError(f"{compiler[0]} failed: {next((x for x in lines if 'error' in x), lines[0])}")
-            output.replace(library)
+            _compile_and_link(compiler, flags, Path(work)).replace(library)
     except OSError as error:
         raise BuildError(str(error)) from None
     return library
+
+
+def _compile_and_link(compiler: list[str], flags: list[str], folder: Path) -> Path:
+    """The source files compile side by side, since a first run waits for them."""
+
+    def run(output: Path, *arguments: str | Path) -> Path:
+        command = [*compiler, *flags, *arguments, "-o", output]
+        result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        if result.returncode:
+            lines = result.stderr.strip().splitlines() or [f"exit status {result.returncode}"]
+            raise BuildError(f"{compiler[0]} failed: {next((x for x in lines if 'error' in x), lines[0])}")
+        return output
+
+    def compile_file(source: Path) -> Path:
+        return run(folder / f"{source.stem}.o", "-isystem", jax.ffi.include_dir(), "-c", source)
+
+    with ThreadPoolExecutor() as pool:
+        return run(folder / "kernels.so", "-shared", *pool.map(compile_file, sorted(_SOURCES.glob("*.cc"))))
 
 
 def _find_compiler() -> list[str]:

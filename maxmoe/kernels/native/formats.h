@@ -28,6 +28,18 @@ struct Bfloat16 {
   }
 };
 
+// float32 in memory, read as the nearest bfloat16.
+struct RoundedFloat32 {
+  using Stored = uint32_t;
+  template <int N>
+  static MAXMOE_INLINE Vector<Word, N> Decode(const Stored* from) {
+    auto bits = Load<Vector<Word, N>>(from);
+    auto value = BitCast<Vector<float, N>>(bits);
+    auto is_nan = BitCast<Vector<Word, N>>(value != value);
+    return ((bits + 0x7fffu + ((bits >> 16) & 1u)) | is_nan) & 0xffff0000u;
+  }
+};
+
 // An 8-bit float. Subnormals go through integers, since XLA's threads flush subnormal floats to zero.
 template <int kMantissaBits, int kBias, Word kFirstSpecial>
 struct Float8 {

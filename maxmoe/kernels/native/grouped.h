@@ -9,7 +9,7 @@
 
 namespace maxmoe {
 
-enum class Type { kFloat32, kBfloat16, kFloat8E4M3, kFloat8E5M2, kInt8 };
+enum class Type { kFloat32, kRoundedFloat32, kBfloat16, kFloat8E4M3, kFloat8E5M2, kInt8 };
 
 enum class Product : int32_t {
   kForward,  // [m, k] x [groups, k, n] -> [m, n]
@@ -17,7 +17,7 @@ enum class Product : int32_t {
   kDrhs,     // [m, k] x [m, n] -> [groups, k, n]
 };
 
-constexpr int64_t BytesOf(Type type) { return type == Type::kFloat32 ? 4 : type == Type::kBfloat16 ? 2 : 1; }
+constexpr int64_t BytesOf(Type type) { return type < Type::kBfloat16 ? 4 : type == Type::kBfloat16 ? 2 : 1; }
 
 struct Matrix {
   char* data;
@@ -45,6 +45,7 @@ Operand Describe(Matrix matrix, bool is_left, bool depth_is_columns) {
 template <bool kPairs>
 Operand Describe(Matrix matrix, bool is_left, bool depth_is_columns) {
   switch (matrix.type) {
+    case Type::kRoundedFloat32: return Describe<RoundedFloat32, kPairs>(matrix, is_left, depth_is_columns);
     case Type::kBfloat16: return Describe<Bfloat16, kPairs>(matrix, is_left, depth_is_columns);
     case Type::kFloat8E4M3: return Describe<Float8E4M3, kPairs>(matrix, is_left, depth_is_columns);
     case Type::kFloat8E5M2: return Describe<Float8E5M2, kPairs>(matrix, is_left, depth_is_columns);

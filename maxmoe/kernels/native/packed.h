@@ -130,8 +130,8 @@ struct PackedProduct {
     if (scale == Scale::kFloat32) std::memcpy(to, from, count);
     for (int64_t i = 0; scale == Scale::kE8M0 && i < count; ++i) to[i] = BitCast<float>(Word{from[i]} << 23);
     for (int64_t i = 0; scale == Scale::kOffset && i < count; ++i) {
-      to[2 * i] = BitCast<float>((121u + (from[i] & 15)) << 23),
-             to[2 * i + 1] = BitCast<float>((121u + (from[i] >> 4)) << 23);
+      to[2 * i] = BitCast<float>((121u + (from[i] & 15)) << 23);
+      to[2 * i + 1] = BitCast<float>((121u + (from[i] >> 4)) << 23);
     }
     for (int64_t i = 0; scale == Scale::kE4M3 && i < count; i += 8) {
       Store(to + i, Packers<Float8E4M3, false>::Decode<8>(from + i, count - i));

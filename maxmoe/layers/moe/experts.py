@@ -1,5 +1,7 @@
 """The routed experts: three grouped matmuls around the activation."""
 
+from typing import NamedTuple
+
 import jax
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
@@ -7,6 +9,7 @@ from jax.ad_checkpoint import checkpoint_name
 from maxmoe.config.sections import MlpConfig
 from maxmoe.kernels.gmm.api import Matmul, multiply
 from maxmoe.kernels.gmm.backend import Backend, add_group_bias, without_spare_rows
+from maxmoe.kernels.gmm.cpu import InStack
 from maxmoe.layers.basic import own_share
 from maxmoe.layers.context import Context
 from maxmoe.layers.mlp import activate
@@ -19,6 +22,13 @@ def _expert_matrices(count: int, inputs: int, outputs: int, axes: tuple[str, str
     return declare((count, inputs, outputs), info)
 
 
+class Origin(NamedTuple):
+    """The stack that one layer's experts were sliced from, behind a stop_gradient."""
+
+    stack: "Experts"
+    layer: jax.Array
+
+
 class Experts(nnx.Module):
     def __init__(self, context: Context, config: MlpConfig, count: int, width: int, hidden: int) -> None:
         self.context, self.config = context, config
@@ -29,26 +39,28 @@ class Experts(nnx.Module):
         self.up_bias = bias((count, hidden), ("exp", "mlp_moe"), config.mlp_bias)
         self.down_bias = bias((count, width), ("exp", "summed"), config.mlp_bias)
 
-    def __call__(self, work: ExpertRows) -> jax.Array:
+    def __call__(self, work: ExpertRows, origin: Origin | None = None) -> jax.Array:
         weights_M1 = work.weights_M[:, None]
         if self.down_bias is not None:  # NaN in a spare row would reach the biases' gradients.
             weights_M1 = without_spare_rows(weights_M1, work.sizes_G)
         # Weighting before the down projection makes all that follows linear, so no backward pass needs its result.
-        hidden = activate(self.config, *self.gate_and_up(work), weights_M1)
-        results = self._product(self.context.backends.wo, hidden, self.down, work.sizes_G)
+        hidden = activate(self.config, *self.gate_and_up(work, origin), weights_M1)
+        results = self._product(self.context.backends.wo, hidden, "down", work.sizes_G, origin)
         if self.down_bias is None:
             return results
         return add_group_bias(results, own_share(self.context, self.down_bias), work.sizes_G, weights_M1)
 
-    def gate_and_up(self, work: ExpertRows) -> tuple[jax.Array, jax.Array]:
-        def product(weight: nnx.Param, bias: nnx.Param | None, name: str) -> jax.Array:
-            result = self._product(self.context.backends.wi, work.rows_MD, weight, work.sizes_G)
+    def gate_and_up(self, work: ExpertRows, origin: Origin | None = None) -> tuple[jax.Array, jax.Array]:
+        def product(weight: str, bias: nnx.Param | None, name: str) -> jax.Array:
+            result = self._product(self.context.backends.wi, work.rows_MD, weight, work.sizes_G, origin)
             return checkpoint_name(result if bias is None else add_group_bias(result, bias[...], work.sizes_G), name)
 
-        return product(self.gate, self.gate_bias, "moe_mlpwi_0"), product(self.up, self.up_bias, "moe_mlpwi_1")
+        return product("gate", self.gate_bias, "moe_mlpwi_0"), product("up", self.up_bias, "moe_mlpwi_1")
 
-    def _product(self, backend: Backend, rows: jax.Array, weight: nnx.Param, sizes_G: jax.Array) -> jax.Array:
-        axis_by_axis = self.context.layout.config.moe_fsdp_use_two_stage_all_gather
-        return multiply(
-            Matmul(backend, self.context.recipe, gather_split(weight), axis_by_axis), rows, weight[...], sizes_G
-        )
+    def _product(
+        self, backend: Backend, rows: jax.Array, name: str, sizes_G: jax.Array, origin: Origin | None
+    ) -> jax.Array:
+        weight, axis_by_axis = getattr(self, name), self.context.layout.config.moe_fsdp_use_two_stage_all_gather
+        matmul = Matmul(backend, self.context.recipe, gather_split(weight), axis_by_axis)
+        in_stack = InStack(getattr(origin.stack, name)[...], origin.layer) if origin and matmul.reads_stacks else None
+        return multiply(matmul, rows, weight[...], sizes_G, in_stack)
