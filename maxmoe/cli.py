@@ -1,6 +1,7 @@
 """The command line: `maxmoe NAME CONFIG [key=value ...]`, which `python -m maxmoe.NAME` also reaches."""
 
 import argparse
+import gc
 import importlib
 import io
 import logging
@@ -34,6 +35,8 @@ COMMANDS = {
     "submit": Command("maxmoe.launch.command", "submit", "Start a job through XPK, a JobSet or local processes."),
 }
 
+# Imports and tracing make millions of objects that live on, and Python's default would scan them again and again.
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 _RANK_VARIABLES = ("JAX_PROCESS_ID", "SLURM_PROCID", "TPU_WORKER_ID")
 
 _EPILOG = """\
@@ -111,6 +114,7 @@ def run(argv: Sequence[str] | None = None) -> int:
 def main(argv: Sequence[str] | None = None) -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):  # A path that the locale cannot spell must not end a run.
         sys.stdout.reconfigure(errors="backslashreplace")
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     try:
         code = run(argv)
     except Exception:

@@ -1,6 +1,7 @@
 """Declares weights by shape and logical axes, so that a model is fully known before anything is allocated."""
 
 import dataclasses
+import math
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,12 +9,15 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from maxmoe.parallel.collectives import Split, gather
 from maxmoe.parallel.layout import Layout, partition_spec
 
 Tree = TypeVar("Tree")
+
+_SMALL_WEIGHT = 1 << 19  # Elements.
 
 
 @dataclass(frozen=True)
@@ -125,11 +129,22 @@ def gathered(tree: Tree, dtype: str, with_experts: bool = False) -> Tree:
 
 def initial_values(model: Any, key: jax.Array) -> dict[str, jax.Array]:
     """Random weights that depend on the key and each weight's name alone, and so not on the mesh."""
+    declared = named_weights(model)
+    keys = {name: np.uint32(zlib.crc32(name.encode())) for name, weight in declared.items() if weight.info.std}
 
-    def draw(name: str, weight: Any) -> jax.Array:
-        if not weight.info.std:
+    def draw(number: jax.typing.ArrayLike, shape: tuple[int, ...]) -> jax.Array:
+        return jax.random.normal(jax.random.fold_in(key, number), shape, jnp.float32)
+
+    # Each shape takes long to compile. A value depends only on its flat index, so small weights can share one shape.
+    sizes = {name: size for name in keys if (size := math.prod(declared[name].shape)) <= _SMALL_WEIGHT}
+    shared = (max(sizes.values(), default=0),)
+    rows = jax.vmap(lambda number: draw(number, shared))(np.array([keys[name] for name in sizes], np.uint32))
+    noise = {name: rows[row, :size].reshape(declared[name].shape) for row, (name, size) in enumerate(sizes.items())}
+    noise |= {name: draw(number, declared[name].shape) for name, number in keys.items() if name not in sizes}
+
+    def value(name: str, weight: Any) -> jax.Array:
+        if name not in noise:
             return jnp.full(weight.shape, weight.info.mean, weight.dtype)
-        noise = jax.random.normal(jax.random.fold_in(key, zlib.crc32(name.encode())), weight.shape, jnp.float32)
-        return (weight.info.mean + weight.info.std * noise).astype(weight.dtype)
+        return (weight.info.mean + weight.info.std * noise[name]).astype(weight.dtype)
 
-    return {name: draw(name, weight) for name, weight in named_weights(model).items()}
+    return {name: value(name, weight) for name, weight in declared.items()}

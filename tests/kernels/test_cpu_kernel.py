@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import maxmoe
 from maxmoe.kernels.gmm.backend import Product
-from maxmoe.kernels.gmm.cpu import CpuBackend
+from maxmoe.kernels.gmm.cpu import CpuBackend, InStack
 from tests.kernels.builds import BUILDS, load
 from tests.kernels.dense_loop import dense_loop, random_operands
 
@@ -50,6 +50,28 @@ def test_every_8_bit_code_is_decoded_exactly(build, dtype):
     codes, one = np.arange(256, dtype=np.uint8).view(dtype).reshape(1, 1, 256), np.ones((1, 1), dtype)
     result = CpuBackend(load(build)).multiply_values(Product.FWD, one, codes, np.int32([1]), jnp.float32)
     np.testing.assert_array_equal(result, np.float32(codes[0]))
+
+
+@pytest.mark.parametrize("build", BUILDS)
+def test_a_layer_read_from_its_stack_is_rounded_as_a_cast_rounds_it(build):
+    stack = np.random.default_rng(0).normal(size=(3, 2, 37, 70)).astype(np.float32)
+    ties_and_extremes = [0x3F808000, 0x3F818000, 0x7F7FFFFF, 0x7FFFFFFF, 0xFFFFFFFF, 0x7F800001]
+    stack[1, 0, 0, :6] = np.uint32(ties_and_extremes).view(np.float32)
+    backend, sizes = CpuBackend(load(build)), np.int32([9, 4])
+    for product, width in ((Product.FWD, 37), (Product.DLHS, 70)):
+        rows = np.random.default_rng(1).normal(size=(13, width)).astype(jnp.bfloat16)
+        result = backend.multiply_in_stack(product, rows, InStack(stack, np.int32(1)), sizes)
+        expected = backend.multiply_values(product, rows, jnp.asarray(stack[1]).astype(rows.dtype), sizes, rows.dtype)
+        np.testing.assert_array_equal(np.float32(result), np.float32(expected))
+
+
+@pytest.mark.parametrize("build", BUILDS)
+def test_results_are_rounded_to_the_nearest_even_bfloat16(build):
+    values = np.uint32([0x3F808000, 0x3F818000, 0x3F808001, 0x7F7FFFFF, 0xFFFFFFFF]).view(np.float32).reshape(1, 1, -1)
+    for rows in (1, 2):  # One row takes a path of its own.
+        ones = np.ones((rows, 1), np.float32)
+        result = CpuBackend(load(build)).multiply_values(Product.FWD, ones, values, np.int32([rows]), jnp.bfloat16)
+        np.testing.assert_array_equal(np.float32(result[0]), [1, 1 + 2**-6, 1 + 2**-7, np.inf, np.nan])
 
 
 def test_the_public_function_inside_shard_map_sums_the_gradient_of_shared_weights():

@@ -43,6 +43,13 @@ def test_a_kept_tensor_saves_a_product(name):
     assert products(**{name: "device"}) < products()
 
 
+@pytest.mark.parametrize("remat_policy", ["none", "full"])
+def test_a_cpu_keeps_no_copy_of_the_experts_weights(remat_policy):
+    program = traced(dtype="bfloat16", num_experts=6, base_moe_mlp_dim=40, remat_policy=remat_policy)
+    assert "f32[2,6,16,40]" in program  # The stack itself.
+    assert not re.search(r"bf16\[(\d+,)?6,16,40\]|f32\[2,2,6,16,40\]", program)
+
+
 def test_the_choice_of_experts_is_never_recomputed():
     assert len(re.findall(r"= top_k\[", traced(remat_policy="full"))) == 1
 

@@ -5,6 +5,14 @@
 
 namespace maxmoe {
 
+// To nearest, ties to even. The results are still floats' bit patterns.
+template <int N>
+MAXMOE_INLINE Vector<Word, N> RoundToBfloat16(Vector<Word, N> bits) {
+  auto value = BitCast<Vector<float, N>>(bits);
+  auto is_nan = BitCast<Vector<Word, N>>(value != value);
+  return ((bits + 0x7fffu + ((bits >> 16) & 1u)) | is_nan) & 0xffff0000u;
+}
+
 struct Float32 {
   using Stored = uint32_t;
   template <int N>
@@ -20,11 +28,9 @@ struct Bfloat16 {
     return Widen<N>(from) << 16;
   }
 
-  // Rounds to nearest, ties to even.
-  static MAXMOE_INLINE Stored Encode(float value) {
-    Word bits = BitCast<Word>(value);
-    Word rounded = (bits + 0x7fffu + ((bits >> 16) & 1u)) >> 16;
-    return value == value ? rounded : 0x7fc0u;
+  static MAXMOE_INLINE void Encode(Floats values, Stored* to) {
+    Words high = RoundToBfloat16<kLanes>(BitCast<Words>(values)) >> 16;
+    Store(to, __builtin_convertvector(high, Vector<Stored>));
   }
 };
 
@@ -33,10 +39,7 @@ struct RoundedFloat32 {
   using Stored = uint32_t;
   template <int N>
   static MAXMOE_INLINE Vector<Word, N> Decode(const Stored* from) {
-    auto bits = Load<Vector<Word, N>>(from);
-    auto value = BitCast<Vector<float, N>>(bits);
-    auto is_nan = BitCast<Vector<Word, N>>(value != value);
-    return ((bits + 0x7fffu + ((bits >> 16) & 1u)) | is_nan) & 0xffff0000u;
+    return RoundToBfloat16<N>(Load<Vector<Word, N>>(from));
   }
 };
 

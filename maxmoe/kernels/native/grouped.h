@@ -84,7 +84,8 @@ void CutIntoTasks(Matrix left_matrix, bool left_depth_is_columns, Matrix right_m
 
 inline void MultiplyNow(Matrix left, bool left_depth_is_columns, Matrix right, bool right_depth_is_columns,
                         Matrix result, bool accumulates) {
-  CutIntoTasks(left, left_depth_is_columns, right, right_depth_is_columns, result, accumulates, 1, Run);
+  CutIntoTasks(left, left_depth_is_columns, right, right_depth_is_columns, result, accumulates, 1,
+               [](const Task& task) { Run(task); });
 }
 
 // An array of three axes is passed as its first matrix. The sizes must be non-negative, and sum to

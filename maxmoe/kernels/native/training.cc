@@ -60,7 +60,9 @@ ffi::Future GroupedMatmul(ffi::ThreadPool pool, Buffer first_buffer, Buffer seco
   auto tasks = Plan(static_cast<Product>(product), first, second, result, sizes, groups, pool.num_threads());
   int64_t count = tasks.size();
   return ParallelFor(pool, count, std::max(rows, kFewestRowsOfWork) * first.columns * result.columns,
-                     [tasks = std::move(tasks)](int64_t index) { Run(tasks[index]); });
+                     [tasks = std::move(tasks), count, threads = pool.num_threads()](int64_t index) {
+                       Run(tasks[index], index + threads < count ? &tasks[index + threads] : nullptr);
+                     });
 }
 
 ffi::Future AttentionForward(ffi::ThreadPool pool, Buffer query, Buffer key, Buffer value,
