@@ -22,15 +22,19 @@ def _fills_whole_tiles(dimension: int, rank: int, size: int) -> bool:
     return size % {rank - 1: 128, rank - 2: 32}.get(dimension, 1) == 0
 
 
+def _as_matrix(shard: jax.Array) -> jax.Array:
+    """With more axes, the compiler leaves the shards' own axis in the middle, and all-reduces after all."""
+    return shard.reshape(-1, shard.shape[-1]) if shard.ndim > 2 else shard
+
+
 def gather(shard: jax.Array, split: Split, axis_by_axis: bool = False) -> jax.Array:
     """The whole array. Its gradient is `scatter_sum`."""
     for dimension, axes in _stages(split, axis_by_axis):
         if _fills_whole_tiles(dimension, shard.ndim, shard.shape[dimension]):
             shard = jax.lax.all_gather(shard, axes, axis=dimension, tiled=True)
         else:
-            shard = jax.lax.collapse(
-                jnp.moveaxis(jax.lax.all_gather(shard, axes), 0, dimension), dimension, dimension + 2
-            )
+            shards = jax.lax.all_gather(_as_matrix(shard), axes).reshape(-1, *shard.shape)
+            shard = jax.lax.collapse(jnp.moveaxis(shards, 0, dimension), dimension, dimension + 2)
     return shard
 
 
@@ -42,7 +46,8 @@ def scatter_sum(whole: jax.Array, split: Split, axis_by_axis: bool = False) -> j
             whole = jax.lax.psum_scatter(whole, axes, scatter_dimension=dimension, tiled=True)
         else:
             shards = whole.reshape(*whole.shape[:dimension], count, -1, *whole.shape[dimension + 1 :])
-            whole = jax.lax.psum_scatter(jnp.moveaxis(shards, dimension, 0), axes)
+            shards = jnp.moveaxis(shards, dimension, 0)
+            whole = jax.lax.psum_scatter(jax.vmap(_as_matrix)(shards), axes).reshape(shards.shape[1:])
     return whole
 
 
