@@ -5,6 +5,7 @@ hang the rest. TensorStore, which it writes through, does neither.
 """
 
 import contextlib
+import functools
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -39,8 +40,9 @@ class OrbaxArrays:
     def __init__(self, folder: epath.Path, use_ocdbt: bool = True, use_zarr3: bool = True) -> None:
         self._folder, self._use_ocdbt, self._driver = folder, use_ocdbt, "zarr3" if use_zarr3 else "zarr"
         self._context = ts.Context({"cache_pool#index": {"total_bytes_limit": 32 << 20}})
+        self.open = functools.cache(self._open)  # Export reads one array in many parts.
 
-    def open(self, name: str) -> Any:
+    def _open(self, name: str) -> Any:
         """`name` is the array's path in the tree, joined by dots."""
         folder = f"{os.fspath(self._folder)}/{'' if self._use_ocdbt else name + '/'}"
         store: Any = {"driver": "file", "path": folder}
@@ -49,15 +51,15 @@ class OrbaxArrays:
             store = {"driver": "gcs", "bucket": bucket, "path": path}
         if self._use_ocdbt:
             store = {"driver": "ocdbt", "base": store, "path": name, "cache_pool": "cache_pool#index"}
-        # Without the last setting, a lost chunk would read as zeros.
         spec = {
             "driver": self._driver,
             "kvstore": store,
             "recheck_cached_data": False,
             "recheck_cached_metadata": False,
+            "fill_missing_data_reads": False,  # Otherwise a lost chunk would read as zeros.
         }
         with self.reading(name):
-            return ts.open(spec | {"fill_missing_data_reads": False}, read=True, context=self._context).result()
+            return ts.open(spec, read=True, context=self._context).result()
 
     @contextlib.contextmanager
     def reading(self, name: str) -> Iterator[None]:

@@ -6,7 +6,6 @@ a JSON record of the format version, the config, the data position, and each arr
 
 import json
 import math
-import zlib
 from collections import defaultdict
 from typing import Any
 
@@ -16,6 +15,7 @@ import numpy as np
 import tensorstore as ts
 from etils import epath
 
+from maxmoe.checkpoint.checksums import checksums, record_checksum, sum_of_bits
 from maxmoe.checkpoint.orbax_arrays import Damaged, OrbaxArrays, may_pass
 from maxmoe.checkpoint.source import Index, Shapes, check_shapes, load_array
 from maxmoe.config import Config
@@ -35,33 +35,6 @@ def saved_steps(config: Config) -> list[epath.Path]:
     steps = [path for path in folder.iterdir() if path.name.isdecimal()] if folder.exists() else []
     finished = [path for path in steps if not is_remote(path) or (path / "commit_success.txt").exists()]
     return sorted(finished, key=lambda path: -int(path.name))
-
-
-def record_checksum(record: dict[str, Any]) -> int:
-    return zlib.crc32(json.dumps({key: record[key] for key in record if key != "checksum"}, sort_keys=True).encode())
-
-
-def checksums(arrays: Any) -> Any:
-    """The wrapping sum of each array's bits, which does not depend on how the array is sharded."""
-    if jax.default_backend() == "cpu" and jax.process_count() == 1:  # This needs no compiling.
-        return jax.tree.map(
-            lambda x: sum(_sum_of_bits(shard.data) for shard in x.addressable_shards if not shard.replica_id) % 2**32,
-            arrays,
-        )
-    return jax.device_get(_checksums_on_devices(arrays))
-
-
-def _sum_of_bits(array: Any) -> int:
-    return int(np.asarray(array).view(f"u{array.itemsize}").sum(dtype=np.uint32))
-
-
-@jax.jit
-def _checksums_on_devices(arrays: Any) -> Any:
-    def of(array: jax.Array) -> jax.Array:
-        bits = jax.lax.bitcast_convert_type(jax.device_put(array, jax.memory.Space.Device), f"uint{8 * array.itemsize}")
-        return jnp.sum(bits, dtype=jnp.uint32)
-
-    return jax.tree.map(of, arrays)
 
 
 class Checkpoint:
@@ -133,7 +106,7 @@ class SavedGroup:
         if str(index) not in self._seen[name]:
             self._seen[name].add(str(index))
             count, total = self._tallies.get(name, (0, 0))
-            count, total = count + part.size, total + _sum_of_bits(part)
+            count, total = count + part.size, total + sum_of_bits(part)
             self._tallies[name] = count, total
             if count == math.prod(entry["shape"]):
                 _compare(self._path, name, total, entry)

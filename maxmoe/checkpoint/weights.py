@@ -12,7 +12,8 @@ from maxmoe.config.loader import base_config
 from maxmoe.config.schema import ARCHITECTURE_KEYS
 from maxmoe.errors import InputError
 from maxmoe.layers import weights
-from maxmoe.model.decoder import Decoder, declare_model, declare_shapes, initialize
+from maxmoe.model.declaring import declare_model, declare_shapes, initialize
+from maxmoe.model.decoder import Decoder
 from maxmoe.parallel import runtime
 from maxmoe.parallel.mesh import build_mesh
 from maxmoe.paths import as_path

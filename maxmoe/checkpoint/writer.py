@@ -9,7 +9,8 @@ import jax
 import orbax.checkpoint as ocp
 from flax import traverse_util
 
-from maxmoe.checkpoint.store import FORMAT_VERSION, checkpoints_folder, checksums, record_checksum
+from maxmoe.checkpoint.checksums import checksums, record_checksum
+from maxmoe.checkpoint.store import FORMAT_VERSION, checkpoints_folder
 from maxmoe.config import Config
 from maxmoe.errors import RunError, first_line
 

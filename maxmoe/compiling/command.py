@@ -4,6 +4,8 @@ import logging
 import time
 from typing import Any
 
+import jax
+
 from maxmoe.compiling.program import count_collectives, count_kernels, count_token_overlap
 from maxmoe.compiling.topology import absent_devices
 from maxmoe.config import Config
@@ -52,44 +54,47 @@ def train_compile(config: Config) -> int:
         write_report(config.compiling.report_file, report | {"compile_seconds": time.perf_counter() - start})
         raise
     seconds = time.perf_counter() - start
-
-    memory: Any = compiled.memory_analysis()
-    text = compiled.as_text() or ""
-    kernels, collectives = count_kernels(text), count_collectives(text)
-    used = memory.argument_size_in_bytes + memory.temp_size_in_bytes
     logger.info("Compiled in %.0f s", seconds)
-    logger.info(
-        "Memory:  %s%s a device: %s of state and input, %s of temporaries. On the host: %s",
-        short_bytes(used),
-        f" of {short_bytes(capacity)}" if capacity else "",
-        short_bytes(memory.argument_size_in_bytes),
-        short_bytes(memory.temp_size_in_bytes),
-        short_bytes(memory.host_argument_size_in_bytes + memory.host_temp_size_in_bytes),
-    )
-    logger.info("Kernels: %d Mosaic calls", kernels.total())
-    for name, calls in sorted(kernels.items()):
-        logger.info("  %3d x %s", calls, name)
-    logger.info(
-        "Collectives, with their results' size on a device (one in a loop counts once): %s", len(collectives) or "none"
-    )
-    for kind, traffic in collectives.items():
-        logger.info("  %3d x %-18s %s", traffic.calls, kind, short_bytes(traffic.bytes))
-    if (overlap := count_token_overlap(text)).collectives:
-        logger.info("  Of %d that move tokens to experts and back, %d overlap with a product", *overlap)
 
-    report |= {
-        "hbm_bytes": used,
-        "fits": True,  # The compiler refuses a program that does not.
-        "argument_bytes": memory.argument_size_in_bytes,
-        "temporary_bytes": memory.temp_size_in_bytes,
-        "compile_seconds": seconds,
-        "kernel_calls": kernels.total(),
-        "kernels": kernels,
-        "collectives": {kind: traffic._asdict() for kind, traffic in collectives.items()},
-        "token_overlap": overlap._asdict(),
-    }
+    # The compiler refuses a program that does not fit.
+    report |= {"fits": True, "compile_seconds": seconds} | _memory(compiled, capacity) | _operations(compiled)
     write_report(config.compiling.report_file, report)
     if name := config.compiling.compiled_trainstep_file:
         save_step(compiled, steps, name)
         logger.info("Saved %s", name)
     return 0
+
+
+def _memory(compiled: jax.stages.Compiled, capacity: int | None) -> dict[str, int]:
+    """Logs it, and returns it for the report, as does the next."""
+    memory: Any = compiled.memory_analysis()
+    arguments, temporaries = memory.argument_size_in_bytes, memory.temp_size_in_bytes
+    logger.info(
+        "Memory:  %s%s a device: %s of state and input, %s of temporaries. On the host: %s",
+        short_bytes(arguments + temporaries),
+        f" of {short_bytes(capacity)}" if capacity else "",
+        short_bytes(arguments),
+        short_bytes(temporaries),
+        short_bytes(memory.host_argument_size_in_bytes + memory.host_temp_size_in_bytes),
+    )
+    return {"hbm_bytes": arguments + temporaries, "argument_bytes": arguments, "temporary_bytes": temporaries}
+
+
+def _operations(compiled: jax.stages.Compiled) -> dict[str, Any]:
+    text = compiled.as_text() or ""
+    kernels, collectives, overlap = count_kernels(text), count_collectives(text), count_token_overlap(text)
+    logger.info("Kernels: %d Mosaic calls", kernels.total())
+    for name, calls in sorted(kernels.items()):
+        logger.info("  %3d x %s", calls, name)
+    total = sum(traffic.calls for traffic in collectives.values())
+    logger.info("Collectives: %d, with their results' size on a device. One in a loop counts once", total)
+    for kind, traffic in collectives.items():
+        logger.info("  %3d x %-18s %s", traffic.calls, kind, short_bytes(traffic.bytes))
+    if overlap.collectives:
+        logger.info("  Of %d that move tokens to experts and back, %d overlap with a product", *overlap)
+    return {
+        "kernel_calls": kernels.total(),
+        "kernels": kernels,
+        "collectives": {kind: traffic._asdict() for kind, traffic in collectives.items()},
+        "token_overlap": overlap._asdict(),
+    }

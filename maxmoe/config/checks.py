@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Set
 
 from maxmoe.config.schema import Config
-from maxmoe.config.sections import MESH_AXES, MeshConfig, size_key
+from maxmoe.config.sections.step import MESH_AXES, MeshConfig, size_key
 from maxmoe.config.support import accelerator_backend, unsupported
 from maxmoe.errors import did_you_mean
 

@@ -2,11 +2,13 @@
 
 import contextlib
 import math
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 
 from maxmoe.config import values
+from maxmoe.config.file_types import FILE_TYPES
+from maxmoe.config.support import BACKENDS
 
 
 def _positive_or_unset(value: float) -> float:
@@ -45,6 +47,11 @@ Decay = Annotated[float, Field(ge=0, lt=1)]
 FloatType = Literal["bfloat16", "float32"]
 Placement = Literal["remat", "device", "offload"]
 Names = tuple[str, ...]
+if TYPE_CHECKING:  # A type checker cannot read a Literal from a table.
+    BackendName = str
+    FileTypeName = str
+else:
+    BackendName, FileTypeName = Literal["auto", *BACKENDS], Literal["", *FILE_TYPES]
 
 
 class Section(BaseModel):

@@ -3,15 +3,9 @@
 from collections.abc import Iterator, Set
 
 from maxmoe.config.schema import Config
-from maxmoe.config.sections import (
-    REMAT_TENSORS,
-    DispatchConfig,
-    MoeConfig,
-    NumericsConfig,
-    RopeConfig,
-    SplashConfig,
-    TileConfig,
-)
+from maxmoe.config.sections.architecture import MoeConfig, RopeConfig
+from maxmoe.config.sections.host import CheckpointConfig, DataConfig
+from maxmoe.config.sections.step import REMAT_TENSORS, DispatchConfig, NumericsConfig, SplashConfig, TileConfig
 from maxmoe.config.support import accelerator_backend
 
 _PLAIN_ROPE_KEYS = ("rope_max_timescale", "rope_interleave", "max_position_embeddings")
@@ -111,27 +105,9 @@ def _run_switched_off(config: Config) -> Iterator[tuple[str, tuple[str, ...]]]:
     if config.schedule.lr_schedule_type != "wsd":
         yield "lr_schedule_type", ("wsd_decay_steps_fraction", "wsd_decay_style")
     if config.evaluation.eval_interval <= 0:
-        yield (
-            "eval_interval",
-            (
-                "eval_steps",
-                "grain_eval_files",
-                "hf_eval_files",
-                "hf_eval_split",
-                "eval_data_columns",
-                "tokenize_eval_data",
-            ),
-        )
+        yield "eval_interval", tuple(key for key in ("eval_steps", *DataConfig.model_fields) if "eval" in key)
     if not config.checkpoints.enable_checkpointing:
-        yield (
-            "enable_checkpointing",
-            (
-                "checkpoint_period",
-                "max_num_checkpoints_to_keep",
-                "async_checkpointing",
-                "checkpoint_storage_target_data_file_size_bytes",
-            ),
-        )
+        yield "enable_checkpointing", tuple(key for key in CheckpointConfig.model_fields if "checkpoint" in key)
     if not config.reporting.enable_tensorboard:
         yield "enable_tensorboard", ("log_period",)
     if not config.reporting.profiler:

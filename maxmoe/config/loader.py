@@ -16,7 +16,7 @@ from maxmoe.config import checks, from_hf, sources, spellings, values
 from maxmoe.config.hub import ModelFolder
 from maxmoe.config.idle import idle_keys
 from maxmoe.config.schema import ARCHITECTURE_KEYS, Config, section_of_key, sections
-from maxmoe.config.sections import MoeConfig
+from maxmoe.config.sections.architecture import MoeConfig
 from maxmoe.config.sources import Layer, Setting
 from maxmoe.errors import InputError, did_you_mean
 

@@ -3,13 +3,14 @@
 import functools
 import math
 import os
+from types import ModuleType
 from typing import Any
 
 import yaml
 from pydantic import BaseModel, ConfigDict
 
-from maxmoe.config import sections as parts
 from maxmoe.config.fields import Section
+from maxmoe.config.sections import architecture, host, step
 
 
 class Config(BaseModel):
@@ -17,32 +18,32 @@ class Config(BaseModel):
 
     model_config = ConfigDict(frozen=True)
 
-    run: parts.RunConfig
-    model: parts.ModelConfig
-    heads: parts.AttentionConfig
-    rope: parts.RopeConfig
-    mlp: parts.MlpConfig
-    moe: parts.MoeConfig
-    dispatch: parts.DispatchConfig
-    objective: parts.ObjectiveConfig
-    numerics: parts.NumericsConfig
-    kernels: parts.KernelConfig
-    tiles: parts.TileConfig
-    splash: parts.SplashConfig
-    compiling: parts.CompilingConfig
-    memory: parts.MemoryConfig
-    mesh: parts.MeshConfig
-    batch: parts.BatchConfig
-    data: parts.DataConfig
-    tokenizer: parts.TokenizerConfig
-    optimizer: parts.OptimizerConfig
-    schedule: parts.ScheduleConfig
-    evaluation: parts.EvaluationConfig
-    checkpoints: parts.CheckpointConfig
-    reporting: parts.ReportingConfig
-    hub: parts.HubConfig
-    sampling: parts.SamplingConfig
-    launch: parts.LaunchConfig
+    run: host.RunConfig
+    model: architecture.ModelConfig
+    heads: architecture.AttentionConfig
+    rope: architecture.RopeConfig
+    mlp: architecture.MlpConfig
+    moe: architecture.MoeConfig
+    dispatch: step.DispatchConfig
+    objective: step.ObjectiveConfig
+    numerics: step.NumericsConfig
+    kernels: step.KernelConfig
+    tiles: step.TileConfig
+    splash: step.SplashConfig
+    compiling: host.CompilingConfig
+    memory: step.MemoryConfig
+    mesh: step.MeshConfig
+    batch: step.BatchConfig
+    data: host.DataConfig
+    tokenizer: host.TokenizerConfig
+    optimizer: step.OptimizerConfig
+    schedule: step.ScheduleConfig
+    evaluation: host.EvaluationConfig
+    checkpoints: host.CheckpointConfig
+    reporting: host.ReportingConfig
+    hub: host.HubConfig
+    sampling: host.SamplingConfig
+    launch: host.LaunchConfig
 
     def __getattr__(self, key: str) -> Any:
         if key not in section_of_key():
@@ -106,17 +107,10 @@ def section_of_key() -> dict[str, str]:
     return {key: name for name, section in sections().items() for key in section.model_fields}
 
 
-# The keys that decide which function the weights compute.
-ARCHITECTURE_KEYS = tuple(
-    key for key, section in section_of_key().items() if section in ("model", "heads", "rope", "mlp", "moe")
-)
+def _keys_in(module: ModuleType) -> tuple[str, ...]:
+    return tuple(key for key, name in section_of_key().items() if sections()[name].__module__ == module.__name__)
 
-# The keys that a compiled train step depends on.
-_HOST_SECTIONS = (
-    *("run", "compiling", "data", "tokenizer", "evaluation", "checkpoints", "reporting", "hub", "sampling", "launch"),
-)
-PROGRAM_KEYS = (
-    "steps",
-    "libtpu_flags",
-    *(key for key, section in section_of_key().items() if section not in _HOST_SECTIONS),
-)
+
+ARCHITECTURE_KEYS = _keys_in(architecture)
+# All that a compiled train step depends on.
+PROGRAM_KEYS = ("steps", "libtpu_flags", *ARCHITECTURE_KEYS, *_keys_in(step))

@@ -1,27 +1,30 @@
-"""What each grouped-matmul back end can do, known without importing any of them."""
+"""The grouped-matmul back ends and what each can do, known without importing any of them."""
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from maxmoe.config.sections import KernelConfig
+if TYPE_CHECKING:
+    from maxmoe.config.sections.step import KernelConfig
 
 
 class Support(NamedTuple):
+    module: str  # In kernels/gmm, with a function build(request).
     platforms: tuple[str, ...]  # An accelerator's kernel runs on "cpu" in Pallas's interpreter.
     recipes: tuple[str, ...]
+    library: str = ""  # An optional one that the module imports.
 
 
 _AXIS_FP8 = ("fp8_full", "fp8")
 _EVERY_RECIPE = (*_AXIS_FP8, "fp8_block", "int8")
 BACKENDS = {
-    "cpu": Support(("cpu",), _EVERY_RECIPE),
-    "xla": Support(("cpu", "gpu", "tpu"), _EVERY_RECIPE),
-    "megablox": Support(("cpu", "tpu"), _EVERY_RECIPE),
-    "tokamax": Support(("cpu", "gpu", "tpu"), (*_AXIS_FP8, "int8")),
-    "tokamax_v2": Support(("tpu",), _AXIS_FP8),
+    "cpu": Support("cpu", ("cpu",), _EVERY_RECIPE),
+    "xla": Support("xla", ("cpu", "gpu", "tpu"), _EVERY_RECIPE),
+    "megablox": Support("megablox", ("cpu", "tpu"), _EVERY_RECIPE),
+    "tokamax": Support("tokamax", ("cpu", "gpu", "tpu"), (*_AXIS_FP8, "int8"), library="tokamax"),
+    "tokamax_v2": Support("tokamax", ("tpu",), _AXIS_FP8, library="tokamax"),
 }
 
 
-def accelerator_backend(config: KernelConfig) -> str:
+def accelerator_backend(config: "KernelConfig") -> str:
     """`gmm_backend`, or under "auto" what MaxText's three booleans choose for a TPU."""
     if config.gmm_backend != "auto":
         return config.gmm_backend

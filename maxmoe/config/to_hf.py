@@ -7,7 +7,7 @@ from maxmoe.config.families import FAMILIES
 from maxmoe.config.idle import keys_without_effect
 from maxmoe.config.loader import base_config
 from maxmoe.config.schema import ARCHITECTURE_KEYS, Config
-from maxmoe.config.sections import RopeConfig
+from maxmoe.config.sections.architecture import RopeConfig
 from maxmoe.errors import InputError
 
 # Export expresses these in the weights, or they are compared through what they amount to.

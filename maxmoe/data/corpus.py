@@ -3,16 +3,17 @@
 import bisect
 import itertools
 import os
+import pkgutil
 import sysconfig
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from maxmoe.config import Config
+from maxmoe.config.file_types import FILE_TYPES
 from maxmoe.data import files
 from maxmoe.data.chat import ChatTemplate
 from maxmoe.data.documents import Documents, Field, Piece
-from maxmoe.data.formats import FORMATS
 from maxmoe.data.formats.hf_dataset import HfDataset
 from maxmoe.data.formats.text import TextFile
 from maxmoe.errors import InputError
@@ -52,13 +53,13 @@ def open_mixture(config: Config, is_training: bool, host_share: float, chat: Cha
     directory = data.data_index_directory or os.path.join(config.run.base_output_directory, "data_index")
 
     def open_file(path: str) -> Documents:
-        known = {extension: name for name, (_, extensions) in FORMATS.items() for extension in extensions}
+        known = {extension: name for name, kind in FILE_TYPES.items() for extension in kind.extensions}
         if not (name := data.grain_file_type or known.get(files.extension(path))):
             raise InputError(
                 f"Cannot tell the type of {path} from its extension, as with {', '.join(known)}. "
                 f"Set grain_file_type, or narrow {key}."
             )
-        return FORMATS[name][0](path, field, directory)
+        return pkgutil.resolve_name(f"maxmoe.data.formats.{FILE_TYPES[name].reader}")(path, field, directory)
 
     def open_files(pattern: str) -> list[Documents]:
         paths = files.find_files(key, pattern)

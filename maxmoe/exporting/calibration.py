@@ -15,7 +15,7 @@ from maxmoe.kernels.gmm.backend import without_spare_rows
 from maxmoe.layers import weights
 from maxmoe.layers.context import Sequences
 from maxmoe.model.block import Block
-from maxmoe.model.decoder import declare_for_inference
+from maxmoe.model.declaring import declare_for_inference
 
 logger = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from maxmoe.config.sections import MlpConfig
+from maxmoe.config.sections.architecture import MlpConfig
 
 
 def swiglu(config: MlpConfig, gate: jax.Array, up: jax.Array) -> jax.Array:

@@ -9,7 +9,7 @@ from typing import Any
 from maxmoe.config import Config
 from maxmoe.config.loader import preset_config
 from maxmoe.config.schema import ARCHITECTURE_KEYS
-from maxmoe.config.sections import LaunchConfig
+from maxmoe.config.sections.host import LaunchConfig
 
 _LONGEST_NAME = 40  # xpk's limit.
 _FOR_THIS_HOST = {*LaunchConfig.model_fields, "compile_topology", "compile_topology_num_slices", "report_file"}

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
-from maxmoe.config.sections import AttentionConfig, RopeConfig
+from maxmoe.config.sections.architecture import AttentionConfig, RopeConfig
 from maxmoe.errors import InputError
 from maxmoe.kernels.attention.visibility import Visibility
 from maxmoe.layers import rope

@@ -6,7 +6,7 @@ import jax
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
-from maxmoe.config.sections import MlpConfig
+from maxmoe.config.sections.architecture import MlpConfig
 from maxmoe.kernels.activation import swiglu
 from maxmoe.layers.basic import project, recomputed
 from maxmoe.layers.context import Context

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from maxmoe.config.sections import RopeConfig
+from maxmoe.config.sections.architecture import RopeConfig
 
 
 def frequencies(config: RopeConfig, size: int) -> np.ndarray:

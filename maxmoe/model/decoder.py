@@ -1,23 +1,12 @@
 """The language model: embedding, a stack of dense blocks, a stack of MoE blocks, and the head."""
 
-import functools
-import logging
-import math
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax.sharding import AbstractMesh, Mesh
 from jax.typing import ArrayLike
 
 from maxmoe.config import Config
-from maxmoe.config.idle import keys_for_a_tpu
-from maxmoe.config.loader import base_config
-from maxmoe.kernels.attention.selection import choose_attention
-from maxmoe.kernels.attention.xla import XlaAttention
-from maxmoe.kernels.gmm.selection import Backends, choose_backends
-from maxmoe.kernels.gmm.xla import XlaBackend
 from maxmoe.layers import weights
 from maxmoe.layers.basic import rms_norm
 from maxmoe.layers.context import Context, Sequences
@@ -25,13 +14,7 @@ from maxmoe.layers.moe.router import RouterStats
 from maxmoe.model.block import Block
 from maxmoe.model.mtp import PredictionDepth
 from maxmoe.model.schedule import run_stack
-from maxmoe.parallel.layout import TENSOR_PARALLEL, Layout, partition_spec
-from maxmoe.parallel.target import Target
-from maxmoe.quant.recipes import choose_recipe
-
-logger = logging.getLogger(__name__)
-
-_LARGE_WEIGHT_BYTES = 16 << 20
+from maxmoe.parallel.layout import partition_spec
 
 
 class Decoder(nnx.Module):
@@ -106,86 +89,3 @@ def _logits(model: Decoder, tokens: jax.Array) -> jax.Array:
     spec = partition_spec(layout.token_split)
     run = layout.per_device(on_device, (weights.partition_specs(model), spec, spec), spec)
     return run(weights.values(model), jnp.pad(tokens, padding), places)[:rows, :length]
-
-
-def declare_model(config: Config, mesh: Mesh) -> Decoder:
-    """The model with every weight's shape, type and sharding, and no values yet."""
-    platform = mesh.devices.flat[0].platform
-    if platform != "tpu" and (idle := keys_for_a_tpu(config, base_config(), platform)):
-        logger.info("These keys have an effect only on a TPU: %s", ", ".join(idle))
-    model = _declare(config, mesh)
-    _report_replicated(model, model.context.layout)
-    return model
-
-
-def declare_for_inference(config: Config, devices: np.ndarray) -> Decoder:
-    """On devices of [data, expert, tensor]. Its weights need no gathering and no cast, and it drops no token."""
-    rules = {"activation_batch": ["data", "expert"], "exp": ["expert"]} | {name: ["tensor"] for name in TENSOR_PARALLEL}
-    base = base_config()
-    plain = config.model_copy(
-        update={name: getattr(base, name) for name in ("mesh", "dispatch", "objective", "tiles")}
-    ).replace(
-        logical_axis_rules=list(rules.items()),
-        use_ring_of_experts=True,
-        quantization="",
-        gmm_backend="auto",
-        megablox=True,
-        use_tokamax_gmm=False,
-    )
-    model = _declare(plain, Mesh(devices, ("data", "expert", "tensor")))
-
-    def in_compute_type(_: str, weight: nnx.Variable) -> nnx.Variable:
-        return weight.replace(
-            weight.get_raw_value().update(dtype=jnp.float32 if weight.info.is_precise else config.numerics.dtype)
-        )
-
-    return weights.map_weights(in_compute_type, model)
-
-
-def _declare(config: Config, mesh: Mesh) -> Decoder:
-    layout = Layout(mesh, config.mesh, Target.of(mesh.devices.flat[0]))
-    target, numerics, heads = layout.target, config.numerics, config.heads
-    context = Context(
-        layout,
-        numerics.dtype,
-        config.model.normalization_layer_epsilon,
-        choose_backends(config.kernels, config.tiles, numerics.quantization, target),
-        choose_recipe(numerics),
-        choose_attention(
-            config.kernels.attention, config.splash, heads.attn_logits_soft_cap, target.platform, heads.attention_sink
-        ),
-    )
-    return weights.placed(Decoder(context, config), layout, config.numerics.weight_dtype)
-
-
-def declare_shapes(config: Config) -> Decoder:
-    """The model's shapes alone, with no devices, and without the seconds that choosing and loading kernels takes."""
-    axes = config.mesh.mesh_axes
-    layout = Layout(AbstractMesh((1,) * len(axes), axes), config.mesh, Target("cpu", "cpu"))
-    backends = Backends(*[XlaBackend()] * 4)
-    return Decoder(Context(layout, config.numerics.dtype, 0.0, backends, None, XlaAttention(0.0)), config)
-
-
-def _report_replicated(model: Decoder, layout: Layout) -> None:
-    """Names large weights that are copied along an axis that exists to split them."""
-    copied = []
-    for name, weight in weights.named_weights(model).items():
-        unused = [axis for axis in layout.axes if axis != "data" and axis not in sum(weight.info.split, ())]
-        shard_bytes = math.prod(weight.shape) * weight.dtype.itemsize // layout.size(sum(weight.info.split, ()))
-        if unused and shard_bytes >= _LARGE_WEIGHT_BYTES:
-            copied.append(f"{name} {list(weight.shape)} along {', '.join(unused)}")
-    if copied:
-        logger.warning(
-            "Large weights are replicated, since no logical axis rule divides them evenly: %s.", "; ".join(copied)
-        )
-
-
-def initialize(model: Decoder, seed: int) -> Decoder:
-    """The declared model with random weights, each device making only its own shards."""
-    shardings = {name: declared.sharding for name, declared in weights.values(model).items()}
-
-    @functools.partial(jax.jit, out_shardings=shardings)
-    def draw_weights(seed: jax.Array) -> dict[str, jax.Array]:
-        return weights.initial_values(model, jax.random.key(seed, impl="threefry2x32"))
-
-    return weights.with_values(model, draw_weights(np.uint32(seed)))

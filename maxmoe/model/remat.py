@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from maxmoe.config.sections import REMAT_TENSORS, MemoryConfig
+from maxmoe.config.sections.step import REMAT_TENSORS, MemoryConfig
 from maxmoe.layers.moe.router import ROUTING
 
 LAYER_INPUT = "decoder_layer_input"

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from maxmoe.config.sections import MemoryConfig
+from maxmoe.config.sections.step import MemoryConfig
 from maxmoe.layers.context import Sequences
 from maxmoe.layers.moe.experts import Origin
 from maxmoe.layers.moe.router import RouterStats

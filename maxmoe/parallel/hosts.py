@@ -11,7 +11,7 @@ from jax._src import hardware_utils
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding
 
-from maxmoe.config.sections import RunConfig
+from maxmoe.config.sections.host import RunConfig
 from maxmoe.errors import InputError
 
 _NAMED_CLUSTER = ("JAX_COORDINATOR_ADDRESS", "JAX_NUM_PROCESSES", "JAX_PROCESS_ID")

@@ -13,7 +13,7 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from maxmoe.config.sections import BatchConfig, MeshConfig
+from maxmoe.config.sections.step import BatchConfig, MeshConfig
 from maxmoe.errors import InputError
 from maxmoe.parallel.collectives import MeshAxes, Split
 from maxmoe.parallel.target import Target

@@ -8,7 +8,7 @@ import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import Mesh
 
-from maxmoe.config.sections import MeshConfig, size_key
+from maxmoe.config.sections.step import MeshConfig, size_key
 from maxmoe.errors import InputError
 
 

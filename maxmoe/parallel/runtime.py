@@ -8,7 +8,7 @@ import os
 import jax
 
 from maxmoe.config import Config
-from maxmoe.config.sections import RunConfig
+from maxmoe.config.sections.host import RunConfig
 from maxmoe.errors import InputError
 from maxmoe.parallel import hosts
 

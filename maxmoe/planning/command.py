@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from maxmoe.config import Config
-from maxmoe.config.sections import size_key
+from maxmoe.config.sections.step import size_key
 from maxmoe.errors import InputError
 from maxmoe.parallel.hardware import parse_topology
 from maxmoe.parallel.target import Target

@@ -5,17 +5,19 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from flax import nnx
 from jax.sharding import AbstractMesh
 
 from maxmoe.config import Config
-from maxmoe.config.sections import MeshConfig, size_key
+from maxmoe.config.sections.step import MeshConfig, size_key
 from maxmoe.errors import InputError
-from maxmoe.model.decoder import declare_shapes
+from maxmoe.layers.weights import named_weights
+from maxmoe.model.declaring import declare_shapes
 from maxmoe.parallel.layout import Layout
 from maxmoe.parallel.mesh import resolve_sizes
 from maxmoe.parallel.target import Target
 from maxmoe.planning.memory import estimate_memory
-from maxmoe.planning.shapes import DeviceShapes, declared_params
+from maxmoe.planning.shapes import DeviceShapes
 from maxmoe.planning.size import measure
 from maxmoe.planning.traffic import estimate_traffic, roofline
 
@@ -53,7 +55,7 @@ class Planner:
         self.config, self._target, self._slice_devices = config, target, slice_devices
         self._dcn = dict(zip(config.mesh.mesh_axes, resolve_sizes(config.mesh, "dcn", slices), strict=True))
         model = declare_shapes(config)
-        self.size, self._params = measure(model, config), declared_params(model)
+        self.size, self._params = measure(model, config), named_weights(model, nnx.Param)
 
     def estimate(self, mesh: MeshConfig) -> Estimate:
         ici = resolve_sizes(mesh, "ici", self._slice_devices)

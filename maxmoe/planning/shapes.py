@@ -8,8 +8,6 @@ from flax import nnx
 from maxmoe.config import Config
 from maxmoe.layers.attention import check_heads
 from maxmoe.layers.moe.exchange import Buffers
-from maxmoe.layers.weights import named_weights
-from maxmoe.model.decoder import Decoder
 from maxmoe.parallel.collectives import MeshAxes
 from maxmoe.parallel.layout import Layout
 
@@ -69,7 +67,3 @@ class DeviceShapes:
         moe, depths = self.config.moe_layer_count, self.config.objective.mtp_num_layers
         dense = self.config.model.base_num_decoder_layers - moe
         return {"dense_layers": dense + (0 if moe else depths), "moe_layers": moe + (depths if moe else 0)}
-
-
-def declared_params(model: Decoder) -> dict[str, nnx.Param]:
-    return named_weights(model, nnx.Param)

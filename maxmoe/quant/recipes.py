@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from maxmoe.config.fields import fixed_range
-from maxmoe.config.sections import NumericsConfig
+from maxmoe.config.sections.step import NumericsConfig
 from maxmoe.parallel.collectives import Split
 from maxmoe.quant.scaled import BLOCK, WHOLE, Quantizer, Scaled
 

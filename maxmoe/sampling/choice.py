@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from maxmoe.config.sections import SamplingConfig
+from maxmoe.config.sections.host import SamplingConfig
 
 
 class Strategy(NamedTuple):
@@ -28,13 +28,8 @@ class Strategy(NamedTuple):
 def choose(logits_BV: jax.Array, strategy: Strategy, seed: int, step: int) -> tuple[jax.Array, jax.Array]:
     """The tokens, and their log-probabilities under the model itself, before any temperature or cut."""
     kind = "greedy" if not strategy.temperature else "cut" if strategy.top_k or strategy.top_p < 1 else "whole"
-    return _choose(
-        kind,
-        logits_BV,
-        Strategy(float(strategy.temperature), strategy.top_k, float(strategy.top_p)),
-        np.uint32(seed),
-        step,
-    )
+    with_floats = Strategy(float(strategy.temperature), strategy.top_k, float(strategy.top_p))  # One program for all.
+    return _choose(kind, logits_BV, with_floats, np.uint32(seed), step)
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -22,7 +22,8 @@ from maxmoe.kernels.runners.fused import Runner
 from maxmoe.kernels.runners.xla import run_xla
 from maxmoe.layers import weights
 from maxmoe.layers.moe.exchange import ExpertRows
-from maxmoe.model.decoder import Decoder, declare_for_inference, initialize
+from maxmoe.model.declaring import declare_for_inference, initialize
+from maxmoe.model.decoder import Decoder
 from maxmoe.parallel import runtime
 from maxmoe.quant.formats import CONTRACTS
 from maxmoe.sampling.choice import Strategy, choose

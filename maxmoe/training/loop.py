@@ -14,6 +14,7 @@ import numpy as np
 from maxmoe import allocator, stopping
 from maxmoe.checkpoint.store import Checkpoint
 from maxmoe.checkpoint.weights import load_weights, starting_weights
+from maxmoe.checkpoint.writer import CheckpointWriter
 from maxmoe.config import Config
 from maxmoe.config.to_hf import hf_config
 from maxmoe.data.dataset import Dataset
@@ -31,7 +32,8 @@ from maxmoe.training.guards import StallWatch, advising_on_memory, check_host_me
 from maxmoe.training.history import last_evaluated
 from maxmoe.training.metrics import MetricsWriter
 from maxmoe.training.ownership import owning
-from maxmoe.training.reporter import Profiler, Reporter
+from maxmoe.training.profiler import Profiler
+from maxmoe.training.reporter import Reporter
 from maxmoe.training.resuming import resume
 from maxmoe.training.state import new_state
 from maxmoe.training.step import Steps
@@ -182,11 +184,8 @@ class Run:
 
     def _open_outputs(self) -> None:
         config, is_first_host = self.config, jax.process_index() == 0
-        self.writer: Any = None
-        if config.checkpoints.enable_checkpointing:
-            from maxmoe.checkpoint.writer import CheckpointWriter  # Orbax is slow to import.
-
-            self.writer = CheckpointWriter(config, self.steps.global_batch)
+        saves = config.checkpoints.enable_checkpointing
+        self.writer = CheckpointWriter(config, self.steps.global_batch) if saves else None
         if self.writer and jax.process_count() == 1:  # With more hosts, a failed one must not wait for the others.
             self.cleanup.callback(self.writer.close)
         try:  # After the writer has cleared away unfinished saves, which may be what fills the disk.

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from maxmoe.config.sections import ObjectiveConfig
+from maxmoe.config.sections.step import ObjectiveConfig
 from maxmoe.data.packing import Batch
 from maxmoe.kernels.cross_entropy import CrossEntropy, count_parts
 from maxmoe.layers.context import Sequences

@@ -65,9 +65,8 @@ class MetricsWriter:
 
     def _write_line(self, step: int, scalars: dict[str, float]) -> None:
         if self._file:
-            finite = {
-                name: value if math.isfinite(value) else None for name, value in scalars.items()
-            }  # JSON has no NaN.
+            # JSON has no NaN.
+            finite = {name: value if math.isfinite(value) else None for name, value in scalars.items()}
             with self._writing():
                 print(json.dumps({"step": step, **finite}), file=self._file, flush=True)
 
@@ -80,12 +79,14 @@ class MetricsWriter:
                 self._history.save()
 
     def draw_report(self) -> None:
-        if not self._config.reporting.enable_report:
+        if not self._config.reporting.enable_report or not self._history or not self._history.points:
             return
-        name, tokens = os.path.basename(self._config.directory), self._config.step_tokens_per_device
+        from maxmoe.training import picture  # Slow to import.
+
+        path = as_path(self._config.directory) / "report.png"
         with self._writing():
-            if self._history and (path := self._history.draw(name, tokens, self._first_moe_layer)):
-                logger.info("Drew %s", path)
+            picture.draw(self._history, path, self._config.step_tokens_per_device, self._first_moe_layer)
+        logger.info("Drew %s", path)
 
     def close(self) -> None:
         with contextlib.suppress(RunError, OSError):  # A run that ends well has flushed already.

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from maxmoe.config import Config
-from maxmoe.config.sections import ScheduleConfig
+from maxmoe.config.sections.step import ScheduleConfig
 
 logger = logging.getLogger(__name__)
 

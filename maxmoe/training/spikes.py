@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from maxmoe.config.sections import OptimizerConfig
+from maxmoe.config.sections.step import OptimizerConfig
 
 
 def judge(config: OptimizerConfig, recent_2W: jax.Array, figures_2: jax.Array) -> tuple[jax.Array, jax.Array]:

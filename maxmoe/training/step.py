@@ -13,7 +13,7 @@ from maxmoe.config import Config
 from maxmoe.data.packing import Batch
 from maxmoe.layers import weights
 from maxmoe.layers.moe.router import updated_bias
-from maxmoe.model.decoder import declare_model
+from maxmoe.model.declaring import declare_model
 from maxmoe.parallel.layout import partition_spec
 from maxmoe.training import optimizer, spikes
 from maxmoe.training.loss import Denominators, Tally, by_depth, count_denominators, tally_losses

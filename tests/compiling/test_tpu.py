@@ -24,7 +24,7 @@ from maxmoe.parallel.hardware import parse_topology
 from maxmoe.parallel.target import Target
 from maxmoe.quant.formats import CONTRACTS
 from maxmoe.training.executable import compile_step
-from tests.support import arguments
+from tests.support import arguments, run_command
 
 pytestmark = pytest.mark.skipif(
     not all(map(importlib.util.find_spec, ["libtpu", "tokamax"])), reason="needs libtpu and tokamax"
@@ -98,6 +98,28 @@ def test_other_chips(keys):
     kernels = expert_kernels(compiled_text(**keys))
     assert len(kernels) >= 9
     assert all(re.search(r"s8\[|f8e4m3", operands) for _, operands in kernels), kernels
+
+
+def test_a_mesh_that_does_not_follow_the_torus_needs_leave_to_split_it():
+    keys = KEYS | {"compile_topology": "v5p-128", "ici_data_parallelism": 2}
+    with pytest.raises(InputError, match="set allow_split_physical_axes=true"):
+        steps_for_topology(maxmoe.load_config(**keys))
+    assert steps_for_topology(maxmoe.load_config(**keys, allow_split_physical_axes=True)).mesh.shape["fsdp"] == 32
+
+
+def test_the_fp8_pod_recipe_compiles_with_its_flags_at_a_small_size():
+    sizes = {"base_num_decoder_layers": 2, "first_num_dense_layers": 0, "base_emb_dim": 256, "base_moe_mlp_dim": 128}
+    sizes |= {"num_experts": 16, "vocab_size": 512, "q_lora_rank": 0, "kv_lora_rank": 128, "base_num_query_heads": 2}
+    sizes |= {"compile_topology": "tpu7x-8", "per_device_batch_size": 1, "max_target_length": 128, "shared_experts": 0}
+    recipe = "recipes/deepseek3-671b-fp8-tpu7x-512.yml"
+    result = run_command("train_compile", recipe, *arguments(sizes), "report_file=report.json")  # Flags are read once.
+    assert result.returncode == 0, result.stderr
+    report = json.loads(Path("report.json").read_text())
+    assert (report["fits"], report["gmm_backend"]) == (True, "tokamax")
+    grouped = sum(calls for name, calls in report["kernels"].items() if "ragged_dot" in name)
+    assert grouped >= 11  # Nine, and two that are recomputed. Fewer would mean a dense fallback.
+    assert "fsdp 4 x fsdp_transpose 2" in result.stdout and "replicated" not in result.stdout
+    assert report["collectives"]["reduce-scatter"]["bytes"] > report["collectives"]["all-reduce"]["bytes"]
 
 
 def tiles_by_kernel(**keys):

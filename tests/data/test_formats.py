@@ -109,6 +109,29 @@ def test_the_datasets_library_gives_them_too(monkeypatch, tmp_path):
     with pytest.raises(InputError, match=r"no column body\. There are: text"):
         dataset("", **keys, train_data_columns="body")
 
+    def documents(is_training, **more):
+        return predictions(read(dataset("", is_training=is_training, **keys | more)))
+
+    assert documents(True, train_split="train[:2]") == pairs(DOCUMENTS[:2])
+    assert documents(False, hf_eval_split="train[2:]") == pairs(DOCUMENTS[2:])
+    assert documents(False, hf_eval_files=write("b.jsonl", records(["held out"]))) == pairs(["held out"])
+
+    for part in ("one", "two"):
+        Path("set", part).mkdir(parents=True)
+        write(f"set/{part}/train.jsonl", records([part]))
+    keys |= {"hf_path": "set", "hf_train_files": ""}
+    assert documents(True, hf_data_dir="one") == pairs(["one"])
+    configs = [{"config_name": part, "data_files": f"{part}/train.jsonl"} for part in ("one", "two")]
+    write("set/README.md", f"---\nconfigs: {json.dumps(configs)}\n---\n")
+    assert documents(True, hf_name="two") == pairs(["two"])
+
+
+def test_evaluation_has_its_own_column_and_the_index_its_own_folder():
+    name = write("a.jsonl.gz", gzip.compress(json.dumps({"text": "unused", "ids": [5, 6, 7]}).encode()))
+    keys = {"eval_data_columns": "ids", "tokenize_eval_data": False, "data_index_directory": "elsewhere"}
+    assert predictions(read(dataset(name, is_training=False, **keys))) == {(5, 6): 1, (6, 7): 1}
+    assert list(Path("elsewhere").glob("a.jsonl.gz-*.npy"))
+
 
 @pytest.mark.parametrize(
     ("make", "documents"),
@@ -206,8 +229,7 @@ def test_a_bad_file_is_named_with_its_line(make, message):
 
 def test_a_compressed_record_is_refused_once_it_passes_the_limit(monkeypatch):
     monkeypatch.setattr(json_lines, "MAX_RECORD_BYTES", 1000)
-    endless = gzip.compress(json.dumps({"text": "a" * 10**6}).encode())[
-        :-20
-    ]  # Reading to its end would fail otherwise.
+    # It is cut short, so reading to its end would fail in another way.
+    endless = gzip.compress(json.dumps({"text": "a" * 10**6}).encode())[:-20]
     with pytest.raises(InputError, match="line 1: a record is larger than 256 MiB"):
         dataset(write("a.jsonl.gz", endless))

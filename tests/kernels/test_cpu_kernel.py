@@ -1,4 +1,5 @@
 import os
+import shlex
 import subprocess
 import sys
 
@@ -12,7 +13,8 @@ from hypothesis import strategies as st
 import maxmoe
 from maxmoe.kernels.gmm.backend import Product
 from maxmoe.kernels.gmm.cpu import CpuBackend, InStack
-from tests.kernels.builds import BUILDS, load
+from maxmoe.kernels.native import build as native_build
+from tests.kernels.builds import BUILDS, FASTEST, load
 from tests.kernels.dense_loop import dense_loop, random_operands
 
 
@@ -113,7 +115,9 @@ print(maxmoe.grouped_matmul([[1.0, 2.0]], [[[3.0], [4.0]]], [1]))"""
 
 
 def test_racing_processes_compile_once_and_all_get_the_kernel(tmp_path):
-    environment = {"XDG_CACHE_HOME": str(tmp_path), "CXX": """sh -c 'exec c++ "$@" -O0' quick"""}
+    built = native_build.build(BUILDS[FASTEST])
+    slow_copy = f"""sh -c 'sleep 1; for output; do :; done; cp "$0" "$output"' {shlex.quote(str(built))}"""
+    environment = {"XDG_CACHE_HOME": str(tmp_path), "CXX": slow_copy}
     outputs = [process.communicate()[0] for process in [start_product(**environment) for _ in range(2)]]
     assert all("[[11.]]" in output and "slower" not in output for output in outputs), outputs
     assert sum("Compiling the CPU kernel" in output for output in outputs) == 1

@@ -60,12 +60,13 @@ def test_the_users_file_travels_with_the_job(keys):
 
 
 def test_xpk_gets_the_recipe_and_no_secret(capsys):
-    assert submit(RECIPE, hf_access_token="hf_secret") == 0
+    assert submit(RECIPE, hf_access_token="hf_secret", max_restarts=3, termination_grace_seconds=45) == 0
     output = capsys.readouterr().out
     assert "hf_secret" not in output
     assert "671B parameters, on 512" in output and "a device, fits" in output
     options = dict(word.split("=", 1) for word in shlex.split(output.splitlines()[-1])[3:])
     assert (options["--device-type"], options["--restart-on-exit-codes"]) == ("tpu7x-512", "1")
+    assert (options["--max-restarts"], options["--termination-grace-period-seconds"]) == ("3", "45")
     assert received(options["--command"]).libtpu_flags == maxmoe.load_config(RECIPE).libtpu_flags
 
 
@@ -125,7 +126,13 @@ def test_the_local_launcher_exits_as_its_processes_do_and_waits_for_no_straggler
 
 def test_the_local_launcher_passes_signals_on(tmp_path):
     write_data(tmp_path)
-    keys = KEYS | {"launcher": "local", "per_device_batch_size": 2, "num_experts": 1, "eval_interval": -1}
+    keys = KEYS | {
+        "launcher": "local",
+        "num_processes": 2,
+        "per_device_batch_size": 2,
+        "num_experts": 1,
+        "eval_interval": -1,
+    }
     process = start_command(
         "submit", "base.yml", *arguments(keys | {"steps": 10**6, "num_epoch": 10**6, "checkpoint_period": 10**6})
     )

@@ -28,6 +28,19 @@ def test_excluded_groups_stay_out_under_a_negative_bias():
     assert set(choices([0, 0, 0, 0, 0, 0, 2, 1], [-5] * 8, n_routing_groups=4, topk_routing_group=1)) == {6, 7}
 
 
+@pytest.mark.parametrize(("count", "expected"), [(1, {0, 1}), (2, {2, 3})])
+def test_a_group_scores_as_its_best_experts(count, expected):
+    groups = {"n_routing_groups": 4, "topk_routing_group": 1, "routing_group_top_k": count}
+    assert set(choices([9, -9, 1, 1, -9, -9, -9, -9], [0] * 8, **groups)) == expected
+
+
+def test_random_routing_is_even_whatever_the_router_prefers():
+    router = small_steps(use_random_routing=True).model.moe_layers.router
+    router = weights.with_values(router, {"kernel": np.float32([range(1, 9)]) / 8, "bias": np.zeros(8, np.float32)})
+    tokens = np.random.default_rng(0).uniform(1, 2, (1, 4000, 1)).astype(np.float32)
+    np.testing.assert_allclose(jax.jit(router)(tokens, np.ones((1, 4000), bool))[1].counts_E, 1000, rtol=0.1)
+
+
 @given(st.lists(st.integers(0, 2**28 - 1) | st.integers(0, 3), min_size=8, max_size=8))
 def test_the_bias_moves_by_exactly_the_rate(counts):
     expected = [np.sign(sum(counts) - 8 * count) * np.float32(1e-3) for count in counts]

@@ -1,3 +1,4 @@
+import functools
 import re
 
 import jax
@@ -6,6 +7,7 @@ import pytest
 from tests.support import ALL_LOSSES, assert_trees_close, gradients, small_steps
 
 
+@functools.cache
 def traced(**overrides):
     steps = small_steps(**overrides)
     return str(jax.make_jaxpr(steps.gradients)(steps.state.weights, steps.batch))
@@ -43,6 +45,11 @@ def test_a_kept_tensor_saves_a_product(name):
     assert products(**{name: "device"}) < products()
 
 
+def test_keys_and_values_together_save_their_shared_product():
+    kept = traced(num_experts=1, remat_policy="custom", key_proj="device", value_proj="device")
+    assert kept.count("ffi_call") == traced(num_experts=1, remat_policy="custom").count("ffi_call") - 1
+
+
 @pytest.mark.parametrize("remat_policy", ["none", "full"])
 def test_a_cpu_keeps_no_copy_of_the_experts_weights(remat_policy):
     program = traced(dtype="bfloat16", num_experts=6, base_moe_mlp_dim=40, remat_policy=remat_policy)
@@ -60,7 +67,5 @@ def test_the_backward_pass_has_no_scatter():
 
 def test_a_large_vocabulary_never_has_all_logits_at_once():
     program = traced(vocab_size=50_000, max_target_length=256)
-    assert {int(rows) for rows in re.findall(r"f32\[(?:1,)?(\d+),50000\]", program)} == {
-        16,
-        512,
-    }  # The head, and one part.
+    head, one_part = 16, 512
+    assert {int(rows) for rows in re.findall(r"f32\[(?:1,)?(\d+),50000\]", program)} == {head, one_part}

@@ -1,7 +1,7 @@
 import pytest
 
 import maxmoe
-from maxmoe.model.decoder import declare_shapes
+from maxmoe.model.declaring import declare_shapes
 from maxmoe.planning.size import measure
 from tests.support import SMALL
 

@@ -195,3 +195,22 @@ def test_decode_prints_the_text_and_refuses_a_run_that_is_not_there(capsys):
     assert any(line.startswith("é: $x") for line in lines)
     assert all(float(line.split("\t")[1]) < 0 for line in lines[-3:])
     assert cli.run(["decode", "base.yml", "run_name=mistyped"]) == 2
+
+
+def test_decode_sends_a_chat_and_its_seed_decides_the_answer(capsys, monkeypatch):
+    keys = SMALL | {"base_num_decoder_layers": 1, "first_num_dense_layers": 0, "prompt": "Hi", "max_new_tokens": 9}
+    keys |= {"use_chat_template": True, "chat_template": "<{{ messages[0].content }}>", "return_log_prob": True}
+    sampler, prompts = maxmoe.Sampler, []
+
+    def generate(self, rows, generate=sampler.generate, **options):
+        prompts.extend(rows)
+        return generate(self, rows, **options)
+
+    def answer(seed):
+        words = arguments(keys | {"decode_sampling_strategy": "weighted", "decode_seed": seed})
+        assert cli.run(["decode", "base.yml", *words]) == 0
+        return capsys.readouterr().out.splitlines()[-9:]
+
+    monkeypatch.setattr(sampler, "generate", generate)
+    assert answer(1) == answer(1) != answer(2)
+    assert prompts[0] == list(b"<Hi>")

@@ -224,6 +224,13 @@ def test_a_run_that_is_killed_again_and_again_ends_where_an_undisturbed_one_does
     assert learning_figures("out/metrics.jsonl") == learning_figures(finished[0] / "out/metrics.jsonl")
 
 
+def test_eval_steps_limits_an_evaluation_and_a_sample_can_end_the_run(capsys):
+    keys = {"eval_steps": 1, "sample_after_training": True, "prompt": "3 squared", "max_new_tokens": 2}
+    assert train(enable_checkpointing=False, moe_runner="cpu", **keys) == 0
+    assert read_metrics("out/metrics.jsonl")[-1]["eval/total_weights"] == 64
+    assert "\n3 squared" in capsys.readouterr().out
+
+
 def test_a_stalled_step_prints_every_stack(monkeypatch, capfd):
     monkeypatch.setattr(Feed, "take", lambda feed, take=Feed.take: (time.sleep(0.3), take(feed))[1])
     assert train(steps=1, stalled_step_seconds=0.1, enable_checkpointing=False) == 0

@@ -22,15 +22,8 @@ class HfDataset(Records):
         if not data.hf_path:
             raise InputError("dataset_type=hf needs hf_path: a data set's name or folder, or a loader such as json.")
         split = data.train_split if is_training else data.hf_eval_split or "train"
-        named = (
-            {
-                (data.train_split if key == "hf_train_files" else split).partition("[")[0]: files.find_files(
-                    key, getattr(data, key)
-                )
-            }
-            if getattr(data, key)
-            else None
-        )
+        whole_split = (data.train_split if key == "hf_train_files" else split).partition("[")[0]  # As in train[:90%].
+        named = {whole_split: files.find_files(key, getattr(data, key))} if getattr(data, key) else None
         datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # Otherwise even local files are reported over the network.
         datasets.disable_progress_bars()
         try:

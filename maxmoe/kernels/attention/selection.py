@@ -3,7 +3,7 @@
 import importlib.util
 import logging
 
-from maxmoe.config.sections import SplashConfig
+from maxmoe.config.sections.step import SplashConfig
 from maxmoe.errors import require
 from maxmoe.kernels.attention.cpu import CpuAttention
 from maxmoe.kernels.attention.kernel import AttentionKernel

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from maxmoe.config.sections import SplashConfig
+from maxmoe.config.sections.step import SplashConfig
 from maxmoe.errors import InputError
 from maxmoe.kernels.attention.kernel import CONTEXT
 from maxmoe.kernels.attention.visibility import Visibility

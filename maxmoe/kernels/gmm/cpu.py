@@ -8,8 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from maxmoe.errors import InputError
 from maxmoe.kernels.gmm.backend import Product, ScalesOutside
-from maxmoe.kernels.native.library import Library
+from maxmoe.kernels.gmm.request import Request
+from maxmoe.kernels.native.library import Library, load
 
 
 class InStack(NamedTuple):
@@ -42,3 +44,9 @@ class CpuBackend(ScalesOutside):
     def _call(self, product: Product, result: jax.ShapeDtypeStruct, *operands: jax.Array) -> jax.Array:
         number = np.int32(list(Product).index(product))  # As `Product` in grouped.h.
         return self.library.call("grouped_matmul", result, *operands, product=number)
+
+
+def build(_: Request) -> CpuBackend:
+    if not isinstance(native := load(), Library):
+        raise InputError(f"gmm_backend=cpu cannot be built: {native}.")
+    return CpuBackend(native)

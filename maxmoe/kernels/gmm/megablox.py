@@ -8,6 +8,7 @@ from jax.typing import DTypeLike
 
 from maxmoe.kernels.gmm.backend import Product
 from maxmoe.kernels.gmm.megablox_kernels import Settings, grouped_product
+from maxmoe.kernels.gmm.request import Request
 from maxmoe.kernels.gmm.tiles import Problem, TileKeys, resolve_tiles
 from maxmoe.parallel.target import Target
 from maxmoe.quant.scaled import Scaled
@@ -39,3 +40,7 @@ class MegabloxBackend:
             interpret=self.target.platform != "tpu",
         )
         return grouped_product(settings, first, second, sizes_G)
+
+
+def build(request: Request) -> MegabloxBackend:
+    return MegabloxBackend(request.target, request.keys)

@@ -5,14 +5,13 @@ import importlib.util
 import logging
 from typing import NamedTuple
 
-from maxmoe.config.sections import KernelConfig, TileConfig
-from maxmoe.config.support import accelerator_backend, unsupported
+from maxmoe.config.sections.step import KernelConfig, TileConfig
+from maxmoe.config.support import BACKENDS, accelerator_backend, unsupported
 from maxmoe.errors import InputError, require
 from maxmoe.kernels.gmm.backend import Backend
-from maxmoe.kernels.gmm.cpu import CpuBackend
 from maxmoe.kernels.gmm.dense import DenseBackend
+from maxmoe.kernels.gmm.request import Request
 from maxmoe.kernels.gmm.tiles import TileKeys
-from maxmoe.kernels.gmm.xla import XlaBackend
 from maxmoe.kernels.native import library
 from maxmoe.parallel.target import Target
 
@@ -33,7 +32,7 @@ def choose_backends(config: KernelConfig, tiles: TileConfig, quantization: str, 
     name = config.gmm_backend if config.gmm_backend != "auto" else _automatic(config, quantization, target)
     if reason := unsupported(name, quantization, target.platform, target.chip.name):
         raise InputError(f"The {name} grouped matmul {reason}")
-    wi, wo = (_build(name, TileKeys(tiles, projection), config, target) for projection in ("wi", "wo"))
+    wi, wo = (_build(Request(name, target, TileKeys(tiles, projection), config)) for projection in ("wi", "wo"))
     if quantization == "fp8_block" and name != "megablox":
         logger.warning("fp8_block is exact but slower here: %s applies block scales by multiplying in float32.", name)
     elif quantization and (name, target.platform) == ("tokamax", "gpu"):
@@ -44,8 +43,11 @@ def choose_backends(config: KernelConfig, tiles: TileConfig, quantization: str, 
         )
 
     head = wi if name == "cpu" else DenseBackend()  # The C++ kernel also beats XLA:CPU at dense products.
-    has_block_scales = (name, quantization) == ("megablox", "fp8_block")  # XLA has no product that takes them.
-    return Backends(wi, wo, _build(name, None, config, target) if has_block_scales else head, head)
+    if (name, quantization) == ("megablox", "fp8_block"):  # XLA has no product that takes block scales.
+        from maxmoe.kernels.gmm.megablox import MegabloxBackend
+
+        return Backends(wi, wo, MegabloxBackend(target), head)
+    return Backends(wi, wo, head, head)
 
 
 def _automatic(config: KernelConfig, quantization: str, target: Target) -> str:
@@ -71,24 +73,10 @@ def _automatic(config: KernelConfig, quantization: str, target: Target) -> str:
     return "xla"
 
 
-def _build(name: str, keys: TileKeys | None, config: KernelConfig, target: Target) -> Backend:
-    """Accelerator back ends are imported here, since Pallas and tokamax take seconds to load."""
-    if name == "xla":
-        return XlaBackend()
-    if name == "cpu":
-        native = library.load()
-        if not isinstance(native, library.Library):
-            raise InputError(f"gmm_backend=cpu cannot be built: {native}.")
-        return CpuBackend(native)
-    if name == "megablox" or keys is None:
-        from maxmoe.kernels.gmm.megablox import MegabloxBackend
-
-        return MegabloxBackend(target, keys)
-    require("tokamax", f"The {name} grouped matmul", extra="cuda" if target.platform == "gpu" else "tpu")
-    from maxmoe.kernels.gmm import tokamax
-
-    if target.platform == "gpu":
-        return tokamax.TokamaxGpu(target)
-    if name == "tokamax":
-        return tokamax.TokamaxV1(target, keys)
-    return tokamax.TokamaxV2(target, keys, config.use_gmm_v2_tiling_fn)
+def _build(request: Request) -> Backend:
+    """Back ends are imported here, since Pallas and tokamax take seconds to load."""
+    support = BACKENDS[request.name]
+    if support.library:
+        extra = "cuda" if request.target.platform == "gpu" else "tpu"
+        require(support.library, f"The {request.name} grouped matmul", extra)
+    return importlib.import_module(f"maxmoe.kernels.gmm.{support.module}").build(request)

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from maxmoe.config.sections import TileConfig
+from maxmoe.config.sections.step import TileConfig
 from maxmoe.errors import InputError
 from maxmoe.kernels.gmm.backend import Product
 

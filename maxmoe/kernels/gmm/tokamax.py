@@ -20,6 +20,7 @@ from tokamax.ops import tpu
 
 from maxmoe.errors import InputError
 from maxmoe.kernels.gmm.backend import Product, ScalesOutside, without_spare_rows
+from maxmoe.kernels.gmm.request import Request
 from maxmoe.kernels.gmm.tiles import LANES, Problem, TileKeys, Tiles, resolve_tiles
 from maxmoe.parallel.target import Target
 
@@ -170,3 +171,11 @@ class TokamaxGpu(_Tokamax):
             raise InputError(
                 f"No tokamax kernel takes these experts on this GPU ({reasons}). Set gmm_backend=xla."
             ) from None
+
+
+def build(request: Request) -> TokamaxV1 | TokamaxV2 | TokamaxGpu:
+    if request.target.platform == "gpu":
+        return TokamaxGpu(request.target)
+    if request.name == "tokamax":
+        return TokamaxV1(request.target, request.keys)
+    return TokamaxV2(request.target, request.keys, request.config.use_gmm_v2_tiling_fn)

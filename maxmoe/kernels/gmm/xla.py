@@ -9,6 +9,7 @@ from jax.typing import DTypeLike
 
 from maxmoe.kernels.gmm.backend import Product, ScalesOutside
 from maxmoe.kernels.gmm.dense import matrix_product
+from maxmoe.kernels.gmm.request import Request
 
 
 def _tile_rows(rows: int, groups: int) -> int:
@@ -92,3 +93,7 @@ class XlaBackend(ScalesOutside):
         return map_groups(
             lambda matrix, rows: matrix_product(product, rows, matrix), first, second, sizes_G, columns, dtype
         )
+
+
+def build(_: Request) -> XlaBackend:
+    return XlaBackend()

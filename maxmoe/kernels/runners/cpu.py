@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from maxmoe.config.sections import MlpConfig
+from maxmoe.config.sections.architecture import MlpConfig
 from maxmoe.kernels.native.library import Library
 from maxmoe.quant.formats import Packed, dequantize
 

@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 import jax
 import jax.numpy as jnp
 
-from maxmoe.config.sections import MlpConfig
+from maxmoe.config.sections.architecture import MlpConfig
 from maxmoe.kernels.gmm.backend import add_group_bias, without_spare_rows
 from maxmoe.parallel.collectives import MeshAxes
 from maxmoe.quant.formats import Contract, Packed, quantize

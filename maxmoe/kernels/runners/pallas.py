@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from maxmoe.config.sections import MlpConfig
+from maxmoe.config.sections.architecture import MlpConfig
 from maxmoe.kernels.activation import swiglu
 from maxmoe.kernels.gmm.backend import without_spare_rows
 from maxmoe.kernels.gmm.megablox_kernels import plan_visits

@@ -5,7 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from maxmoe.config.sections import MlpConfig
+from maxmoe.config.sections.architecture import MlpConfig
 from maxmoe.kernels.activation import swiglu
 from maxmoe.kernels.gmm.xla import map_groups
 from maxmoe.quant.formats import Packed, dequantize

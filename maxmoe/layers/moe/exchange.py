@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from maxmoe.config.sections import DispatchConfig
+from maxmoe.config.sections.step import DispatchConfig
 from maxmoe.kernels.routing import Permutation, route, route_choices, sort_by_expert, unroute
 from maxmoe.layers.moe.router import ROUTING, Choices, count_choices, expert_capacity
 from maxmoe.parallel.collectives import Slices, gather, ragged_all_to_all, scatter_sum

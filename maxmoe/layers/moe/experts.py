@@ -6,7 +6,7 @@ import jax
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
-from maxmoe.config.sections import MlpConfig
+from maxmoe.config.sections.architecture import MlpConfig
 from maxmoe.kernels.gmm.api import Matmul, multiply
 from maxmoe.kernels.gmm.backend import Backend, add_group_bias, without_spare_rows
 from maxmoe.kernels.gmm.cpu import InStack

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
-from maxmoe.config.sections import DispatchConfig, MoeConfig
+from maxmoe.config.sections.architecture import MoeConfig
+from maxmoe.config.sections.step import DispatchConfig
 from maxmoe.layers.basic import recomputed
 from maxmoe.layers.weights import SelectionBias, WeightInfo, bias, declare
 from maxmoe.parallel.collectives import MeshAxes, gather, own_part

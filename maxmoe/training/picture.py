@@ -1,0 +1,51 @@
+"""Draws a run's history as report.png."""
+
+from typing import Any
+
+import numpy as np
+from etils import epath
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from maxmoe.paths import written_whole
+from maxmoe.training.history import History
+
+_BLUE, _ORANGE = "#2a6fb0", "#d9730d"
+
+
+def draw(history: History, path: epath.Path, tokens_a_step: float, first_moe_layer: int) -> None:
+    has_experts = history.load.size > 0
+    figure = Figure(figsize=(13 if has_experts else 9, 3.6), layout="constrained")
+    figure.suptitle(path.parent.name, parse_math=False)
+    panels = figure.subplots(1, 3 if has_experts else 2)
+    _draw_curves(panels[0], panels[1], history, tokens_a_step)
+    if has_experts:
+        _draw_load(panels[2], history.load, first_moe_layer)
+    for axes in panels:
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
+    with written_whole(path) as file:
+        figure.savefig(file, format="png", dpi=100)
+
+
+def _draw_curves(loss: Any, speed: Any, history: History, tokens_a_step: float) -> None:
+    steps, _, losses, seconds = np.array(history.points).T
+    style = {"color": _BLUE, "linewidth": 1, "marker": "." if len(steps) < 30 else ""}
+    loss.plot(steps, losses, label="training", **style)
+    if history.evaluations:
+        loss.plot(*np.array(history.evaluations).T, "o-", color=_ORANGE, markersize=4, label="held out")
+        loss.legend(frameon=False)
+    loss.set(title="Loss", xlabel="step", ylabel="nats a token")
+    rates = tokens_a_step / seconds
+    speed.plot(steps, rates, **style)
+    speed.set(title="Throughput", xlabel="step", ylabel="tokens/s on a device", ylim=(0, 1.1 * max(rates)))
+    for axes in (loss, speed):
+        axes.spines[["top", "right"]].set_visible(False)
+
+
+def _draw_load(axes: Any, load_LE: np.ndarray, first_layer: int) -> None:
+    ratios = load_LE / np.maximum(load_LE.mean(axis=1, keepdims=True), 1e-9)
+    extent = (-0.5, ratios.shape[1] - 0.5, first_layer + len(ratios) - 0.5, first_layer - 0.5)
+    image = axes.imshow(ratios, cmap="RdBu_r", vmin=0, vmax=2, aspect="auto", extent=extent)
+    axes.set(title="Expert load in the last steps", xlabel="expert", ylabel="layer")
+    axes.yaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    axes.figure.colorbar(image, extend="max", label="times an even share")

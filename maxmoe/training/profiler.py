@@ -1,0 +1,40 @@
+"""Writes traces of the devices' work, for `profiler=xplane`."""
+
+import logging
+import os
+
+import jax
+
+from maxmoe.config import Config
+
+logger = logging.getLogger(__name__)
+
+
+class Profiler:
+    """Traces `profiler_steps` steps, after the first few of this process."""
+
+    def __init__(self, config: Config, first_step: int) -> None:
+        reporting = config.reporting
+        self._folder = os.path.join(config.directory, "tensorboard")
+        is_on = reporting.profiler and jax.process_index() == 0
+        self._start = first_step + reporting.skip_first_n_steps_for_profiler if is_on else -1
+        self._steps, self._period = reporting.profiler_steps, reporting.profile_periodically_period
+        self._is_tracing = False
+        if self._start >= config.run.steps:
+            logger.warning("No profile: the run ends within skip_first_n_steps_for_profiler steps.")
+
+    def before_step(self, step: int, state: object) -> None:
+        if self._is_tracing and step == self._start + self._steps:
+            jax.block_until_ready(state)
+            self.close()
+            self._start = max(step, self._start + self._period) if self._period > 0 else -1
+        if step == self._start:
+            jax.block_until_ready(state)
+            jax.profiler.start_trace(self._folder)
+            self._is_tracing = True
+
+    def close(self) -> None:
+        if self._is_tracing:
+            self._is_tracing = False
+            jax.profiler.stop_trace()
+            logger.info("Wrote a profile under %s", self._folder)
