@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import sys
 from pathlib import Path
@@ -15,6 +16,7 @@ if os.environ["JAX_PLATFORMS"] == "cpu":  # Tests spend their time compiling, no
         os.environ["XLA_FLAGS"] += " --xla_cpu_opt_preset=FAST_COMPILE"
 for name in [name for name in os.environ if name.startswith("M_")]:
     del os.environ[name]
+gc.set_threshold(50_000)  # As the command line does.
 
 import jax  # noqa: E402
 import pytest  # noqa: E402

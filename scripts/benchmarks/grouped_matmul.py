@@ -15,6 +15,9 @@ import workloads
 
 import maxmoe
 from maxmoe.allocator import keep_freed_memory
+from maxmoe.kernels.gmm.api import Matmul, multiply
+from maxmoe.kernels.gmm.cpu import CpuBackend
+from maxmoe.kernels.native import build, library
 
 SHAPES = [(8192, 512, 512, 32), (16384, 2048, 1536, 16)]
 
@@ -56,6 +59,9 @@ def measure(shape: tuple[int, ...], dtype: str, is_even: bool, options: argparse
     operands.append(jnp.array(sizes, jnp.int32))
 
     functions = {"maxmoe": with_gradients(maxmoe.grouped_matmul), "yardstick": yardstick}
+    for name in build.supported_instruction_sets()[1:] if options.other_builds else []:
+        backend = CpuBackend(library.load_build(name, *build.flags_for(name)))
+        functions[name] = with_gradients(partial(multiply, Matmul(backend)))
     if options.ragged_dot:
         functions["ragged_dot"] = with_gradients(jax.lax.ragged_dot)
     timers = {name: partial(seconds, jax.jit(f).lower(*operands).compile(), *operands) for name, f in functions.items()}
@@ -77,6 +83,7 @@ def main() -> None:
     parser.add_argument("--torch-python", help="a Python with torch, to add torch._grouped_mm")
     parser.add_argument("--torch-dtypes", nargs="+", default=["float32", "bfloat16"])
     parser.add_argument("--ragged-dot", action="store_true", help="add jax.lax.ragged_dot: minutes a call on a CPU")
+    parser.add_argument("--other-builds", action="store_true", help="add the slower builds that this CPU can run")
     parser.add_argument("--small", action="store_true", help="only the first shape")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()

@@ -23,7 +23,8 @@ Result = tuple[list[float], workloads.Finished]  # With each step's seconds.
 
 
 def maxmoe(overrides: list[str], cache: str) -> Result:
-    lines, finished = workloads.train(workloads.TRAINING | {"steps": STEPS, "jax_cache_dir": cache}, overrides)
+    settings = workloads.TRAINING | {"steps": STEPS, "jax_cache_dir": cache, "enable_report": False}
+    lines, finished = workloads.train(settings, overrides, {"XDG_CACHE_HOME": cache})  # With the C++ kernel's cache.
     return [line["perf/step_time_seconds"] for line in lines], finished
 
 
@@ -82,13 +83,14 @@ def main() -> None:
             seconds, finished = trainer()
             rates[name].append(TOKENS / statistics.median(seconds[WARM_UP:]))
             runs[name].append(finished)
-            print(f"{name}: {rates[name][-1]:,.0f} tokens/s", file=sys.stderr)
+            print(f"{name}: {rates[name][-1]:,.0f} tokens/s", file=sys.stderr, flush=True)
     print(
         "| Trainer | Tokens/s | maxmoe's speed over it | Peak memory | First step, cold and warm |\n" + "|---" * 5 + "|"
     )
     for name, rate in rates.items():
         ratio, peak = workloads.median_ratio(rates["maxmoe"], rate), max(run.peak_bytes for run in runs[name])
-        starts = f"{runs[name][0].first_step_seconds:.0f} s, {runs[name][-1].first_step_seconds:.0f} s"
+        cold, *warm = (run.first_step_seconds for run in runs[name])
+        starts = f"{cold:.0f} s" + (f", {statistics.median(warm):.1f} s" if warm else "")
         starts = "" if "nan" in starts else starts
         print(f"| {name} | {statistics.median(rate):,.0f} | {ratio:.2f} | {peak / 1e9:.2f} GB | {starts} |")
 

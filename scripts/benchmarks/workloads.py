@@ -91,12 +91,14 @@ def train_command(settings: dict[str, Any]) -> list[str]:
     return [sys.executable, "-m", "maxmoe.train", "base.yml", *arguments(settings)]
 
 
-def train(settings: dict[str, Any], extra: list[str]) -> tuple[list[dict[str, float]], Finished]:
+def train(
+    settings: dict[str, Any], extra: list[str], environment: dict[str, str] | None = None
+) -> tuple[list[dict[str, float]], Finished]:
     """Runs maxmoe as a user would, and returns the lines of its metrics file."""
     with tempfile.TemporaryDirectory() as folder:
         metrics = Path(folder, "metrics.jsonl")
         outputs = {"base_output_directory": folder, "metrics_file": metrics, "enable_checkpointing": False}
-        finished = run([*train_command(settings | outputs), *extra])
+        finished = run([*train_command(settings | outputs), *extra], environment)
         return [json.loads(line) for line in metrics.read_text().splitlines()], finished
 
 

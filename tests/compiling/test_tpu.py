@@ -69,9 +69,9 @@ def expert_kernels(text):
 
 @pytest.mark.parametrize(
     ("backend", "quantization"),
-    # megablox in bfloat16 is compiled by the command's own test.
-    [({}, "fp8_full"), (V1, ""), (V1, "fp8_full"), (V2, ""), (V2, "fp8_full"), (HEURISTIC, "")],
-    ids=["megablox fp8", "v1", "v1 fp8", "v2", "v2 fp8", "v2 heuristic"],
+    # In bfloat16, megablox is compiled by the command's own test, and v1 by the pod recipe's.
+    [({}, "fp8_full"), (V1, "fp8_full"), (V2, ""), (V2, "fp8_full"), (HEURISTIC, "")],
+    ids=["megablox fp8", "v1 fp8", "v2", "v2 fp8", "v2 heuristic"],
 )
 def test_a_train_step_compiles_for_tpu7x(backend, quantization):
     text = compiled_text(**backend, quantization=quantization, attention="dot_product" if backend else "autoselected")
@@ -107,11 +107,11 @@ def test_a_mesh_that_does_not_follow_the_torus_needs_leave_to_split_it():
     assert steps_for_topology(maxmoe.load_config(**keys, allow_split_physical_axes=True)).mesh.shape["fsdp"] == 32
 
 
-def test_the_fp8_pod_recipe_compiles_with_its_flags_at_a_small_size():
+def test_the_pod_recipe_compiles_with_its_flags_at_a_small_size():
     sizes = {"base_num_decoder_layers": 2, "first_num_dense_layers": 0, "base_emb_dim": 256, "base_moe_mlp_dim": 128}
     sizes |= {"num_experts": 16, "vocab_size": 512, "q_lora_rank": 0, "kv_lora_rank": 128, "base_num_query_heads": 2}
     sizes |= {"compile_topology": "tpu7x-8", "per_device_batch_size": 1, "max_target_length": 128, "shared_experts": 0}
-    recipe = "recipes/deepseek3-671b-fp8-tpu7x-512.yml"
+    recipe = "recipes/deepseek3-671b-bf16-tpu7x-512.yml"
     result = run_command("train_compile", recipe, *arguments(sizes), "report_file=report.json")  # Flags are read once.
     assert result.returncode == 0, result.stderr
     report = json.loads(Path("report.json").read_text())
