@@ -64,10 +64,15 @@ struct Packers {
       return Decode<N>(from, available);
     } else {
       if (std::is_same_v<Format, Bfloat16> && available >= 2 * N) return Load<Vector<Word, N>>(from);
-      Vector<uint16_t, N> halves[2] = {
-          __builtin_convertvector(Decode<N>(from, available) >> 16, Vector<uint16_t, N>),
-          __builtin_convertvector(Decode<N>(from + N, available - N) >> 16, Vector<uint16_t, N>)};
-      return Load<Vector<Word, N>>(halves);
+      if constexpr (2 * N <= kLanes) {  // Two narrow halves would be joined through memory, which stalls.
+        auto high = Decode<2 * N>(from, available) >> 16;
+        return BitCast<Vector<Word, N>>(__builtin_convertvector(high, Vector<uint16_t, 2 * N>));
+      } else {
+        Vector<uint16_t, N> halves[2] = {
+            __builtin_convertvector(Decode<N>(from, available) >> 16, Vector<uint16_t, N>),
+            __builtin_convertvector(Decode<N>(from + N, available - N) >> 16, Vector<uint16_t, N>)};
+        return Load<Vector<Word, N>>(halves);
+      }
     }
   }
 
