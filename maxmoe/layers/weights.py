@@ -140,6 +140,8 @@ def initial_values(model: Any, key: jax.Array) -> dict[str, jax.Array]:
     shared = (max(sizes.values(), default=0),)
     rows = jax.vmap(lambda number: draw(number, shared))(np.array([keys[name] for name in sizes], np.uint32))
     noise = {name: rows[row, :size].reshape(declared[name].shape) for row, (name, size) in enumerate(sizes.items())}
+    # Every device draws these whole, or the compiler would split the rows and then move the parts about.
+    noise = jax.lax.with_sharding_constraint(noise, model.context.layout.sharding(()))
     noise |= {name: draw(number, declared[name].shape) for name, number in keys.items() if name not in sizes}
 
     def value(name: str, weight: Any) -> jax.Array:

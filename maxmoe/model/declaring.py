@@ -102,7 +102,7 @@ def _report_replicated(model: Decoder, layout: Layout) -> None:
 
 
 def initialize(model: Decoder, seed: int) -> Decoder:
-    """The declared model with random weights, each device making only its own shards."""
+    """The declared model with random weights, each device making its own shards with no word to the others."""
     shardings = {name: declared.sharding for name, declared in weights.values(model).items()}
 
     @functools.partial(jax.jit, out_shardings=shardings)

@@ -59,10 +59,11 @@ def test_a_layer_read_from_its_stack_is_rounded_as_a_cast_rounds_it(build):
     stack = np.random.default_rng(0).normal(size=(3, 2, 37, 70)).astype(np.float32)
     ties_and_extremes = [0x3F808000, 0x3F818000, 0x7F7FFFFF, 0x7FFFFFFF, 0xFFFFFFFF, 0x7F800001]
     stack[1, 0, 0, :6] = np.uint32(ties_and_extremes).view(np.float32)
-    backend, sizes = CpuBackend(load(build)), np.int32([9, 4])
+    backend, sizes = CpuBackend(load(build)), np.int32([12, 1])  # One row takes a path of its own.
     for product, width in ((Product.FWD, 37), (Product.DLHS, 70)):
         rows = np.random.default_rng(1).normal(size=(13, width)).astype(jnp.bfloat16)
-        result = backend.multiply_in_stack(product, rows, InStack(stack, np.int32(1)), sizes)
+        with jax.enable_x64():  # In which a loop counts in 64 bits.
+            result = backend.multiply_in_stack(product, rows, InStack(stack, np.int64(1)), sizes)
         expected = backend.multiply_values(product, rows, jnp.asarray(stack[1]).astype(rows.dtype), sizes, rows.dtype)
         np.testing.assert_array_equal(np.float32(result), np.float32(expected))
 

@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 import maxmoe
+from maxmoe.compiling.program import count_collectives
 from maxmoe.errors import InputError
 from maxmoe.layers import weights
 from maxmoe.parallel.mesh import build_mesh
@@ -15,6 +16,13 @@ def test_initial_weights_are_made_in_shards_and_do_not_depend_on_the_mesh():
     whole, split = (weights.values(maxmoe.load_model(small_config(cpu_devices=count))) for count in (1, 4))
     np.testing.assert_equal(jax.device_get(split), jax.device_get(whole))
     assert split["moe_layers/experts/gate"].addressable_shards[0].data.shape == (2, 8, 4, 8)
+
+
+def test_drawing_the_first_weights_moves_nothing_between_devices():
+    model = small_steps(**ON_EIGHT, ici_expert_parallelism=2, vocab_size=40_000).model  # Small weights, and large.
+    shardings = {name: declared.sharding for name, declared in weights.values(model).items()}
+    draw = jax.jit(lambda key: weights.initial_values(model, key), out_shardings=shardings)
+    assert count_collectives(draw.lower(jax.random.key(0)).compile().as_text()) == {}
 
 
 def test_moments_are_stored_as_their_parameters_are():

@@ -39,7 +39,7 @@ class CpuBackend(ScalesOutside):
         """The forward product or dlhs. The kernel rounds each weight to the rows' type as it reads it."""
         width = weights.stack_LGKN.shape[-1 if product is Product.FWD else -2]
         result = jax.ShapeDtypeStruct((len(rows), width), rows.dtype)
-        return self._call(product, result, rows, weights.stack_LGKN, sizes_G, weights.layer)
+        return self._call(product, result, rows, weights.stack_LGKN, sizes_G, jnp.int32(weights.layer))
 
     def _call(self, product: Product, result: jax.ShapeDtypeStruct, *operands: jax.Array) -> jax.Array:
         number = np.int32(list(Product).index(product))  # As `Product` in grouped.h.
