@@ -8,9 +8,10 @@ from collections import defaultdict
 import numpy as np
 
 from maxmoe.checkpoint.hf_names import Place, expert_layout, places
-from maxmoe.checkpoint.hf_tensors import Tensors
+from maxmoe.checkpoint.hf_tensors import TensorFiles
 from maxmoe.checkpoint.source import Index, Shapes, check_shapes
 from maxmoe.config import Config
+from maxmoe.config.from_hf import announced_depths
 from maxmoe.config.hub import ModelFolder
 from maxmoe.errors import InputError
 
@@ -25,7 +26,7 @@ _ROWS_AT_ONCE = 256  # Of a tensor. A transposed copy of so few stays in the cac
 class HfModel:
     def __init__(self, config: Config, shapes: Shapes) -> None:
         folder = ModelFolder(config.hub.hf_model_path, config.hub.hf_access_token)
-        self._config, self._shapes, self._tensors = config, shapes, Tensors(folder)
+        self._config, self._shapes, self._tensors = config, shapes, TensorFiles(folder)
         layout = expert_layout(folder.read_json("config.json").get("model_type", ""), iter(self._tensors.shapes))
         self._places: dict[str, list[Place]] = defaultdict(list)
         for place in places(config, shapes, "dense" if config.hub.upcycle else layout):
@@ -40,7 +41,7 @@ class HfModel:
             for name, shape in tensors.shapes.items()
             if name in expected or (all(shape) and not _NOT_WEIGHTS.search(name))
         }
-        announced = folder.read_json("config.json").get("num_nextn_predict_layers") or 0
+        announced = announced_depths(folder.read_json("config.json"))
         layers, depths = config.model.base_num_decoder_layers, config.objective.mtp_num_layers
         if unused := tuple(f"model.layers.{layers + depth}." for depth in range(depths, announced)):
             if any(name.startswith(unused) for name in stored):

@@ -83,9 +83,8 @@ def _module_and_kind(name: str) -> tuple[str, str]:
 def _layer_tensor(config: Config, name: str, is_moe: bool, layout: str) -> str:
     (owner, _, part), (module, kind) = name.partition("/"), _module_and_kind(name)
     if owner == "router":
-        return {"mixtral": "block_sparse_moe.gate.", "interleaved": "mlp.router."}.get(layout, "mlp.gate.") + _ROUTER[
-            part
-        ]
+        router = {"mixtral": "block_sparse_moe.gate", "interleaved": "mlp.router"}.get(layout, "mlp.gate")
+        return f"{router}.{_ROUTER[part]}"
     if owner == "mlp":
         return f"mlp.{'shared_experts.' * is_moe}{module.removeprefix('mlp/')}_proj.{kind}"
     if part == "sinks":

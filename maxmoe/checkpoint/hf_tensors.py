@@ -34,7 +34,7 @@ class _Stored(NamedTuple):
     shape: tuple[int, ...]
 
 
-class Tensors:
+class TensorFiles:
     """`shapes` and `read` show each tensor as it would be stored unquantized."""
 
     def __init__(self, folder: ModelFolder) -> None:
@@ -114,16 +114,15 @@ class Tensors:
         blocks = np.ix_(*(np.arange(size)[part] // block for size, part, block in sizes))
         values = self._mapped(name)[index].astype(np.float32)
         scales = self._mapped(f"{name}_scale_inv")[index[:-2]]
-        values *= (scales.view(ml_dtypes.float8_e8m0fnu) if scales.dtype == np.uint8 else scales).astype(np.float32)[
-            blocks
-        ]
+        if scales.dtype == np.uint8:
+            scales = scales.view(ml_dtypes.float8_e8m0fnu)
+        values *= scales.astype(np.float32)[blocks]
         return values
 
     def _nvfp4(self, name: str, index: tuple[Any, ...]) -> np.ndarray:
         rows, columns = index
-        scales = self._mapped(f"{name}_scale")[rows].astype(np.float32) * self._mapped(f"{name}_scale_2").astype(
-            np.float32
-        )
+        matrix_scale = self._mapped(f"{name}_scale_2").astype(np.float32)
+        scales = self._mapped(f"{name}_scale")[rows].astype(np.float32) * matrix_scale
         return _four_bit_rows(self._mapped(name)[rows], scales)[:, columns]
 
     def _mxfp4(self, name: str, index: tuple[Any, ...]) -> np.ndarray:

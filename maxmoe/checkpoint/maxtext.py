@@ -39,6 +39,9 @@ _ROOTS = re.compile(r"^(params\.)+|^nnx_aux\.model\.(?=.*\.gate\.bias$)")
 class MaxTextCheckpoint:
     def __init__(self, folder: epath.Path, config: Config, shapes: Shapes) -> None:
         self._folder, self._config, self._shapes = folder, config, shapes
+        # Its other families have the same names and shapes, but fold attention's scale into the queries' weights.
+        if config.heads.attention_type != "mla" and not config.heads.use_qk_norm:
+            raise InputError(f"{folder}: of MaxText's checkpoints, only those of DeepSeek and Qwen3 are read.")
         try:
             metadata = json.loads((folder / "_METADATA").read_bytes())
             paths = [

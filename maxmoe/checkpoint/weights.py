@@ -46,6 +46,10 @@ def find_weights(config: Config) -> Source | None:
     if steps := saved_steps(config):
         own = Checkpoint(steps[0])
         check_same_model(own, config)
+        asked = config.checkpoints.load_parameters_path
+        if asked and as_path(asked) in steps[1:]:
+            way_out = "run_name=" if config.run.run_name else "another base_output_directory"
+            logger.warning("The run's latest step goes before load_parameters_path. For %s, add %s", asked, way_out)
         return own.source("weights", weight_shapes(config))
     if config.run.run_name:
         logger.warning("The run %s has no checkpoint.", config.directory)

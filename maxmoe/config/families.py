@@ -12,6 +12,7 @@ class Family(NamedTuple):
     fixed: dict[str, Any] = {}  # Our keys that their code does not let vary.  # noqa: RUF012
     rope_theta: float = 10_000.0
     windows: str = ""  # Which layers slide: "all", "switched" by use_sliding_window, "upper" ones, or "alternate".
+    window: int | None = 4096  # Where config.json does not say.
 
 
 _COMMON: dict[str, tuple[str, Any]] = {
@@ -55,7 +56,7 @@ FAMILIES = {
         "Qwen2ForCausalLM", _grouped(32), {"attention_bias": True, "attention_out_bias": False}, windows="upper"
     ),
     "qwen3": Family("Qwen3ForCausalLM", _grouped(32, 128) | _BIAS, {"use_qk_norm": True}, windows="upper"),
-    "mixtral": Family("MixtralForCausalLM", _grouped(8) | _MIXTRAL, {"norm_topk_prob": True}, 1e6, windows="all"),
+    "mixtral": Family("MixtralForCausalLM", _grouped(8) | _MIXTRAL, {"norm_topk_prob": True}, 1e6, "all", None),
     "qwen3_moe": Family(
         "Qwen3MoeForCausalLM",
         (_grouped(4) | _BIAS)
@@ -83,6 +84,7 @@ FAMILIES = {
         | {"swiglu_up_offset": 1.0},
         150_000.0,
         windows="alternate",
+        window=128,
     ),
     "deepseek_v3": Family(
         "DeepseekV3ForCausalLM",

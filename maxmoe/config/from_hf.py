@@ -111,10 +111,7 @@ def _leading_dense_layers(theirs: Settings, layers: int) -> int:
 
 
 def _windows(theirs: Settings, family: Family, layers: int) -> Settings:
-    default = {"MistralForCausalLM": 4096, "MixtralForCausalLM": None, "GptOssForCausalLM": 128}.get(
-        family.architecture, 4096
-    )
-    size = theirs.get("sliding_window", default) if family.windows else None
+    size = theirs.get("sliding_window", family.window) if family.windows else None
     if not size or (family.windows in ("switched", "upper") and not theirs.get("use_sliding_window")):
         return {}
     is_ministral = family is FAMILIES["mistral"] and theirs.get("layer_types")
@@ -180,12 +177,17 @@ def _yarn(rope: Settings, original: int, context: int) -> Settings:
     }
 
 
+def announced_depths(theirs: Settings) -> int:
+    """Of multi-token prediction."""
+    return _get(theirs, "num_nextn_predict_layers", 0) or 0
+
+
 def _prediction_depths(folder: ModelFolder, theirs: Settings) -> int:
-    announced, layers = _get(theirs, "num_nextn_predict_layers", 0) or 0, theirs["num_hidden_layers"]
+    announced, layers = announced_depths(theirs), theirs["num_hidden_layers"]
     try:
         is_stored = not announced or any(name.startswith(f"model.layers.{layers}.") for name in folder.tensor_files())
     except InputError:  # A config alone is enough to plan and compile. Loading the weights reports this.
-        return 0
+        return announced
     if not is_stored:
         logger.info("config.json announces a multi-token prediction (MTP) layer that the files lack, so it is dropped.")
     return announced if is_stored else 0

@@ -26,9 +26,10 @@ class ModelFolder:
         folder = Path(os.path.expanduser(self.name))
         if folder.is_dir():
             return folder / file_name if (folder / file_name).is_file() else None
-        # A name that starts in a folder here is a mistyped path, and is not sent to the hub.
-        if folder.exists() or not _HUB_ID.fullmatch(self.name) or Path(folder.parts[0]).exists():
+        if folder.exists() or not _HUB_ID.fullmatch(self.name):
             raise InputError(f"{self.name} is neither a folder nor a Hugging Face id such as Qwen/Qwen3-30B-A3B.")
+        if Path(start := folder.parts[0]).exists():  # Most likely a mistyped path.
+            raise InputError(f"{self.name} does not exist. It is not sent to the hub, since {start} is a folder here.")
         require("huggingface_hub", f"Fetching {self.name}, which is no folder here,", extra="hf")
         import huggingface_hub
         from huggingface_hub import errors

@@ -30,6 +30,10 @@ def hf_config(config: Config) -> tuple[dict[str, Any], Config]:
             misses[name].append("routed_bias=True")
         if name in ("llama", "deepseek_v2") and config.model.base_emb_dim % config.heads.base_num_query_heads:
             misses[name].append("a base_emb_dim that base_num_query_heads does not divide")
+        if name in ("mixtral", "gpt_oss") and not config.moe_layer_count:
+            misses[name].append("num_experts=1")
+        if name == "gpt_oss" and config.mlp.mlp_activations_limit == -1:  # transformers always clamps.
+            misses[name].append("mlp_activations_limit=-1")
         if not misses[name]:
             return theirs, loaded
     nearest = min(misses, key=lambda name: len(misses[name]))
@@ -41,7 +45,9 @@ def hf_config(config: Config) -> tuple[dict[str, Any], Config]:
 def _function(config: Config) -> dict[str, Any]:
     """Equal for two configs whose weights can compute the same."""
     heads, moe, layers = config.heads, config.moe, config.model.base_num_decoder_layers
-    left_out = _NOT_COMPARED | keys_without_effect(config) | {"base_num_kv_heads" * (heads.attention_type == "mla")}
+    left_out = _NOT_COMPARED | keys_without_effect(config)
+    if heads.attention_type == "mla":
+        left_out.add("base_num_kv_heads")
     found = {key: getattr(config, key) for key in ARCHITECTURE_KEYS if key not in left_out}
     found["sliding_window_size"] = [heads.sliding_window_size * heads.slides(layer) for layer in range(layers)]
     found["rope_attention_factor"] = round(config.rope.rotary_gain, 12)

@@ -17,9 +17,14 @@ _CHARACTER_START = re.compile(rb"[^\x80-\xbf]|\Z")
 
 
 class Piece(NamedTuple):
-    content: Any  # Text, an array of ids, or messages.
+    content: Any  # Text, an array of ids, or a Conversation.
     before: Any = None  # The end of what precedes it in its document, if anything does.
     is_last: bool = True
+
+
+class Conversation(NamedTuple):
+    messages: list[dict[str, Any]]
+    tools: Any = None  # Descriptions of what the assistant may call.
 
 
 class Field(NamedTuple):
@@ -34,7 +39,22 @@ class Field(NamedTuple):
         if not isinstance(record, dict):
             raise ValueError(f'expected an object such as {{"{self.column}": "..."}}')
         self.check_present(record)
-        return self.checked(record[self.column])
+        content = self.checked(record[self.column])
+        if self.kind != "messages":
+            return content
+        tools = record.get("tools") or None
+        try:
+            return Conversation(content, json.loads(tools) if isinstance(tools, str) else tools)
+        except ValueError:
+            raise ValueError("the column tools holds text that is not JSON") from None
+
+    def columns_of(self, present: list[str]) -> list[str]:
+        """Those of a table that must be read."""
+        return [self.column, *(["tools"] if self.kind == "messages" and "tools" in present else [])]
+
+    def of_arrow(self, record: dict[str, Any]) -> dict[str, Any]:
+        """Arrow gives every object the fields of all, as nulls, which a template would print."""
+        return {name: _without_nulls(value) for name, value in record.items()} if self.kind == "messages" else record
 
     def check_present(self, columns: Any) -> None:
         if self.column not in columns:
@@ -63,17 +83,22 @@ class Field(NamedTuple):
         """Its size, and bytes for a checksum. A conversation has no size, so it is a passage by itself."""
         if self.kind == "ids":
             return len(content), content.tobytes()
-        if self.chat:
-            self.chat.with_turns(content)
+        if self.kind == "messages":
+            self.chat.check(content)
+            content = json.dumps(content if content.tools else content.messages, ensure_ascii=False, default=str)
         try:
-            encoded = (
-                content if self.kind == "text" else json.dumps(content, ensure_ascii=False, default=str)
-            ).encode()
+            encoded = content.encode()
         except UnicodeEncodeError:
             raise ValueError("the text holds half of a surrogate pair, which is no character") from None
         if len(encoded) > MAX_RECORD_BYTES:
             raise ValueError("a record is larger than 256 MiB")
         return len(encoded) * (self.kind == "text"), encoded
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nulls(x) for key, x in value.items() if x is not None or key == "content"}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 def _is_message(value: Any) -> bool:

@@ -35,6 +35,7 @@ _BYTE_TEMPLATE = (
 class Tokenizer:
     vocab_size: int
     specials: dict[str, int]  # Tokens that a chat template may write.
+    named_tokens: dict[str, str] = {}  # Such as pad_token, for a chat template.  # noqa: RUF012
     bos, eos, chat_template, checksum = "", "", "", 0
     starts_with_bos = True  # Whether the library itself puts it before a prompt.
 
@@ -72,6 +73,13 @@ class ByteTokenizer(Tokenizer):
         return bytes(x for x in ids if x < 256).decode(errors="replace")
 
 
+def _named_tokens(folder: ModelFolder | None) -> dict[str, str]:
+    """Empty text for one that the settings say is absent."""
+    settings = folder.read_json("special_tokens_map.json") | folder.read_json("tokenizer_config.json") if folder else {}
+    named = {key: x.get("content") if isinstance(x, dict) else x for key, x in settings.items()}
+    return {key: x or "" for key, x in named.items() if key.endswith("_token") and isinstance(x, str | None)}
+
+
 class HuggingFaceTokenizer(Tokenizer):
     def __init__(self, content: bytes, folder: ModelFolder | None) -> None:
         require("tokenizers", "tokenizer_type=huggingface", extra="hf")
@@ -85,19 +93,15 @@ class HuggingFaceTokenizer(Tokenizer):
         else:
             parsed.no_truncation(), parsed.no_padding()
         self._parsed, self.vocab_size = parsed, max(parsed.get_vocab().values()) + 1
-        settings = (
-            folder.read_json("special_tokens_map.json") | folder.read_json("tokenizer_config.json") if folder else {}
-        )
+        self.named_tokens = _named_tokens(folder)
         guesses = {
             "bos": ("<s>", "<bos>", "<|begin_of_text|>"),
             "eos": ("</s>", "<eos>", "<|end_of_text|>", "<|endoftext|>"),
         }
         self.specials = {}
         for role, usual in guesses.items():
-            named = settings.get(f"{role}_token", usual)
-            for token in (
-                named if isinstance(named, tuple) else [named["content"] if isinstance(named, dict) else named]
-            ):
+            named = self.named_tokens.get(f"{role}_token")
+            for token in usual if named is None else [named]:
                 if token and not getattr(self, role) and (found := parsed.token_to_id(token)) is not None:
                     self.specials[token] = found
                     setattr(self, role, token)
@@ -117,12 +121,12 @@ class HuggingFaceTokenizer(Tokenizer):
 
 
 class SentencePieceTokenizer(Tokenizer):
-    def __init__(self, content: bytes, _: ModelFolder | None) -> None:
+    def __init__(self, content: bytes, folder: ModelFolder | None) -> None:
         require("sentencepiece", "tokenizer_type=sentencepiece", extra="data")
         import sentencepiece
 
         self._model = model = sentencepiece.SentencePieceProcessor(model_proto=content)
-        self.vocab_size = model.vocab_size()
+        self.vocab_size, self.named_tokens = model.vocab_size(), _named_tokens(folder)
         self.bos, self.eos = (model.id_to_piece(x) if x >= 0 else "" for x in (model.bos_id(), model.eos_id()))
         self.specials = {token: model.piece_to_id(token) for token in (self.bos, self.eos) if token}
 

@@ -56,7 +56,7 @@ def export(config: Config) -> int:
             if len(place.tensor_shape) == 2 and not quantized.is_packed(format, place)
         ]
         modules = sorted({"lm_head", *(name.removesuffix(".weight") for name in plain)})
-        settings |= quantized.settings(format, modules, lambda name, content: write_json(folder / name, content))
+        settings |= quantized.announce(format, modules, folder)
         dtype = "float32" if format == "float32" else "bfloat16"
         write_json(folder / "config.json", settings | {"dtype": dtype, "torch_dtype": dtype})
     logger.info("Wrote %s: a %s model in %s, %s", target, model_type, format, short_bytes(shards.total_bytes))
@@ -108,9 +108,8 @@ def _add_tensor(shards: Shards, maker: TensorMaker, name: str, format: str, inpu
         return
     shards.make_room(math.prod(place.tensor_shape) * 2)
     if format != "nvfp4":
-        shards.add(
-            {"fp8_block": quantized.fp8_block, "mxfp4": quantized.mxfp4}[format](name, maker.make(name, np.float32))
-        )
+        pack = quantized.fp8_block if format == "fp8_block" else quantized.mxfp4
+        shards.add(pack(name, maker.make(name, np.float32)))
     elif not place.weight.endswith("/up"):
         is_down = place.weight.endswith("/down")
         names = [name] if is_down else [name, name.replace("gate_proj", "up_proj").replace(".w1.", ".w3.")]

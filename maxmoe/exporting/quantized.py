@@ -1,7 +1,7 @@
 """The quantized files that serving engines read: which tensors each packs, under which names and settings."""
 
 import re
-from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -10,6 +10,7 @@ import numpy as np
 
 from maxmoe.checkpoint.hf_names import Place
 from maxmoe.errors import InputError
+from maxmoe.exporting.folder import write_json
 from maxmoe.quant import formats
 
 Tensors = dict[str, np.ndarray]
@@ -73,11 +74,11 @@ def mxfp4(name: str, experts_EKN: np.ndarray) -> Tensors:
     return {f"{name}_blocks": np.stack([x.values for x in packed]).reshape(*scales.shape, 16), f"{name}_scales": scales}
 
 
-def settings(format: str, plain_modules: list[str], write: Callable[[str, Any], None]) -> dict[str, Any]:
-    """What config.json gains. ModelOpt's format has a file of its own as well."""
+def announce(format: str, plain_modules: list[str], folder: Path) -> dict[str, Any]:
+    """Returns what config.json gains. For ModelOpt's format it writes a file instead."""
     if format == "nvfp4":
         own = {"quant_algo": "NVFP4", "kv_cache_quant_algo": None, "group_size": 16, "exclude_modules": plain_modules}
-        write("hf_quant_config.json", {"producer": {"name": "maxmoe"}, "quantization": own})
+        write_json(folder / "hf_quant_config.json", {"producer": {"name": "maxmoe"}, "quantization": own})
         return {}
     found = {
         "fp8_block": {

@@ -24,12 +24,9 @@ class TensorMaker:
         for place in places(loaded, self._shapes | self._empty_shared_experts(), expert_layout(model_type)):
             self.places[place.tensor].append(place)
         for depth in range(loaded.objective.mtp_num_layers):  # DeepSeek's files repeat what that layer shares.
-            prefix, embedding = (
-                f"model.layers.{loaded.model.base_num_decoder_layers + depth}",
-                "model.embed_tokens.weight",
-            )
-            self.places[f"{prefix}.embed_tokens.weight"] = self.places[embedding]
-            self.places[f"{prefix}.shared_head.head.weight"] = self.places.get("lm_head.weight", self.places[embedding])
+            prefix = f"model.layers.{loaded.model.base_num_decoder_layers + depth}"
+            embedding = self.places[f"{prefix}.embed_tokens.weight"] = self.places["model.embed_tokens.weight"]
+            self.places[f"{prefix}.shared_head.head.weight"] = self.places.get("lm_head.weight", embedding)
 
     def _empty_shared_experts(self) -> Shapes:
         """transformers' DeepSeek has that MLP even when its width is 0."""
@@ -69,11 +66,8 @@ class TensorMaker:
             size = heads.head_dim if part in ("query", "key", "query_norm", "key_norm") else None
         if size is None or self._config.rope.rope_interleave == self._loaded.rope.rope_interleave:
             return tensor
-        order, pairs = (
-            np.arange(len(tensor)).reshape(-1, size),
-            (-1, 2) if self._config.rope.rope_interleave else (2, -1),
-        )
-        order[:, -heads.rotary_size :] = order[:, -heads.rotary_size :][
-            :, np.arange(heads.rotary_size).reshape(pairs).T.ravel()
-        ]
+        pairs = (-1, 2) if self._config.rope.rope_interleave else (2, -1)
+        order = np.arange(len(tensor)).reshape(-1, size)
+        rotated = order[:, -heads.rotary_size :]
+        rotated[...] = rotated[:, np.arange(heads.rotary_size).reshape(pairs).T.ravel()]
         return tensor[order.ravel()]

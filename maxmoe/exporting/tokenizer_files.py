@@ -30,7 +30,12 @@ def write_tokenizer(config: Config, target: Path) -> dict[str, Any]:
     ):
         folder = ModelFolder(config.hub.hf_model_path, config.hub.hf_access_token)
         _copy(folder, target, (*_COPIED, "generation_config.json"))
-        ids = {key: folder.read_json("config.json").get(key) for key in ids}
+        theirs, generation = folder.read_json("config.json"), folder.read_json("generation_config.json")
+        ids = {key: theirs.get(key) for key in ids}
+        ends, published = list(config.sampling.eos_token_ids), generation.get("eos_token_id", ids["eos_token_id"])
+        if ends and ends not in (published, [published]):
+            ids["eos_token_id"] = ends[0] if len(ends) == 1 else ends
+            write_json(target / "generation_config.json", generation | {"eos_token_id": ends})
     elif has_tokenizer(config):
         tokenizer = load_tokenizer(config)
         ends = end_ids(config, tokenizer)

@@ -59,7 +59,7 @@ def submit(config: Config) -> int:
     machines = parse_device_type(device_type)
     if launch.launcher == "xpk" and machines.target.platform == "gpu":
         raise InputError("xpk starts GPU jobs through scripts that this image lacks. Use launcher=jobset.")
-    check_cluster_job(config)
+    check_cluster_job(config, machines)
     check_fit(config, machines, config.launch.num_slices)
     if launch.launcher == "xpk":
         return _run(xpk_command(config, machines), launch.dry_run)
@@ -71,8 +71,9 @@ def submit(config: Config) -> int:
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}.") from None
     logger.info("Wrote %s%s", path, f":\n---\n{manifest}..." if launch.dry_run else "")
-    logger.info("An earlier job of this name must go first: kubectl delete jobset %s", workload_name(config))
-    return _run(kubectl_command(config, str(path)), launch.dry_run)
+    deleting = shlex.join(kubectl_command(config, "delete", "jobset", workload_name(config)))
+    logger.info("An earlier job of this name must go first: %s", deleting)
+    return _run(kubectl_command(config, "apply", f"--filename={path}"), launch.dry_run)
 
 
 def _run(command: list[str], is_dry: bool) -> int:

@@ -80,10 +80,10 @@ def _pod(config: Config, machines: Slice) -> dict[str, Any]:
     }
 
 
-def kubectl_command(config: Config, manifest: str) -> list[str]:
+def kubectl_command(config: Config, *words: str) -> list[str]:
     """In the context that gcloud makes for the cluster, or else in the current one."""
     launch = config.launch
     context = (
         f"gke_{launch.project}_{launch.zone}_{launch.cluster}" if launch.project and launch.zone else launch.cluster
     )
-    return ["kubectl", *([f"--context={context}"] if launch.cluster else []), "apply", f"--filename={manifest}"]
+    return ["kubectl", *([f"--context={context}"] if launch.cluster else []), *words]

@@ -9,7 +9,6 @@ from maxmoe.config import Config
 from maxmoe.config.support import accelerator_backend, unsupported
 from maxmoe.errors import InputError
 from maxmoe.launch.machines import Slice
-from maxmoe.paths import is_remote
 from maxmoe.planning.layouts import Planner
 from maxmoe.planning.report import MEMORY_ADVICE, short_bytes, short_count
 
@@ -46,14 +45,13 @@ def check_fit(config: Config, machines: Slice, slices: int) -> None:
         logger.warning("That is within the estimate's error. train_compile gives the compiler's own answer.")
 
 
-def check_cluster_job(config: Config) -> None:
+def check_cluster_job(config: Config, machines: Slice) -> None:
     launch = config.launch
     claim, _, mount = launch.volume_claim.partition(":")
     needed = ("docker_image", "cluster") if launch.launcher == "xpk" else ("docker_image",)
     problems = [f"launcher={launch.launcher} needs {key}." for key in needed if not getattr(launch, key)]
-    names = {key: getattr(launch, key) for key in ("cluster", "project", "zone", "docker_image")} | {
-        "volume_claim": claim
-    }
+    names = {key: getattr(launch, key) for key in ("cluster", "project", "zone", "docker_image")}
+    names["volume_claim"] = claim
     problems += [f"{key}={name} is not a valid name." for key, name in names.items() if not _NAME.fullmatch(name)]
     if launch.volume_claim and not (claim and mount.startswith("/")):
         problems.append(f"volume_claim={launch.volume_claim} must be NAME:/PATH.")
@@ -68,19 +66,22 @@ def check_cluster_job(config: Config) -> None:
         )
     if config.run.cpu_devices:
         problems.append("cpu_devices would leave the accelerators unused.")
+    # A TPU's hosts find one another without it, but cannot then save together.
+    must_join = machines.target.platform == "gpu" or config.checkpoints.enable_checkpointing
+    if config.run.skip_jax_distributed_system and must_join and machines.hosts * launch.num_slices > 1:
+        problems.append("skip_jax_distributed_system would keep the hosts from training and saving together.")
     if config.data.dataset_type == "grain" and not config.data.grain_train_files:
         problems.append("dataset_type=grain needs grain_train_files.")
     if problems:
         raise InputError("\n  - ".join(["The job cannot be submitted:", *problems]))
 
-    here = [
-        key for key in ("hf_model_path", "tokenizer_path") if os.path.exists(os.path.expanduser(getattr(config, key)))
-    ]
-    if local := [
-        key
-        for key in (*_INPUTS, *here)
-        if getattr(config, key) and not is_remote(getattr(config, key)) and not lasts(getattr(config, key))
-    ]:
+    def is_here(key: str) -> bool:
+        path = getattr(config, key)
+        if key not in _INPUTS:  # It may be a hub id.
+            return os.path.exists(os.path.expanduser(path)) and not lasts(path)
+        return not all(lasts(part.strip()) for part in path.split(";") if part.strip())
+
+    if local := list(filter(is_here, (*_INPUTS, "hf_model_path", "tokenizer_path"))):
         logger.warning("Only the config travels with the job, so the image must hold %s.", ", ".join(local))
     if config.reporting.metrics_file and not lasts(config.reporting.metrics_file):
         logger.warning("metrics_file will vanish with the pod. The run's TensorBoard files hold the same figures.")

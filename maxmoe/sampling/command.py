@@ -8,6 +8,7 @@ import jax
 from maxmoe.checkpoint.weights import require_checkpoint
 from maxmoe.config import Config
 from maxmoe.data.chat import ChatTemplate
+from maxmoe.data.documents import Conversation
 from maxmoe.data.tokenizers import Tokenizer, has_tokenizer, load_tokenizer
 from maxmoe.errors import InputError
 from maxmoe.model.decoder import Decoder
@@ -27,9 +28,8 @@ def decode(config: Config) -> int:
 def _prompt_ids(config: Config, tokenizer: Tokenizer) -> list[int]:
     prompt = config.sampling.prompt
     if config.sampling.use_chat_template:
-        return tokenizer.encode_with_specials(
-            ChatTemplate(tokenizer).text([{"role": "user", "content": prompt}], asks=True)
-        )
+        question = Conversation([{"role": "user", "content": prompt}])
+        return tokenizer.encode_with_specials(ChatTemplate(tokenizer).text(question, asks=True))
     wants_bos = config.tokenizer.add_bos and (tokenizer.starts_with_bos or not prompt or not config.hub.hf_model_path)
     ids = tokenizer.marker(tokenizer.bos, wants_bos) + [int(x) for x in tokenizer.encode([prompt])[0]]
     if not ids:

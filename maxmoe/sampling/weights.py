@@ -54,6 +54,9 @@ class SamplerWeights:
             self._add(name, name, (), declared[name], self._converter(name, declared[name]))
         stacked = {name: _one_layer(array) for name, array in declared.items() if "layers/" in name}
         experts = {name: stacked.pop(name) for name in list(stacked) if "/experts/" in name}
+        if format not in ("bf16", "float32"):  # Rounding to bfloat16 first would round twice.
+            dtype = config.numerics.weight_dtype
+            experts = {name: x.update(dtype=dtype) if x.ndim == 3 else x for name, x in experts.items()}
         converters = {name: self._converter(name, array) for name, array in stacked.items()}
         fusing = self._fusing(experts, format)
         for stack in ("dense_layers", "moe_layers"):
@@ -72,10 +75,8 @@ class SamplerWeights:
     def _converter(self, name: str, target: jax.ShapeDtypeStruct) -> Any:
         """For a weight that the trainer holds otherwise: its name and declaration there, and the conversion."""
         config, jit = self._config, functools.partial(jax.jit, out_shardings=target.sharding)
-        whole, is_tied = (
-            functools.partial(jax.ShapeDtypeStruct, dtype=target.dtype, sharding=self._layout.sharding(())),
-            config.model.logits_via_embedding,
-        )
+        whole = functools.partial(jax.ShapeDtypeStruct, dtype=target.dtype, sharding=self._layout.sharding(()))
+        is_tied = config.model.logits_via_embedding
         if name == "head" and is_tied:
             return "embedding", whole(target.shape[::-1]), jit(jnp.transpose)
         if name == "final_norm" and is_tied and config.model.normalize_embedding_logits:
@@ -95,24 +96,13 @@ class SamplerWeights:
 
     def _fusing(self, experts: dict[str, jax.ShapeDtypeStruct], format: str) -> Callable[..., Any]:
         layout = self._layout
-        if format not in ("bf16", "float32"):  # Rounding to bfloat16 first would round twice.
-            experts.update(
-                {
-                    name: array.update(dtype=self._config.numerics.weight_dtype)
-                    for name, array in experts.items()
-                    if array.ndim == 3
-                }
-            )
 
         def on_device(arrays: dict[str, jax.Array]) -> Any:
             own = {name.rpartition("/")[2]: array for name, array in arrays.items()}
             return prepare(own, CONTRACTS[format], layout.target.platform, layout.tensor_axes)
 
-        return jax.jit(
-            layout.per_device(
-                on_device, ({name: array.sharding.spec for name, array in experts.items()},), EXPERTS_SPEC
-            )
-        )
+        specs = {name: array.sharding.spec for name, array in experts.items()}
+        return jax.jit(layout.per_device(on_device, (specs,), EXPERTS_SPEC))
 
     def fill(self, fetch: Fetch) -> None:
         """A chunk at a time, so that no more than one chunk is ever held twice."""

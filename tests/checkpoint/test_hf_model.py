@@ -186,6 +186,8 @@ def test_an_announced_prediction_layer_that_the_files_lack_is_dropped(caplog):
     caplog.set_level("INFO", "maxmoe")
     assert family_config(edited("deepseek_v3", num_nextn_predict_layers=1)).mtp_num_layers == 0
     assert "that the files lack" in caplog.text
+    Path("model/model.safetensors").unlink()  # A config alone plans the model that the whole folder would train.
+    assert family_config(Path("model").absolute()).mtp_num_layers == 1
 
 
 def test_a_saved_config_outlives_its_folder_and_a_file_cannot_contradict_one():

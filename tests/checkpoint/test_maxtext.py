@@ -47,3 +47,8 @@ def test_a_slice_may_cut_through_heads_and_the_prediction_layer_loads():
 def test_another_model_is_refused_by_tensor():
     with pytest.raises(InputError, match=r"wi_0 is \[4, 3, 12, 6\] there and \[4, 3, 12, 8\] in the model"):
         find_weights(config_of("qwen3", base_moe_mlp_dim=8))
+
+
+def test_a_family_that_scales_its_queries_otherwise_is_refused():
+    with pytest.raises(InputError, match="only those of DeepSeek and Qwen3"):
+        find_weights(config_of("qwen3", use_qk_norm=False))

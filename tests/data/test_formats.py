@@ -7,12 +7,14 @@ import os
 import struct
 from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
 from array_record.python.array_record_module import ArrayRecordWriter
+from fsspec.implementations.memory import MemoryFileSystem
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -96,9 +98,13 @@ def test_every_format_gives_the_same_batches(make):
     np.testing.assert_equal(read(dataset(make())), clean)
 
 
-def test_the_datasets_library_gives_them_too(monkeypatch, tmp_path):
+@pytest.fixture
+def datasets_offline(monkeypatch, tmp_path):
     monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path))
     monkeypatch.setenv("HF_DATASETS_OFFLINE", "1")
+
+
+def test_the_datasets_library_gives_them_too(datasets_offline):
     keys = {
         "dataset_type": "hf",
         "hf_path": "json",
@@ -124,6 +130,53 @@ def test_the_datasets_library_gives_them_too(monkeypatch, tmp_path):
     configs = [{"config_name": part, "data_files": f"{part}/train.jsonl"} for part in ("one", "two")]
     write("set/README.md", f"---\nconfigs: {json.dumps(configs)}\n---\n")
     assert documents(True, hf_name="two") == pairs(["two"])
+
+
+def test_an_evaluation_set_of_the_datasets_library_leaves_the_training_sets_index_alone(datasets_offline):
+    long, short = ([f"{name} {i} " * 150 for i in range(count)] for name, count in (("train", 120), ("eval", 80)))
+    keys = {"dataset_type": "hf", "hf_path": "json", "max_target_length": 4096}
+    keys |= {"hf_train_files": write("a.jsonl", records(long)), "hf_eval_files": write("b.jsonl", records(short))}
+    training, evaluation = dataset("", **keys), dataset("", is_training=False, **keys)
+    assert len(list(Path("runs/data_index").glob("*.npy"))) == 2
+    assert (predictions(read(training)), predictions(read(evaluation))) == (pairs(long), pairs(short))
+
+
+def test_conversations_with_tools_read_the_same_from_every_format(datasets_offline):
+    def conversation(**arguments):
+        call = {"role": "assistant", "content": "", "tool_calls": [{"arguments": arguments}]}
+        return {"messages": [{"role": "user", "content": "Hi"}, call], "tools": json.dumps([{"name": "look"}])}
+
+    stored = [conversation(city="Paris"), conversation(ticker="X")]
+    template = "{{ tools[0].name }}{% for m in messages %}<{{ m.content }}{{ m.tool_calls }}>{% endfor %}"
+    keys = {"use_sft": True, "chat_template": template, "max_target_length": 128, "eval_interval": -1}
+    keys |= {"sft_train_on_completion_only": False, "rows": 1}
+    lines = write("a.jsonl", "".join(json.dumps(record) + "\n" for record in stored))
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(stored), "a.parquet")
+    expected = read(dataset(lines, **keys))
+    assert b"look<Hi><[{'arguments': {'city': 'Paris'}}]" in bytes(expected[0].inputs[0].tolist())
+    np.testing.assert_equal(read(dataset("a.parquet", **keys)), expected)
+    for loader, name in (("json", lines), ("parquet", "a.parquet")):
+        np.testing.assert_equal(
+            read(dataset("", dataset_type="hf", hf_path=loader, hf_train_files=name, **keys)), expected
+        )
+
+
+@pytest.mark.parametrize(
+    "pattern", ["data", "data/", "data/*", "data/**/*.txt", "data/.old", "data/.*/*", "data/.c.txt"]
+)
+def test_a_bucket_and_a_disk_hide_the_same_files(pattern, monkeypatch):
+    bucket = MemoryFileSystem(global_store=False, skip_instance_cache=True)
+    names = ["data/a.txt", "data/more/b.txt", "data/.c.txt", "data/.old/d.txt", "data/more/.old/e.txt", "data/_SUCCESS"]
+    for name in names:
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        bucket.pipe(write(name, "text"), b"text")
+
+    def without_scheme(method):
+        return lambda path: [found.lstrip("/") for found in method(path.removeprefix("gs://"))]
+
+    listing = SimpleNamespace(glob=without_scheme(bucket.glob), find=without_scheme(bucket.find))
+    monkeypatch.setattr(files, "_bucket", lambda: listing)
+    assert files.find_files("key", f"gs://{pattern}") == [f"gs://{name}" for name in files.find_files("key", pattern)]
 
 
 def test_evaluation_has_its_own_column_and_the_index_its_own_folder():

@@ -11,6 +11,8 @@ import sentencepiece
 import tokenizers
 
 import maxmoe
+from maxmoe.data.chat import ChatTemplate
+from maxmoe.data.documents import Conversation
 from maxmoe.data.tokenizers import load_tokenizer
 from maxmoe.errors import InputError
 from maxmoe.exporting.tokenizer_files import _byte_level
@@ -81,8 +83,8 @@ def test_a_wrong_tokenizer_file_is_named():
         load_tokenizer(maxmoe.load_config(tokenizer_path="b.json"))
 
 
-def conversations(count=1, length=128, **keys):
-    path = write("a.jsonl", (json.dumps({"messages": MESSAGES}) + "\n") * count)
+def conversations(count=1, length=128, messages=MESSAGES, **keys):
+    path = write("a.jsonl", (json.dumps({"messages": messages}) + "\n") * count)
     return read(dataset(path, rows=1, use_sft=True, max_target_length=length, **keys))
 
 
@@ -106,6 +108,30 @@ def test_the_loss_is_on_the_assistants_turns(content, trained):
     (batch,) = conversations(chat_template=TURNS.replace("@", content))
     assert spelt(batch.targets[batch.in_loss]) == trained
     assert spelt(batch.inputs[0]).startswith("[system]")
+
+
+def test_a_call_of_a_tool_is_trained_where_only_the_last_turn_gets_reasoning():
+    call = {"role": "assistant", "content": "", "tool_calls": ["look"]}
+    messages = [MESSAGES[1], call, {"role": "tool", "content": "seen"}, MESSAGES[4]]
+    content = "{{ '<think></think>' if loop.last and m.role == 'assistant' }}{{ m.content }}{{ m.tool_calls | join }}"
+    (batch,) = conversations(messages=messages, chat_template=TURNS.replace("@", content))
+    assert spelt(batch.targets[batch.in_loss]) == "look$\n<think></think>Ah$\n"
+
+
+def test_a_conversation_with_nothing_to_train_is_refused_and_an_icon_is_just_text():
+    messages = [MESSAGES[1], {"role": "model", "content": "Ho"}]
+    with pytest.raises(InputError, match="line 1: no message has the role assistant"):
+        conversations(messages=messages)
+    assert conversations(messages=messages, sft_train_on_completion_only=False)
+    (batch,) = conversations(messages=[{"role": "user", "content": "\U000f0001"}, MESSAGES[4]])
+    assert spelt(batch.targets[batch.in_loss]) == "Ah$"
+
+
+def test_a_template_gets_every_named_token():
+    path, _ = hugging_face()
+    write("folder/tokenizer_config.json", json.dumps({"pad_token": {"content": "P"}, "add_bos_token": True}))
+    config = maxmoe.load_config(tokenizer_path=path, chat_template="{{ pad_token }}{{ eos_token }}{{ add_bos_token }}")
+    assert ChatTemplate(load_tokenizer(config)).text(Conversation(MESSAGES)) == "P</s>"
 
 
 def test_a_conversation_stays_in_one_row_if_it_can_and_is_split_if_not():

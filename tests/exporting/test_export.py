@@ -19,6 +19,7 @@ from maxmoe.config.schema import ARCHITECTURE_KEYS
 from maxmoe.config.sources import presets
 from maxmoe.config.to_hf import hf_config
 from maxmoe.data.tokenizers import load_tokenizer
+from maxmoe.errors import InputError
 from maxmoe.exporting import folder as folders
 from tests.support import FAMILIES, FIXTURES, SMALL, arguments, family_config, stored_weights
 
@@ -143,6 +144,18 @@ def test_what_cannot_be_exported_is_refused(keys, message, capsys):
     assert export(**{"hf_model_path": FIXTURES / "families/mixtral"} | keys) == 2
     assert message in capsys.readouterr().err
     assert (os.listdir(), os.listdir("mine")) == (["mine"], ["notes.txt"])
+
+
+@pytest.mark.parametrize("keys", [{"mlp_activations_limit": -1}, {"num_experts": 1}])
+def test_a_gpt_oss_that_transformers_would_misread_has_no_family(keys):
+    with pytest.raises(InputError, match="no family for this model"):
+        hf_config(maxmoe.load_config(model_name="gpt-oss-20b", **keys))
+
+
+def test_an_export_ends_its_texts_where_decode_does():
+    assert export(hf_model_path=FIXTURES / "families/llama", eos_token_ids="[5]") == 0
+    assert json.loads(Path("out/config.json").read_text())["eos_token_id"] == 5
+    assert maxmoe.load_config(hf_model_path="out").eos_token_ids == (5,)
 
 
 def test_a_failed_export_leaves_the_earlier_one_and_a_good_one_replaces_it(monkeypatch, capsys):

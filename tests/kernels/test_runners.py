@@ -132,5 +132,16 @@ def test_the_fastest_is_timed_once_for_each_case(monkeypatch, tmp_path):
     assert len(calls) == 6
 
 
+def support_table():
+    lines = [
+        ["`moe_quant`", *(f"`{name}` ({', '.join(x.platforms).upper()})" for name, x in selection.RUNNERS.items())],
+        ["---"] * (1 + len(selection.RUNNERS)),
+    ]
+    for format in CONTRACTS:
+        label = "empty, with `dtype=float32`" if format == "float32" else f"`{format}`"
+        lines.append([label, *(x.proven if format in x.formats else "refused" for x in selection.RUNNERS.values())])
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
 def test_the_docs_hold_the_generated_support_table():
-    assert selection.support_table() in (Path(__file__).parents[2] / "docs/sampling.md").read_text()
+    assert support_table() in (Path(__file__).parents[2] / "docs/sampling.md").read_text()

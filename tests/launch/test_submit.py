@@ -59,6 +59,14 @@ def test_the_users_file_travels_with_the_job(keys):
     assert received(container_command(config)) == config
 
 
+def test_a_local_part_of_a_mixture_is_named_and_an_old_job_is_deleted_in_the_right_cluster(capsys):
+    data = {"dataset_type": "grain", "grain_train_files": "gs://b/a,0.5;local.txt,0.5", "grain_eval_files": "gs://b/e"}
+    assert submit(launcher="jobset", device_type="v6e-16", **data) == 0
+    output = capsys.readouterr().out
+    assert "the image must hold grain_train_files." in output
+    assert "kubectl --context=gke_p_us-central1-a_c delete jobset" in output
+
+
 def test_xpk_gets_the_recipe_and_no_secret(capsys):
     assert submit(RECIPE, hf_access_token="hf_secret", max_restarts=3, termination_grace_seconds=45) == 0
     output = capsys.readouterr().out
@@ -97,6 +105,7 @@ def test_the_jobset_follows_the_published_schemas(device_type, shape):
         ({"base_output_directory": "runs"}, "would vanish with the pod"),
         ({"base_output_directory": "/mnt/d/../e", "volume_claim": "disk:/mnt/d"}, "would vanish with the pod"),
         ({"device_type": "h100-80gb-8"}, "Use launcher=jobset"),
+        ({"skip_jax_distributed_system": True}, "would keep the hosts from training and saving together"),
         ({"docker_image": ""}, "needs docker_image"),
         ({"cluster": "a; b"}, "cluster=a; b is not a valid name"),
         ({"device_type": "v6e-12"}, "There is no v6e-12"),

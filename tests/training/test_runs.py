@@ -138,7 +138,7 @@ def test_what_cannot_go_on_is_refused_and_changes_nothing(copy_of_finished, caps
     assert contents() == before
 
 
-def test_load_model_takes_the_runs_checkpoint_before_load_parameters_path(copy_of_finished):
+def test_load_model_takes_the_runs_checkpoint_before_load_parameters_path(copy_of_finished, caplog):
     def bias(**overrides):
         config = maxmoe.load_config(**KEYS | overrides, load_parameters_path=RUN / "checkpoints/4")
         return weights.values(maxmoe.load_model(config))["moe_layers/router/bias"]
@@ -148,6 +148,7 @@ def test_load_model_takes_the_runs_checkpoint_before_load_parameters_path(copy_o
             found, saved_arrays(RUN / f"checkpoints/{step}")["weights"]["moe_layers"]["router"]["bias"]
         )
         assert found.any()
+    assert caplog.text.count("latest step goes before load_parameters_path") == 1
 
 
 def test_a_newer_format_is_refused(copy_of_finished, capsys):

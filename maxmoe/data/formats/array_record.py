@@ -28,10 +28,8 @@ _SCHEMA = {
 def _example_class() -> Any:
     from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
-    file, kinds = (
-        descriptor_pb2.FileDescriptorProto(name="example", syntax="proto3"),
-        descriptor_pb2.FieldDescriptorProto,
-    )
+    file = descriptor_pb2.FileDescriptorProto(name="example", syntax="proto3")
+    kinds = descriptor_pb2.FieldDescriptorProto
     for message, fields in _SCHEMA.items():
         added = file.message_type.add(name=message).field
         for number, (name, kind, repeats) in enumerate(fields, 1):
@@ -88,4 +86,7 @@ class ArrayRecordFile(Records):
             text = feature.bytes.value[0].decode()
         except UnicodeDecodeError:
             raise ValueError("not UTF-8 text") from None
-        return self.field.checked(json.loads(text) if self.field.kind == "messages" else text)
+        if self.field.kind != "messages":
+            return self.field.checked(text)
+        tools = b"".join(features["tools"].bytes.value).decode() if "tools" in features else None
+        return self.field.of_record({self.field.column: json.loads(text), "tools": tools})

@@ -33,12 +33,17 @@ class HfDataset(Records):
         except Exception as error:  # Each of its loaders raises its own kinds.
             where = getattr(data, key) or data.hf_path
             raise InputError(f"Cannot load {where} through datasets: {first_line(error.__cause__ or error)}") from None
-        self._records = loaded.select_columns(field.column).with_format("arrow")
-        super().__init__(f"/{data.hf_path}/{split}", field, directory, [loaded.data.nbytes, loaded._fingerprint])
+        self._records = loaded.select_columns(field.columns_of(loaded.column_names))
+        self._has_structs = "Json" not in str(self._records.features)  # Otherwise each record has only its own fields.
+        # Sets that differ in anything need an index each, and training and evaluation often share path and split.
+        name = f"/{data.hf_path}/{loaded._fingerprint}/{split}"
+        super().__init__(name, field, directory, [loaded.data.nbytes, loaded._fingerprint])
 
     def walk(self, copy: Any) -> Iterator[tuple[int, Any]]:
         for first in range(0, len(self._records), _RECORDS_AT_ONCE):
             yield from ((0, record) for record in self.stored(first, first + _RECORDS_AT_ONCE))
 
     def stored(self, first: int, end: int) -> list[Any]:
-        return self._records[first:end].to_pylist()
+        columns = self._records[first:end]
+        records = [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+        return list(map(self.field.of_arrow, records)) if self._has_structs else records

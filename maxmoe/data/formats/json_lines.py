@@ -76,12 +76,11 @@ class ParquetFile(JsonLinesFile):
             try:
                 table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
                 self.field.check_present(table.schema_arrow.names)
-                for batch in table.iter_batches(256, columns=[self.field.column], use_threads=False):
+                columns = self.field.columns_of(table.schema_arrow.names)
+                for batch in table.iter_batches(256, columns=columns, use_threads=False):
                     for record in batch.to_pylist():
-                        yield (
-                            json.dumps(record, ensure_ascii=False, default=_as_text).encode(errors="surrogateescape")
-                            + b"\n"
-                        )
+                        line = json.dumps(self.field.of_arrow(record), ensure_ascii=False, default=_as_text)
+                        yield line.encode(errors="surrogateescape") + b"\n"
             except (ValueError, OSError, pyarrow.ArrowException) as error:
                 raise InputError(f"{self.path}: {first_line(error).rstrip('.')}.") from None
 

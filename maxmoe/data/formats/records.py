@@ -17,7 +17,8 @@ class Records(Documents):
 
     def __init__(self, path: str, field: Field, directory: str, stamp: list[Any], unpacks: bool = False) -> None:
         self.name, self.path, self.field, self.holds_ids = path.rpartition("/")[2], path, field, field.kind == "ids"
-        reading = [type(self).__name__, *field[: 2 + self.holds_ids], field.chat and field.chat.source]
+        checked_against = field.vocab_size if self.holds_ids else field.chat and field.chat.identity
+        reading = [type(self).__name__, field.column, field.kind, checked_against]
         self.index = Index(directory, path, reading, stamp, self._scan, unpacks)
         self.size, self.checksum = self.index.size, self.index.checksum
 

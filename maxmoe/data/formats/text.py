@@ -77,6 +77,5 @@ class TextFile(Documents):
         offsets, first = self._index.table, start // _STRIDE
         bounds = int(offsets[first]), int(offsets[min(-(-end // _STRIDE), len(offsets) - 1)])
         stored = files.read_exactly(self._readable, *bounds)
-        return (stored.replace(b"\r\n", b"\n") if b"\r" in stored else stored)[
-            start - first * _STRIDE : end - first * _STRIDE
-        ]
+        origin = first * _STRIDE
+        return stored.replace(b"\r\n", b"\n")[start - origin : end - origin]

@@ -81,6 +81,11 @@ class ScalesOutside:
         return result.astype(dtype)
 
 
+def row_tile(rows: int, groups: int, fewest: int) -> int:
+    """Each group wastes about one tile of rows, so a tile is at most half of an average group."""
+    return min(rows, 512, 1 << (max(rows // groups // 2, fewest).bit_length() - 1))
+
+
 def one_group(rows: jax.Array) -> jax.Array:
     """The group sizes of a dense product."""
     return jnp.full(1, len(rows), jnp.int32)

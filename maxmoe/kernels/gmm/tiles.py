@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 
 from maxmoe.config.sections.step import TileConfig
 from maxmoe.errors import InputError
-from maxmoe.kernels.gmm.backend import Product
+from maxmoe.kernels.gmm.backend import Product, row_tile
 
 logger = logging.getLogger(__name__)
 
@@ -129,14 +129,10 @@ def resolve_tiles(keys: TileKeys | None, problem: Problem, vmem_limit: int, unse
 
 def _fitted(problem: Problem, fixed: Tiles, vmem_limit: int) -> Tiles:
     """Of the tiles that fit, those that read the least from HBM."""
-    # Each group wastes about one row tile, so tiles are at most half of an average group.
-    half_group = max(problem.size.m // problem.groups // 2, LANES)
-    rows = [min(problem.size.m, 512, 1 << (half_group.bit_length() - 1))]
-    options = [rows, _candidates(problem.size.k), _candidates(problem.size.n)]
-    choices = [
-        Tiles(*sizes)
-        for sizes in itertools.product(*(o if f == -1 else [f] for o, f in zip(options, fixed, strict=True)))
-    ]
+    rows = row_tile(problem.size.m, problem.groups, fewest=LANES)
+    options = [[rows], _candidates(problem.size.k), _candidates(problem.size.n)]
+    axes = [free if size == -1 else [size] for free, size in zip(options, fixed, strict=True)]
+    choices = [Tiles(*sizes) for sizes in itertools.product(*axes)]
     fitting = [
         t for t in choices if problem.working_bytes(t) <= _SHARE_OF_VMEM * vmem_limit and math.prod(t) <= _LARGEST_TILE
     ]

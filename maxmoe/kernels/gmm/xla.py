@@ -7,15 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from maxmoe.kernels.gmm.backend import Product, ScalesOutside
+from maxmoe.kernels.gmm.backend import Product, ScalesOutside, row_tile
 from maxmoe.kernels.gmm.dense import matrix_product
 from maxmoe.kernels.gmm.request import Request
-
-
-def _tile_rows(rows: int, groups: int) -> int:
-    """About half of an average group, so that little of a group's last tile is wasted."""
-    half = max(1, rows // groups // 2)
-    return min(rows, 512, max(16, 1 << (half.bit_length() - 1)))
 
 
 def _fold_tiles(
@@ -46,7 +40,7 @@ def map_groups(
     dtype: DTypeLike,
 ) -> jax.Array:
     """product(by_group[g], rows) for each tile of each group's rows, with 0 past the last group."""
-    tile = _tile_rows(len(lhs), len(sizes))
+    tile = row_tile(len(lhs), len(sizes), fewest=16)
 
     def add_group(output: jax.Array, group: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:
         own, start, size = group
@@ -63,7 +57,7 @@ def map_groups(
 
 
 def _weights_by_group(lhs: jax.Array, dout: jax.Array, sizes: jax.Array, dtype: DTypeLike) -> jax.Array:
-    tile = _tile_rows(len(lhs), len(sizes))
+    tile = row_tile(len(lhs), len(sizes), fewest=16)
 
     def visit(total: jax.Array, first: jax.Array, mask: jax.Array) -> jax.Array:
         # Both sides are masked, since 0 x NaN is NaN.

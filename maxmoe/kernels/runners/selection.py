@@ -40,18 +40,6 @@ RUNNERS = {
 }
 
 
-def support_table() -> str:
-    """For docs/sampling.md."""
-    lines = [
-        ["`moe_quant`", *(f"`{name}` ({', '.join(x.platforms).upper()})" for name, x in RUNNERS.items())],
-        ["---"] * (1 + len(RUNNERS)),
-    ]
-    for format in CONTRACTS:
-        label = "empty, with `dtype=float32`" if format == "float32" else f"`{format}`"
-        lines.append([label, *(x.proven if format in x.formats else "refused" for x in RUNNERS.values())])
-    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
-
-
 def _refusal(name: str, format: str, target: Target, is_named: bool) -> str:
     support = RUNNERS[name]
     if format not in support.formats:
@@ -91,10 +79,8 @@ def fastest(trials: Mapping[str, Callable[[], Any]], case: Any) -> str:
     if len(names) == 1:
         return names[0]
     digest = hashlib.sha256(repr((case, names, jax.__version__, build.supported_instruction_sets())).encode())
-    path, seconds = (
-        as_path(str(build.cache_directory() / f"runner-{digest.hexdigest()[:20]}.json")),
-        [math.inf] * len(names),
-    )
+    path = as_path(str(build.cache_directory() / f"runner-{digest.hexdigest()[:20]}.json"))
+    seconds = [math.inf] * len(names)
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         seconds = [float(json.loads(path.read_bytes())[name]) for name in names]
     if largest_of_hosts(np.array([math.inf in seconds], np.int64))[0]:
