@@ -4,6 +4,7 @@
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv="$root/.venv"
 python="$venv/bin/python"
+unset PYTHONDONTWRITEBYTECODE  # Otherwise every process would compile what the install left.
 
 # The pinned versions are tested on 3.12. 3.11 comes last, since it only gets an older JAX.
 find_python() {
@@ -35,7 +36,9 @@ prepare_environment() {
   if [ "$(cat "$stamp" 2>/dev/null)" != "$wanted" ]; then
     echo "Installing maxmoe${extra:+[$extra]} and its pinned dependencies"
     "$python" -m pip --version >/dev/null 2>&1 || "$python" -m ensurepip >/dev/null || exit 1
-    (cd "$root" && "$python" -m pip install --quiet --constraint constraints.txt --editable ".${extra:+[$extra]}") || exit 1
+    # Compiling all of the extras to bytecode takes minutes, and little of them is ever imported.
+    (cd "$root" && "$python" -m pip install --quiet ${extra:+--no-compile} --constraint constraints.txt \
+      --editable ".${extra:+[$extra]}") || exit 1
     echo "$wanted" >"$stamp"
   fi
 }

@@ -6,5 +6,4 @@ source "$(dirname "$0")/environment.sh"
 prepare_environment dev
 
 cd "$root"
-"$python" -m compileall -q maxmoe  # Many tests start a process.
 exec "$python" -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile --no-loadscope-reorder "$@"
