@@ -10,6 +10,7 @@ os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
 os.environ["JAX_COMPILATION_CACHE_DIR"] = str(Path(__file__).parents[1] / ".jax_cache")
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
+os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"  # Lowering is a seventh quicker without source lines.
 if os.environ["JAX_PLATFORMS"] == "cpu":  # Tests spend their time compiling, not running.
     os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
     if sys.version_info >= (3, 12):  # Older Pythons get a JAX that may lack it.

@@ -42,6 +42,8 @@ SMALL = {
     "cpu_devices": 1,
     "jax_cache_dir": "",
 }
+# For tests that only need some run. Tracing and compiling take time for each weight.
+FEWEST_WEIGHTS = {"base_num_decoder_layers": 1, "num_experts": 1, "attention_type": "global", "head_dim": 4}
 ALL_LOSSES = {"mtp_num_layers": 1, "load_balance_loss_weight": 0.3, "z_loss_multiplier": 0.01}
 
 

@@ -46,6 +46,9 @@ KEYS = {
     "max_target_length": 128,
     "remat_policy": "none",
     "use_iota_embed": True,
+    "logits_via_embedding": True,
+    "norm_topk_prob": False,
+    "routed_bias": False,
 }
 V1 = {"use_tokamax_gmm": True}
 V2 = {**V1, "use_gmm_v2": True}
@@ -109,8 +112,9 @@ def test_a_mesh_that_does_not_follow_the_torus_needs_leave_to_split_it():
 
 def test_the_pod_recipe_compiles_with_its_flags_at_a_small_size():
     sizes = {"base_num_decoder_layers": 2, "first_num_dense_layers": 0, "base_emb_dim": 256, "base_moe_mlp_dim": 128}
-    sizes |= {"num_experts": 16, "vocab_size": 512, "q_lora_rank": 0, "kv_lora_rank": 128, "base_num_query_heads": 2}
+    sizes |= {"num_experts": 16, "vocab_size": 512, "base_num_query_heads": 1, "logits_via_embedding": True}
     sizes |= {"compile_topology": "tpu7x-8", "per_device_batch_size": 1, "max_target_length": 128, "shared_experts": 0}
+    sizes |= {"attention_type": "global", "base_num_kv_heads": 1, "n_routing_groups": -1, "load_balance_loss_weight": 0}
     recipe = "recipes/deepseek3-671b-bf16-tpu7x-512.yml"
     result = run_command("train_compile", recipe, *arguments(sizes), "report_file=report.json")  # Flags are read once.
     assert result.returncode == 0, result.stderr
@@ -195,7 +199,7 @@ def test_the_command_reports_and_saves_a_step_that_train_refuses_on_other_hardwa
 
 
 def test_a_step_that_does_not_fit_says_so_briefly(capsys):
-    keys = {"compile_topology": "v5e-1", "vocab_size": 2**22, "use_iota_embed": False, "report_file": "report.json"}
+    keys = {"compile_topology": "v5e-1", "vocab_size": 2**23, "use_iota_embed": False, "report_file": "report.json"}
     assert cli.run(["train_compile", "base.yml", *arguments(KEYS | keys | {"num_experts": 1})]) == 2
     errors, report = capsys.readouterr().err, json.loads(Path("report.json").read_text())
     assert "does not fit" in errors and "per_device_batch_size" in errors and len(errors) < 700

@@ -17,7 +17,7 @@ import maxmoe
 from maxmoe import cli, stopping
 from maxmoe.launch import local
 from maxmoe.launch.job import config_lines, container_command, workload_name
-from tests.support import FIXTURES, arguments, start_command
+from tests.support import FEWEST_WEIGHTS, FIXTURES, arguments, start_command
 from tests.training.runs import KEYS, write_data
 
 POD = {"cluster": "c", "project": "p", "zone": "us-central1-a", "docker_image": "example.com/maxmoe:1"}
@@ -135,13 +135,8 @@ def test_the_local_launcher_exits_as_its_processes_do_and_waits_for_no_straggler
 
 def test_the_local_launcher_passes_signals_on(tmp_path):
     write_data(tmp_path)
-    keys = KEYS | {
-        "launcher": "local",
-        "num_processes": 2,
-        "per_device_batch_size": 2,
-        "num_experts": 1,
-        "eval_interval": -1,
-    }
+    keys = KEYS | FEWEST_WEIGHTS | {"per_device_batch_size": 2, "eval_interval": -1, "enable_tensorboard": False}
+    keys |= {"launcher": "local", "num_processes": 2}
     process = start_command(
         "submit", "base.yml", *arguments(keys | {"steps": 10**6, "num_epoch": 10**6, "checkpoint_period": 10**6})
     )

@@ -11,6 +11,7 @@ from maxmoe.layers import weights
 from maxmoe.sampling import weights as sampler_weights
 from maxmoe.sampling.choice import Strategy, choose
 from tests.support import (
+    FEWEST_WEIGHTS,
     SMALL,
     arguments,
     family_config,
@@ -198,7 +199,7 @@ def test_decode_prints_the_text_and_refuses_a_run_that_is_not_there(capsys):
 
 
 def test_decode_sends_a_chat_and_its_seed_decides_the_answer(capsys, monkeypatch):
-    keys = SMALL | {"base_num_decoder_layers": 1, "first_num_dense_layers": 0, "prompt": "Hi", "max_new_tokens": 9}
+    keys = SMALL | FEWEST_WEIGHTS | {"prompt": "Hi", "max_new_tokens": 9}
     keys |= {"use_chat_template": True, "chat_template": "<{{ messages[0].content }}>", "return_log_prob": True}
     sampler, prompts = maxmoe.Sampler, []
 

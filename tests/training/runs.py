@@ -23,6 +23,7 @@ KEYS = SMALL | {
     "run_name": "001",
     "metrics_file": "out/metrics.jsonl",
     "enable_report": False,
+    "shared_experts": 0,
 }
 RUN = Path("my runs/001")
 

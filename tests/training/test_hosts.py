@@ -9,6 +9,7 @@ import pytest
 from maxmoe import cli
 from tests.support import (
     ALL_LOSSES,
+    FEWEST_WEIGHTS,
     SMALL,
     arguments,
     assert_trees_close,
@@ -32,9 +33,10 @@ KEYS = {
     "adam_eps": 1e-3,
     "eval_interval": 100_000,
     "enable_tensorboard": False,
+    "enable_report": False,
 }
 TWO_HOSTS = {"cpu_devices": 4, "per_device_batch_size": 1, "ici_expert_parallelism": 2, "ici_tensor_parallelism": 2}
-ONE_DEVICE_EACH = {"cpu_devices": 1, "per_device_batch_size": 4, "num_experts": 1}
+ONE_DEVICE_EACH = {"cpu_devices": 1, "per_device_batch_size": 4, **FEWEST_WEIGHTS}
 FOREVER = {"num_epoch": 100_000, "steps": 100_000}
 
 
