@@ -27,21 +27,22 @@ class HfModel:
     def __init__(self, config: Config, shapes: Shapes) -> None:
         folder = ModelFolder(config.hub.hf_model_path, config.hub.hf_access_token)
         self._config, self._shapes, self._tensors = config, shapes, TensorFiles(folder)
-        layout = expert_layout(folder.read_json("config.json").get("model_type", ""), iter(self._tensors.shapes))
+        theirs = folder.read_json("config.json")
+        layout = expert_layout(theirs.get("model_type", ""), iter(self._tensors.shapes))
         self._places: dict[str, list[Place]] = defaultdict(list)
         for place in places(config, shapes, "dense" if config.hub.upcycle else layout):
             self._places[place.weight].append(place)
         expected = {place.tensor: place.tensor_shape for own in self._places.values() for place in own}
-        check_shapes(f"hf_model_path={folder.name}", self._stored_weights(folder, expected), expected)
+        stored = self._stored_weights(folder, expected, announced_depths(theirs))
+        check_shapes(f"hf_model_path={folder.name}", stored, expected)
 
-    def _stored_weights(self, folder: ModelFolder, expected: Shapes) -> Shapes:
+    def _stored_weights(self, folder: ModelFolder, expected: Shapes, announced: int) -> Shapes:
         config, tensors = self._config, self._tensors
         stored = {
             name: shape
             for name, shape in tensors.shapes.items()
             if name in expected or (all(shape) and not _NOT_WEIGHTS.search(name))
         }
-        announced = announced_depths(folder.read_json("config.json"))
         layers, depths = config.model.base_num_decoder_layers, config.objective.mtp_num_layers
         if unused := tuple(f"model.layers.{layers + depth}." for depth in range(depths, announced)):
             if any(name.startswith(unused) for name in stored):

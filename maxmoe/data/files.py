@@ -77,9 +77,10 @@ def _remote_matches(pattern: str) -> list[str]:
             for match in (_bucket().glob(pattern) if glob.has_magic(pattern) else [pattern])
             for path in _bucket().find(match)
         ]
-    named = re.split(r"[*?[]", pattern.removeprefix("gs://"))[0]
     # As on a local disk, a hidden file or folder counts only where the pattern spells out its dot.
-    kept = (path for path in found if "/." not in path[len(named) - 1 :] or "/." in pattern[len(named) + 4 :])
+    inside = pattern.removeprefix("gs://")
+    last_fixed = len(re.split(r"[*?[]", inside)[0]) - 1  # The place just before the first wildcard.
+    kept = (path for path in found if "/." not in path[last_fixed:] or "/." in inside[last_fixed:])
     return [f"gs://{path}" for path in kept if not path.endswith(("/", "/_SUCCESS"))]
 
 
