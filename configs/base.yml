@@ -160,6 +160,7 @@ num_vocab_tiling: 1
 enable_lora: false              # The run freezes the model, and trains low-rank adapters on it.
 lora_rank: 0                    # Each adapter has this rank. It must be set, unless lora_restore_path gives it.
 lora_alpha: 0.0                 # An adapter's output is multiplied by lora_alpha / lora_rank. With 0 that factor is 1.
+lora_dropout: 0.0               # In training, each input of an adapter is dropped with this probability.
 # The matrices that this regular expression finds get adapters. If it is empty, mixers, MLPs and experts do.
 lora_module_path: ""
 lora_restore_path: ""           # The adapters start from this checkpoints/<step> folder, or from this PEFT folder.
@@ -177,6 +178,8 @@ use_grpo: false                 # The run samples completions of each record's p
 # This Python file holds the reward functions. A relative path starts at the working folder.
 reward_functions_path: ""
 reward_functions: []            # These functions of that file score each completion, and their results are summed.
+# Where a prompt is a conversation, reward functions get the prompts and completions as messages, as TRL's do.
+reward_functions_take_messages: false
 num_generations: 2              # Each prompt gets a group of this many completions. The batch counts completions.
 num_iterations: 1               # Each batch of completions serves this many steps.
 grpo_beta: 0.08                 # This weights the KL divergence from the starting weights. With 0 they are not kept.
@@ -438,6 +441,9 @@ tokenizer_revision: ""          # A hub id in tokenizer_path is read at this bra
 add_bos: true                   # Each document starts with BOS, if the tokenizer has one. For bytes that is the id 256.
 add_eos: true                   # Each document ends with EOS, if the tokenizer has one. For bytes that is the id 257.
 chat_template: ""               # This Jinja text replaces the tokenizer's own template.
+# The chat template gets these variables, such as {enable_thinking: false}. A record's column of this name overrides
+# them.
+chat_template_kwargs: {}
 
 # ---- Optimizer ---------------------------------------------------------------------------------
 # The optimizer is adamw, sgd or muon. Muon updates the layers' matrices and experts, and leaves the rest to AdamW.
@@ -482,6 +488,8 @@ eval_tasks: []                  # The evaluate command also runs these lm-eval t
 eval_task_path: ""              # This folder holds task files of your own.
 eval_task_limit: -1             # Each task is cut to this many documents. With -1 it has all of them.
 eval_num_fewshot: -1            # Each question follows this many examples. With -1 the task decides.
+# A task scores only what the model writes after this text. If it is empty, the tokenizer's end of reasoning serves.
+think_end_token: ""
 
 # ---- Checkpoints -------------------------------------------------------------------------------
 # The run saves as it goes, and at its end. A run that has a checkpoint resumes either way.

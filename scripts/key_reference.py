@@ -25,7 +25,8 @@ def type_name(annotation: typing.Any) -> str:
         return ", ".join(f"`{value}`" if value else "empty" for value in arguments)
     if origin in (typing.Annotated, typing.Union, types.UnionType):
         return type_name(arguments[0]) + (" or None" if type(None) in arguments else "")
-    return {tuple: "list", bool: "boolean", int: "integer", float: "number", str: "text"}[origin or annotation]
+    names = {tuple: "list", dict: "mapping", bool: "boolean", int: "integer", float: "number", str: "text"}
+    return names[origin or annotation]
 
 
 def limit_of(key: str) -> float | None:

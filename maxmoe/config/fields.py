@@ -4,7 +4,16 @@ import contextlib
 import math
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    JsonValue,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
 
 from maxmoe.config import values
 from maxmoe.config.conditions import Applies
@@ -42,6 +51,13 @@ def _mixer_name(name: str) -> str:
     return name.strip("'\"")
 
 
+class _HashableDict(dict[str, Any]):
+    """A mapping of JSON values that can be hashed, as every part of a frozen config must."""
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(frozenset(self))
+
+
 def at_most(limit: float) -> Any:
     return Field(le=limit)
 
@@ -70,6 +86,7 @@ ExpertFormat = Literal[
 ]
 Placement = Literal["remat", "device", "offload"]
 Names = tuple[str, ...]
+Variables = Annotated[dict[str, JsonValue], AfterValidator(_HashableDict)]
 if TYPE_CHECKING:  # A type checker cannot read a Literal from a table.
     BackendName = str
     FileTypeName = str

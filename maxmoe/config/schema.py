@@ -123,6 +123,8 @@ def _as_written(value: Any) -> Any:
     """Text is always in quotes, so that none reads as None, and each key has one line."""
     if isinstance(value, list):
         return tuple(map(_as_written, value))
+    if isinstance(value, dict):
+        return {yaml_text.Quoted(name): _as_written(item) for name, item in value.items()}
     return yaml_text.Quoted(value) if isinstance(value, str) else value
 
 

@@ -1,5 +1,6 @@
 """Parses a value by its field's type, alike from YAML, the environment, the command line and Python."""
 
+import json
 import os
 import re
 import types
@@ -10,6 +11,7 @@ from typing import Any
 from maxmoe.config import yaml_text
 
 _COMMA = re.compile(r",(?![^{]*\})")  # Not one within a regular expression's {1,2}.
+_JSON_NUMBER = re.compile(r"-?(0|[1-9]\d{0,17})(\.\d+)?([eE][-+]?\d{1,2})?")
 _NOTHING = {"", "~", "none", "null"}
 
 
@@ -28,6 +30,8 @@ def prepare(value: Any, annotation: Any) -> Any:
         if len(items) != len(kinds):
             raise ValueError(f"expected {len(kinds)} items in {items}")
         return tuple(prepare(item, kind) for item, kind in zip(items, kinds, strict=True))
+    if origin is dict:
+        return _as_mapping(value)
     if origin is typing.Literal and "none" in arguments and value != "" and is_nothing(value):
         return "none"
     if origin is typing.Literal and isinstance(value, str):
@@ -85,3 +89,28 @@ def _as_list(value: Any) -> list[Any]:
     if not isinstance(value, list | tuple):
         raise ValueError("expected a list")
     return list(value)
+
+
+def _as_mapping(value: Any) -> dict[str, Any]:
+    if is_nothing(value):
+        return {}
+    if isinstance(value, str) and value.lstrip().startswith("{"):
+        value = yaml_text.parse_value(value, "the mapping")
+    if not isinstance(value, dict):
+        raise ValueError("expected a mapping, such as {enable_thinking: false}")
+    return {name: _typed(item) for name, item in value.items()}
+
+
+def _typed(value: Any) -> Any:
+    """Types the values of a free-form mapping, which has no annotation to go by. Text in quotes stays text."""
+    if isinstance(value, dict):
+        return {name: _typed(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_typed(item) for item in value]
+    if not isinstance(value, yaml_text.Plain):
+        return str(value) if isinstance(value, str) else value
+    if value.lower() in ("true", "false"):
+        return value.lower() == "true"
+    if _JSON_NUMBER.fullmatch(value):
+        return json.loads(value)
+    return None if value.lower() in ("", "~", "null") else str(value)

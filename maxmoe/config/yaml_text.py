@@ -19,6 +19,10 @@ class Quoted(str):
     """Text that is written in quotes, so that "None" means those four letters."""
 
 
+class Plain(str):
+    """Text that is written without quotes, and so may stand for a number, a boolean or None."""
+
+
 class Entry(NamedTuple):
     value: Any
     line: int
@@ -91,7 +95,7 @@ class _Expander:
         self._nodes += 1
         _check_limits(self._source, _line(node), self._nodes, level)
         if isinstance(node, yaml.ScalarNode):
-            return Quoted(node.value) if node.style else node.value
+            return Quoted(node.value) if node.style else Plain(node.value)
         if isinstance(node, yaml.SequenceNode):
             return [self.value(item, level + 1) for item in node.value]
         mapping: dict[str, Any] = {}

@@ -263,3 +263,14 @@ def test_a_preset_file_as_the_config_points_to_model_name():
 def test_the_key_reference_is_up_to_date_and_whole():
     assert key_reference.PAGE.read_text() == key_reference.page(), "Run scripts/key_reference.py"
     assert all(f"| `{key}` |" in key_reference.page() for key in section_of_key())
+
+
+def test_template_variables_keep_their_types_from_every_place_and_through_a_saved_config():
+    wanted = {"enable_thinking": False, "effort": "none", "quoted": "false", "nested": {"sizes": [1, 2.5, None]}}
+    text = "{enable_thinking: False, effort: none, quoted: 'false', nested: {sizes: [1, 2.5, null]}}"
+    config = load_config(use_chat_template=True, chat_template_kwargs=wanted)
+    Path("saved.yml").write_text(config.to_yaml())
+    typed = config_from_arguments("base.yml", ["use_chat_template=true", f"chat_template_kwargs={text}"])
+    for loaded in (config, typed, load_config("saved.yml")):
+        assert loaded.chat_template_kwargs == wanted
+        assert (loaded, hash(loaded)) == (config, hash(config))

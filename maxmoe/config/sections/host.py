@@ -19,6 +19,7 @@ from maxmoe.config.fields import (
     Seconds,
     Section,
     Seed,
+    Variables,
     Weight,
     at_most,
 )
@@ -140,6 +141,7 @@ class TokenizerConfig(Section):
     add_bos: Annotated[bool, PLAIN_TEXT]
     add_eos: Annotated[bool, PLAIN_TEXT, REAL_DATA, only("use_grpo", False)]
     chat_template: Annotated[str, RENDERS_CHAT]
+    chat_template_kwargs: Annotated[Variables, RENDERS_CHAT]
 
 
 class EvaluationConfig(Section):
@@ -149,6 +151,7 @@ class EvaluationConfig(Section):
     eval_task_path: Annotated[str, needs("eval_tasks")]
     eval_task_limit: Annotated[PositiveOrUnset, INT32, needs("eval_tasks")]
     eval_num_fewshot: Annotated[int, Field(ge=-1), at_most(1000), needs("eval_tasks")]
+    think_end_token: Annotated[str, needs("eval_tasks")]
 
 
 class CheckpointConfig(Section):

@@ -5,10 +5,10 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from maxmoe.config.conditions import WITH_EXPERTS, needs, only
-from maxmoe.config.fields import Count, ExpertFormat, Names, Positive, PositiveReal, Section, Weight, at_most
+from maxmoe.config.fields import Count, Decay, ExpertFormat, Names, Positive, PositiveReal, Section, Weight, at_most
 
-# The keys that say where something is found. A compiled step does not depend on them.
-HOST_KEYS = ("lora_restore_path", "reward_functions_path")
+# The keys that only the host reads. A compiled step does not depend on them.
+HOST_KEYS = ("lora_restore_path", "reward_functions_path", "reward_functions_take_messages")
 
 
 class LoraConfig(Section):
@@ -17,6 +17,7 @@ class LoraConfig(Section):
     enable_lora: bool
     lora_rank: Annotated[Count, at_most(4096)]
     lora_alpha: Weight
+    lora_dropout: Decay
     lora_module_path: str
     lora_restore_path: Annotated[str, only("load_full_state_path", "")]
     lora_weight_qtype: Annotated[ExpertFormat, WITH_EXPERTS]
@@ -44,3 +45,4 @@ class GrpoConfig(Section):
     routing_replay: Annotated[bool, WITH_EXPERTS]
     reward_functions_path: str
     reward_functions: Names
+    reward_functions_take_messages: bool
