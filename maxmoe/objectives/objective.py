@@ -25,6 +25,9 @@ class LossTerms(NamedTuple):
     counts: dict[str, jax.Array]  # Tokens as [layers, experts] for each stack of MoE layers, by its name in the model.
     # Under QK-Clip, each stack's largest attention logits as [layers, heads]. The step takes their maximum instead.
     max_logits: dict[str, jax.Array] | None = None
+    # Values as [rows, length] for this device's tokens. The step does not add these up: it lays them out as the batch
+    # is laid out, and the loop hands them to the batch's source.
+    by_token: jax.Array | None = None
 
 
 class BatchSource(Protocol):
