@@ -2,10 +2,10 @@
 
 import base64
 import functools
-import io
 import re
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from maxmoe.config import Config
 from maxmoe.errors import InputError, first_line, require
 from maxmoe.hub import ModelFolder
 
+TEMPLATE_FOLDER = "additional_chat_templates"  # Each template but the default is NAME.jinja in it.
 _FILE_NAMES = {"huggingface": "tokenizer.json", "sentencepiece": "tokenizer.model", "tiktoken": "tokenizer.model"}
 # A tiktoken file holds only merges. As in MaxText, the rest is Llama 3's.
 _LLAMA3_PATTERN = (
@@ -38,11 +39,25 @@ _BYTE_TEMPLATE = (
 
 
 class Tokenizer:
+    """Turns text into token ids and back, and holds the special tokens and chat templates that go with them."""
+
     vocab_size: int
     specials: dict[str, int]  # These are BOS, EOS and any other token that a chat template may write.
     named_tokens: dict[str, str] = {}  # A chat template sees these, such as pad_token.  # noqa: RUF012
-    bos, eos, chat_template, checksum = "", "", "", 0
+    chat_templates: Mapping[str, str] = {}  # Jinja text by name, such as "default" and "tool_use".
+    bos = ""
+    eos = ""
+    checksum = 0
     starts_with_bos = True  # It says whether the library itself puts BOS before a prompt.
+
+    @property
+    def chat_template(self) -> str:
+        """The default chat template, or empty text. One that is assigned replaces all of `chat_templates`."""
+        return self.chat_templates.get("default", "")
+
+    @chat_template.setter
+    def chat_template(self, template: str) -> None:
+        self.chat_templates = {"default": template} if template else {}
 
     @property
     def added_tokens(self) -> dict[str, int]:
@@ -75,9 +90,14 @@ class Tokenizer:
 
 
 class ByteTokenizer(Tokenizer):
-    vocab_size, bos, eos, chat_template = 258, "<s>", "</s>", _BYTE_TEMPLATE
+    """Gives each byte of UTF-8 its own value as its id, and needs no file."""
+
+    vocab_size = 258
+    bos = "<s>"
+    eos = "</s>"
 
     def __init__(self) -> None:
+        self.chat_template = _BYTE_TEMPLATE
         self.specials = {self.bos: 256, self.eos: 257}
 
     def encode(self, texts: list[str]) -> list[Any]:
@@ -92,12 +112,22 @@ def read_settings(folder: ModelFolder | None) -> dict[str, Any]:
     if folder is None:
         return {}
     settings = folder.read_json("special_tokens_map.json") | folder.read_json("tokenizer_config.json")
-    if file := folder.find("chat_template.jinja"):
-        with io.TextIOWrapper(io.BytesIO(paths.read_bytes(file)), "utf-8-sig") as template:
-            settings["chat_template"] = template.read()
-    elif isinstance(named := settings.get("chat_template"), list):
-        settings["chat_template"] = {x["name"]: x["template"] for x in named}.get("default")
-    return settings
+    stated = settings.get("chat_template") or {}
+    if isinstance(stated, list):
+        stated = {x["name"]: x["template"] for x in stated}
+    templates = _read_template_files(folder) or ({"default": stated} if isinstance(stated, str) else stated)
+    return settings | {"chat_templates": templates, "chat_template": templates.get("default", "")}
+
+
+def _read_template_files(folder: ModelFolder) -> dict[str, str]:
+    """A model on the hub is not listed, so it is asked for the names that published models use."""
+    files = {"default": folder.find("chat_template.jinja")}
+    if folder.is_on_the_hub:
+        files |= {name: folder.find(f"{TEMPLATE_FOLDER}/{name}.jinja") for name in ("tool_use", "rag")}
+    else:
+        files |= {file.stem: file for file in sorted(Path(folder.name, TEMPLATE_FOLDER).expanduser().glob("*.jinja"))}
+    texts = {name: paths.read_bytes(file).decode("utf-8-sig") for name, file in files.items() if file}
+    return {name: re.sub(r"\r\n?", "\n", text) for name, text in texts.items()}
 
 
 def _named_tokens(settings: dict[str, Any]) -> dict[str, str]:
@@ -239,7 +269,8 @@ def end_ids(config: Config, tokenizer: Tokenizer | None) -> list[int]:
 def load_tokenizer(config: Config) -> Tokenizer:
     kind = config.tokenizer.tokenizer_type
     loaded = ByteTokenizer() if kind == "byte" else _from_file(kind, *find_tokenizer(config))
-    loaded.chat_template = config.tokenizer.chat_template or loaded.chat_template
+    if config.tokenizer.chat_template:
+        loaded.chat_template = config.tokenizer.chat_template
     if loaded.vocab_size > config.model.vocab_size:
         raise InputError(
             f"The {kind} tokenizer has {loaded.vocab_size} ids, more than vocab_size={config.model.vocab_size}."
@@ -265,5 +296,6 @@ def _from_file(kind: str, path: Any, folder: ModelFolder | None) -> Tokenizer:
         raise
     except Exception as error:  # Each library raises its own kinds.
         raise InputError(f"Cannot read {path} with tokenizer_type={kind}: {first_line(error)}") from None
-    tokenizer.checksum, tokenizer.chat_template = zlib.crc32(content), settings.get("chat_template") or ""
+    tokenizer.checksum = zlib.crc32(content)
+    tokenizer.chat_templates = settings.get("chat_templates", {})
     return tokenizer

@@ -92,6 +92,22 @@ def test_a_tokenizer_without_eos_gets_a_warning(caplog):
     assert "add_eos has no effect" in caplog.text
 
 
+def test_named_templates_come_from_files_before_the_settings():
+    def templates(**keys):
+        return load_tokenizer(maxmoe.load_config(tokenizer_path="folder", vocab_size=600, **keys)).chat_templates
+
+    hugging_face()
+    assert templates() == {}
+    listed = [{"name": "default", "template": "a"}, {"name": "rag", "template": "b"}]
+    write("folder/tokenizer_config.json", json.dumps({"chat_template": listed}))
+    assert templates() == {"default": "a", "rag": "b"}
+    Path("folder/additional_chat_templates").mkdir()
+    write("folder/additional_chat_templates/tool_use.jinja", b"c\r\n")
+    write("folder/chat_template.jinja", "d")
+    assert templates() == {"default": "d", "tool_use": "c\n"}
+    assert templates(chat_template="e") == {"default": "e"}
+
+
 def test_a_wrong_tokenizer_file_is_named():
     with pytest.raises(InputError, match=r"Cannot read .*a\.model with tokenizer_type=sentencepiece"):
         load_tokenizer(maxmoe.load_config(tokenizer_path=write("a.model", "text")))
