@@ -115,6 +115,8 @@ class Steps:
         routed = [layer for layer in self.model.plan.all_layers if layer.stack in terms.counts]
         counts = jnp.array([terms.counts[x.stack][x.place] for x in routed], int).reshape(-1, config.moe.num_experts)
         metrics = {f"learning/{name}": value for name, value in scalars.items()} | {"expert_counts": counts}
+        if terms.by_token is not None:
+            metrics["by_token"] = terms.by_token
         return TrainState(state.step + 1, new_weights, new_moments, windows, state.reference), metrics
 
     def _moved_biases(self, arrays: Arrays, counts: Arrays) -> Arrays:
@@ -166,33 +168,41 @@ class Steps:
                 copies = tuple(axis for axis in layout.axes if axis not in sum(declared[name].info.split, ()))
                 gradients[name] = jax.lax.psum(gradient.astype(self.config.numerics.grad_dtype), copies)
             largest = jax.lax.pmax(terms.max_logits, layout.axes)
-            return jax.lax.psum(terms._replace(max_logits=None), layout.axes)._replace(max_logits=largest), gradients
+            summed = jax.lax.psum(terms._replace(max_logits=None, by_token=None), layout.axes)
+            return summed._replace(max_logits=largest, by_token=terms.by_token), gradients
 
         prepared, weight_specs = self.objective.prepare(batch), weights.partition_specs(self.model)
         by_token = ((), *layout.token_split)  # A field with one value for each row has only the first two axes.
         batch_specs = jax.tree.map(lambda field: partition_spec(by_token[: field.ndim]), prepared)
-        out_specs = (jax.P(), {name: weight_specs[name] for name in gradient_names})
+        term_specs: Any = [jax.P()] * (len(LossTerms._fields) - 1) + [partition_spec(by_token)]
+        out_specs = (LossTerms(*term_specs), {name: weight_specs[name] for name in gradient_names})
         reference_specs = {name: weight_specs[name] for name in reference}
         run = layout.per_device(on_device, (weight_specs, reference_specs, batch_specs, jax.P()), out_specs)
         return run(arrays, reference, prepared, self.objective.denominators(prepared))
 
 
 def _accumulate(function: Callable[[Any], Any], micro_batches: Any) -> Any:
-    """Sums `function` over the leading axis, with floats added in float32. Of the logits it keeps the largest."""
+    """Sums `function` over the leading axis, with floats added in float32.
+
+    Of the logits it keeps the largest, and `by_token` is stacked along that axis.
+    """
     first = jax.tree.map(lambda x: x[0], micro_batches)
     if len(jax.tree.leaves(micro_batches)[0]) == 1:
-        return function(first)
+        terms, gradients = function(first)
+        return terms._replace(by_token=None if terms.by_token is None else terms.by_token[None]), gradients
     function = jax.jit(function)  # Traced once, for its shapes and for the loop.
+    terms, gradients = jax.eval_shape(function, first)
     zeros = jax.tree.map(
         lambda x: jnp.zeros(x.shape, jnp.float32 if x.dtype == jnp.bfloat16 else x.dtype),
-        jax.eval_shape(function, first),
+        (terms._replace(by_token=None), gradients),
     )
 
-    def add(total: Any, micro: Any) -> tuple[Any, None]:
+    def add(total: Any, micro: Any) -> tuple[Any, Any]:
         # Without the barrier the TPU compiler tries to move collectives out of this loop, and can fail at that.
-        new = jax.lax.optimization_barrier(function(micro))
-        terms, gradients = jax.tree.map(jnp.add, total, new)
-        largest = jax.tree.map(jnp.maximum, total[0].max_logits, new[0].max_logits)
-        return (terms._replace(max_logits=largest), gradients), None
+        new, new_gradients = jax.lax.optimization_barrier(function(micro))
+        terms, gradients = jax.tree.map(jnp.add, total, (new._replace(by_token=None), new_gradients))
+        largest = jax.tree.map(jnp.maximum, total[0].max_logits, new.max_logits)
+        return (terms._replace(max_logits=largest), gradients), new.by_token
 
-    return jax.lax.scan(add, zeros, micro_batches)[0]
+    (terms, gradients), by_token = jax.lax.scan(add, zeros, micro_batches)
+    return terms._replace(by_token=by_token), gradients
