@@ -11,7 +11,7 @@ import numpy as np
 from maxmoe.checkpoint.adapters import adapter_shapes, factor_names, weight_shapes, without_adapters
 from maxmoe.checkpoint.hf_tensors import TensorFiles
 from maxmoe.checkpoint.seeded import Seeded
-from maxmoe.checkpoint.source import Index, Shapes, check_shapes, matrices_in, read_part, whole
+from maxmoe.checkpoint.source import Index, Overlay, Shapes, Source, check_shapes, matrices_in, read_part, whole
 from maxmoe.config import Config
 from maxmoe.errors import InputError
 from maxmoe.families.names import SeparateExperts
@@ -136,3 +136,8 @@ class PeftAdapters:
             for name, row in rows.items():
                 ours[name][i] = row
         return ours
+
+
+def with_peft_folder(base: Source, config: Config) -> Source:
+    """Gives the weights of `base` with those of the PEFT folder that `lora_restore_path` names."""
+    return Overlay(base, PeftAdapters(config), adapter_shapes(config))
