@@ -30,7 +30,7 @@ from maxmoe.faults import Missing
 
 logger = logging.getLogger(__name__)
 
-_VERSION = 2
+_VERSION = 3
 PASSAGE_TOKENS = 1 << 18  # Saved positions rely on this limit, so it must not change.
 _COUNT_BITS = 19  # An entry of the table holds a passage's first id above these bits, and its tokens in them.
 _KEPT_IN_MEMORY_BYTES = 64 << 10

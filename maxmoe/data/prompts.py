@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from maxmoe.config import Config
+from maxmoe.data.conversations import Message
 from maxmoe.data.documents import SEGMENT_BIT, Field
 from maxmoe.data.formats.base import DataFile
 from maxmoe.data.index import PASSAGE_TOKENS
@@ -17,12 +18,16 @@ _PLACES = np.array([0, 8, 16], np.uint32)  # Three bytes go into an id, which le
 
 
 class Prompt(NamedTuple):
+    """One record's prompt, with what the reward functions get to see of that record."""
+
     ids: np.ndarray
     text: str  # This is what the model reads, so messages have been through the chat template.
     columns: dict[str, Any]  # These are the record's other columns, for the reward functions.
+    messages: list[Message] | None = None  # The template made the text from these. Plain text has none.
 
     def as_document(self) -> np.ndarray:
-        content = json.dumps([self.text, self.columns], default=str).encode()
+        fields = [self.text, self.columns, *([self.messages] if self.messages else [])]
+        content = json.dumps(fields, default=str).encode()
         in_threes = np.frombuffer(content + b" " * (-len(content) % 3), np.uint8).reshape(-1, 3)
         packed = np.sum(in_threes << _PLACES, axis=1, dtype=np.uint32) | SEGMENT_BIT
         return np.concatenate([self.ids, packed], dtype=np.uint32)
@@ -71,7 +76,7 @@ class PromptEncoder(TuningEncoder):
             if messages[-1]["role"] == "assistant":
                 raise ValueError("the prompt ends with a message of the assistant, so there is nothing to answer")
             text = self._chat.text(self._conversation(messages, record), asks=True)
-            prompt = Prompt(np.array(self.tokenizer.encode_with_specials(text), self.dtype), text, others)
+            prompt = Prompt(np.array(self.tokenizer.encode_with_specials(text), self.dtype), text, others, messages)
         else:
             prompt = Prompt(
                 np.concatenate([self._bos_before(str(turns)), self._text_ids(str(turns))]), str(turns), others
