@@ -34,7 +34,7 @@ def project(context: Context, x: jax.Array, kernel: nnx.Param | Adapted, bias: n
         dense = recomputed(dense)  # Nothing runs again, and a loop over layers keeps no copy of the matrix.
     result = dense(rows, matrix)
     if isinstance(kernel, Adapted):  # Like the head, an adapter is never quantized.
-        narrow = scaled(product(Matmul(context.backends.head), rows, kernel.lora_a), kernel.scale)
+        narrow = scaled(product(Matmul(context.backends.head), kernel.after_dropout(rows), kernel.lora_a), kernel.scale)
         result += product(Matmul(context.backends.head), narrow, kernel.lora_b)
     result = result.reshape(*x.shape[:-1], -1)
     return result if bias is None else (result + own_share(context, bias)).astype(x.dtype)

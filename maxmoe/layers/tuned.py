@@ -5,12 +5,23 @@ Their fields are ordinary weights, named after the matrix, as in moe_layers/atte
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 
 from maxmoe.quant.formats import Format, Packed
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Dropout:
+    """The random keys and the rate with which an adapter drops its inputs."""
+
+    GENERATOR: ClassVar[str] = "threefry2x32"
+
+    keys: Any  # [layers, 2]. The walk over the layers picks a layer's key along with its weights.
+    rate: float = dataclasses.field(metadata={"static": True})
 
 
 @jax.tree_util.register_dataclass
@@ -22,10 +33,21 @@ class Adapted:
     lora_a: Any  # [..., inputs, rank]. The experts' up has None here if their gate has one, which then serves both.
     lora_b: Any  # [..., rank, outputs].
     scale: float = dataclasses.field(metadata={"static": True})
+    dropout: Dropout | None = None  # Only the training step sets it.
 
     @property
     def shape(self) -> tuple[int, ...]:
         return self.unadapted.shape
+
+    def after_dropout(self, rows: jax.Array) -> jax.Array:
+        """Gives the rows that A multiplies. Under dropout some entries are 0, and the others grow to keep the mean."""
+        if self.dropout is None:
+            return rows
+        key = jax.random.wrap_key_data(self.dropout.keys[...], impl=Dropout.GENERATOR)
+        kept = 1 - self.dropout.rate
+        return jnp.where(jax.random.bernoulli(key, kept, rows.shape), rows.astype(jnp.float32) / kept, 0).astype(
+            rows.dtype
+        )
 
     def __getitem__(self, index: Any) -> jax.Array:
         """Gives the sum, for code that reads a small matrix itself. `project` and the experts never form it."""

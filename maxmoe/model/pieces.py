@@ -17,7 +17,8 @@ def in_pieces(block: Block, mixed: Mixed) -> tuple[jax.Array, LayerStats]:
     # Pieces share one gather of the experts, unless a recipe gathers them in 8 bits.
     block = gathered(block, block.context.dtype, with_experts=not block.context.recipe)
     arrays = values(block)
-    used = {name: x for name, x in arrays.items() if name.startswith(("experts/", "mlp/", "shared_gate"))}
+    floats = {name: x for name, x in arrays.items() if jnp.issubdtype(x.dtype, jnp.floating)}
+    used = {name: x for name, x in floats.items() if name.startswith(("experts/", "mlp/", "shared_gate"))}
     fixed, precise = jax.lax.stop_gradient(used), jax.tree.map(lambda x: x.astype(jnp.float32), used)
 
     def cut(x_BLC: jax.Array, padding: int = 0) -> jax.Array:
@@ -25,10 +26,10 @@ def in_pieces(block: Block, mixed: Mixed) -> tuple[jax.Array, LayerStats]:
         return padded.reshape(rows, count, -1, x_BLC.shape[2]).swapaxes(0, 1)
 
     def one_piece(dropped: jax.Array, piece: tuple[jax.Array, jax.Array, TopK]) -> tuple[jax.Array, jax.Array]:
-        own = with_values(block, arrays | jax.tree.map(with_gradient_to, fixed, precise))
-        dispatched, after = own.dispatch(Mixed(*piece, LayerStats({}, routed._replace(dropped=dropped))))
+        precise_block = with_values(block, arrays | jax.tree.map(with_gradient_to, fixed, precise))
+        dispatched, after = precise_block.dispatch(Mixed(*piece, LayerStats({}, routed._replace(dropped=dropped))))
         assert after.router is not None
-        return after.router.dropped, own.combine(own.compute(dispatched))
+        return after.router.dropped, precise_block.combine(precise_block.compute(dispatched))
 
     pieces = cut(residual), cut(normed), TopK(cut(top_k.experts, len(routed.counts_E)), cut(top_k.weights))
     # Without a remat of its own, the backward pass would make every piece's rows before it used any.

@@ -13,6 +13,7 @@ from maxmoe.config import Config
 from maxmoe.layers import weights
 from maxmoe.layers.moe.router import updated_bias
 from maxmoe.model.declaring import declare_model
+from maxmoe.model.lora_dropout import with_lora_dropout
 from maxmoe.model.slots import into_slots
 from maxmoe.objectives import choose_objective
 from maxmoe.objectives.objective import LossTerms, Objective
@@ -25,15 +26,20 @@ from maxmoe.training.schedule import learning_rate
 from maxmoe.training.state import TrainState, declare_state, shardings
 from maxmoe.training.trainable import matching, trainable_set
 
-# From the weights, one micro-batch and the denominators, this gives a device's loss terms and any gradients.
-_MicroStep = Callable[[Arrays, Any, Any], tuple[LossTerms, Arrays]]
+# From the weights, a micro-batch, its number and the denominators, this gives a device's loss terms and any gradients.
+_MicroStep = Callable[[Arrays, Any, Any, Any], tuple[LossTerms, Arrays]]
 
 
 class Steps:
-    """It holds only shapes, so it can be built, and its steps compiled, for devices that are not there."""
+    """The train step and the evaluation step of one config on one mesh, with the shapes of their arguments.
+
+    It holds no arrays, so it can be built, and its steps compiled, for devices that are not there.
+    """
 
     def __init__(self, config: Config, mesh: Mesh, objective: Objective | None = None) -> None:
-        self.config, self.mesh, self.objective = config, mesh, objective or choose_objective(config)
+        self.config = config
+        self.mesh = mesh
+        self.objective = objective or choose_objective(config)
         self.model = declare_model(config, mesh)
         self.layout = self.model.context.layout
         self.trainable = trainable_set(config, self.model)
@@ -76,7 +82,7 @@ class Steps:
 
     def train_step(self, state: TrainState, batch: Any) -> tuple[TrainState, Arrays]:
         config = self.config
-        terms, gradients = self.gradients(state.weights, batch, state.reference)
+        terms, gradients = self.gradients(state.weights, batch, state.reference, state.step)
         is_concatenated = config.numerics.grad_dtype == "bfloat16" and not config.memory.scan_layers
         if is_concatenated and self.layout.target.fuses_concatenations_alone:
             # Narrow gradients cost less to stack once than the passes of their own that each moment would get.
@@ -131,19 +137,26 @@ class Steps:
     def eval_step(self, arrays: Arrays, batch: Any, reference: Arrays | None = None) -> tuple[jax.Array, jax.Array]:
         """Gives the batch's held-out loss, and its weight in the mean over batches."""
 
-        def micro_step(arrays: Arrays, prepared: Any, denominators: Any) -> tuple[LossTerms, Arrays]:
+        def micro_step(arrays: Arrays, prepared: Any, _: Any, denominators: Any) -> tuple[LossTerms, Arrays]:
             return self.objective.held_out_loss(weights.with_values(self.model, arrays), prepared, denominators), {}
 
         terms, _ = self._sum_over_batch(micro_step, arrays, batch, reference or {}, gradient_names=())
         return terms.loss, terms.metrics["total_weights"]
 
-    def gradients(self, arrays: Arrays, batch: Any, reference: Arrays | None = None) -> tuple[LossTerms, Arrays]:
-        """Gives the whole batch's loss terms, and the raw gradient of each parameter that trains."""
+    def gradients(
+        self, arrays: Arrays, batch: Any, reference: Arrays | None = None, step: Any = 0
+    ) -> tuple[LossTerms, Arrays]:
+        """Gives the whole batch's loss terms, and the raw gradient of each parameter that trains.
+
+        `step` seeds `lora_dropout`.
+        """
         names = self.trainable.parameters
 
-        def micro_step(arrays: Arrays, prepared: Any, denominators: Any) -> tuple[LossTerms, Arrays]:
+        def micro_step(arrays: Arrays, prepared: Any, number: Any, denominators: Any) -> tuple[LossTerms, Arrays]:
             def loss(params: Arrays) -> tuple[jax.Array, LossTerms]:
-                terms = self.objective.loss(weights.with_values(self.model, arrays | params), prepared, denominators)
+                model = weights.with_values(self.model, arrays | params)
+                model = with_lora_dropout(model, self.config.lora.lora_dropout, step, number)
+                terms = self.objective.loss(model, prepared, denominators)
                 return terms.loss, terms
 
             gradients, terms = jax.grad(loss, has_aux=True)({name: arrays[name] for name in names})
@@ -158,11 +171,12 @@ class Steps:
         layout, declared = self.layout, weights.named_weights(self.model)
 
         def on_device(arrays: Arrays, reference: Arrays, prepared: Any, denominators: Any) -> tuple[LossTerms, Arrays]:
-            def of_micro_batch(micro: Any) -> tuple[LossTerms, Arrays]:
+            def of_micro_batch(numbered: tuple[Any, Any]) -> tuple[LossTerms, Arrays]:
+                micro, number = numbered
                 at_start = weights.with_values(self.model, arrays | reference)
-                return micro_step(arrays, self.objective.with_reference(at_start, micro), denominators)
+                return micro_step(arrays, self.objective.with_reference(at_start, micro), number, denominators)
 
-            terms, gradients = _accumulate(of_micro_batch, prepared)
+            terms, gradients = _accumulate(of_micro_batch, (prepared, jnp.arange(len(jax.tree.leaves(prepared)[0]))))
             for name, gradient in gradients.items():
                 # Along the axes that split a weight, the transpose of its gather has summed already.
                 copies = tuple(axis for axis in layout.axes if axis not in sum(declared[name].info.split, ()))

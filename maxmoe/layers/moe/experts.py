@@ -75,7 +75,8 @@ class Experts(nnx.Module):
         adapted = [name for name in names if isinstance(getattr(self, name), Adapted)]
         if not adapted:
             return [0] * len(names)
-        narrow = scaled(factor(rows, f"{adapted[0]}.lora_a"), getattr(self, adapted[0]).scale)
+        with_a: Adapted = getattr(self, adapted[0])
+        narrow = scaled(factor(with_a.after_dropout(rows), f"{adapted[0]}.lora_a"), with_a.scale)
         return [factor(narrow, f"{name}.lora_b") if name in adapted else 0 for name in names]
 
     def _product(self, rows: jax.Array, name: str, sizes_G: jax.Array, origin: InStack | None) -> jax.Array:
