@@ -5,12 +5,12 @@
 run_name: ""                    # This names the run's folder. If it is empty, the model's name serves.
 base_output_directory: runs     # Each run's folder lies in this one, which may be in a gs:// bucket.
 # The run ends after this many steps, counted from its first stage. With -1 it ends with num_epoch passes, or with the
-# schedule.
+# schedule. Unless you set it, it ends with those where they come first.
 steps: 1000
 init_weights_seed: 0            # Random starting weights are drawn from this seed.
 jax_cache_dir: ~/jax_cache      # This folder keeps compiled programs between runs. If it is empty, none are kept.
 cpu_devices: 0                  # The CPU simulates this many devices. With 0 the run uses the real ones.
-# With cpu a run keeps off the accelerators. With tpu or gpu, a host that has none warns.
+# With cpu a run keeps off the accelerators. With tpu or gpu, a host that has none is refused.
 hardware: ""
 # The process runs alone, even where the environment shows a job of several hosts.
 skip_jax_distributed_system: false
@@ -143,16 +143,21 @@ use_random_routing: false
 num_moe_token_chunks: 1
 
 # ---- Objective ---------------------------------------------------------------------------------
-routed_bias_update_rate: 0.0    # Each step moves the selection bias this far towards an even load. With 0 it stays.
-load_balance_loss_weight: 0.0   # This weights the balance loss, which is a mean over layers. With 0 it is off.
+# Each step moves the selection bias this far towards an even load. With 0 it stays. Unless you or a preset balance a
+# new router, one with a selection bias gets 0.001.
+routed_bias_update_rate: 0.0
+# This weights the balance loss, which is a mean over layers. With 0 it is off. Unless you or a preset balance a new
+# router, one without a selection bias gets 0.01.
+load_balance_loss_weight: 0.0
 # That loss evens the load within each sequence, or with global over a whole micro-batch.
 load_balance_scope: sequence
 router_z_loss_weight: 0.0       # This weights the mean squared log-partition of the router's logits. With 0 it is off.
 z_loss_multiplier: 0.0          # This weights the mean squared log-partition of the output logits. With 0 it is off.
 mtp_num_layers: 0               # Multi-token prediction looks this many tokens further ahead, with a layer for each.
 mtp_loss_scaling_factor: 0.1    # This weights the mean of those layers' losses.
-# Multi-token prediction takes the hidden state after the final norm. Setting hf_model_path turns this on.
-mtp_norm_main_hidden_state: false
+# Multi-token prediction takes the hidden state after the final norm, as serving engines run it. Weights that were
+# trained otherwise, such as MaxText's, turn this off.
+mtp_norm_main_hidden_state: true
 # The loss makes the logits in at least this many parts, and in more if they would be large.
 num_vocab_tiling: 1
 
@@ -408,8 +413,8 @@ hf_train_files: ""              # The loader reads these files for training.
 hf_eval_files: ""               # The loader reads these files for evaluation.
 train_split: train              # The run trains on this split, which may be a slice such as train[:90%].
 hf_eval_split: ""               # The run is evaluated on this split.
-# This field of a record holds its text, ids, messages or prompt. DPO takes those of the prompt, the chosen and the
-# rejected answer.
+# This field of a record holds its text, ids, messages or prompt. SFT also takes those of a prompt and its completion,
+# and DPO takes those of the prompt, the chosen and the rejected answer.
 train_data_columns: [text]
 eval_data_columns: [text]       # This names the same for the held-out records.
 tokenize_train_data: true       # That field is tokenized. Otherwise it holds ids, which are used as they are.
@@ -433,9 +438,10 @@ reuse_example_batch: false      # Every step trains on the first batch, so that 
 data_index_directory: ""
 
 # ---- Tokenizer ---------------------------------------------------------------------------------
-# The tokenizer is byte, huggingface, sentencepiece or tiktoken. Given a path, this follows from its name.
+# The tokenizer is byte, huggingface, sentencepiece or tiktoken. It follows from tokenizer_path, or else from the
+# weights. It is empty for weights whose tokenizer is not known, which then take stored ids alone.
 tokenizer_type: byte
-# The tokenizer comes from this file, folder or hub id. If it is empty, that of hf_model_path serves, or else bytes.
+# The tokenizer comes from this file, folder or hub id. If it is empty, that of the weights serves.
 tokenizer_path: ""
 tokenizer_revision: ""          # A hub id in tokenizer_path is read at this branch, tag or commit.
 add_bos: true                   # Each document starts with BOS, if the tokenizer has one. For bytes that is the id 256.
@@ -540,7 +546,8 @@ max_new_tokens: -1
 # These ids end a text. If there are none, those of hf_model_path or of the tokenizer serve.
 eos_token_ids: []
 use_chat_template: false        # A prompt is sent as a user's message.
-# Tokens are chosen by greedy, weighted, topk, nucleus or composite, which is top-k and then nucleus.
+# Tokens are chosen by greedy, weighted, topk, nucleus or composite, which is top-k and then nucleus. Unless you set
+# this, it follows from which of the next three keys you set.
 decode_sampling_strategy: greedy
 decode_sampling_temperature: 1.0        # The logits are divided by this before sampling.
 decode_sampling_top_k: 0        # Under topk and composite, only this many of the likeliest tokens can be drawn.

@@ -172,11 +172,13 @@ def _data_conflicts(config: Config) -> Iterator[Conflict]:
                 (key, "use_dpo"),
                 "name the fields of the prompt, the chosen and the rejected answer, or the last two.",
             )
-        elif not config.dpo.use_dpo and len(getattr(data, key)) != 1:
-            yield (key,), "name the one field of a record that holds its text, ids or messages."
+        elif data.use_sft and len(getattr(data, key)) not in (1, 2):
+            yield (key, "use_sft"), "name the field of the messages, or those of the prompt and the completion."
+        elif not (config.dpo.use_dpo or data.use_sft) and len(getattr(data, key)) != 1:
+            yield (key,), "name the one field of a record that holds its text or ids. For two, set use_sft=true."
     if data.use_sft and data.dataset_type in ("builtin", "synthetic"):
         yield ("use_sft", "dataset_type"), "fine-tuning needs records with messages, from dataset_type=grain or hf."
-    if tokenizer.tokenizer_type == "byte" and tokenizer.tokenizer_path:
+    if tokenizer.tokenizer_type in ("byte", "") and tokenizer.tokenizer_path:
         yield ("tokenizer_type", "tokenizer_path"), "the byte tokenizer has no file. Name the file's own type."
 
 

@@ -8,7 +8,8 @@ from maxmoe.config.schema import ARCHITECTURE_KEYS, Config, section_of_key, sect
 from maxmoe.config.sections.step import SplashConfig, TileConfig
 
 
-def _failed_causes(config: Config, key: str) -> list[str]:
+def failed_causes(config: Config, key: str) -> list[str]:
+    """Lists the keys whose values leave `key` without effect."""
     section = sections()[section_of_key()[key]]
     own = [note for note in section.model_fields[key].metadata if isinstance(note, Applies)]
     return [condition.cause_in(config) for condition in (*section.applies, *own) if not condition.holds(config)]
@@ -18,14 +19,14 @@ def idle_keys(config: Config, changed: Set[str]) -> str:
     """Names the changed keys that do nothing in this config, each with the setting that is the reason."""
     by_cause = defaultdict(list)
     for key in filter(changed.__contains__, section_of_key()):
-        if causes := [cause for cause in _failed_causes(config, key) if cause != key]:
+        if causes := [cause for cause in failed_causes(config, key) if cause != key]:
             by_cause[causes[0]].append(key)
     return "; ".join(f"{', '.join(keys)} (with {cause}={getattr(config, cause)})" for cause, keys in by_cause.items())
 
 
 def keys_without_effect(config: Config) -> set[str]:
     """Lists the keys of the architecture on which this model's function does not depend."""
-    return {key for key in ARCHITECTURE_KEYS if _failed_causes(config, key)}
+    return {key for key in ARCHITECTURE_KEYS if failed_causes(config, key)}
 
 
 def keys_for_a_tpu(config: Config, defaults: Config, interprets: bool) -> list[str]:

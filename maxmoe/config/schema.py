@@ -5,11 +5,12 @@ import os
 from types import ModuleType
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, PrivateAttr, ValidationError
 
 from maxmoe.config import yaml_text
 from maxmoe.config.fields import Section, faults_by_key
 from maxmoe.config.layer_plan import LayerPlan, plan_layers
+from maxmoe.config.origins import Origin
 from maxmoe.config.sections import architecture, host, step, tuning
 from maxmoe.errors import InputError, did_you_mean
 from maxmoe.hub import ModelFolder
@@ -51,6 +52,19 @@ class Config(BaseModel):
     hub: host.HubConfig
     sampling: host.SamplingConfig
     launch: host.LaunchConfig
+
+    _origins: dict[str, Origin] = PrivateAttr(default_factory=dict)
+
+    def __eq__(self, other: object) -> bool:
+        """Two configs are equal if their values are, wherever those came from."""
+        return isinstance(other, Config) and dict(self) == dict(other)
+
+    def __hash__(self) -> int:
+        return hash(tuple(dict(self).values()))
+
+    def origin(self, key: str) -> Origin:
+        """Says who set a key."""
+        return self._origins.get(key, Origin.DEFAULT)
 
     def __getattr__(self, key: str) -> Any:
         if key.startswith("_"):  # This is how pydantic serves a private attribute.
@@ -95,7 +109,17 @@ class Config(BaseModel):
         return self.model.base_mlp_dim if self.moe.base_moe_mlp_dim == -1 else self.moe.base_moe_mlp_dim
 
     def replace(self, **keys: Any) -> Self:
-        """Gives a copy with other values. Their combination is checked when a model is built from it."""
+        """Gives a copy with a user's changes. A loaded config also renews the defaults that follow from them."""
+        return self._with(keys, Origin.KEYWORD)
+
+    def with_values(self, **keys: Any) -> Self:
+        """Gives a copy in which only these keys differ. It reads no file, and logs nothing.
+
+        Their combination is checked when a model is built from the copy.
+        """
+        return self._with(keys, Origin.PROGRAM)
+
+    def _with(self, keys: dict[str, Any], origin: Origin) -> Self:
         unknown = [key for key in keys if key not in section_of_key()]
         problems = [f"{key}: unknown key.{did_you_mean(key, section_of_key())}" for key in unknown]
         changed = {}
@@ -107,7 +131,9 @@ class Config(BaseModel):
                     problems += [f"{key} (keyword argument): {fault}." for key, fault in faults_by_key(error).items()]
         if problems:
             raise config_error(problems)
-        return self.model_copy(update=changed)
+        copy = self.model_copy(update=changed)
+        copy._origins = self._origins | dict.fromkeys(keys, origin)
+        return copy
 
     def to_dict(self) -> dict[str, Any]:
         """Gives every key but the secrets, with its value as JSON would hold it."""
@@ -140,7 +166,7 @@ def config_error(problems: list[str]) -> InputError:
 
 @functools.cache
 def sections() -> dict[str, type[Section]]:
-    return dict(Config.__annotations__)
+    return {name: kind for name, kind in Config.__annotations__.items() if name in Config.model_fields}
 
 
 @functools.cache

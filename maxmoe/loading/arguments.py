@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Sequence
 
+from maxmoe.config.origins import Origin
 from maxmoe.loading import maxtext
 from maxmoe.settings.sources import HIDDEN, SECRET_KEY, Layer, Setting, read_base, without_secrets
 
@@ -45,7 +46,7 @@ def read_arguments(words: Sequence[str]) -> tuple[Layer, list[str]]:
     for word in hide_secrets(words):
         key, equals, value = word.partition("=")
         if key and equals:
-            settings[key] = Setting(value, "command line")
+            settings[key] = Setting(value, "command line", kind=Origin.COMMAND_LINE)
         else:
             hint = f" A token is written {SECRET_KEY}=TOKEN." if HIDDEN in word else ""
             shown = repr(without_secrets(word))

@@ -4,20 +4,22 @@ import logging
 import os
 import re
 from collections.abc import Sequence, Set
-from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self, cast
 
 from pydantic import PrivateAttr
 
 from maxmoe.config import checks
 from maxmoe.config.idle import idle_keys
+from maxmoe.config.origins import Origin
 from maxmoe.config.schema import ARCHITECTURE_KEYS, Config, config_error, section_of_key
 from maxmoe.config.sections.architecture import MoeConfig
+from maxmoe.config.values import is_nothing
 from maxmoe.loading import maxtext, model
 from maxmoe.loading.adapters import implied_by_adapter, without_idle_adapter_keys
 from maxmoe.loading.arguments import read_arguments
-from maxmoe.loading.model import HF_MODEL, OVERRIDE_MODEL, REVISION_KEYS
+from maxmoe.loading.model import HF_MODEL, OVERRIDE_MODEL
 from maxmoe.loading.objectives import for_scoring, with_columns_of_new_objective
+from maxmoe.loading.saved_runs import without_stale_keys
 from maxmoe.settings import sources
 from maxmoe.settings.defaults import flatten, logical_axes, parse_or, validate
 from maxmoe.settings.sources import Layer, Setting
@@ -25,34 +27,48 @@ from maxmoe.settings.sources import Layer, Setting
 logger = logging.getLogger(__name__)
 
 # Other keys' defaults follow from these, or their values are merged with lower layers'.
-_KEYS_WITH_CONSEQUENCES = {"model_name", HF_MODEL, "hf_revision", "upcycle", "tokenizer_path"}
-_KEYS_WITH_CONSEQUENCES |= {"use_sft", "use_dpo", "use_grpo", "lora_restore_path"}
+_KEYS_WITH_CONSEQUENCES = {
+    *("model_name", HF_MODEL, "hf_revision", "upcycle", "tokenizer_path", "lora_restore_path"),
+    *("use_sft", "use_dpo", "use_grpo", "num_experts", "routed_bias"),
+    *("decode_sampling_temperature", "decode_sampling_top_k", "decode_sampling_nucleus_p"),
+}
+
+
+class _Request(NamedTuple):
+    """All that a config is resolved from."""
+
+    files: list[Layer]  # The user's file and its `base_config` chain, lowest first.
+    above: list[Layer]  # The environment, the command line, and each later change.
+    opens_run: bool = False  # Whether the run's folder may be read even in a bucket.
+    evaluates: bool = False
+
+    def with_keys(self, keys: dict[str, Any], kind: Origin) -> "_Request":
+        layer = {key: Setting(value, "keyword argument", kind=kind) for key, value in keys.items()}
+        return self._replace(above=[*self.above, layer])
 
 
 class LoadedConfig(Config):
     """A config that remembers what the user gave, so that `replace` can resolve it again as `load_config` would."""
 
-    _given: list[Layer] = PrivateAttr(default_factory=list)
+    _request: _Request = PrivateAttr(_Request([], []))
 
     def replace(self, **keys: Any) -> Self:
-        layers = [*self._given, {key: Setting(value, "keyword argument") for key, value in keys.items()}]
         if keys.keys() <= section_of_key().keys() - _KEYS_WITH_CONSEQUENCES:
-            replaced = super().replace(**keys)
-        else:
-            replaced = self.model_copy(update=dict(_resolve(layers, [], checks_combinations=False)))
-        replaced._given = layers
-        return replaced
+            return super().replace(**keys)
+        return cast(Self, _resolve(self._request.with_keys(keys, Origin.KEYWORD), [], checks_combinations=False))
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Config) and dict(self) == dict(other)
+    def _with(self, keys: dict[str, Any], origin: Origin) -> Self:
+        copy = super()._with(keys, origin)
+        copy._request = self._request.with_keys(keys, origin)
+        return copy
 
-    def __hash__(self) -> int:
-        return hash(tuple(dict(self).values()))
+    __hash__ = Config.__hash__
 
 
 def load_config(path: str | os.PathLike[str] = "base.yml", /, **overrides: Any) -> Config:
     """Loads a config file. Keyword arguments rank highest, as the command line does."""
-    return _load(path, {key: Setting(value, "keyword argument") for key, value in overrides.items()}, [])
+    request = _Request(sources.read_user_chain(path), [sources.read_environment()])
+    return _resolve(request.with_keys(overrides, Origin.KEYWORD), [])
 
 
 def config_from_arguments(
@@ -63,72 +79,30 @@ def config_from_arguments(
     `opens_run` says that the command will read the run's folder, and `evaluates` that it will read the evaluation
     files whatever `eval_interval` says.
     """
-    return _load(path, *read_arguments(arguments), opens_run, evaluates)
+    overrides, problems = read_arguments(arguments)
+    above = [sources.read_environment(), overrides]
+    return _resolve(_Request(sources.read_user_chain(path), above, opens_run, evaluates), problems)
 
 
-def _load(
-    path: str | os.PathLike[str],
-    overrides: Layer,
-    problems: list[str],
-    opens_run: bool = False,
-    evaluates: bool = False,
-) -> Config:
-    files, above = sources.read_user_chain(path), [sources.read_environment(), overrides]
-    from_files, from_above = flatten(files), flatten(above)
-    implied = _apart_from_saved_run(from_files, from_above) | with_columns_of_new_objective(from_files, from_above)
-    layers = [*files, implied, *above]
-    config = LoadedConfig.model_validate(dict(_resolve(layers, problems, opens_run, evaluates=evaluates)))
-    config._given = layers
-    return config
-
-
-def _apart_from_saved_run(from_files: Layer, above: Layer) -> Layer:
-    """A saved config serves as the start of other runs, which must not inherit what belongs to the saved one."""
-    changed: dict[str, str] = {}
-    for key, revision in REVISION_KEYS.items():
-        if key in above and key in from_files and above[key].value != from_files[key].value:
-            changed[revision] = ""
-    is_saved_config = from_files.keys() >= {"base_output_directory", "run_name", OVERRIDE_MODEL, "metrics_file"}
-    start = parse_or("", "load_parameters_path", above) if "load_parameters_path" in above else ""
-    if is_saved_config and start and start != parse_or("", "load_parameters_path", sources.read_base() | from_files):
-        for key in (
-            "load_full_state_path",
-            "lora_restore_path",
-        ):  # Each would go before the weights that are asked for.
-            if key in from_files and from_files[key].value and key not in above:
-                changed[key] = ""
-                logger.info("%s is where the saved run started, and gives way to load_parameters_path.", key)
-    if is_saved_config and "metrics_file" not in above and (old := parse_or("", "metrics_file", from_files)):
-        settings = sources.read_base() | from_files
-        directory = model.directory_of(settings | above)
-        if os.path.abspath(directory) != os.path.abspath(model.directory_of(settings)):
-            changed["metrics_file"] = (
-                f"{os.path.splitext(old)[0]}.{Path(directory).name}.jsonl"
-                if "://" in directory
-                else os.path.join(directory, os.path.basename(old))
-            )
-            logger.info("metrics_file=%s is the saved run's, so this one has %s", old, changed["metrics_file"])
-    return {key: Setting(value, "implied") for key, value in changed.items()}
-
-
-def _resolve(
-    given_layers: list[Layer],
-    problems: list[str],
-    opens_run: bool = False,
-    checks_combinations: bool = True,
-    evaluates: bool = False,
-) -> Config:
-    base, user_layers = sources.read_base(), [dict(layer) for layer in given_layers]
+def _resolve(request: _Request, problems: list[str], checks_combinations: bool = True) -> Config:
+    base, above = sources.read_base(), flatten(request.above)
+    columns = with_columns_of_new_objective(flatten(request.files), above)
+    user_layers = [dict(layer) for layer in (*without_stale_keys(request.files, above), columns, *request.above)]
     translation = maxtext.translate(user_layers)
     problems += translation.problems + _take_unknown_keys(user_layers, known=base)
-    evaluates = evaluates or parse_or("", "submit_command", base | flatten(user_layers)) == "evaluate"
+    evaluates = request.evaluates or parse_or("", "submit_command", base | flatten(user_layers)) == "evaluate"
     user_layers.append(for_scoring(flatten(user_layers)) if evaluates else {})
-    user_layers.append(model.remembered_revisions(base | flatten(user_layers), opens_run))
+    user_layers.append(model.remembered_revisions(base | flatten(user_layers), request.opens_run))
     user_layers.append(model.pinned_revision(base | flatten(user_layers)))
 
     given = flatten(user_layers := without_idle_adapter_keys(user_layers))
     model_layers = model.read_model(base, given, problems)
-    default_layers = [base, *model_layers, model.implied(base, given), implied_by_adapter(base, given)]
+    default_layers = [
+        base,
+        *model_layers,
+        model.implied(flatten([base, *model_layers]), given),
+        implied_by_adapter(base, given),
+    ]
     fallback = flatten([base, *(layer for layer in model_layers if HF_MODEL not in layer)])
     defaults, _ = validate(flatten(default_layers), fallback)
     settings = flatten([*default_layers, *user_layers])
@@ -146,11 +120,16 @@ def _resolve(
     if problems:
         raise config_error(problems)
 
-    if contradicted:
+    if contradicted and checks_combinations:
         listed = ", ".join(f"{key}={getattr(config, key)}" for key in contradicted)
         logger.info("Changed from %s: %s", _model_name(config), listed)
-    _log_keys_without_effect(config.replace(eval_interval=1) if evaluates else config, changed, translation)
-    return config
+    if checks_combinations:
+        _log_keys_without_effect(config.with_values(eval_interval=1) if evaluates else config, changed, translation)
+    loaded = LoadedConfig.model_validate(dict(config))
+    idle = {key: setting for key, setting in translation.idle.items() if not is_nothing(setting.value)}
+    loaded._origins = {key: setting.kind for key, setting in (given | idle).items()}
+    loaded._request = request
+    return loaded
 
 
 def _take_unknown_keys(layers: list[Layer], known: Layer) -> list[str]:
@@ -194,11 +173,5 @@ def _log_keys_without_effect(config: Config, changed: Set[str], translation: max
         logger.warning("These keys have no effect here: %s", idle)
     if translation.idle:
         logger.info("These keys of MaxText are accepted and have no effect: %s", ", ".join(sorted(translation.idle)))
-    if "dataset_path" in translation.idle and config.data.dataset_type in ("builtin", "synthetic"):
-        logger.warning(
-            "Nothing is read from dataset_path, which is for TFDS: the data is %s. "
-            "For your own, set dataset_type=grain and grain_train_files.",
-            config.data.dataset_type,
-        )
     for sentence in translation.respelt:
         logger.info("%s", sentence)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from maxmoe.config.values import is_nothing
 from maxmoe.errors import did_you_mean
-from maxmoe.settings.sources import Layer, Setting
+from maxmoe.settings.sources import Layer
 
 OTHER_SPELLINGS = {"use_gmm_v2_heuristic_tiling": "use_gmm_v2_tiling_fn", "fsdp_shard_on_exp": "shard_exp_on_fsdp"}
 NESTED = ("lora", "dpo", "rl")  # MaxText has these keys in blocks.
@@ -63,7 +63,7 @@ def translate(layers: list[Layer]) -> Translation:
                 found.problems.append(f"{layer.pop(key).describe(key)}: {_REFUSED_VALUES[pair]}")
             elif pair in OTHER_VALUES:
                 found.respelt.append(f"{key}={pair[1]} is taken as {key}={OTHER_VALUES[pair]}.")
-                layer[key] = Setting(OTHER_VALUES[pair], setting.origin, setting.from_file)
+                layer[key] = dataclasses.replace(setting, value=OTHER_VALUES[pair])
             elif key in WITHOUT_EFFECT:
                 found.idle[key] = layer.pop(key)
     return found

@@ -1,11 +1,13 @@
 """Finds the defaults that follow from the model: its preset, its config.json, its tokenizer and its hub revision."""
 
 import contextlib
+import dataclasses
 import os
 from typing import Any
 
 from maxmoe.config import yaml_text
 from maxmoe.config.schema import ARCHITECTURE_KEYS, run_directory
+from maxmoe.config.sections.step import BALANCE_KEYS
 from maxmoe.errors import InputError, did_you_mean
 from maxmoe.families import from_hf
 from maxmoe.hub import ModelFolder
@@ -18,6 +20,7 @@ from maxmoe.settings.sources import SECRET_KEY, Layer, Setting
 HF_MODEL, OVERRIDE_MODEL = "hf_model_path", "override_model_config"
 # The keys that can name a repository on the hub, and for each the key that holds its commit.
 REVISION_KEYS = {HF_MODEL: "hf_revision", "tokenizer_path": "tokenizer_revision"}
+_MAIN_SIZES = {OVERRIDE_MODEL, "base_emb_dim", "base_num_decoder_layers", "vocab_size"}
 _TOKENIZERS = {
     "tokenizer.json": "huggingface",
     "tokenizer.model": "sentencepiece",
@@ -65,7 +68,8 @@ def pinned_revision(settings: Layer) -> Layer:
     """Turns the model's branch or tag into its commit, so that all of its files are read from one."""
     folder = _folder(HF_MODEL, settings)
     with contextlib.suppress(InputError):  # Reading the model reports it.
-        return {"hf_revision": Setting(folder.commit(), "the hub")} if folder.is_on_the_hub else {}
+        if folder.is_on_the_hub:
+            return {"hf_revision": dataclasses.replace(settings["hf_revision"], value=folder.commit())}
     return {}
 
 
@@ -75,11 +79,12 @@ def read_model(base: Layer, given: Layer, problems: list[str]) -> list[Layer]:
     if not (name := _text(HF_MODEL, settings)):
         return _read_preset(settings["model_name"], problems)
     presets = _read_preset(given["model_name"], problems) if "model_name" in given else []
+    # A preset balances a router that is trained from nothing. A published one is left as it is.
+    presets = [{key: setting for key, setting in layer.items() if key not in BALANCE_KEYS} for layer in presets]
     try:
         ours = from_hf.read_model(_folder(HF_MODEL, settings))
     except InputError:
-        is_saved_config = parse_or(False, OVERRIDE_MODEL, settings) and "base_emb_dim" in given
-        if is_saved_config:  # It holds the whole architecture, and outlives the model's folder.
+        if given.keys() >= _MAIN_SIZES:  # A saved or submitted config holds the architecture, and outlives the folder.
             return presets
         raise
     ours = (
@@ -104,10 +109,10 @@ def _read_preset(model_name: Setting, problems: list[str]) -> list[Layer]:
     return []
 
 
-def implied(base: Layer, given: Layer) -> Layer:
-    """Gives the defaults that follow from other keys."""
-    settings = base | given
-    found: dict[str, Any] = {}
+def implied(defaults: Layer, given: Layer) -> Layer:
+    """Gives the defaults that follow from other keys. `defaults` are those of base.yml and the model."""
+    settings = defaults | given
+    found = _balancing(settings, given) | _sampling_strategy(settings, given)
     if path := _text("tokenizer_path", settings):
         kinds = {".model": "sentencepiece", ".tiktoken": "tiktoken"}
         found["tokenizer_type"] = kinds.get(os.path.splitext(path)[1].lower(), "huggingface")
@@ -116,6 +121,26 @@ def implied(base: Layer, given: Layer) -> Layer:
         found["tokenizer_type"] = "huggingface"
         with contextlib.suppress(InputError):
             folder = _folder(HF_MODEL, settings)
-            found["tokenizer_type"] = next((kind for file, kind in _TOKENIZERS.items() if folder.find(file)), "byte")
+            found["tokenizer_type"] = next((kind for file, kind in _TOKENIZERS.items() if folder.find(file)), "")
     found |= dict.fromkeys(COLUMN_KEYS, default_columns(settings))
     return {key: Setting(value, "implied") for key, value in found.items()}
+
+
+def _balancing(settings: Layer, given: Layer) -> dict[str, Any]:
+    """Balances a new router that neither the user nor a preset has balanced, at the usual rate of each method."""
+    is_new = not _text(HF_MODEL, settings) or parse_or(False, "upcycle", settings)
+    has_bias = parse_or(False, "routed_bias", settings)
+    methods = ["load_balance_loss_weight", *["routed_bias_update_rate"] * has_bias]
+    is_decided = any(key in given or parse_or(0, key, settings) for key in methods)
+    if is_decided or not is_new or parse_or(1, "num_experts", settings) == 1:
+        return {}
+    return {"routed_bias_update_rate": 1e-3} if has_bias else {"load_balance_loss_weight": 1e-2}
+
+
+def _sampling_strategy(settings: Layer, given: Layer) -> dict[str, Any]:
+    """A temperature, a top-k or a nucleus asks for the strategy that uses it."""
+    keys = ("decode_sampling_temperature", "decode_sampling_top_k", "decode_sampling_nucleus_p")
+    temperature, top_k, nucleus = (key in given and parse_or(0, key, settings) > 0 for key in keys)
+    if top_k or nucleus:
+        return {"decode_sampling_strategy": "composite" if top_k and nucleus else "topk" if top_k else "nucleus"}
+    return {"decode_sampling_strategy": "weighted"} if temperature and given[keys[0]].kind.is_chosen else {}

@@ -5,11 +5,12 @@ import logging
 import os
 import re
 import reprlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from maxmoe.config import values, yaml_text
+from maxmoe.config.origins import Origin
 from maxmoe.errors import InputError, did_you_mean
 from maxmoe.paths import read_bytes
 
@@ -22,6 +23,14 @@ BASE = SHIPPED / "base.yml"
 NO_PRESET = "default"
 SECRET_KEY, HIDDEN = "hf_access_token", "***"
 
+# A saved config has every key, and a file that someone wrote never has all of these.
+_MARKS_OF_A_SAVED_CONFIG = {
+    "override_model_config",
+    "run_name",
+    "metrics_file",
+    "adam_eps_root",
+    "wo_tile_drhs_mlp_dim",
+}
 _MAXTEXT_CONFIGS = re.compile(r"(?:.*/)?maxtext/configs/(.*)", re.IGNORECASE)
 _SECRETS = re.compile(rf"hf_[A-Za-z0-9]{{20,}}|(?<={SECRET_KEY})\W+\S+")
 
@@ -32,9 +41,12 @@ def without_secrets(text: str) -> str:
 
 @dataclass(frozen=True)
 class Setting:
+    """One key's value as it was written, before validation."""
+
     value: Any
-    origin: str
+    origin: str  # Where it was written, in words for an error.
     from_file: bool = False
+    kind: Origin = Origin.DEFAULT
 
     def describe(self, key: str) -> str:
         """Says what a key was set to and where, for an error about it."""
@@ -81,7 +93,12 @@ def read_user_chain(name: str | os.PathLike[str]) -> list[Layer]:
     path = _find(os.fspath(name), named_by=None)
     if path.resolve() in presets().values():
         raise InputError(f"{name} is a preset. Choose it with: base.yml model_name={path.stem}")
-    return read_chain(path)
+    return [_as_users_layer(layer) for layer in read_chain(path)]
+
+
+def _as_users_layer(layer: Layer) -> Layer:
+    kind = Origin.SAVED_CONFIG if layer.keys() >= _MARKS_OF_A_SAVED_CONFIG else Origin.FILE
+    return {key: replace(setting, kind=kind) for key, setting in layer.items()}
 
 
 def _is_base(path: Path) -> bool:
@@ -120,7 +137,7 @@ def presets() -> dict[str, Path]:
 
 def read_environment() -> Layer:
     return {
-        name[2:].lower(): Setting(value, f"environment variable {name}")
+        name[2:].lower(): Setting(value, f"environment variable {name}", kind=Origin.COMMAND_LINE)
         for name, value in os.environ.items()
         if name.startswith("M_")
     }

@@ -49,7 +49,6 @@ def test_its_keys_act_or_are_logged_as_idle(caplog):
     assert (config.attention, config.rope_max_timescale, config.num_experts) == ("flash", 1e6, 128)
     assert f"have no effect: {', '.join(word.split('=')[0] for word in idle.split())}" in caplog.text
     assert "attention=cudnn_flash_te is taken as attention=flash" in caplog.text
-    assert "Nothing is read from dataset_path, which is for TFDS: the data is builtin" in caplog.text
     assert load("attention='dot_product'").attention == "dot_product"
 
 

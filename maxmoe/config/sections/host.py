@@ -134,8 +134,15 @@ class RampupConfig(Section):
         return (per_device_batch_size - self.per_device_batch_size_start) / self.per_device_batch_size_increment
 
 
+# Weights bring these with them.
+TOKENIZER_IDENTITY_KEYS = (
+    *("tokenizer_type", "tokenizer_path", "tokenizer_revision"),
+    *("chat_template", "chat_template_kwargs", "eos_token_ids"),
+)
+
+
 class TokenizerConfig(Section):
-    tokenizer_type: Literal["byte", "huggingface", "sentencepiece", "tiktoken"]
+    tokenizer_type: Literal["", "byte", "huggingface", "sentencepiece", "tiktoken"]
     tokenizer_path: str
     tokenizer_revision: Annotated[str, needs("tokenizer_path")]
     add_bos: Annotated[bool, PLAIN_TEXT]

@@ -67,6 +67,9 @@ class DispatchConfig(Section):
     num_moe_token_chunks: Annotated[Positive, at_most(4096)]
 
 
+BALANCE_KEYS = ("routed_bias_update_rate", "load_balance_loss_weight", "load_balance_scope", "router_z_loss_weight")
+
+
 class ObjectiveConfig(Section):
     routed_bias_update_rate: Annotated[Weight, WITH_EXPERTS]
     load_balance_loss_weight: Annotated[Weight, WITH_EXPERTS]
