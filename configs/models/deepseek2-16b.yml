@@ -22,3 +22,7 @@ routed_bias: false
 n_routing_groups: -1
 topk_routing_group: -1
 routing_group_top_k: 1
+
+# The experts are balanced with the weight that its config.json gives.
+routed_bias_update_rate: 0
+load_balance_loss_weight: 1.0e-3

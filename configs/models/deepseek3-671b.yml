@@ -1,5 +1,5 @@
 # DeepSeek-V3 as published: 671B parameters, 37B of them active.
-# Its paper also trains with routed_bias_update_rate=1e-3, load_balance_loss_weight=1e-4 and mtp_num_layers=1.
+# Its paper also trains with mtp_num_layers=1.
 base_emb_dim: 7168
 base_mlp_dim: 18432
 base_num_decoder_layers: 61
@@ -36,3 +36,7 @@ routed_scaling_factor: 2.5
 routed_bias: true
 n_routing_groups: 8
 topk_routing_group: 4
+
+# The experts are balanced as in the DeepSeek-V3 report.
+routed_bias_update_rate: 1.0e-3
+load_balance_loss_weight: 1.0e-4

@@ -22,3 +22,7 @@ first_num_dense_layers: 1
 routed_score_func: sigmoid
 norm_topk_prob: true
 routed_bias: true
+
+# The experts are balanced as in the GLM-4.5 report.
+routed_bias_update_rate: 1.0e-3
+load_balance_loss_weight: 1.0e-4

@@ -31,3 +31,7 @@ num_experts: 32
 num_experts_per_tok: 4
 norm_topk_prob: true
 router_logit_bias: true
+
+# The experts are balanced over the batch, with transformers' weight for this family.
+load_balance_loss_weight: 1.0e-3
+load_balance_scope: global

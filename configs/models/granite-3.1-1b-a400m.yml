@@ -21,3 +21,7 @@ max_position_embeddings: 131072
 num_experts: 32
 num_experts_per_tok: 8
 norm_topk_prob: true
+
+# The experts are balanced over the batch, with transformers' weight for this family.
+load_balance_loss_weight: 1.0e-3
+load_balance_scope: global

@@ -20,3 +20,6 @@ num_experts_per_tok: 8
 routed_score_func: sigmoid
 norm_topk_prob: true
 routed_bias: true
+
+# The selection bias moves at DeepSeek-V3's rate.
+routed_bias_update_rate: 1.0e-3

@@ -15,3 +15,7 @@ max_position_embeddings: 32768
 num_experts: 8
 num_experts_per_tok: 2
 norm_topk_prob: true
+
+# The experts are balanced over the batch, with the weight that its config.json gives.
+load_balance_loss_weight: 2.0e-2
+load_balance_scope: global

@@ -14,3 +14,8 @@ max_position_embeddings: 4096
 
 num_experts: 64
 num_experts_per_tok: 8
+
+# The router is trained as in the OLMoE paper.
+load_balance_loss_weight: 1.0e-2
+load_balance_scope: global
+router_z_loss_weight: 1.0e-3

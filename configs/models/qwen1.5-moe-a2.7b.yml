@@ -19,3 +19,7 @@ base_moe_mlp_dim: 1408
 shared_experts: 1
 shared_expert_mlp_dim: 5632
 gated_shared_expert: true
+
+# The experts are balanced over the batch, with transformers' weight for this family.
+load_balance_loss_weight: 1.0e-3
+load_balance_scope: global

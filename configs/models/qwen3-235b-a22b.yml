@@ -6,4 +6,3 @@ base_num_decoder_layers: 94
 base_num_query_heads: 64
 rope_max_timescale: 5_000_000
 base_moe_mlp_dim: 1536
-load_balance_loss_weight: 1.0e-3

@@ -16,3 +16,7 @@ num_experts: 128
 num_experts_per_tok: 8
 base_moe_mlp_dim: 768
 norm_topk_prob: true
+
+# The experts are balanced over the batch, with transformers' weight for this family.
+load_balance_loss_weight: 1.0e-3
+load_balance_scope: global

@@ -28,3 +28,7 @@ base_moe_mlp_dim: 512
 shared_experts: 1
 gated_shared_expert: true
 norm_topk_prob: true
+
+# The experts are balanced over the batch, with transformers' weight for this family.
+load_balance_loss_weight: 1.0e-3
+load_balance_scope: global
