@@ -1,40 +1,94 @@
 """How a checkpoint's model differs from a config's."""
 
+import logging
+from typing import Any
+
 from maxmoe.checkpoint.adapters import adapter_shapes
-from maxmoe.checkpoint.store import Checkpoint
+from maxmoe.checkpoint.store import Checkpoint, step_folder
 from maxmoe.config import Config
 from maxmoe.config.idle import keys_without_effect
+from maxmoe.config.origins import Origin
 from maxmoe.config.schema import ARCHITECTURE_KEYS
 from maxmoe.errors import InputError
 from maxmoe.model.tuning import adapter_scale
+from maxmoe.paths import exists
 from maxmoe.settings import base_config
+
+logger = logging.getLogger(__name__)
 
 _ADAPTER_KEYS = ("enable_lora", "lora_rank", "lora_alpha", "lora_module_path")
 
 
-def check_same_model(own: Checkpoint, config: Config) -> None:
-    if changes := architecture_changes(own, config) or adapter_changes(own, config):
+def check_same_model(checkpoint: Checkpoint, config: Config) -> None:
+    """Refuses a config whose model is not that of the run's checkpoint."""
+    if changes := _describe(_changed_keys(checkpoint, config), checkpoint, config) or adapter_changes(
+        checkpoint, config
+    ):
         raise InputError(
             f"The run in {config.directory} has another model: {changes}. Use its config.yml, or choose a new run_name."
         )
 
 
-def architecture_changes(checkpoint: Checkpoint, config: Config) -> str:
-    """A key that is newer than the checkpoint had its default then."""
-    saved, present, idle = base_config().to_dict() | checkpoint.config, config.to_dict(), keys_without_effect(config)
-    if (
-        config.replace(max_position_embeddings=saved["max_position_embeddings"]).rope.latent_score_scale
-        == config.rope.latent_score_scale
-    ):
+def check_same_start(checkpoint: Checkpoint, config: Config) -> None:
+    """Refuses a key that names other weights than the run began with, since its checkpoint would outrank them.
+
+    Frozen weights may move, so for those the fingerprints decide.
+    """
+    keys = ["load_full_state_path", "lora_restore_path", *(() if checkpoint.frozen else ("load_parameters_path",))]
+    for key in keys:
+        name, began_with = getattr(config, key), checkpoint.config.get(key, "")
+        if name and name != began_with and step_folder(name) not in (checkpoint.path, step_folder(began_with)):
+            if began_with and not exists(step_folder(began_with)):
+                continue  # The earlier run has moved, and nothing more is read from it.
+            raise InputError(
+                f"The run in {config.directory} has a checkpoint, and did not start from {key}={name}. "
+                f"For those weights choose a new run_name, and for the run's leave {key} out."
+            )
+
+
+def check_changes_are_meant(checkpoint: Checkpoint, config: Config, key: str) -> None:
+    """Refuses another run's weights under an architecture that differs only by default. `key` names those weights."""
+    changed = _changed_keys(checkpoint, config)
+    is_saved_together = config.origin(key) is Origin.SAVED_CONFIG
+    unmeant = [
+        name
+        for name in changed
+        if not (config.origin(name).is_chosen or (is_saved_together and config.origin(name) is Origin.SAVED_CONFIG))
+    ]
+    if unmeant:
+        raise InputError(
+            f"The weights in {key} are of another model: {_describe(unmeant, checkpoint, config)}. Start from the "
+            f"config.yml of their run, or set {'that key' if len(unmeant) == 1 else 'those keys'} to what you mean."
+        )
+    if changed:
+        logger.info("Changed from the model in %s: %s.", key, _describe(changed, checkpoint, config))
+
+
+def _saved_keys(checkpoint: Checkpoint) -> dict[str, Any]:
+    return base_config().to_dict() | {"mtp_norm_main_hidden_state": False} | checkpoint.config
+
+
+def _changed_keys(checkpoint: Checkpoint, config: Config) -> list[str]:
+    """Lists the keys by which the config's model computes another function than the checkpoint's did."""
+    saved, present, idle = _saved_keys(checkpoint), config.to_dict(), keys_without_effect(config)
+    as_saved = config.with_values(max_position_embeddings=saved["max_position_embeddings"])
+    if as_saved.rope.latent_score_scale == config.rope.latent_score_scale:
         idle.add("max_position_embeddings")  # Then it is only what export announces.
-    keys = [key for key in (*ARCHITECTURE_KEYS, "mtp_num_layers") if saved[key] != present[key] and key not in idle]
+    if not config.objective.mtp_num_layers:
+        idle.add("mtp_norm_main_hidden_state")
+    keys = (*ARCHITECTURE_KEYS, "mtp_num_layers", "mtp_norm_main_hidden_state")
+    return [key for key in keys if saved[key] != present[key] and key not in idle]
+
+
+def _describe(keys: list[str], checkpoint: Checkpoint, config: Config) -> str:
+    saved, present = _saved_keys(checkpoint), config.to_dict()
     return "; ".join(f"{key} was {saved[key]} and is {present[key]}" for key in keys)
 
 
 def with_saved_adapters(checkpoint: Checkpoint, config: Config) -> Config:
     saved = base_config().to_dict() | checkpoint.config
     keys = (*_ADAPTER_KEYS, "lora_weight_qtype", "trainable_parameters_mask")
-    return config.replace(**{key: saved[key] for key in keys})
+    return config.with_values(**{key: saved[key] for key in keys})
 
 
 def adapter_changes(checkpoint: Checkpoint, config: Config) -> str:

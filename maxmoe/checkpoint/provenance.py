@@ -1,50 +1,112 @@
-"""What a checkpoint remembers of how its weights were trained, and that a later command's config may not say."""
+"""Completes a config with what its weights were trained with: their tokenizer, template, revision and routing."""
 
-import logging
 from typing import Any
 
-from maxmoe.checkpoint.store import Checkpoint, chosen_step, is_checkpoint, newest_readable, step_folder
+from maxmoe.checkpoint.choice import choose_weights
+from maxmoe.checkpoint.store import Checkpoint, is_checkpoint, newest_readable, step_folder
 from maxmoe.config import Config
+from maxmoe.config.origins import Origin
+from maxmoe.config.sections.step import BALANCE_KEYS
+from maxmoe.data import positions
 from maxmoe.errors import InputError
-from maxmoe.paths import AnyPath
+from maxmoe.paths import AnyPath, exists
+from maxmoe.settings import base_config
 
-logger = logging.getLogger(__name__)
+Keys = dict[str, Any]
 
-_TOKENIZER_KEYS = ("tokenizer_path", "tokenizer_type", "tokenizer_revision")
 _MTP_NORM = "mtp_norm_main_hidden_state"
+_TEMPLATE_KEYS = ("chat_template", "chat_template_kwargs", "eos_token_ids")
 
 
-def saved_config(config: Config) -> dict[str, Any] | None:
-    """Gives the keys of the run that trained the weights which `config` names, or None if none of ours did."""
-    return _record(chosen_step(config) or _origin(config.to_dict()))
+def as_trained(config: Config) -> Config:
+    """Completes a config from the weights that `load_model` would read. Keys that the user has set stand."""
+    path, config = choose_weights(config)
+    return _inherit(config, _open(path or _start_of(config.to_dict())), is_same_run=bool(path))
 
 
-def _origin(keys: dict[str, Any]) -> str:
-    """Gives the checkpoint of another run that a run with these keys has started from."""
+def for_training(config: Config) -> Config:
+    """Completes a run's config from its newest checkpoint, or else from the weights that it starts with."""
+    resumed = newest_readable(config)
+    checkpoint = resumed or _open(_start_of(config.to_dict()))
+    config = _inherit(config, checkpoint, is_same_run=bool(resumed))
+    if not (checkpoint or config.checkpoints.load_parameters_path):
+        return config
+    saved = checkpoint.config if checkpoint else {}
+    goes_on = resumed or config.checkpoints.load_full_state_path
+    # A preset's balancing is for weights that were trained with it. It would disturb the router of any others.
+    return config.with_values(
+        **{
+            key: saved.get(key, getattr(base_config(), key))
+            for key in BALANCE_KEYS
+            if config.origin(key) is Origin.DEFAULT and (goes_on or not saved.get(key))
+        }
+    )
+
+
+def _inherit(config: Config, checkpoint: Checkpoint | None, is_same_run: bool) -> Config:
+    if checkpoint is None:
+        return _for_foreign_weights(config)
+    saved, found = checkpoint.config, {}
+    if not config.origin(_MTP_NORM).is_chosen:
+        found[_MTP_NORM] = saved.get(_MTP_NORM, False)
+    if config.hub.hf_model_path == saved["hf_model_path"] and config.origin("hf_revision") is Origin.DEFAULT:
+        found["hf_revision"] = saved.get("hf_revision") or config.hub.hf_revision
+    if not _names_a_tokenizer(config):
+        found |= _tokenizer_of(checkpoint, config, is_same_run)
+    if config.tokenizer.tokenizer_path in ("", saved["tokenizer_path"]):
+        found |= {key: saved[key] for key in _TEMPLATE_KEYS if saved.get(key) and _is_unset(config, key)}
+        if config.tokenizer.tokenizer_path and _is_unset(config, "tokenizer_revision"):
+            found["tokenizer_revision"] = saved.get("tokenizer_revision", "")
+    return config.with_values(**found)
+
+
+def _is_unset(config: Config, key: str) -> bool:
+    return config.origin(key) is Origin.DEFAULT or not (getattr(config, key) or config.origin(key).is_chosen)
+
+
+def _names_a_tokenizer(config: Config) -> bool:
+    return bool(config.tokenizer.tokenizer_path) or config.origin("tokenizer_type").is_chosen
+
+
+def _tokenizer_of(checkpoint: Checkpoint, config: Config, is_same_run: bool) -> Keys:
+    """Gives the keys that name the tokenizer of a checkpoint's weights."""
+    saved = checkpoint.config
+    kind, path, revision = saved["tokenizer_type"], saved["tokenizer_path"], saved.get("tokenizer_revision", "")
+    if kind == "byte" and not is_same_run and _read_only_stored_ids(checkpoint):
+        kind = config.tokenizer.tokenizer_type if config.hub.hf_model_path else ""  # Bytes were only the default.
+    elif kind not in ("byte", "") and not path and not config.hub.hf_model_path:
+        path, revision = saved["hf_model_path"], saved.get("hf_revision", "")
+    return {"tokenizer_type": kind, "tokenizer_path": path, "tokenizer_revision": revision}
+
+
+def _read_only_stored_ids(checkpoint: Checkpoint) -> bool:
+    settings = (checkpoint.data_position or {}).get("settings", {})
+    return settings.get("dataset_type") in ("grain", "hf") and positions.TOKENIZER not in settings
+
+
+def _for_foreign_weights(config: Config) -> Config:
+    """A checkpoint of MaxText's names no tokenizer, and its prediction layers take the hidden state before the norm."""
+    name = config.checkpoints.load_parameters_path
+    if not name or is_checkpoint(name) or not exists(name):
+        return config
+    found: Keys = {} if config.origin(_MTP_NORM).is_chosen else {_MTP_NORM: False}
+    if not (_names_a_tokenizer(config) or config.hub.hf_model_path):
+        found["tokenizer_type"] = ""
+    return config.with_values(**found)
+
+
+def _start_of(keys: Keys) -> str:
+    """Gives the checkpoint of another run from which a run with these keys starts."""
     adapters = keys.get("lora_restore_path", "") if keys.get("enable_lora") else ""
     of_a_run = adapters if is_checkpoint(adapters) else ""
     return keys.get("load_full_state_path") or of_a_run or keys["load_parameters_path"]
 
 
-def _record(folder: AnyPath) -> dict[str, Any] | None:
-    if not folder:
-        return None
+def _open(folder: AnyPath) -> Checkpoint | None:
     try:
-        return Checkpoint(step_folder(folder)).config
+        return Checkpoint(step_folder(folder)) if folder else None
     except InputError:  # It is MaxText's, or gone, or damaged. Whoever needs its weights reports that.
         return None
-
-
-def as_trained(config: Config) -> Config:
-    """Completes a config from the checkpoint, so that `base.yml run_name=NAME` does as that run's config.yml does."""
-    if (saved := saved_config(config)) is None:
-        return config
-    if saved["tokenizer_path"] and not config.tokenizer.tokenizer_path:
-        config = config.replace(**{key: saved[key] for key in _TOKENIZER_KEYS if key in saved})
-    return config.replace(
-        chat_template=config.tokenizer.chat_template or saved["chat_template"],
-        mtp_norm_main_hidden_state=saved.get(_MTP_NORM, False),
-    )
 
 
 def was_tuned_on_chat(config: Config) -> bool:
@@ -53,33 +115,24 @@ def was_tuned_on_chat(config: Config) -> bool:
     return any(stage.get(key) for stage in [config.to_dict(), *_stages(config)] for key in keys)
 
 
-def _stages(config: Config) -> list[dict[str, Any]]:
-    """Gives the keys of the run that trained the weights, and of each earlier run that they have come through."""
-    saved, stages = saved_config(config), []
-    while saved is not None and saved not in stages:
-        stages.append(saved)
-        saved = _record(_origin(saved))
-    return stages
-
-
 def trained_length(config: Config) -> int | None:
     """Gives the longest rows that the weights were trained on, in their own run or in one that it started from."""
     return max((stage["max_target_length"] for stage in _stages(config)), default=None)
 
 
-def keep_mtp_input(config: Config) -> Config:
-    """`hf_model_path` turns the key on for a new run. A run that was saved without it goes on as it was, since its
-    prediction layers have learnt the other input."""
-    if not (config.hub.hf_model_path and config.objective.mtp_norm_main_hidden_state):
-        return config
-    own = newest_readable(config)
-    saved = own.config if own else _record(config.checkpoints.load_full_state_path)
-    if saved is None or saved.get(_MTP_NORM, False):
-        return config
-    if config.objective.mtp_num_layers:
-        logger.warning(
-            "The run was saved with %s=false, and goes on so. To change that, start a new run_name with "
-            "load_parameters_path.",
-            _MTP_NORM,
-        )
-    return config.replace(mtp_norm_main_hidden_state=False)
+def saved_config(config: Config) -> Keys | None:
+    """Gives the keys of the run that trained the weights which `config` names, or None if none of ours did."""
+    return next(iter(_stages(config)), None)
+
+
+def _stages(config: Config) -> list[Keys]:
+    """Gives the keys of the run that trained the weights, and of each earlier run that they have come through."""
+    path, config = choose_weights(config)
+    checkpoint, stages = _open(path or _start_of(config.to_dict())), []
+    while checkpoint is not None and checkpoint.config not in stages:
+        stages.append(checkpoint.config)
+        checkpoint = _open(_start_of(checkpoint.config))
+    return stages
+
+
+keep_mtp_input = for_training

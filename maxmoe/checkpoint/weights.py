@@ -9,16 +9,25 @@ from typing import Any
 import jax
 
 from maxmoe.checkpoint.adapters import adapter_shapes, merged, weight_shapes, without_adapters
-from maxmoe.checkpoint.differences import adapter_changes, architecture_changes, check_same_model, with_saved_adapters
+from maxmoe.checkpoint.choice import choose_weights
+from maxmoe.checkpoint.choice import require_checkpoint as require_checkpoint
+from maxmoe.checkpoint.differences import (
+    adapter_changes,
+    check_changes_are_meant,
+    check_same_model,
+    check_same_start,
+    with_saved_adapters,
+)
 from maxmoe.checkpoint.fingerprints import Fingerprinted, settle
 from maxmoe.checkpoint.frozen_origin import origin_to_record, present_origin
 from maxmoe.checkpoint.hf_model import HfModel
 from maxmoe.checkpoint.maxtext import MaxTextCheckpoint
 from maxmoe.checkpoint.packed import load_packed
-from maxmoe.checkpoint.peft import PeftAdapters
+from maxmoe.checkpoint.peft import with_peft_folder
+from maxmoe.checkpoint.provenance import as_trained
 from maxmoe.checkpoint.seeded import Seeded
 from maxmoe.checkpoint.source import InSlots, Overlay, Source, check_shapes, load_array
-from maxmoe.checkpoint.store import Checkpoint, chosen_step, is_checkpoint, saved_steps, step_folder
+from maxmoe.checkpoint.store import Checkpoint, is_checkpoint, saved_steps, step_folder
 from maxmoe.config import Config
 from maxmoe.errors import InputError
 from maxmoe.layers import weights
@@ -32,50 +41,38 @@ logger = logging.getLogger(__name__)
 
 
 def load_model(config: Config) -> Decoder:
-    """Gives the model, sharded, with weights from the first of these that there is: the run's checkpoint,
-    `load_full_state_path`, `load_parameters_path`, `hf_model_path` and the seed. Unless one of the first two has
-    them, its adapters are those of `lora_restore_path`."""
+    """Gives the sharded model with the weights that `find_weights` chooses."""
+    config = as_trained(config)
     declared = declare_model(config, build_mesh(config.mesh, runtime.devices(config.run)))
     return load_weights(declared, config, find_weights(config))
 
 
-def require_checkpoint(config: Config) -> None:
-    """A named run must not quietly turn into other weights."""
-    if config.run.run_name and not saved_steps(config):
-        raise InputError(
-            f"The run {config.directory} has no checkpoint. Check run_name and base_output_directory, "
-            "or leave run_name empty to take other weights."
-        )
-
-
 def find_weights(config: Config) -> Source | None:
-    """None stands for the seed."""
-    if not (path := chosen_step(config)):
-        if config.run.run_name:
-            logger.warning("The run %s has no checkpoint.", config.directory)
+    """Gives the weights that a command other than `train` reads. None stands for the seed.
+
+    They are those that the command line names, or else the first of these that there is: the run's checkpoint,
+    `load_full_state_path`, `load_parameters_path` and `hf_model_path`.
+    """
+    path, config = choose_weights(config)
+    if not path:
+        _note_other_weights(config)
         return starting_weights(config)
-    own, lora = Checkpoint(path), config.lora
-    takes_adapters = lora.enable_lora and lora.lora_restore_path and not own.config.get("enable_lora")
+    checkpoint, lora = Checkpoint(path), config.lora
+    takes_adapters = lora.enable_lora and lora.lora_restore_path and not checkpoint.config.get("enable_lora")
     # A config without LoRA gets the run's model all the same, with its adapters merged.
-    check_same_model(own, config if lora.enable_lora and not takes_adapters else with_saved_adapters(own, config))
+    keeps_adapters = lora.enable_lora and not takes_adapters
+    check_same_model(checkpoint, config if keeps_adapters else with_saved_adapters(checkpoint, config))
     if takes_adapters:
-        return starting_weights(config.replace(load_parameters_path=os.fspath(path), load_full_state_path=""))
-    _warn_of_other_weights(own, config)
-    return saved_weights(own, config, is_own=True)
+        return starting_weights(config.with_values(load_parameters_path=os.fspath(path), load_full_state_path=""))
+    check_same_start(checkpoint, config)
+    return saved_weights(checkpoint, config, is_own=True)
 
 
-def _warn_of_other_weights(own: Checkpoint, config: Config) -> None:
-    """The keys that the run itself started from are no surprise, and nor is a new place of its frozen weights."""
-    asked = config.checkpoints.load_parameters_path
-    if asked and as_path(asked) != own.path and as_path(asked).parent == own.path.parent:
-        logger.warning(
-            "The run's latest step goes before load_parameters_path. For %s, set checkpoint_step=%s",
-            *(asked, as_path(asked).name),
-        )
-        return
-    for key in ("load_full_state_path", "lora_restore_path", *(() if own.frozen else ("load_parameters_path",))):
-        if (name := getattr(config, key)) and name != own.config.get(key) and step_folder(name) != own.path:
-            logger.warning("The run's checkpoint goes before %s. For %s, leave run_name empty.", key, name)
+def _note_other_weights(config: Config) -> None:
+    if saved_steps(config):
+        logger.info("The checkpoint in %s is not read, since other weights are named.", config.directory)
+    elif config.run.run_name:
+        logger.info("The run %s has no checkpoint.", config.directory)
 
 
 # ---- Where a run starts
@@ -84,15 +81,16 @@ def _warn_of_other_weights(own: Checkpoint, config: Config) -> None:
 def starting_weights(config: Config) -> Source | None:
     """Gives the weights of a run that has no checkpoint yet. None stands for the seed, where the whole model trains."""
     if name := config.checkpoints.load_full_state_path:
-        return saved_weights(Checkpoint(step_folder(name)), config, is_own=False)
+        return _weights_of_other_run(Checkpoint(step_folder(name)), config, "load_full_state_path")
     if checkpoint := _adapters_checkpoint(config):
         if changes := adapter_changes(checkpoint, config):
             raise InputError(f"lora_restore_path={checkpoint.path} has other adapters: {changes}.")
-        _warn_of_other_model(checkpoint, config, "lora_restore_path")
-        return saved_weights(checkpoint, config, is_own=True)
+        return _weights_of_other_run(checkpoint, config, "lora_restore_path")
     source = _parameters(config)
+    if is_checkpoint(name := config.checkpoints.load_parameters_path):
+        check_changes_are_meant(Checkpoint(step_folder(name)), config, "load_parameters_path")
     if config.lora.enable_lora and config.lora.lora_restore_path:
-        return Overlay(source, PeftAdapters(config), adapter_shapes(config))
+        return with_peft_folder(source, config)
     return None if isinstance(source, Seeded) and not _frozen_shapes(config) else source
 
 
@@ -111,14 +109,13 @@ def _parameters(config: Config) -> Source:
     for folder in (path, path / "items"):
         if exists(folder / "_METADATA"):
             return _with_new_adapters(MaxTextCheckpoint(folder, config, shapes), config)
-    checkpoint = Checkpoint(path)
-    _warn_of_other_model(checkpoint, config, "load_parameters_path")
-    return saved_weights(checkpoint, config, is_own=False)
+    return saved_weights(Checkpoint(path), config, is_own=False)
 
 
-def _warn_of_other_model(checkpoint: Checkpoint, config: Config, key: str) -> None:
-    if changes := architecture_changes(checkpoint, config):
-        logger.warning("The model differs from the one in %s: %s.", key, changes)
+def _weights_of_other_run(checkpoint: Checkpoint, config: Config, key: str) -> Source:
+    source = saved_weights(checkpoint, config, is_own=key == "lora_restore_path")
+    check_changes_are_meant(checkpoint, config, key)
+    return source
 
 
 def _with_new_adapters(source: Source, config: Config) -> Source:
@@ -159,8 +156,7 @@ def saved_weights(checkpoint: Checkpoint, config: Config, is_own: bool) -> Sourc
 
 
 def _frozen_weights(checkpoint: Checkpoint, config: Config, is_own: bool) -> Source:
-    # The architecture stays the config's, where `config.replace` would read it anew from hf_model_path.
-    naming_them = Config.replace(config, **present_origin(checkpoint, config, is_own))
+    naming_them = config.with_values(**present_origin(checkpoint, config, is_own))
     try:
         source = _parameters(naming_them)
     except InputError as error:
@@ -175,7 +171,7 @@ def _frozen_weights(checkpoint: Checkpoint, config: Config, is_own: bool) -> Sou
 
 
 def _frozen_shapes(config: Config) -> dict[str, tuple[int, ...]]:
-    declared = weights.named_weights(declare_shapes(config.replace(lora_weight_qtype="")))
+    declared = weights.named_weights(declare_shapes(config.with_values(lora_weight_qtype="")))
     return {name: weight.shape for name, weight in declared.items() if weight.info.is_frozen}
 
 

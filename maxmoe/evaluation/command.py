@@ -4,14 +4,16 @@ import functools
 import logging
 from collections.abc import Callable
 
+from maxmoe.checkpoint.choice import require_checkpoint
 from maxmoe.checkpoint.provenance import as_trained
-from maxmoe.checkpoint.weights import load_model, require_checkpoint
+from maxmoe.checkpoint.weights import load_model
 from maxmoe.config import Config
 from maxmoe.data.dataset import Dataset
 from maxmoe.errors import InputError, check_writable, require
 from maxmoe.evaluation import report
 from maxmoe.evaluation.scoring import Scorer
 from maxmoe.evaluation.sets import Model, OnTrainingMesh, Packed, SetResult, evaluate_set
+from maxmoe.loading.unused_keys import refuse_unread_data
 from maxmoe.objectives.feed import all_hosts
 from maxmoe.parallel import hosts, runtime
 from maxmoe.settings import base_config
@@ -28,6 +30,7 @@ def evaluate(config: Config) -> int:
     check_writable("report_file", config.compiling.report_file)
     if config.evaluation.eval_tasks:
         require("lm_eval", "eval_tasks", extra="eval")
+    refuse_unread_data(config)
     runtime.start(config)
     require_checkpoint(config)
     config = _as_exported(as_trained(config))
@@ -48,7 +51,7 @@ def _as_exported(config: Config) -> Config:
     plain = {key: getattr(base_config(), key) for key in _ONLY_FOR_TRAINING}
     if changed := [key for key in plain if getattr(config, key) != plain[key]]:
         logger.info("The model is evaluated as it would be exported, and so without %s.", ", ".join(changed))
-    return config.replace(**plain)
+    return config.with_values(**plain)
 
 
 def _open_sets(config: Config) -> dict[str, Dataset]:

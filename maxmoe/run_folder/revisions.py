@@ -17,7 +17,7 @@ def with_pinned_revisions(config: Config) -> Config:
     )
     # A name may be a folder on one host and not on another, so all of them take part whatever they find.
     if commit := hosts.on_every_host(lambda: folder.commit() if is_used and folder.is_on_the_hub else ""):
-        config = config.replace(tokenizer_revision=commit)
+        config = config.with_values(tokenizer_revision=commit)
     own = zlib.crc32(f"{config.hub.hf_revision} {config.tokenizer.tokenizer_revision}".encode())
     largest, negated_smallest = hosts.largest_of_hosts(np.array([own, -own], np.int64))
     if largest != -negated_smallest:

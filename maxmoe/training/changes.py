@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from maxmoe.checkpoint.differences import adapter_changes, architecture_changes, check_same_model
+from maxmoe.checkpoint.differences import adapter_changes, check_same_model, check_same_start
 from maxmoe.checkpoint.store import Checkpoint
 from maxmoe.config import Config
-from maxmoe.config.sections.architecture import RopeConfig
 from maxmoe.config.sections.step import ScheduleConfig
 from maxmoe.errors import InputError
 from maxmoe.settings import base_config
@@ -23,6 +22,7 @@ _BEFORE_THEIR_KEYS: dict[str, Any] = {"checkpoint_period_seconds": 0.0}
 
 def check_same_run(checkpoint: Checkpoint, config: Config, global_batch: int) -> None:
     check_same_model(checkpoint, config)
+    check_same_start(checkpoint, config)
     if checkpoint.global_batch != global_batch:
         raise InputError(
             f"The run was saved with a global batch of {checkpoint.global_batch} rows, and this config gives "
@@ -33,15 +33,12 @@ def check_same_run(checkpoint: Checkpoint, config: Config, global_batch: int) ->
 
 
 def check_next_stage(checkpoint: Checkpoint, config: Config) -> None:
-    """A stage may compute another function with the same weights, as it does when it turns YaRN on."""
+    """Refuses a stage that cannot take over the checkpoint's optimizer state."""
     _check_same_optimizer(checkpoint, config)
     if changes := adapter_changes(checkpoint, config):
         raise InputError(
             f"load_full_state_path has other adapters: {changes}. To change them, use load_parameters_path instead."
         )
-    with_old_rope = config.replace(**{key: x for key, x in checkpoint.config.items() if key in RopeConfig.model_fields})
-    if differences := architecture_changes(checkpoint, with_old_rope):
-        logger.warning("The model differs from the one in load_full_state_path: %s.", differences)
 
 
 def check_same_trainable_set(checkpoint: Checkpoint, trainable: Collection[str]) -> None:
@@ -77,11 +74,13 @@ def log_changes(checkpoint: Checkpoint, config: Config) -> None:
     ):
         before = learning_rate(old_schedule, old_steps, step - 1, np)
         after = learning_rate(config.schedule, config.run.steps, step, np)
-        logger.log(
-            logging.INFO if np.isclose(before, after, rtol=0.01, atol=0) else logging.WARNING,
-            "The schedule has changed: the learning rate was %.3g at step %d, and is %.3g at step %d.",
-            *(before, step - 1, after, step),
-        )
+        if f"{before:.3g}" == f"{after:.3g}":
+            logger.info("The schedule has changed from step %d on. The learning rate there stays %.3g.", step, after)
+        else:
+            logger.warning(
+                "The schedule has changed: the learning rate was %.3g at step %d, and is %.3g at step %d.",
+                *(before, step - 1, after, step),
+            )
 
 
 def warn_of_steps_at_rate_zero(config: Config, first_step: int) -> None:

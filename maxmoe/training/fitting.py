@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator
 
 from maxmoe import allocator, faults, stopping
+from maxmoe.checkpoint.provenance import for_training
 from maxmoe.config import Config
 from maxmoe.errors import InputError
 from maxmoe.model.decoder import Decoder
@@ -26,13 +27,16 @@ def fit(config: Config, objective: Objective | type[Objective] | None = None, on
     """
     if config.data.show_data:
         raise InputError("show_data trains nothing. Use it with the command train.")
+    faults.reset()
+    given, config = config, for_training(config)
     if isinstance(objective, type) and issubclass(objective, Objective):
         objective = objective(config)
+    elif isinstance(objective, Objective) and objective.config == given:
+        objective.config = config
     if not isinstance(objective, Objective | None):
         raise TypeError(f"objective must be a subclass of maxmoe.NextToken, or an instance of one, not {objective!r}.")
     if objective:
         _check_objective(objective, config)
-    faults.reset()
     with stopping.borrowing_signals(), _printing_progress():
         try:
             return run_training(config, objective, on_step)[1]
