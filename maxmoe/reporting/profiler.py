@@ -17,11 +17,10 @@ class Profiler:
         reporting = config.reporting
         self._folder = os.path.join(config.directory, "tensorboard")
         is_on = reporting.profiler and jax.process_index() == 0
-        self._start = first_step + reporting.skip_first_n_steps_for_profiler if is_on else -1
+        # A run that is shorter than the steps to skip has its last step traced.
+        self._start = min(first_step + reporting.skip_first_n_steps_for_profiler, config.run.steps - 1) if is_on else -1
         self._steps, self._period = reporting.profiler_steps, reporting.profile_periodically_period
         self._is_tracing = False
-        if self._start >= config.run.steps:
-            logger.warning("No profile: the run ends within skip_first_n_steps_for_profiler steps.")
 
     def before_step(self, step: int, state: object) -> None:
         if self._is_tracing and step == self._start + self._steps:

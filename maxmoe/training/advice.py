@@ -1,4 +1,4 @@
-"""Warns, before the first step, of a config that is valid and will probably disappoint."""
+"""Tells the user, before the first step, of consequences of their config that are easy to miss."""
 
 import logging
 
@@ -13,12 +13,6 @@ logger = logging.getLogger(__name__)
 
 def warn_of_likely_mistakes(config: Config, steps: Steps) -> None:
     moves_bias = steps.trainable.selection_biases and config.objective.routed_bias_update_rate
-    trains_router = any("/router/" in name for name in steps.trainable.parameters)
-    if trains_router and not moves_bias and not config.objective.load_balance_loss_weight:
-        logger.warning(
-            "Nothing balances the experts' load, so a few may take all tokens. "
-            "Set load_balance_loss_weight, or routed_bias with routed_bias_update_rate."
-        )
     if config.moe_layer_count and config.objective.routed_bias_update_rate and not moves_bias:
         logger.info("The selection bias is frozen. For routed_bias_update_rate, name it in trainable_parameters_mask.")
     if config.hub.hf_model_path:

@@ -5,6 +5,7 @@ import math
 
 from maxmoe.checkpoint.store import Checkpoint
 from maxmoe.config import Config
+from maxmoe.config.origins import Origin
 from maxmoe.config.sections.host import RampupConfig
 from maxmoe.data import outlook
 from maxmoe.data.order import Order
@@ -20,10 +21,33 @@ _ANNOUNCED_ROWS = 10**5
 _DURATION_KEYS = ("num_epoch", "skip_data_steps", "learning_rate_schedule_steps", *RampupConfig.model_fields)
 
 
-def count_steps(config: Config, order: Order | None, pacing: Pacing, step: int, resumed: Checkpoint | None) -> int:
-    """Gives the number that `steps=-1` stands for. `order` is None where the rows to come are not known."""
+def ends_with_data(config: Config, order: Order | None, pacing: Pacing, step: int, start: Checkpoint | None) -> bool:
+    """Whether the run and its schedule end where the data does: under `steps=-1`, or before the default of `steps`."""
     if config.schedule.learning_rate_schedule_steps != -1:
-        return config.schedule.learning_rate_schedule_steps
+        return False
+    if config.run.steps == -1:
+        return True
+    has_fixed_schedule = config.compiling.compiled_trainstep_file or config.data.reuse_example_batch
+    if config.origin("steps") is not Origin.DEFAULT or has_fixed_schedule or order is None:
+        return False
+    if start and start.config["steps"] == config.run.steps and not start.steps_fit_data:
+        return False  # The run is under way on this schedule.
+    rows_wanted = pacing.walk(step, end_step=config.run.steps)[1]
+    # The estimate spares data that lasts much longer from being counted.
+    return outlook.look_ahead(order).rows < 2 * rows_wanted and order.rows_left() <= rows_wanted
+
+
+def default_end(config: Config) -> int:
+    """Gives the step at which the run ends. Unless `steps` was given, no step follows the end of the schedule."""
+    scheduled = config.schedule.learning_rate_schedule_steps
+    if scheduled != -1 and (config.run.steps == -1 or config.origin("steps") is Origin.DEFAULT):
+        is_cut_short = config.run.steps != -1 and (config.run.steps < scheduled or config.compiled_trainstep_file)
+        return config.run.steps if is_cut_short else scheduled
+    return config.run.steps
+
+
+def count_steps(config: Config, order: Order | None, pacing: Pacing, step: int, resumed: Checkpoint | None) -> int:
+    """Gives the step at which the data ends. `order` is None where the rows to come are not known."""
     present = config.to_dict()
     if resumed and resumed.steps_fit_data and all(resumed.config[key] == present[key] for key in _DURATION_KEYS):
         return resumed.config["steps"]

@@ -1,7 +1,6 @@
 """How the steps of a run use up its data: the batch size at each step, and the batches that are passed over."""
 
 import copy
-import logging
 import math
 from typing import Any, NamedTuple
 
@@ -9,8 +8,6 @@ from maxmoe.config import Config
 from maxmoe.config.sections.host import RampupConfig, step_ranges
 from maxmoe.errors import InputError
 from maxmoe.parallel.layout import Layout
-
-logger = logging.getLogger(__name__)
 
 
 class Phase(NamedTuple):
@@ -41,10 +38,9 @@ class Pacing:
             name = f"{first}-{last}"
             self._skipped_batches[name] = known.get(name, [first + self._passed_over, last + self._passed_over])
             if name not in known and first < step:
-                logger.warning(
-                    "skip_data_steps has %s, and the steps before %d have been trained already. To leave them out, "
-                    "start a new run_name with an earlier checkpoint in load_full_state_path.",
-                    *(name, step),
+                raise InputError(
+                    f"skip_data_steps has {name}, and the steps before {step} have been trained already. To leave them "
+                    "out, start a new run_name with an earlier checkpoint in load_full_state_path."
                 )
 
     def record(self) -> dict[str, Any]:
@@ -88,7 +84,7 @@ def _phases(config: Config, layout: Layout, first_step: int) -> list[Phase]:
     """As in MaxText, each size before the last takes an equal share of `global_rampup_samples`."""
 
     def rows_at(size: float) -> int:
-        batch = config.replace(per_device_batch_size=size).batch
+        batch = config.with_values(per_device_batch_size=size).batch
         return batch.gradient_accumulation_steps * layout.micro_batch_rows(batch)
 
     rampup, final_size, phases = config.rampup, config.batch.per_device_batch_size, []

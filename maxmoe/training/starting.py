@@ -16,6 +16,7 @@ from maxmoe.data.dataset import Dataset
 from maxmoe.data.format_1 import OldDataset
 from maxmoe.errors import InputError
 from maxmoe.layers import weights
+from maxmoe.loading.unused_keys import refuse_unused_keys
 from maxmoe.parallel import hosts
 from maxmoe.paths import as_path
 from maxmoe.planning.size import measure
@@ -40,6 +41,7 @@ class Start:
 
     def __init__(self, config: Config, steps: Steps, cleanup: ExitStack) -> None:
         self.config, self._steps, self._cleanup = config, steps, cleanup
+        refuse_unused_keys(config)
         hosts.on_first_host(lambda: claims.check_outputs(config))
         self.size = measure(steps.model, config)
         guards.check_host_memory("the model with its optimizer", guards.bytes_of(steps.state) // jax.process_count())
@@ -59,7 +61,7 @@ class Start:
         else:
             self._plan(None, None)
             self.state = with_reference(new_state(steps.state, self._starting_weights(), steps.initial_moments), steps)
-        self.config = config.replace(steps=self._end_step)  # From here on, -1 has its number.
+        self.config = config.with_values(steps=self._end_step)  # From here on, -1 has its number.
         if checkpoint := self.resumed or earlier_stage:
             changes.log_changes(checkpoint, self.config)
         self.evaluated_step = last_evaluated(as_path(config.directory), self.step) if self.resumed else self.step
@@ -144,9 +146,9 @@ class Start:
             if position is not None and not dataset.can_resume(position):
                 self.position = None
             self._order = dataset.order(self.position) if isinstance(dataset, Dataset) and dataset.parts else None
-        self.steps_fit_data = config.run.steps == config.schedule.learning_rate_schedule_steps == -1
-        self._end_step = config.run.steps
-        if config.run.steps == -1:
+        self.steps_fit_data = duration.ends_with_data(config, self._order, self.pacing, self.step, checkpoint)
+        self._end_step = duration.default_end(config)
+        if self.steps_fit_data:
             resumed = checkpoint if is_own else None
             self._end_step = duration.count_steps(config, self._order, self.pacing, self.step, resumed)
             if not self._end_step:

@@ -1,6 +1,5 @@
 """Lists the weights that train. The others get no gradient, no moments and no weight decay."""
 
-import logging
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -11,8 +10,6 @@ from maxmoe.errors import InputError
 from maxmoe.layers.weights import SelectionBias, named_weights, unpacked_shapes
 from maxmoe.model.decoder import Decoder
 from maxmoe.model.tuning import regular_expression
-
-logger = logging.getLogger(__name__)
 
 
 class TrainableSet(NamedTuple):
@@ -31,10 +28,10 @@ def trainable_set(config: Config, model: Decoder) -> TrainableSet:
 
 
 def matching(key: str, patterns: Collection[str], names: Collection[str]) -> set[str]:
-    """Gives the names that any of a key's regular expressions finds, and warns of one that finds none."""
+    """Gives the names that any of a key's regular expressions finds, and refuses one that finds none."""
     found: set[str] = set()
     for pattern in patterns:
         found |= (own := set(filter(regular_expression(key, pattern).search, names)))
         if not own:
-            logger.warning("%s: %s matches no parameter. They are: %s.", key, pattern, ", ".join(names))
+            raise InputError(f"{key}: {pattern} matches no parameter. They are: {', '.join(names)}.")
     return found
