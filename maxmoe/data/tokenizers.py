@@ -2,6 +2,7 @@
 
 import base64
 import functools
+import itertools
 import re
 import zlib
 from collections.abc import Mapping, Sequence
@@ -12,7 +13,8 @@ import numpy as np
 
 from maxmoe import paths
 from maxmoe.config import Config
-from maxmoe.errors import InputError, first_line, require
+from maxmoe.data.added_tokens import listed_tokens, with_added_tokens
+from maxmoe.errors import InputError, RunError, first_line, require
 from maxmoe.hub import ModelFolder
 
 TEMPLATE_FOLDER = "additional_chat_templates"  # Each template but the default is NAME.jinja in it.
@@ -72,38 +74,87 @@ class Tokenizer:
         """Does as `encode`, but text that spells a special token stays text."""
         return self.encode(texts)
 
-    def decode(self, ids: Sequence[int]) -> str:
-        """Leaves out special tokens, and ids past the tokenizer's own."""
+    def encode_with_specials(self, text: str) -> list[int]:
+        """Gives the ids of a text in which each special token stands for itself, as in a rendered chat template."""
         raise NotImplementedError
 
-    def encode_with_specials(self, text: str) -> list[int]:
-        parts = re.split(f"({'|'.join(map(re.escape, self.specials))})", text) if self.specials else [text]
-        return [
-            int(x)
-            for part in parts
-            for x in ([self.specials[part]] if part in self.specials else self.encode([part])[0])
-        ]
+    def decode(self, ids: Sequence[int], keep_special: bool = False) -> str:
+        """Leaves out ids past the vocabulary, and special tokens unless `keep_special` is set."""
+        raise NotImplementedError
 
     def marker(self, token: str, is_wanted: bool) -> list[int]:
         """Gives `bos` or `eos` as a list, which is empty where the tokenizer has none."""
         return [self.specials[token]] if is_wanted and token in self.specials else []
 
 
-class ByteTokenizer(Tokenizer):
-    """Gives each byte of UTF-8 its own value as its id, and needs no file."""
+class _PlainTextTokenizer(Tokenizer):
+    """A tokenizer whose library takes only plain text. Its added tokens are found and spelt here."""
+
+    def __init__(self, specials: dict[str, int], vocab_size: int, settings: dict[str, Any]) -> None:
+        listed = listed_tokens(settings)
+        self.specials = specials | {x["content"]: x["id"] for x in listed if x["special"]}
+        # The library itself finds the ordinary tokens that its vocabulary has.
+        self._ordinary = {x["content"]: x["id"] for x in listed if not x["special"] and x["id"] >= vocab_size}
+        self._added = self._ordinary | self.specials
+        self._spellings = {number: token for token, number in self._added.items()}
+        self._any_added = _pattern_of(self._added)
+        self._any_ordinary = _pattern_of(self._ordinary)
+        self.vocab_size = max([vocab_size, *(number + 1 for number in self._spellings)])
+
+    @property
+    def added_tokens(self) -> dict[str, int]:
+        return self._added
+
+    def _encode_text(self, text: str) -> np.ndarray:
+        raise NotImplementedError
+
+    def _decode_text(self, ids: list[int]) -> str:
+        """Leaves out the ids that the library does not know."""
+        raise NotImplementedError
+
+    def encode(self, texts: list[str]) -> list[Any]:
+        if self._ordinary:
+            return [self._encode_around(self._any_ordinary, text) for text in texts]
+        return list(map(self._encode_text, texts))
+
+    def encode_with_specials(self, text: str) -> list[int]:
+        return self._encode_around(self._any_added, text)
+
+    def _encode_around(self, markers: re.Pattern[str], text: str) -> list[int]:
+        ids: list[int] = []
+        for number, part in enumerate(markers.split(text)):
+            ids += [self._added[part]] if number % 2 else self._encode_text(part).tolist()
+        return ids
+
+    def decode(self, ids: Sequence[int], keep_special: bool = False) -> str:
+        spellings = self._spellings
+        kept = (x for x in ids if keep_special or spellings.get(x) not in self.specials)
+        return "".join(
+            "".join(spellings[x] for x in run) if are_added else self._decode_text(list(run))
+            for are_added, run in itertools.groupby(kept, spellings.__contains__)
+        )
+
+
+def _pattern_of(tokens: dict[str, int]) -> re.Pattern[str]:
+    """Matches the longest of the tokens, as a group. With no tokens it matches nothing."""
+    return re.compile(f"({'|'.join(map(re.escape, sorted(tokens, key=len, reverse=True))) or '(?!)'})")
+
+
+class ByteTokenizer(_PlainTextTokenizer):
+    """Gives each byte of UTF-8 its value as its id, and needs no file."""
 
     vocab_size = 258
     bos = "<s>"
     eos = "</s>"
 
     def __init__(self) -> None:
+        super().__init__({self.bos: 256, self.eos: 257}, self.vocab_size, {})
         self.chat_template = _BYTE_TEMPLATE
-        self.specials = {self.bos: 256, self.eos: 257}
 
-    def encode(self, texts: list[str]) -> list[Any]:
-        return [np.frombuffer(text.encode(errors="surrogateescape"), np.uint8) for text in texts]
+    def _encode_text(self, text: str) -> np.ndarray:
+        return np.frombuffer(text.encode(errors="surrogateescape"), np.uint8)
 
-    def decode(self, ids: Sequence[int]) -> str:
+    def _decode_text(self, ids: list[int]) -> str:
         return bytes(x for x in ids if x < 256).decode(errors="replace")
 
 
@@ -112,6 +163,8 @@ def read_settings(folder: ModelFolder | None) -> dict[str, Any]:
     if folder is None:
         return {}
     settings = folder.read_json("special_tokens_map.json") | folder.read_json("tokenizer_config.json")
+    if "added_tokens_decoder" not in settings:
+        settings["added_tokens"] = folder.read_json("added_tokens.json")
     stated = settings.get("chat_template") or {}
     if isinstance(stated, list):
         stated = {x["name"]: x["template"] for x in stated}
@@ -137,6 +190,8 @@ def _named_tokens(settings: dict[str, Any]) -> dict[str, str]:
 
 
 class HuggingFaceTokenizer(Tokenizer):
+    """Runs a tokenizer.json through the `tokenizers` library."""
+
     def __init__(self, content: bytes, settings: dict[str, Any]) -> None:
         require("tokenizers", "tokenizer_type=huggingface", extra="hf")
         self._content = content
@@ -192,45 +247,55 @@ class HuggingFaceTokenizer(Tokenizer):
     def encode_with_specials(self, text: str) -> list[int]:
         return self._parsed.encode(text, add_special_tokens=False).ids
 
-    def decode(self, ids: Sequence[int]) -> str:
-        return self._parsed.decode([x for x in ids if x < self.vocab_size])
+    def decode(self, ids: Sequence[int], keep_special: bool = False) -> str:
+        return self._parsed.decode([x for x in ids if x < self.vocab_size], skip_special_tokens=not keep_special)
 
 
-class SentencePieceTokenizer(Tokenizer):
+class SentencePieceTokenizer(_PlainTextTokenizer):
+    """Runs a SentencePiece model."""
+
     def __init__(self, content: bytes, settings: dict[str, Any]) -> None:
         require("sentencepiece", "tokenizer_type=sentencepiece", extra="data")
         import sentencepiece
 
         self._model = model = sentencepiece.SentencePieceProcessor(model_proto=content)
-        self.vocab_size, self.named_tokens = model.vocab_size(), _named_tokens(settings)
+        self._plain = model.vocab_size()
+        self.named_tokens = _named_tokens(settings)
         self.bos, self.eos = (model.id_to_piece(x) if x >= 0 else "" for x in (model.bos_id(), model.eos_id()))
-        self.specials = {token: model.piece_to_id(token) for token in (self.bos, self.eos) if token}
+        super().__init__({x: model.piece_to_id(x) for x in (self.bos, self.eos) if x}, self._plain, settings)
 
-    def encode(self, texts: list[str]) -> list[Any]:
-        return [self._model.encode(text) for text in texts]
+    def _encode_text(self, text: str) -> np.ndarray:
+        return np.array(self._model.encode(text), np.int32)
 
-    def decode(self, ids: Sequence[int]) -> str:
-        return self._model.decode([x for x in ids if x < self.vocab_size])
+    def _decode_text(self, ids: list[int]) -> str:
+        return self._model.decode([x for x in ids if x < self._plain])
 
 
-class TiktokenTokenizer(Tokenizer):
-    bos, eos = "<|begin_of_text|>", "<|end_of_text|>"
+class TiktokenTokenizer(_PlainTextTokenizer):
+    """Runs a tiktoken file, with Llama 3's pattern and special tokens."""
 
-    def __init__(self, content: bytes, _: dict[str, Any]) -> None:
+    bos = "<|begin_of_text|>"
+    eos = "<|end_of_text|>"
+    pattern = _LLAMA3_PATTERN
+
+    def __init__(self, content: bytes, settings: dict[str, Any]) -> None:
         require("tiktoken", "tokenizer_type=tiktoken", extra="data")
         import tiktoken
 
         lines = (line.split() for line in content.decode("utf-8-sig").splitlines() if line.strip())
-        ranks = {base64.b64decode(token, validate=True): int(rank) for token, rank in lines}
-        self._plain, self.vocab_size = len(ranks), len(ranks) + 256
-        self.specials = {token: len(ranks) + offset for token, offset in _LLAMA3_SPECIALS.items()}
-        self._encoding = tiktoken.Encoding("file", pat_str=_LLAMA3_PATTERN, mergeable_ranks=ranks, special_tokens={})
+        self.ranks = ranks = {base64.b64decode(token, validate=True): int(rank) for token, rank in lines}
+        specials = {token: len(ranks) + offset for token, offset in _LLAMA3_SPECIALS.items()}
+        super().__init__(specials, len(ranks) + 256, settings)
+        self._encoding = tiktoken.Encoding("file", pat_str=self.pattern, mergeable_ranks=ranks, special_tokens={})
 
-    def encode(self, texts: list[str]) -> list[Any]:
-        return [self._encoding.encode_to_numpy(text, disallowed_special=()) for text in texts]
+    def _encode_text(self, text: str) -> np.ndarray:
+        return self._encoding.encode_to_numpy(text, disallowed_special=())
 
-    def decode(self, ids: Sequence[int]) -> str:
-        return self._encoding.decode([x for x in ids if x < self._plain])
+    def _decode_text(self, ids: list[int]) -> str:
+        return self._encoding.decode([x for x in ids if x < len(self.ranks)])
+
+
+_CLASSES = {"huggingface": HuggingFaceTokenizer, "sentencepiece": SentencePieceTokenizer, "tiktoken": TiktokenTokenizer}
 
 
 def find_tokenizer(config: Config) -> tuple[Any, ModelFolder | None]:
@@ -266,36 +331,36 @@ def end_ids(config: Config, tokenizer: Tokenizer | None) -> list[int]:
     return list(config.sampling.eos_token_ids) or (tokenizer.marker(tokenizer.eos, True) if tokenizer else [])
 
 
-def load_tokenizer(config: Config) -> Tokenizer:
-    kind = config.tokenizer.tokenizer_type
-    loaded = ByteTokenizer() if kind == "byte" else _from_file(kind, *find_tokenizer(config))
+def load_tokenizer(config: Config, adds_tokens: bool = True) -> Tokenizer:
+    """Without `adds_tokens`, the vocabulary is that of the tokenizer's file alone, whatever its settings list."""
+    kind, id_limit = config.tokenizer.tokenizer_type, config.model.vocab_size
+    loaded = ByteTokenizer() if kind == "byte" else _from_file(kind, *find_tokenizer(config), id_limit, adds_tokens)
     if config.tokenizer.chat_template:
         loaded.chat_template = config.tokenizer.chat_template
-    if loaded.vocab_size > config.model.vocab_size:
-        raise InputError(
-            f"The {kind} tokenizer has {loaded.vocab_size} ids, more than vocab_size={config.model.vocab_size}."
-        )
+    if loaded.vocab_size > id_limit:
+        raise InputError(f"The {kind} tokenizer has {loaded.vocab_size} ids, more than vocab_size={id_limit}.")
     return loaded
 
 
-def _from_file(kind: str, path: Any, folder: ModelFolder | None) -> Tokenizer:
+def _from_file(kind: str, path: Any, folder: ModelFolder | None, id_limit: int, adds_tokens: bool) -> Tokenizer:
     if path is None:
         raise InputError(
             f"{folder and folder.name} has no {_FILE_NAMES[kind]}. A tokenizer that needs the model's own code is "
             "never run: convert it to a tokenizer.json, and name that in tokenizer_path."
         )
-    classes = {
-        "huggingface": HuggingFaceTokenizer,
-        "sentencepiece": SentencePieceTokenizer,
-        "tiktoken": TiktokenTokenizer,
-    }
-    content, settings = paths.read_bytes(path), read_settings(folder)
+    content = paths.read_bytes(path)
     try:
-        tokenizer: Tokenizer = classes[kind](content, settings)
-    except InputError:
+        settings = read_settings(folder)
+        if not adds_tokens:
+            settings |= {"added_tokens_decoder": {}, "added_tokens": {}}
+        elif kind == "huggingface":
+            content = with_added_tokens(content, settings, id_limit)
+        tokenizer: Tokenizer = _CLASSES[kind](content, settings)
+    except (InputError, RunError):
         raise
     except Exception as error:  # Each library raises its own kinds.
         raise InputError(f"Cannot read {path} with tokenizer_type={kind}: {first_line(error)}") from None
-    tokenizer.checksum = zlib.crc32(content)
+    listed = listed_tokens(settings) if kind != "huggingface" else []  # A tokenizer.json holds them by now.
+    tokenizer.checksum = zlib.crc32(repr(listed).encode() if listed else b"", zlib.crc32(content))
     tokenizer.chat_templates = settings.get("chat_templates", {})
     return tokenizer
