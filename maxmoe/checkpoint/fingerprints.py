@@ -1,8 +1,7 @@
 """Recognizes the frozen weights of a run, which its checkpoints record and do not hold.
 
-A fingerprint is a sum over a weight's rows, each weighted by its place. It is taken as the weight is read, and so costs
-no pass over the files, and it is the same however the weight is cut into parts. It is of the values as rounded to
-bfloat16, so that it does not depend on the type in which they are stored or read.
+A fingerprint is the checksum of a weight's values as rounded to bfloat16, so that it does not depend on the type in
+which they are stored or read. It is taken as the weight is read, in whatever parts, with no further pass.
 """
 
 import json
@@ -15,19 +14,29 @@ import ml_dtypes
 import numpy as np
 from jax.experimental import multihost_utils
 
+from maxmoe.checkpoint.checksums import checksum_of_part
 from maxmoe.checkpoint.seeded import Seeded
-from maxmoe.checkpoint.source import Index, Overlay, Shapes, Source, matrices_in
+from maxmoe.checkpoint.source import Index, Overlay, Shapes, Source, matrices_in, whole
 from maxmoe.errors import InputError
+from maxmoe.migrations.records import is_old_fingerprint, old_fingerprint
 from maxmoe.parallel.hosts import largest_of_hosts
 
 
 class Fingerprinted:
-    """Passes on what it reads. A weight that differs from the `expected` one raises `refusal`, with its name added."""
+    """A source that takes the fingerprints of the weights in `shapes` as they are read from `base`.
+
+    A weight that differs from the `expected` one raises `refusal`, with its name added. For one that agrees, `expected`
+    gets the fingerprint as it is taken today, so that the run's next checkpoint holds that.
+    """
 
     def __init__(self, base: Source, shapes: Shapes, expected: dict[str, str], refusal: str = "") -> None:
-        self.base, self._shapes, self._expected, self._refusal = base, shapes, expected, refusal
+        self.base = base
+        self._shapes = shapes
+        self._expected = expected
+        self._refusal = refusal
         self.found: dict[str, str] = {}
-        self._parts: dict[str, dict[str, tuple[int, int]]] = defaultdict(dict)  # The size and the sum of each.
+        # Each part's size, and its shares of the fingerprint and of any older one that is expected.
+        self._parts: dict[str, dict[str, list[int]]] = defaultdict(dict)
         for name in shapes:
             # Another kind of device may round a drawn value the other way, so there the seed itself stands in.
             if isinstance(origin := source_of(base, name), Seeded):
@@ -39,9 +48,20 @@ class Fingerprinted:
     def read(self, name: str, index: Index, out: np.ndarray) -> None:
         self.base.read(name, index, out)
         if name in self._shapes and name not in self.found:
-            self._parts[name][str(index)] = out.size, _weighted_sum(out, index, self._shapes[name])
+            self._parts[name][str(index)] = [out.size, *self._shares(name, index, out)]
             if jax.process_count() == 1:
                 self._finish(name)
+
+    def _shares(self, name: str, index: Index, part: np.ndarray) -> tuple[int, int]:
+        share = old_share = 0
+        # One matrix is rounded at a time, which bounds the copy.
+        for at, matrix in matrices_in(index, part) if part.ndim > 2 else [((), part)]:
+            place = (*whole((), at), *index[len(at) :])
+            bits = matrix.astype(ml_dtypes.bfloat16, copy=False).view(np.uint16)[(None,) * len(at)]
+            share += checksum_of_part(bits, place)
+            if is_old_fingerprint(self._expected.get(name, "")):
+                old_share += old_fingerprint(bits, place, self._shapes[name])
+        return share, old_share
 
     def settle(self) -> None:
         """Several hosts call this together, since none has read a whole weight."""
@@ -52,10 +72,13 @@ class Fingerprinted:
             self._finish(name)
 
     def _finish(self, name: str) -> None:
-        sizes, sums = zip(*self._parts[name].values(), strict=True)
-        if sum(sizes) == math.prod(self._shapes[name]):
+        size, total, old_total = map(sum, zip(*self._parts[name].values(), strict=True))
+        if size == math.prod(self._shapes[name]):
             del self._parts[name]
-            self._note(name, f"{sum(sums) % 2**64:016x}")
+            fingerprint = f"{total % 2**32:08x}"
+            if self._expected.get(name) == f"{old_total % 2**64:016x}":
+                self._expected[name] = fingerprint
+            self._note(name, fingerprint)
 
     def _note(self, name: str, fingerprint: str) -> None:
         if self._expected.get(name, fingerprint) != fingerprint:
@@ -76,16 +99,6 @@ def source_of(source: Source, name: str) -> Source:
     if isinstance(source, Overlay) and not (source.adds and name in source.names):
         return source_of(source.top if name in source.names else source.base, name)
     return source_of(source.base, name) if isinstance(source, Fingerprinted) else source
-
-
-def _weighted_sum(part: np.ndarray, index: Index, shape: tuple[int, ...]) -> int:
-    index, total = (slice(0, 1), *index), 0  # Now a vector has rows too.
-    for at, matrix in matrices_in(index, part[None]):
-        first_row = int(np.ravel_multi_index((*at, index[-2].start), (1, *shape[:-1])))
-        bits = matrix.astype(ml_dtypes.bfloat16, copy=False).view(np.uint16)
-        places = np.arange(first_row + 1, first_row + 1 + len(matrix), dtype=np.uint64)
-        total += int((bits.sum(axis=1, dtype=np.uint64) * places).sum())
-    return total
 
 
 def _from_every_host(value: Any) -> list[Any]:

@@ -20,12 +20,16 @@ T = TypeVar("T")
 
 
 class Damaged(InputError):
-    """The files were read, and are not what was saved."""
+    """The error for a checkpoint whose files were read, and are not what was saved."""
 
 
 class OrbaxArrays:
+    """The arrays in one folder that Orbax wrote, each opened when it is first asked for."""
+
     def __init__(self, folder: epath.Path, use_ocdbt: bool = True, use_zarr3: bool = True) -> None:
-        self._folder, self._use_ocdbt, self._driver = folder, use_ocdbt, "zarr3" if use_zarr3 else "zarr"
+        self._folder = folder
+        self._use_ocdbt = use_ocdbt
+        self._driver = "zarr3" if use_zarr3 else "zarr"
         # TensorStore would repeat a request for a quarter of an hour, and `attempt` decides how long to go on.
         few_retries = {"max_retries": 2, "initial_delay": "0.1s", "max_delay": "1s"}
         self._context = ts.Context(

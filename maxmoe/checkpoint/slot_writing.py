@@ -27,7 +27,7 @@ def held_slots(config: Config, name: str, array: jax.Array) -> Slots:
 
 
 class SlotHandler(ocp.type_handlers.ArrayHandler):
-    """Without a pipeline it is Orbax's own handler."""
+    """Orbax's handler of arrays, which here writes each slot to the place of its layer."""
 
     def __init__(self, config: Config, **settings: Any) -> None:
         super().__init__(**settings)
@@ -42,7 +42,7 @@ class SlotHandler(ocp.type_handlers.ArrayHandler):
             shards = replica_slices.transfer_arrays_to_host(
                 values[part], [self._replica_id] * len(values[part]), use_replica_parallel=self._use_replica_parallel
             )
-            return [_by_layer(x, own) if own else x for x, own in zip(shards, slots[part], strict=True)]
+            return [_by_layer(x, held) if held else x for x, held in zip(shards, slots[part], strict=True)]
 
         async def write(on_host: list[replica_slices.ReplicaSlices], part: slice) -> None:
             await jax_array_handlers._async_serialize_replica_slices(

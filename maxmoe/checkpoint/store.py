@@ -18,18 +18,16 @@ import numpy as np
 import tensorstore as ts
 from etils import epath
 
-from maxmoe.checkpoint.checksums import checksums, record_checksum, sum_of_bits
+from maxmoe.checkpoint.checksums import checksum_of_part, checksums, record_checksum
 from maxmoe.checkpoint.orbax_arrays import Damaged, OrbaxArrays
 from maxmoe.checkpoint.source import Index, InSlots, Shapes, check_shapes, load_array
 from maxmoe.config import Config
 from maxmoe.config.pipeline_plan import Slots, stored_shape
 from maxmoe.errors import InputError
 from maxmoe.faults import Missing
+from maxmoe.migrations.records import FORMAT_VERSION, migrate_record
 from maxmoe.parallel import hosts
 from maxmoe.paths import AnyPath, as_path, exists, is_remote, list_folder, read_bytes
-
-# Version 2 has a position in the new order of data, unless its run began in version 1. The arrays are the same.
-FORMAT_VERSION = 2
 
 
 def checkpoints_folder(config: Config) -> epath.Path:
@@ -48,7 +46,8 @@ def saved_steps(config: Config) -> list[epath.Path]:
 
 def chosen_step(config: Config) -> epath.Path | None:
     """Gives the run's checkpoint that `checkpoint_step` names, or None if it has none and none is named."""
-    steps, wanted = saved_steps(config), config.checkpoints.checkpoint_step
+    steps = saved_steps(config)
+    wanted = config.checkpoints.checkpoint_step
     if wanted == -1:
         return steps[0] if steps else None
     if found := [path for path in steps if int(path.name) == wanted]:
@@ -88,7 +87,11 @@ def _newest_nearby(path: epath.Path) -> str:
 
 
 class Checkpoint:
-    """One saved step, of which only the record is read at first."""
+    """One saved step, of which only the record is read at first.
+
+    Whatever its format, `config` has every present key, with the value that the run had, and `facts` has all that the
+    writer was given.
+    """
 
     def __init__(self, path: epath.Path) -> None:
         self.path = path
@@ -109,19 +112,21 @@ class Checkpoint:
                 f"{path} has format version {record['format_version']}, and this maxmoe reads up to {FORMAT_VERSION}. "
                 "Upgrade maxmoe."
             )
+        self.facts = record = migrate_record(record)
         self.step: int = record["step"]
         self.config: dict[str, Any] = record["config"]
         self.global_batch: int = record["global_batch"]
         self.data_position: dict[str, Any] = record["data_position"]
         self.groups: dict[str, dict[str, Any]] = record["arrays"]
+        self.has_ordered_checksums: bool = record["has_ordered_checksums"]
         # The run's checkpoints that only `checkpoint_period_seconds` asked for, and that give way to newer ones.
-        self.timed_steps: list[int] = record.get("timed_steps", [])
-        self.pacing: dict[str, Any] = record.get("pacing", {})  # It tells of the ramp-up and of skipped batches.
+        self.timed_steps: list[int] = record["timed_steps"]
+        self.pacing: dict[str, Any] = record["pacing"]  # It tells of the ramp-up and of skipped batches.
         # For each expert that got no token in the last step: its layer, its number, and the steps since it got one.
-        self.idle_experts: list[list[int]] = record.get("idle_experts", [])
-        self.steps_fit_data: bool = record.get("steps_fit_data", False)  # The config's steps were counted for -1.
+        self.idle_experts: list[list[int]] = record["idle_experts"]
+        self.steps_fit_data: bool = record["steps_fit_data"]  # The config's steps were counted for -1.
         # Where the frozen weights came from, with their shapes and fingerprints. It is empty if all weights are here.
-        self.frozen_record: dict[str, Any] = record.get("frozen", {})
+        self.frozen_record: dict[str, Any] = record["frozen"]
         self.frozen: Shapes = {name: tuple(shape) for name, shape in self.frozen_record.get("shapes", {}).items()}
 
     def source(self, group: str, expected: Shapes) -> "SavedGroup":
@@ -144,15 +149,17 @@ class Checkpoint:
         """Does as `restore` on all hosts at once, which then check the arrays, and all find the same damage."""
         arrays = hosts.on_every_host(lambda: self.restore(group, declared, slots_of), Damaged)
         if jax.process_count() > 1:
-            self.verify(group, arrays)
+            self.verify(group, arrays, slots_of)
         return arrays
 
-    def verify(self, group: str, arrays: dict[str, jax.Array]) -> None:
+    def verify(
+        self, group: str, arrays: dict[str, jax.Array], slots_of: Callable[[str], Slots] = lambda _: None
+    ) -> None:
         """Several hosts call this together, since none has read a whole array. One host alone checks as it reads."""
         saved = self.groups[group]
         comparable = {name: array for name, array in arrays.items() if array.dtype == saved[name]["dtype"]}
-        for name, total in checksums(comparable).items():
-            _compare(self.path, name, int(total), saved[name])
+        for name, total in checksums(comparable, slots_of, self.has_ordered_checksums).items():
+            _compare(self.path, name, total, saved[name])
 
 
 def _compare(path: epath.Path, name: str, total: int, entry: dict[str, Any]) -> None:
@@ -161,18 +168,24 @@ def _compare(path: epath.Path, name: str, total: int, entry: dict[str, Any]) -> 
 
 
 class SavedGroup:
+    """A source of one group of a checkpoint's arrays. It checks each array once all its parts have been read."""
+
     def __init__(self, checkpoint: Checkpoint, group: str) -> None:
         self.config = checkpoint.config  # The keys that the arrays were trained with.
-        self._path, self._group, self._entries = checkpoint.path, group, checkpoint.groups[group]
+        self._path = checkpoint.path
+        self._group = group
+        self._entries = checkpoint.groups[group]
+        self._is_ordered = checkpoint.has_ordered_checksums
         self._arrays = OrbaxArrays(checkpoint.path / "arrays")
         self._seen: dict[str, set[str]] = defaultdict(set)
-        self._tallies: dict[str, tuple[int, int]] = {}  # Elements read, and the sum of their bits.
+        self._tallies: dict[str, tuple[int, int]] = {}  # Elements read, and their share of the checksum.
 
     def describe(self) -> str:
         return str(self._path)
 
     def read(self, name: str, index: Index, out: np.ndarray) -> None:
-        entry, stored = self._entries[name], self._arrays.open(f"{self._group}/{name}".replace("/", "."))
+        entry = self._entries[name]
+        stored = self._arrays.open(f"{self._group}/{name}".replace("/", "."))
         is_direct = out.dtype == entry["dtype"] and out.flags.c_contiguous
         part = out if is_direct else np.empty(out.shape, jnp.dtype(entry["dtype"]))
         wanted = stored[index].translate_to[0] if index else stored
@@ -182,7 +195,8 @@ class SavedGroup:
         if str(index) not in self._seen[name]:
             self._seen[name].add(str(index))
             count, total = self._tallies.get(name, (0, 0))
-            count, total = count + part.size, total + sum_of_bits(part)
+            count += part.size
+            total += checksum_of_part(part, index, self._is_ordered)
             self._tallies[name] = count, total
             if count == math.prod(entry["shape"]):
                 _compare(self._path, name, total, entry)

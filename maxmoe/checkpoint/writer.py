@@ -15,10 +15,11 @@ from orbax.checkpoint._src.serialization import types as serialization
 from maxmoe import faults
 from maxmoe.checkpoint.checksums import checksums, record_checksum
 from maxmoe.checkpoint.slot_writing import SlotHandler, held_slots
-from maxmoe.checkpoint.store import FORMAT_VERSION, checkpoints_folder
+from maxmoe.checkpoint.store import checkpoints_folder
 from maxmoe.config import Config
 from maxmoe.config.pipeline_plan import stored_shape
 from maxmoe.errors import InputError, RunError
+from maxmoe.migrations.records import FORMAT_VERSION
 from maxmoe.paths import exists, is_remote, list_folder
 
 logger = logging.getLogger(__name__)
@@ -30,7 +31,10 @@ _GB = 10**9
 
 
 class CheckpointWriter:
-    """`check_folder` raises if the run's folder is no longer this job's. `timed_steps` is from the last checkpoint."""
+    """Saves a run's checkpoints, and removes those that are not to be kept.
+
+    `check_folder` raises if the run's folder is no longer this job's. `timed_steps` is from the last checkpoint.
+    """
 
     def __init__(
         self,
@@ -39,7 +43,9 @@ class CheckpointWriter:
         check_folder: Callable[[], None] = lambda: None,
         timed_steps: Sequence[int] = (),
     ) -> None:
-        self.folder, self._settings, self._check_folder = checkpoints_folder(config), config.checkpoints, check_folder
+        self.folder = checkpoints_folder(config)
+        self._settings = config.checkpoints
+        self._check_folder = check_folder
         self._config = config
         self._record = {"format_version": FORMAT_VERSION, "config": config.to_dict(), "global_batch": global_batch}
         self._retention = _Retention(self._settings.max_num_checkpoints_to_keep, set(timed_steps))
@@ -90,16 +96,11 @@ class CheckpointWriter:
     def save(self, step: int, groups: Groups, is_timed: bool = False, wait: bool = False, **facts: Any) -> None:
         """Returns once the arrays are copied, so the next step may donate them. With `wait`, they are also written.
 
-        A checkpoint that `is_timed` is only there in case the job dies, and gives way to newer ones.
+        A checkpoint that `is_timed` is only there in case the job dies, and gives way to newer ones. `facts` are
+        stored as JSON, and come back in `Checkpoint.facts`.
         """
         self._retention.timed_steps = self._retention.timed_steps - {step} | ({step} if is_timed else set())
-
-        def entry(path: Any, array: jax.Array, total: Any) -> dict[str, Any]:
-            """A pipeline's slots change no checksum, which is a sum, since the empty ones hold zeros."""
-            shape = stored_shape(array.shape, held_slots(self._config, path[-1].key, array))
-            return {"shape": shape, "dtype": array.dtype.name, "checksum": int(total)}
-
-        entries = jax.tree.map_with_path(entry, groups, checksums(groups))
+        entries = {group: self._entries(arrays) for group, arrays in groups.items()}
         record = {**self._record, **facts, "step": step, "arrays": entries}
         record["timed_steps"] = sorted(self._retention.timed_steps)
         tree = {group: traverse_util.unflatten_dict(arrays, sep="/") for group, arrays in groups.items() if arrays}
@@ -123,6 +124,14 @@ class CheckpointWriter:
             self.has_failed = False
 
         self._attempt(write)
+
+    def _entries(self, arrays: dict[str, jax.Array]) -> dict[str, Any]:
+        slots = {name: held_slots(self._config, name, array) for name, array in arrays.items()}
+        totals = checksums(arrays, slots.get)
+        return {
+            name: {"shape": stored_shape(x.shape, slots[name]), "dtype": x.dtype.name, "checksum": totals[name]}
+            for name, x in sorted(arrays.items())
+        }
 
     def _bound_host_memory(self, tree: Any) -> bool:
         """Says whether the arrays must cross to the host a few at a time, so that the next step has to wait."""
@@ -177,7 +186,8 @@ class _Retention:
     """Orbax asks this which checkpoints to keep, once a new one is complete."""
 
     def __init__(self, most: int | None, timed_steps: set[int]) -> None:
-        self._most, self.timed_steps = most, timed_steps
+        self._most = most
+        self.timed_steps = timed_steps
 
     def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
         steps = sorted(checkpoint.step for checkpoint in checkpoints)
