@@ -75,8 +75,6 @@ class Dataset:
             self._settings["sft_train_on_completion_only"] = config.data.sft_train_on_completion_only
         if not self.is_training:
             return
-        if config.hub.hf_model_path and config.tokenizer.tokenizer_type == "byte":
-            logger.warning("The model of hf_model_path is trained on bytes. For its own ids, set tokenizer_path.")
         if config.tokenizer.add_eos and not config.data.use_sft and not tokenizer.marker(tokenizer.eos, True):
             logger.warning(
                 "add_eos has no effect, since the tokenizer names no EOS token, so the model will not learn to stop. "

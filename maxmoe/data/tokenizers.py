@@ -315,10 +315,8 @@ def find_tokenizer(config: Config) -> tuple[Any, ModelFolder | None]:
 
 def has_tokenizer(config: Config) -> bool:
     """Says whether ids stand for known text. Bytes are only a default, which does not fit every model."""
-    if config.tokenizer.tokenizer_type != "byte":
-        return True
-    is_foreign = config.hub.hf_model_path and config.data.dataset_type in ("builtin", "synthetic")
-    return config.model.vocab_size >= ByteTokenizer.vocab_size and not is_foreign
+    kind = config.tokenizer.tokenizer_type
+    return config.model.vocab_size >= ByteTokenizer.vocab_size if kind == "byte" else bool(kind)
 
 
 def prompt_start(config: Config, tokenizer: Tokenizer, text: str) -> list[int]:
@@ -333,7 +331,12 @@ def end_ids(config: Config, tokenizer: Tokenizer | None) -> list[int]:
 
 def load_tokenizer(config: Config, adds_tokens: bool = True) -> Tokenizer:
     """Without `adds_tokens`, the vocabulary is that of the tokenizer's file alone, whatever its settings list."""
-    kind, id_limit = config.tokenizer.tokenizer_type, config.model.vocab_size
+    if not (kind := config.tokenizer.tokenizer_type):
+        raise InputError(
+            "The weights come with no tokenizer. Name theirs in tokenizer_path, or to read text as bytes set "
+            "tokenizer_type=byte."
+        )
+    id_limit = config.model.vocab_size
     loaded = ByteTokenizer() if kind == "byte" else _from_file(kind, *find_tokenizer(config), id_limit, adds_tokens)
     if config.tokenizer.chat_template:
         loaded.chat_template = config.tokenizer.chat_template
