@@ -167,6 +167,7 @@ lora_rank: 0                    # Each adapter has this rank. It must be set, un
 lora_alpha: 0.0                 # An adapter's output is multiplied by lora_alpha / lora_rank. With 0 that factor is 1.
 lora_dropout: 0.0               # In training, each input of an adapter is dropped with this probability.
 # The matrices that this regular expression finds get adapters. If it is empty, mixers, MLPs and experts do.
+# The router gets one only if the expression spells out router/kernel.
 lora_module_path: ""
 lora_restore_path: ""           # The adapters start from this checkpoints/<step> folder, or from this PEFT folder.
 lora_weight_qtype: ""           # The frozen experts stay packed in the weights of this moe_quant format, such as w4a16.

@@ -49,9 +49,9 @@ def _describe_the_run(named: list[str], checkpoint: Checkpoint, config: Config) 
     names_the_run = trains_in_python or bool(config.run.run_name and config.origin("run_name").is_direct)
 
     def describes(key: str) -> bool:
-        if key == _ADAPTER_KEY and not checkpoint.config.get("enable_lora"):
+        if key == _ADAPTER_KEY and not checkpoint.config["enable_lora"]:
             return True  # These adapters go on top of the checkpoint.
-        if getattr(config, key) == checkpoint.config.get(key):
+        if getattr(config, key) == checkpoint.config[key]:
             return names_the_run
         return _has_moved(key, checkpoint.frozen_record.get("origin", {}))
 
@@ -67,7 +67,8 @@ def _has_moved(key: str, origin: dict[str, Any]) -> bool:
 
 def _training_keys(config: Config, keys: tuple[str, ...] = _TRAINING_KEYS) -> list[str]:
     """Lists the keys by which a config describes training, and not just a model."""
-    found = [key for key in keys if getattr(config, key) != getattr(base_config(), key)]
+    given = [key for key in keys if config.origin(key) is not Origin.DEFAULT]
+    found = [key for key in given if getattr(config, key) != getattr(base_config(), key)]
     trains_adapters = config.lora.enable_lora and not config.lora.lora_restore_path
     return found + ["enable_lora"] * trains_adapters
 

@@ -1,7 +1,6 @@
 """How a checkpoint's model differs from a config's."""
 
 import logging
-from typing import Any
 
 from maxmoe.checkpoint.adapters import adapter_shapes
 from maxmoe.checkpoint.store import Checkpoint, step_folder
@@ -12,7 +11,6 @@ from maxmoe.config.schema import ARCHITECTURE_KEYS
 from maxmoe.errors import InputError
 from maxmoe.model.tuning import adapter_scale
 from maxmoe.paths import exists
-from maxmoe.settings import base_config
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +34,7 @@ def check_same_start(checkpoint: Checkpoint, config: Config) -> None:
     """
     keys = ["load_full_state_path", "lora_restore_path", *(() if checkpoint.frozen else ("load_parameters_path",))]
     for key in keys:
-        name, began_with = getattr(config, key), checkpoint.config.get(key, "")
+        name, began_with = getattr(config, key), checkpoint.config[key]
         if name and name != began_with and step_folder(name) not in (checkpoint.path, step_folder(began_with)):
             if began_with and not exists(step_folder(began_with)):
                 continue  # The earlier run has moved, and nothing more is read from it.
@@ -64,13 +62,9 @@ def check_changes_are_meant(checkpoint: Checkpoint, config: Config, key: str) ->
         logger.info("Changed from the model in %s: %s.", key, _describe(changed, checkpoint, config))
 
 
-def _saved_keys(checkpoint: Checkpoint) -> dict[str, Any]:
-    return base_config().to_dict() | {"mtp_norm_main_hidden_state": False} | checkpoint.config
-
-
 def _changed_keys(checkpoint: Checkpoint, config: Config) -> list[str]:
     """Lists the keys by which the config's model computes another function than the checkpoint's did."""
-    saved, present, idle = _saved_keys(checkpoint), config.to_dict(), keys_without_effect(config)
+    saved, present, idle = checkpoint.config, config.to_dict(), keys_without_effect(config)
     as_saved = config.with_values(max_position_embeddings=saved["max_position_embeddings"])
     if as_saved.rope.latent_score_scale == config.rope.latent_score_scale:
         idle.add("max_position_embeddings")  # Then it is only what export announces.
@@ -81,12 +75,12 @@ def _changed_keys(checkpoint: Checkpoint, config: Config) -> list[str]:
 
 
 def _describe(keys: list[str], checkpoint: Checkpoint, config: Config) -> str:
-    saved, present = _saved_keys(checkpoint), config.to_dict()
+    saved, present = checkpoint.config, config.to_dict()
     return "; ".join(f"{key} was {saved[key]} and is {present[key]}" for key in keys)
 
 
 def with_saved_adapters(checkpoint: Checkpoint, config: Config) -> Config:
-    saved = base_config().to_dict() | checkpoint.config
+    saved = checkpoint.config
     keys = (*_ADAPTER_KEYS, "lora_weight_qtype", "trainable_parameters_mask")
     return config.with_values(**{key: saved[key] for key in keys})
 

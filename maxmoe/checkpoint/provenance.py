@@ -31,14 +31,14 @@ def for_training(config: Config) -> Config:
     config = _inherit(config, checkpoint, is_same_run=bool(resumed))
     if not (checkpoint or config.checkpoints.load_parameters_path):
         return config
-    saved = checkpoint.config if checkpoint else {}
+    saved = checkpoint.config if checkpoint else base_config().to_dict()
     goes_on = resumed or config.checkpoints.load_full_state_path
     # A preset's balancing is for weights that were trained with it. It would disturb the router of any others.
     return config.with_values(
         **{
-            key: saved.get(key, getattr(base_config(), key))
+            key: saved[key]
             for key in BALANCE_KEYS
-            if config.origin(key) is Origin.DEFAULT and (goes_on or not saved.get(key))
+            if config.origin(key) is Origin.DEFAULT and (goes_on or not saved[key])
         }
     )
 
@@ -48,15 +48,15 @@ def _inherit(config: Config, checkpoint: Checkpoint | None, is_same_run: bool) -
         return _for_foreign_weights(config)
     saved, found = checkpoint.config, {}
     if not config.origin(_MTP_NORM).is_chosen:
-        found[_MTP_NORM] = saved.get(_MTP_NORM, False)
+        found[_MTP_NORM] = saved[_MTP_NORM]
     if config.hub.hf_model_path == saved["hf_model_path"] and config.origin("hf_revision") is Origin.DEFAULT:
-        found["hf_revision"] = saved.get("hf_revision") or config.hub.hf_revision
+        found["hf_revision"] = saved["hf_revision"] or config.hub.hf_revision
     if not _names_a_tokenizer(config):
         found |= _tokenizer_of(checkpoint, config, is_same_run)
     if config.tokenizer.tokenizer_path in ("", saved["tokenizer_path"]):
-        found |= {key: saved[key] for key in _TEMPLATE_KEYS if saved.get(key) and _is_unset(config, key)}
+        found |= {key: saved[key] for key in _TEMPLATE_KEYS if saved[key] and _is_unset(config, key)}
         if config.tokenizer.tokenizer_path and _is_unset(config, "tokenizer_revision"):
-            found["tokenizer_revision"] = saved.get("tokenizer_revision", "")
+            found["tokenizer_revision"] = saved["tokenizer_revision"]
     return config.with_values(**found)
 
 
@@ -71,11 +71,11 @@ def _names_a_tokenizer(config: Config) -> bool:
 def _tokenizer_of(checkpoint: Checkpoint, config: Config, is_same_run: bool) -> Keys:
     """Gives the keys that name the tokenizer of a checkpoint's weights."""
     saved = checkpoint.config
-    kind, path, revision = saved["tokenizer_type"], saved["tokenizer_path"], saved.get("tokenizer_revision", "")
+    kind, path, revision = saved["tokenizer_type"], saved["tokenizer_path"], saved["tokenizer_revision"]
     if kind == "byte" and not is_same_run and _read_only_stored_ids(checkpoint):
         kind = config.tokenizer.tokenizer_type if config.hub.hf_model_path else ""  # Bytes were only the default.
     elif kind not in ("byte", "") and not path and not config.hub.hf_model_path:
-        path, revision = saved["hf_model_path"], saved.get("hf_revision", "")
+        path, revision = saved["hf_model_path"], saved["hf_revision"]
     return {"tokenizer_type": kind, "tokenizer_path": path, "tokenizer_revision": revision}
 
 
@@ -97,9 +97,9 @@ def _for_foreign_weights(config: Config) -> Config:
 
 def _start_of(keys: Keys) -> str:
     """Gives the checkpoint of another run from which a run with these keys starts."""
-    adapters = keys.get("lora_restore_path", "") if keys.get("enable_lora") else ""
+    adapters = keys["lora_restore_path"] if keys["enable_lora"] else ""
     of_a_run = adapters if is_checkpoint(adapters) else ""
-    return keys.get("load_full_state_path") or of_a_run or keys["load_parameters_path"]
+    return keys["load_full_state_path"] or of_a_run or keys["load_parameters_path"]
 
 
 def _open(folder: AnyPath) -> Checkpoint | None:
@@ -112,7 +112,7 @@ def _open(folder: AnyPath) -> Checkpoint | None:
 def was_tuned_on_chat(config: Config) -> bool:
     """DPO and GRPO may have had messages too. The byte tokenizer's turns end with EOS, so there it does not matter."""
     keys = ("use_sft",) if config.tokenizer.tokenizer_type == "byte" else ("use_sft", "use_dpo", "use_grpo")
-    return any(stage.get(key) for stage in [config.to_dict(), *_stages(config)] for key in keys)
+    return any(stage[key] for stage in [config.to_dict(), *_stages(config)] for key in keys)
 
 
 def trained_length(config: Config) -> int | None:

@@ -58,7 +58,7 @@ def find_weights(config: Config) -> Source | None:
         _note_other_weights(config)
         return starting_weights(config)
     checkpoint, lora = Checkpoint(path), config.lora
-    takes_adapters = lora.enable_lora and lora.lora_restore_path and not checkpoint.config.get("enable_lora")
+    takes_adapters = lora.enable_lora and lora.lora_restore_path and not checkpoint.config["enable_lora"]
     # A config without LoRA gets the run's model all the same, with its adapters merged.
     keeps_adapters = lora.enable_lora and not takes_adapters
     check_same_model(checkpoint, config if keeps_adapters else with_saved_adapters(checkpoint, config))

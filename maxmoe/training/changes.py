@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Collection
-from typing import Any
 
 import numpy as np
 
@@ -11,13 +10,9 @@ from maxmoe.checkpoint.store import Checkpoint
 from maxmoe.config import Config
 from maxmoe.config.sections.step import ScheduleConfig
 from maxmoe.errors import InputError
-from maxmoe.settings import base_config
 from maxmoe.training.schedule import learning_rate, schedule_steps
 
 logger = logging.getLogger(__name__)
-
-# What a run did before there was a key for it, where that is not the key's default.
-_BEFORE_THEIR_KEYS: dict[str, Any] = {"checkpoint_period_seconds": 0.0}
 
 
 def check_same_run(checkpoint: Checkpoint, config: Config, global_batch: int) -> None:
@@ -46,7 +41,7 @@ def check_same_trainable_set(checkpoint: Checkpoint, trainable: Collection[str])
     has_moments = [name for name in checkpoint.groups["weights"] if any(x.endswith(f"mu/{name}") for x in moments)]
     if moved := sorted(checkpoint.frozen.keys() & set(trainable) | set(has_moments) - set(trainable)):
         raise InputError(
-            f"The run was saved with trainable_parameters_mask={checkpoint.config.get('trainable_parameters_mask', [])}"
+            f"The run was saved with trainable_parameters_mask={checkpoint.config['trainable_parameters_mask']}"
             f", under which {moved[0]} {'was frozen' if moved[0] in trainable else 'trained'}. "
             "To change what trains, start a new run_name with load_parameters_path."
         )
@@ -60,9 +55,9 @@ def _check_same_optimizer(checkpoint: Checkpoint, config: Config) -> None:
 
 
 def log_changes(checkpoint: Checkpoint, config: Config) -> None:
-    """A key that is newer than the checkpoint had its default then."""
-    saved, present = base_config().to_dict() | _BEFORE_THEIR_KEYS | checkpoint.config, config.to_dict()
-    for key, value in present.items():
+    """Logs each key that differs from the checkpoint's, and what a new schedule does to the learning rate."""
+    saved = checkpoint.config
+    for key, value in config.to_dict().items():
         if saved[key] != value:
             logger.info("Changed since the checkpoint: %s was %r and is %r", key, saved[key], value)
 

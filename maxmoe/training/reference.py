@@ -25,7 +25,7 @@ def with_reference(
     if not (declared := steps.state.reference):
         return state
     is_same_objective = checkpoint and all(
-        checkpoint.config.get(key, False) == getattr(steps.config, key) for key in _OBJECTIVE_KEYS
+        checkpoint.config[key] == getattr(steps.config, key) for key in _OBJECTIVE_KEYS
     )
     if checkpoint and is_same_objective and "reference" in checkpoint.groups:
         arrays = checkpoint.restore_together("reference", declared, steps.layout.slots_of)

@@ -158,7 +158,7 @@ class Start:
         steps = self._steps
         state = hosts.on_every_host(lambda: restored_state(steps.state, checkpoint, steps.layout, arrays), Damaged)
         for group in ("weights", "optimizer") if jax.process_count() > 1 else ():
-            checkpoint.verify(group, self.checkpoint_groups(state)[group])
+            checkpoint.verify(group, self.checkpoint_groups(state)[group], steps.layout.slots_of)
         return state
 
     def _report(self) -> None:

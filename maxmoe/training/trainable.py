@@ -6,6 +6,7 @@ from typing import NamedTuple
 from flax import nnx
 
 from maxmoe.config import Config
+from maxmoe.config.origins import Origin
 from maxmoe.errors import InputError
 from maxmoe.layers.weights import SelectionBias, named_weights, unpacked_shapes
 from maxmoe.model.decoder import Decoder
@@ -19,7 +20,9 @@ class TrainableSet(NamedTuple):
 
 def trainable_set(config: Config, model: Decoder) -> TrainableSet:
     names = named_weights(model)
-    matching("trainable_parameters_mask", config.optimizer.trainable_parameters_mask, unpacked_shapes(model))
+    for key in ("trainable_parameters_mask", "adamw_mask"):
+        if config.origin(key) is not Origin.SAVED_CONFIG:  # A run goes on with the patterns that it was saved with.
+            _refuse_unmatched(key, getattr(config, key), unpacked_shapes(model))
     chosen = {name for name, weight in names.items() if not weight.info.is_frozen}
     parameters = tuple(name for name in named_weights(model, nnx.Param) if name in chosen)
     if not parameters:
@@ -27,11 +30,12 @@ def trainable_set(config: Config, model: Decoder) -> TrainableSet:
     return TrainableSet(parameters, tuple(name for name in named_weights(model, SelectionBias) if name in chosen))
 
 
-def matching(key: str, patterns: Collection[str], names: Collection[str]) -> set[str]:
-    """Gives the names that any of a key's regular expressions finds, and refuses one that finds none."""
-    found: set[str] = set()
+def _refuse_unmatched(key: str, patterns: Collection[str], names: Collection[str]) -> None:
     for pattern in patterns:
-        found |= (own := set(filter(regular_expression(key, pattern).search, names)))
-        if not own:
+        if not matching(key, [pattern], names):
             raise InputError(f"{key}: {pattern} matches no parameter. They are: {', '.join(names)}.")
-    return found
+
+
+def matching(key: str, patterns: Collection[str], names: Collection[str]) -> set[str]:
+    """Gives the names that any of a key's regular expressions finds."""
+    return {name for pattern in patterns for name in filter(regular_expression(key, pattern).search, names)}
