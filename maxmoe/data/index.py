@@ -30,7 +30,7 @@ from maxmoe.faults import Missing
 
 logger = logging.getLogger(__name__)
 
-_VERSION = 3
+_VERSION = 4
 PASSAGE_TOKENS = 1 << 18  # Saved positions rely on this limit, so it must not change.
 _COUNT_BITS = 19  # An entry of the table holds a passage's first id above these bits, and its tokens in them.
 _KEPT_IN_MEMORY_BYTES = 64 << 10
@@ -43,6 +43,7 @@ class FileSummary:
     """A document of n ids has n - 1 tokens to predict, and "tokens" always counts those."""
 
     checksum: int = 0  # It is of the ids and the ends of documents, so it is the same however a file is saved.
+    content: int = 0  # This is the checksum of the file as it is stored.
     ids: int = 0
     passages: int = 0
     tokens: int = 0
@@ -117,7 +118,8 @@ class Index:
         self._ends_of_files = np.cumsum([summary.ids for summary in summaries])
 
     def _scan(self, source: DataFile, ids: Any, table: Any, first_id: int, advance: files.Advance) -> FileSummary:
-        summary, lengths = FileSummary(), Counter[int]()
+        summary = FileSummary()
+        lengths = Counter[int]()
         checksum_of_ids = checksum_of_ends = document_start = 0
         for chunk in self._chunks(source, summary, advance):
             bounds = np.concatenate([[document_start], summary.ids + chunk.ends], dtype=np.int64)
@@ -136,6 +138,7 @@ class Index:
             summary.ids, document_start = summary.ids + len(chunk.ids), int(bounds[-1])
             summary.passages, summary.tokens = summary.passages + len(entries), summary.tokens + int(tokens.sum())
         summary.checksum = checksum_of_ids << 32 | checksum_of_ends
+        summary.content = source.content_checksum()
         if self._encoder.is_for_conversations or summary.context_tokens:
             summary.lengths = [list(pair) for pair in sorted(lengths.items())]
         return summary

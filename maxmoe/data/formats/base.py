@@ -3,6 +3,7 @@
 import codecs
 import io
 import os
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,12 +15,25 @@ from maxmoe.errors import InputError
 
 
 class DataFile:
+    """One file of a data set, and the field that is taken from it."""
+
     def __init__(self, path: str, field: Field, config: Config) -> None:
-        self.path, self.name, self.field, self.config = path, os.path.basename(path), field, config
+        self.path = path
+        self.name = os.path.basename(path)
+        self.field = field
+        self.config = config
         self.stamp = self.current_stamp()
 
     def current_stamp(self) -> files.Stamp:
         return files.stamp(self.path)
+
+    def content_checksum(self) -> int:
+        """Identifies what the file holds, however its records are read and tokenized. It is 0 if only the ids do."""
+        stream = files.open_file(self.path, lambda _: None)
+        checksum = 0
+        while block := stream.read(1 << 20):
+            checksum = zlib.crc32(block, checksum)
+        return checksum
 
     @property
     def identity(self) -> list[Any]:
@@ -28,7 +42,7 @@ class DataFile:
 
 
 class RecordFile(DataFile):
-    """Such a file holds one document in each record."""
+    """A file that holds one document in each record."""
 
     unit = "record"  # This is what its errors count.
 
