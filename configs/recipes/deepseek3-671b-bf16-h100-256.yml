@@ -28,5 +28,5 @@ grad_dtype: bfloat16
 # The next layer's weights are gathered, and the last one's gradients scattered, while a layer computes.
 xla_flags:
   - --xla_gpu_enable_latency_hiding_scheduler=true
-  - --xla_gpu_pipeline_all_gather=on
-  - --xla_gpu_pipeline_reduce_scatter=on
+  - --xla_gpu_enable_pipelined_all_gather=true
+  - --xla_gpu_enable_pipelined_reduce_scatter=true

@@ -93,7 +93,8 @@ def check_xla_flags(flags: tuple[str, ...]) -> None:
     command = [sys.executable, "-c", "import jax; jax.devices()"]
     errors = subprocess.run(command, env=environment, capture_output=True, text=True).stderr
     if complaint := re.search(r"(Unknown flag|Couldn't interpret value|Flag parsing failed).*", errors):
-        raise InputError(f"XLA refuses xla_flags. {complaint[0]}")
+        newer = " A newer flag needs a newer JAX, which needs Python 3.12." if sys.version_info < (3, 12) else ""
+        raise InputError(f"The XLA of JAX {jax.__version__} refuses xla_flags. {complaint[0]}.{newer}")
 
 
 def host_memory_bytes() -> int:
