@@ -27,23 +27,38 @@ _POOL_VARIABLES = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION") 
 
 
 def start(config: Config) -> list[jax.Device]:
-    """Prepares the process as a command needs it before it computes, and gives the devices."""
+    """Prepares the process for a command that computes, and gives the devices. They must be the `hardware` named."""
     set_compiler_flags(config.compiling)
     if not any(name in os.environ for name in _POOL_VARIABLES):
         os.environ[_POOL_VARIABLES[0]] = str(GPU_POOL_FRACTION)
     found = devices(config.run)
     hosts.quiet_other_hosts()
-    _warn_of_other_hardware(config.run.hardware, found[0])
+    _require_hardware(config.run, found[0])
     if config.compiling.xla_flags and not Target.of(found[0]).compute_capability:
         logger.info("xla_flags is for the GPU compiler, which this run does not use.")
     compilation_cache.enable(config.run.jax_cache_dir)
     return found
 
 
-def _warn_of_other_hardware(hardware: str, device: jax.Device) -> None:
+def _require_hardware(run: RunConfig, device: jax.Device) -> None:
     """JAX falls back to the CPU where an accelerator's package or driver is missing."""
-    if hardware and hardware.removesuffix("_multiprocess") != device.platform:
-        logger.warning("hardware=%s, but this runs on the %s that JAX has found.", hardware, device.platform.upper())
+    if (wanted := platform_of(run.hardware)) in ("", device.platform):
+        return
+    needs = "the tpu extra" if wanted == "tpu" else "the cuda extra, and NVIDIA's driver 580 or later for its CUDA 13"
+    cause = f"A {wanted.upper()} needs {needs}."
+    if run.cpu_devices:
+        cause = f"cpu_devices={run.cpu_devices} asks for it."
+    elif platforms := jax.config.values["jax_platforms"]:
+        cause += f" JAX is limited to {platforms}, as by JAX_PLATFORMS."
+    raise InputError(
+        f"hardware={run.hardware}, but JAX would run on the {device.platform.upper()}. {cause} "
+        f"To run here all the same, set hardware={device.platform}."
+    )
+
+
+def platform_of(hardware: str) -> str:
+    """Gives JAX's name for a value of the key `hardware`."""
+    return hardware.removesuffix("_multiprocess")
 
 
 def devices(run: RunConfig) -> list[jax.Device]:

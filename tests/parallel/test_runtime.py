@@ -6,9 +6,11 @@ from pathlib import Path
 import pytest
 
 import maxmoe
+from maxmoe import cli
 from maxmoe.errors import InputError
 from maxmoe.parallel import runtime
 from maxmoe.parallel.gpu import default_xla_flags
+from tests.support import FEWEST_WEIGHTS, FIXTURES, SMALL, arguments
 
 START = """
 import logging, sys, jax, maxmoe
@@ -46,10 +48,36 @@ def test_hardware_cpu_keeps_jax_from_starting_any_other_back_end():
     assert start(JAX_PLATFORMS="no_such_accelerator") == ["cpu cpu", "6"]
 
 
-@pytest.mark.parametrize(("hardware", "warnings"), [("", 0), ("cpu", 0), ("tpu", 1), ("gpu_multiprocess", 1)])
-def test_other_hardware_than_was_named_gets_a_warning(hardware, warnings, caplog):
-    runtime.start(maxmoe.load_config(hardware=hardware, jax_cache_dir=""))
-    assert caplog.messages == [f"hardware={hardware}, but this runs on the CPU that JAX has found."] * warnings
+@pytest.mark.parametrize("command", ["train", "evaluate", "decode", "check"])
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        ("hardware=tpu", "the tpu extra"),
+        ("hardware=gpu_multiprocess", "driver 580"),
+        ("hardware=gpu cpu_devices=1", "cpu_devices=1 asks for it"),
+    ],
+)
+def test_a_command_that_would_fall_to_the_cpu_is_refused(command, keys, cause, capsys):
+    assert cli.run([command, "base.yml", *keys.split(), "jax_cache_dir="]) == 2
+    errors = capsys.readouterr().err
+    assert "JAX would run on the CPU" in errors and cause in errors and "set hardware=cpu" in errors
+    assert not Path("runs").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "words",
+    [
+        "plan smoke.yml compile_topology=v6e-1",
+        f"train_compile base.yml {' '.join(arguments(SMALL | FEWEST_WEIGHTS))}",
+        "train smoke.yml show_data=1",
+        f"export base.yml hf_model_path={FIXTURES / 'families/mixtral'} export_path=exported",
+        "submit smoke.yml launcher=local dry_run=true",
+    ],
+    ids=lambda words: words.split()[0],
+)
+def test_a_command_that_needs_no_accelerator_takes_the_config_of_one(words):
+    assert cli.run([*words.split(), "hardware=tpu"]) == 0
 
 
 @pytest.mark.parametrize(
@@ -68,13 +96,13 @@ def test_a_command_takes_most_of_a_gpus_memory_unless_told_otherwise(given, expe
 
 @pytest.mark.slow
 def test_xla_flags_are_checked_and_rank_below_the_environments(monkeypatch):
-    monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_pipeline_all_gather=off")
+    monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_enable_pipelined_all_gather=false")
     recipe = maxmoe.load_config("recipes/qwen3-30b-bf16-h100-8.yml")
     runtime.set_compiler_flags(recipe.compiling)
     assert os.environ["XLA_FLAGS"].split() == [
         *default_xla_flags(),
         *recipe.xla_flags,
-        "--xla_gpu_pipeline_all_gather=off",
+        "--xla_gpu_enable_pipelined_all_gather=false",
     ]
     with pytest.raises(InputError, match=r"Unknown flag.*--xla_gpu_mistyped"):
         runtime.set_compiler_flags(recipe.replace(xla_flags=["--xla_gpu_mistyped=1"]).compiling)
