@@ -18,6 +18,8 @@ from maxmoe.errors import InputError, RunError
 
 
 class Command(NamedTuple):
+    """A subcommand: the function that takes its config and returns its exit code, and its line of help."""
+
     module: str
     function: str
     summary: str
@@ -45,7 +47,7 @@ COMMANDS = {
 
 # Imports and tracing make millions of objects that live on, and Python's default would scan them again and again.
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
-_RANK_VARIABLES = ("JAX_PROCESS_ID", "SLURM_PROCID", "TPU_WORKER_ID")
+_RANK_VARIABLES = ("JAX_PROCESS_ID", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID", "TPU_WORKER_ID")
 
 _EPILOG = """\
 Keys rank from lowest to highest: base.yml, the preset named by model_name, CONFIG,
@@ -151,6 +153,8 @@ def _unless_late_write(unraisable: Any) -> None:
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
     _open_closed_streams()
+    if "OMPI_COMM_WORLD_RANK" in os.environ:  # Its ranks get a terminal even where the output goes to a log file.
+        os.environ["TERM"] = "dumb"  # So each step gets a line, and no progress bar.
     if isinstance(sys.stdout, io.TextIOWrapper):  # A path that the locale cannot spell must not end a run.
         sys.stdout.reconfigure(errors="backslashreplace")
     sys.unraisablehook = _unless_late_write

@@ -14,7 +14,7 @@ from jax.sharding import Mesh, NamedSharding
 
 from maxmoe.config.sections.host import RunConfig
 from maxmoe.errors import InputError, RunError
-from maxmoe.parallel import slurm
+from maxmoe.parallel import launchers
 from maxmoe.parallel.target import Target
 
 logger = logging.getLogger(__name__)
@@ -35,23 +35,30 @@ def join_cluster(run: RunConfig) -> None:
     """Joins only a cluster that the environment shows, since JAX would otherwise probe the network for it."""
     if run.skip_jax_distributed_system or jax.distributed.is_initialized():
         return
-    address, count, index = (os.environ.get(name, "") for name in _NAMED_CLUSTER)
-    options: dict[str, Any] = {}
-    is_slurm, is_tpu = slurm.has_several_tasks(), not (run.cpu_devices or run.hardware == "cpu") and has_tpu()
-    if count or index or (address and not is_slurm and not is_tpu):
-        if not (address and count.isdigit() and index.isdigit() and int(index) < int(count)):
-            found = ", ".join(f"{name}={os.environ.get(name, '')}" for name in _NAMED_CLUSTER)
-            raise InputError(f"A job of several processes needs HOST:PORT, their number and an id from 0, not {found}.")
-        options = {"coordinator_address": address, "num_processes": int(count), "process_id": int(index)}
-        options["cluster_detection_method"] = "deactivate"
-    elif is_slurm:
-        options = {"cluster_detection_method": "slurm", "local_device_ids": slurm.own_gpus()}
-    elif not is_tpu:
+    if (options := _cluster_options(run)) is None:
         return
+    if (address := options.get("coordinator_address", "")).startswith(f"{launchers.LOOPBACK}:"):
+        options["coordinator_bind_address"] = address  # JAX would listen on every interface.
     # Otherwise JAX takes SIGTERM for itself.
     jax.config.update("jax_enable_preemption_service", False)
     timeout = run.jax_distributed_initialization_timeout
     jax.distributed.initialize(**options, initialization_timeout=timeout, heartbeat_timeout_seconds=_HEARTBEAT_SECONDS)
+
+
+def _cluster_options(run: RunConfig) -> dict[str, Any] | None:
+    """Gives the arguments of `jax.distributed.initialize`, or None if this process is the whole job."""
+    address, count, index = (os.environ.get(name, "") for name in _NAMED_CLUSTER)
+    if not (count or index):
+        if options := launchers.cluster_options():
+            return options
+        if not (run.cpu_devices or run.hardware == "cpu") and has_tpu():
+            return {}  # JAX finds a pod's other hosts itself.
+        if not address:
+            return None
+    if not (address and count.isdigit() and index.isdigit() and int(index) < int(count)):
+        found = ", ".join(f"{name}={os.environ.get(name, '')}" for name in _NAMED_CLUSTER)
+        raise InputError(f"A job of several processes needs HOST:PORT, their number and an id from 0, not {found}.")
+    return launchers.explicit_options(address, int(count), int(index))
 
 
 def quiet_other_hosts() -> None:
