@@ -20,20 +20,32 @@ from maxmoe.sampling.forward import routing_dtype
 
 # One token on which sampler, trainer or reference differ wildly must not make the loss infinite.
 _LARGEST_LOG_RATIO = 20.0
+# The importance weight that corrects for the sampler's rounding is truncated at this, which is also TRL's default.
+_LARGEST_IMPORTANCE_WEIGHT = 3.0
 
 
 class Denominators(NamedTuple):
+    """The counts over the global batch by which GRPO's sums are divided."""
+
     completions: jax.Array
     tokens: jax.Array
     size: BatchSize
 
 
 class Referenced(NamedTuple):
+    """A micro-batch of rollouts with the reference's log-probabilities, which are None under `grpo_beta=0`."""
+
     rollouts: Rollouts
     reference_log_probs: jax.Array | None
 
 
 class Grpo(Objective):
+    """The objective that samples groups of completions, and raises the probability of those with higher rewards.
+
+    The ratio that it clips is to the trainer's own probabilities at a batch's first use. The sampler's differ from
+    those by rounding, which truncated importance weights correct.
+    """
+
     trains_prediction_layers = False
 
     def __init__(self, config: Config) -> None:
@@ -55,6 +67,7 @@ class Grpo(Objective):
         return Rollouts(
             rows=super().declare_row(),
             sampler_log_probs=shape((length,), jnp.float32),
+            old_log_probs=shape((length,), jnp.float32),
             sampled_experts=experts if config.moe_layer_count else None,
             advantages=number,
             rewards=dict.fromkeys(config.rl.reward_functions, number),
@@ -98,28 +111,43 @@ class Grpo(Objective):
         return Referenced(batch, reference.target_log_probs(hidden, batch.rows.targets, self._temperature))
 
     def loss(self, model: Decoder, prepared: Referenced, denominators: Denominators) -> LossTerms:
-        settings, (batch, reference_log_probs) = self.config.rl, prepared
-        rows, axes = batch.rows, model.context.layout.length_axes
+        settings = self.config.rl
+        batch, reference_log_probs = prepared
+        rows = batch.rows
+        axes = model.context.layout.length_axes
         hidden, stats = model.hidden_states(rows.inputs, rows.positions, rows.segment_ids, batch.sampled_experts)
-        log_probs = model.target_log_probs(hidden, rows.targets, self._temperature)
+        log_probs = jnp.where(rows.in_loss, model.target_log_probs(hidden, rows.targets, self._temperature), 0)
         lengths_B1 = jnp.maximum(batch.lengths, 1)[:, None]
 
         def summed(by_token: jax.Array) -> jax.Array:
             return jnp.sum(by_token, where=rows.in_loss, dtype=jnp.float32)
 
-        log_ratios = gaps = jnp.where(rows.in_loss, log_probs - batch.sampler_log_probs, 0)
-        if settings.loss_algo == "gspo-token":  # Each token has its completion's ratio, and a gradient of its own.
-            of_completion = jax.lax.psum(jax.lax.stop_gradient(gaps).sum(axis=1, keepdims=True), axes) / lengths_B1
-            log_ratios = of_completion + gaps - jax.lax.stop_gradient(gaps)
-        ratios, advantages_B1 = _bounded_exp(log_ratios), batch.advantages[:, None]
+        def at_ratios_level(by_token: jax.Array) -> jax.Array:
+            """Under GSPO each token takes its completion's mean."""
+            if settings.loss_algo == "grpo":
+                return by_token
+            return jax.lax.psum(by_token.sum(axis=1, where=rows.in_loss, keepdims=True), axes) / lengths_B1
+
+        constant = jax.lax.stop_gradient(log_probs)
+        is_first_use = jnp.isnan(batch.old_log_probs)
+        old_log_probs = jnp.where(is_first_use, constant, batch.old_log_probs)
+        gaps = jnp.where(rows.in_loss, old_log_probs - batch.sampler_log_probs, 0)
+        importance_weights = at_ratios_level(jnp.minimum(_bounded_exp(gaps), _LARGEST_IMPORTANCE_WEIGHT))
+        # At a first use this is 0 by construction, however the compiler rounds the two sides of a difference.
+        log_ratios = at_ratios_level(jnp.where(is_first_use, 0, constant - old_log_probs))
+
+        advantages_B1 = batch.advantages[:, None]
         high = settings.grpo_epsilon if settings.epsilon_high is None else settings.epsilon_high
-        plain, clipped = ratios * advantages_B1, jnp.clip(ratios, 1 - settings.grpo_epsilon, 1 + high) * advantages_B1
-        losses = -jnp.where(clipped < plain, clipped, plain)
+        ratios = _bounded_exp(log_ratios)
+        clipped = jnp.clip(ratios, 1 - settings.grpo_epsilon, 1 + high)
+        is_clipped = jnp.broadcast_to((ratios - clipped) * advantages_B1 > 0, log_probs.shape)
+        with_gradient = _bounded_exp(log_ratios + (log_probs - constant))
+        losses = -importance_weights * advantages_B1 * jnp.where(is_clipped, clipped, with_gradient)
 
         metrics = self._of_completions(batch, axes, denominators) | {
             "total_weights": rows.in_loss.sum(),
             "sampler_logprob_gap": summed(jnp.abs(gaps)) / denominators.tokens,
-            "clipped_share": summed(clipped < plain) / denominators.tokens,
+            "clipped_share": summed(is_clipped) / denominators.tokens,
         }
         if reference_log_probs is not None:
             to_reference = jnp.where(rows.in_loss, reference_log_probs - log_probs, 0)
@@ -131,7 +159,8 @@ class Grpo(Objective):
             losses /= lengths_B1
         count = denominators.tokens if settings.loss_agg_mode == "token-mean" else denominators.completions
         loss = summed(losses) / count
-        return self.with_layer_terms(loss, metrics | {"grpo_loss": loss}, stats, denominators.size)
+        terms = self.with_layer_terms(loss, metrics | {"grpo_loss": loss}, stats, denominators.size)
+        return terms._replace(by_token=old_log_probs if settings.num_iterations > 1 else None)
 
     def held_out_loss(self, model: Decoder, prepared: Referenced, denominators: Denominators) -> LossTerms:
         """This is the mean reward with its sign turned, since the loss of fresh rollouts is near 0 for any model."""

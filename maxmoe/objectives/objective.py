@@ -35,6 +35,7 @@ class BatchSource(Protocol):
 
     It may also have `metrics`, a dict about the batch that was taken last, which is reported with that batch's step.
     One that cannot make a batch again has `unfinished_batch` and `go_on_with`, as `rollouts.RolloutSource` does.
+    If the loss gives `by_token`, the source has `keep`, which gets those values after each step on its batch.
     """
 
     error: InputError | RunError | None  # Why the next batch cannot be had. The loop saves, and then raises it.

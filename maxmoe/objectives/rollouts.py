@@ -27,10 +27,11 @@ _SHOWN_COMPLETIONS = 8
 
 
 class Rollouts(NamedTuple):
-    """Each row is a prompt and one completion of it. Only the completion's tokens are in the loss."""
+    """GRPO's batch. Each row is a prompt and one completion of it. Only the completion's tokens are in the loss."""
 
     rows: Any
     sampler_log_probs: Any  # By token.
+    old_log_probs: Any  # The trainer's, by token, from the batch's first use. Until then they are NaN.
     sampled_experts: Any  # As [length, MoE layers, top-k] in each row. A dense model has None.
     advantages: Any  # This and the rest have one value for each row.
     rewards: Any  # By the name of the function.
@@ -119,6 +120,7 @@ class RolloutSource:
         self.metrics = {"rollouts/completions": _shown(prompts, texts, totals, self._size)}
 
         batch = jax.tree.map(lambda x: np.zeros((self._rows, *x.shape[2:]), x.dtype), self._declared)
+        batch.old_log_probs.fill(np.nan)
         runs: list[list[np.ndarray]] = [[] for _ in range(self._rows)]
         for row, (prompt, completion) in enumerate(zip(prompts, completions, strict=True)):
             ids = np.concatenate([prompt.ids, completion.ids])
@@ -147,6 +149,13 @@ class RolloutSource:
         hosts.after_long_work(score)
         # The scores travel as pairs of int32, since JAX would round a float64.
         return np.array(multihost_utils.process_allgather(rewards.view(np.int32))).view(np.float64).sum(axis=0)
+
+    def keep(self, by_token: jax.Array) -> None:
+        """Takes the trainer's log-probabilities from a step, as the old ones for the later uses of that batch."""
+        assert self._batch is not None
+        self._batch = self._batch._replace(
+            old_log_probs=jax.device_put(by_token, self._declared.old_log_probs.sharding)
+        )
 
     def position(self) -> dict[str, Any]:
         return self._dataset.position(self._progress) | {"uses_left": self._uses_left}

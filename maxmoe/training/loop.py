@@ -219,6 +219,8 @@ class Run:
         if self.has_large_scratch:  # A step that waits in the queue holds its scratch memory already.
             jax.block_until_ready(self.state.step)
         self.state, metrics = self.program.train_step(self.state, batch)
+        if "by_token" in metrics:
+            self.source.keep(metrics.pop("by_token"))  # type: ignore[attr-defined]
         device_tokens = self.program.steps.config.step_tokens_per_device
         self.reporter.step_started(self.step, metrics, device_tokens, getattr(self.source, "metrics", {}))
         if self.has_large_scratch:

@@ -11,6 +11,8 @@ from maxmoe.objectives.objective import BatchSource
 logger = logging.getLogger(__name__)
 
 _GROUP = "batch"
+# A batch of format 2 lacks these fields. Its earlier uses took the one that is named here in their place.
+_STAND_INS = {"old_log_probs": "sampler_log_probs"}
 
 
 def _by_name(batch: Any) -> dict[str, Any]:
@@ -29,11 +31,13 @@ def restored_batch(checkpoint: Checkpoint, declared: Any) -> Any:
     if _GROUP not in checkpoint.groups:
         return None
     fields = _by_name(declared)
-    if changed := sorted(fields.keys() ^ checkpoint.groups[_GROUP].keys()):  # As with other reward functions.
+    saved = checkpoint.groups[_GROUP]
+    saved_as = {name: name if name in saved else _STAND_INS.get(name, name) for name in fields}
+    if changed := sorted(saved.keys() ^ saved_as.values()):  # As with other reward functions.
         logger.info("The checkpoint's unfinished batch differs in %s, so the next batch is taken.", ", ".join(changed))
         return None
-    arrays = checkpoint.restore_together(_GROUP, {name: _as_rows(field) for name, field in fields.items()})
-    placed = [jax.device_put(arrays[name].reshape(x.shape), x.sharding) for name, x in fields.items()]
+    arrays = checkpoint.restore_together(_GROUP, {name: _as_rows(fields[name]) for name in saved})
+    placed = [jax.device_put(arrays[saved_as[name]].reshape(x.shape), x.sharding) for name, x in fields.items()]
     return jax.tree.unflatten(jax.tree.structure(declared), placed)
 
 

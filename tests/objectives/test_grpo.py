@@ -15,7 +15,7 @@ from tests.support import assert_trees_close, small_steps
 
 TEMPERATURE, LOW, HIGH, BETA = 0.7, 0.1, 0.15, 0.3
 GRPO = {"use_grpo": True, "reward_functions_path": "unread.py", "reward_functions": "f,g", "grpo_beta": BETA}
-GRPO |= {"decode_sampling_temperature": TEMPERATURE, "grpo_epsilon": LOW, "epsilon_high": HIGH}
+GRPO |= {"decode_sampling_temperature": TEMPERATURE, "grpo_epsilon": LOW, "epsilon_high": HIGH, "num_iterations": 2}
 GRPO |= helpers.ONE_LAYER | {"base_num_decoder_layers": 2}
 
 _generator = np.random.default_rng(0)
@@ -25,6 +25,8 @@ EXPERTS = _generator.permuted(np.tile(np.arange(8), (8, 16, 2, 1)), axis=-1)[...
 ADVANTAGES = np.array([1.2, -1.2, -0.5, 0.5, 0.9, -0.3, 0, 0])
 REWARDS = {"f": np.r_[1:7, 0, 0], "g": np.r_[[-1] * 6, 0, 0]}
 NOISE = _generator.normal(0, 0.2, (6, 16)) + np.array([0.3, -0.3, 0.3, -0.3, 0, 0])[:, None]
+NOISE[5] = 0
+GAPS = _generator.normal(0, 0.8, (8, 16))  # The old log-probabilities less the sampler's. Some weights are truncated.
 
 
 def completion_log_probs(config, weights, replays):
@@ -45,7 +47,7 @@ def completion_log_probs(config, weights, replays):
 
 
 @functools.cache
-def of_sampler(replays=True):
+def before_the_update(replays=True):
     steps = small_steps(**GRPO)
     own = completion_log_probs(steps.config, helpers.policy_and_reference(steps)[0], replays)[0]
     return [x + noise[: len(x)] for x, noise in zip(own, NOISE, strict=True)]
@@ -55,13 +57,22 @@ def of_sampler(replays=True):
 def results(**keys):
     steps = small_steps(**GRPO | keys)
     runs = [[with_context_marked(ids, np.arange(len(ids)) >= old)] for ids, (old, _) in zip(IDS, SIZES, strict=True)]
-    rows, sampler_log_probs = packing.pack([*runs, [], []], 16), np.zeros((8, 16))
-    sampler_log_probs[rows.in_loss] = np.concatenate(of_sampler(steps.config.routing_replay))
+    rows, old_log_probs = packing.pack([*runs, [], []], 16), np.zeros((8, 16))
+    old_log_probs[rows.in_loss] = np.concatenate(before_the_update(steps.config.routing_replay))
+    old_log_probs[5] = np.nan  # This row is as at its first use.
+    sampler_log_probs = np.zeros((8, 16))
+    sampler_log_probs[rows.in_loss] = np.concatenate(
+        [
+            old - gaps[: len(old)]
+            for old, gaps in zip(before_the_update(steps.config.routing_replay), GAPS, strict=False)
+        ]
+    )
     lengths, is_cut = rows.in_loss.sum(axis=1), np.arange(8) == 4
-    batch = Rollouts(rows, sampler_log_probs, EXPERTS, ADVANTAGES, REWARDS, lengths, is_cut)
+    batch = Rollouts(rows, sampler_log_probs, old_log_probs, EXPERTS, ADVANTAGES, REWARDS, lengths, is_cut)
     policy, start = helpers.policy_and_reference(steps)
     start = {name: start[name] for name in steps.state.reference}
-    return jax.device_get(jax.jit(steps.gradients)(policy, helpers.shaped_like(steps, batch), start))
+    terms, gradients = jax.device_get(jax.jit(steps.gradients)(policy, helpers.shaped_like(steps, batch), start))
+    return terms._replace(by_token=terms.by_token.reshape(8, 16)), gradients
 
 
 @pytest.mark.parametrize(
@@ -77,24 +88,27 @@ def results(**keys):
 def test_the_loss_and_its_gradients_follow_the_formula(keys):
     steps = small_steps(**GRPO | keys)
     config, (policy, start) = steps.config, helpers.policy_and_reference(steps)
-    of_reference, sampled = completion_log_probs(config, start, replays=False)[0], of_sampler(config.routing_replay)
+    of_reference = completion_log_probs(config, start, replays=False)[0]
+    before = before_the_update(config.routing_replay)
+    gaps = [row[: len(old)] for row, old in zip(GAPS, before, strict=False)]
 
     def formula(weights):
         own, unwanted = completion_log_probs(config, weights, config.routing_replay)
         losses, divergences, clipped = [], [], []
-        for new, old, of_start, advantage in zip(own, sampled, of_reference, ADVANTAGES, strict=False):
+        for new, old, gap, of_start, advantage in zip(own, before, gaps, of_reference, ADVANTAGES, strict=False):
             # GSPO's own objective has one ratio for a completion. Its form by token must have the same gradient.
             ratio = np.exp(new - old) if config.loss_algo == "grpo" else np.full(len(new), np.exp(np.mean(new - old)))
             gain = np.minimum(ratio * advantage, np.clip(ratio, 1 - LOW, 1 + HIGH) * advantage)
             divergences.append(np.exp(of_start - new) - (of_start - new) - 1)
-            losses.append(config.grpo_beta * divergences[-1] - gain)
+            weight = np.minimum(np.exp(gap), 3) if config.loss_algo == "grpo" else np.minimum(np.exp(gap), 3).mean()
+            losses.append(config.grpo_beta * divergences[-1] - weight * gain)
             clipped.extend(gain < ratio * advantage)
         loss = {
             "token-mean": np.concatenate(losses).mean(),
             "sequence-mean": np.mean([x.sum() for x in losses]),
             "sequence-mean-token-mean": np.mean([x.mean() for x in losses]),
         }[config.loss_agg_mode]
-        gap = np.abs(np.concatenate(own) - np.concatenate(sampled)).mean()
+        gap = np.abs(np.concatenate(gaps)).mean()
         found = {"grpo_loss": loss, "clipped_share": np.mean(clipped), "sampler_logprob_gap": gap}
         kl = {"kl": np.mean([x.mean() for x in divergences])} if config.grpo_beta else {}
         return found | kl | {"routing_mismatch": unwanted}
@@ -104,6 +118,7 @@ def test_the_loss_and_its_gradients_follow_the_formula(keys):
     assert 0.1 < expected["clipped_share"] < 0.9 and terms.loss == terms.metrics["grpo_loss"]
     assert {name: terms.metrics[name] for name in expected} == pytest.approx(expected, rel=1e-4)
     assert ("kl" in terms.metrics) == bool(steps.state.reference) == bool(config.grpo_beta)
+    np.testing.assert_allclose(terms.by_token[terms.by_token != 0], np.concatenate(before), atol=1e-4)
     helpers.assert_gradients_follow(lambda weights: formula(weights)["grpo_loss"], policy, gradients)
 
 
