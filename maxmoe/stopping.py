@@ -1,19 +1,35 @@
 """A signal to stop is an exit at once while there is nothing to save, and otherwise a request to the training loop."""
 
 import contextlib
+import itertools
 import os
 import signal
 import socket
 import sys
 import threading
-from collections.abc import Iterator
+import traceback
+from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any, NoReturn
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+_REPEAT_SECONDS = 0.25
+_GENTLE_TRIES = 8
+_SHUTDOWN_SECONDS = 5
 
 
 class Request:
+    """A request to stop, as `deferred` notes it. `signal_number` is 0 until a signal comes."""
+
     signal_number = 0
+
+
+class Interrupted(BaseException):
+    """Ends work that runs under `interruptibly`. As with KeyboardInterrupt, `except Exception` does not catch it."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__(signal_number)
+        self.signal_number = signal_number
 
 
 _listening: list[Request] = []
@@ -31,7 +47,7 @@ def handling_signals() -> Iterator[None]:
     writer.setblocking(False)
     # Under nohup a hang-up is ignored, and the run must go on after its terminal has closed.
     answered = [x for x in _SIGNALS if (x, signal.getsignal(x)) != (signal.SIGHUP, signal.SIG_IGN)]
-    handlers = {number: signal.signal(number, lambda *_: None) for number in answered}
+    handlers = {number: signal.signal(number, _interrupt) for number in answered}
     previous = signal.set_wakeup_fd(writer.fileno())
     threading.Thread(target=_answer, args=[reader], daemon=True).start()
     _answering.append(writer)
@@ -77,7 +93,7 @@ def borrowing_signals() -> Iterator[None]:
         while handlers:
             signal.signal(*handlers.popitem())
 
-    def answer(number: int, _: Any) -> None:
+    def answer(number: int, frame: FrameType | None) -> None:
         if held or not _listening:
             held.clear()
             give_back()
@@ -85,6 +101,7 @@ def borrowing_signals() -> Iterator[None]:
         held.append(number)
         for request in _listening:
             request.signal_number = number
+        _interrupt(number, frame)
 
     if threading.current_thread() is threading.main_thread():
         # None stands for a handler that was not installed from Python, which could not be put back.
@@ -112,8 +129,79 @@ def abort(message: str) -> NoReturn:
     os._exit(1)
 
 
+def limit_shutdown(code: int) -> None:
+    """Ends the process with `code` if Python's exit is still waiting, as for a hung thread of a user's code."""
+    timer = threading.Timer(_SHUTDOWN_SECONDS, os._exit, [code])
+    timer.daemon = True
+    timer.start()
+
+
+def _requested_signal() -> int:
+    return max((request.signal_number for request in _listening), default=0)
+
+
 def is_requested() -> bool:
-    return any(request.signal_number for request in _listening)
+    return bool(_requested_signal())
+
+
+def interruptibly(action: Callable[[], None]) -> None:
+    """Runs a user's code, which may hang, and raises Interrupted if a signal to stop comes before or during it.
+
+    The code stays on the main thread, where it can set its own timeouts by SIGALRM. It may catch the exception, or wait
+    again as it unwinds, so a thread repeats the interruption by SIGURG, which does nothing outside this function.
+    """
+    if number := _requested_signal():
+        raise Interrupted(number)
+    if threading.current_thread() is not threading.main_thread():
+        return action()
+    main_thread = threading.get_ident()
+    has_ended = threading.Event()
+    tries = itertools.count(1)
+
+    def repeat() -> None:
+        while not has_ended.wait(_REPEAT_SECONDS):
+            if is_requested():
+                signal.pthread_kill(main_thread, signal.SIGURG)
+
+    def answer(_: int, frame: FrameType | None) -> None:
+        if number := _requested_signal():
+            _interrupt(number, frame, by_force=next(tries) > _GENTLE_TRIES)
+
+    previous = signal.signal(signal.SIGURG, answer)
+    threading.Thread(target=repeat, daemon=True).start()
+    try:
+        _run_interruptible(action)
+    finally:
+        has_ended.set()
+        signal.signal(signal.SIGURG, previous or signal.SIG_DFL)
+    if number := _requested_signal():  # The code may have caught the interruption, and gone on to a wrong result.
+        raise Interrupted(number)
+
+
+def _run_interruptible(action: Callable[[], None]) -> None:
+    """Its frame marks the part of the stack that `_interrupt` may unwind."""
+    action()
+
+
+def _interrupt(number: int, frame: FrameType | None, by_force: bool = False) -> None:
+    """A signal's handler, which raises Interrupted if the main thread is within `interruptibly`."""
+    if frame is None or all(x.f_code is not _run_interruptible.__code__ for x, _ in traceback.walk_stack(frame)):
+        return
+    for request in _listening:
+        request.signal_number = request.signal_number or number
+    if by_force:  # A bare `except` in a loop catches each try, so the line that handles this one must raise as well.
+
+        def raise_again(_frame: FrameType, event: str, _argument: Any) -> Any:
+            if event == "line":
+                raise Interrupted(number)
+            return raise_again
+
+        for inner, _ in traceback.walk_stack(frame):
+            if inner.f_code is _run_interruptible.__code__:
+                break
+            inner.f_trace = raise_again
+        sys.settrace(lambda *_: None)
+    raise Interrupted(number)
 
 
 @contextlib.contextmanager
