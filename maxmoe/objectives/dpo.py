@@ -17,17 +17,25 @@ from maxmoe.objectives.objective import LossTerms, Objective
 
 
 class Denominators(NamedTuple):
+    """The counts over the global batch by which DPO's sums are divided."""
+
     pairs: jax.Array
     size: BatchSize
 
 
 class Referenced(NamedTuple):
+    """A micro-batch of pairs with the reference's log-probability of each target."""
+
     rows: Batch
     reference_log_probs: jax.Array
 
 
 class Dpo(Objective):
-    needs_reference, trains_prediction_layers = True, False
+    """The objective that makes each pair's chosen answer likelier than its rejected one, relative to the reference."""
+
+    needs_reference = True
+    trains_prediction_layers = False
+    progress_metrics = ("loss", "dpo_accuracy")
 
     @classmethod
     def applies_to(cls, config: Config) -> bool:
@@ -54,19 +62,22 @@ class Dpo(Objective):
         self, model: Decoder, prepared: Referenced, all_pairs: jax.Array
     ) -> tuple[dict[str, jax.Array], jax.Array, StackStats]:
         """Gives this device's share of each mean over pairs, the pairs that it counts, and the layers' statistics."""
-        settings, batch, axes = self.config.dpo, prepared.rows, model.context.layout.length_axes
+        settings = self.config.dpo
+        batch = prepared.rows
+        axes = model.context.layout.length_axes
         log_probs, stats = _log_probs(model, batch)
         log_ratios = jnp.where(batch.in_loss, log_probs - prepared.reference_log_probs, 0)
 
         def by_segment(by_token_BL: jax.Array) -> jax.Array:
             """A segment may lie on several devices."""
             segments = 2 * (self.config.batch.max_target_length // 2) + 1
-            own = jax.vmap(lambda x, ids: jax.ops.segment_sum(x, ids, segments))(by_token_BL, batch.segment_ids)
-            return jax.lax.psum(own, axes)
+            local = jax.vmap(lambda x, ids: jax.ops.segment_sum(x, ids, segments))(by_token_BL, batch.segment_ids)
+            return jax.lax.psum(local, axes)
 
         rewards = settings.dpo_beta * by_segment(log_ratios)
         chosen, rejected = rewards[:, 1::2], rewards[:, 2::2]
-        margins, smoothing = chosen - rejected, settings.dpo_label_smoothing
+        margins = chosen - rejected
+        smoothing = settings.dpo_label_smoothing
         losses = -(1 - smoothing) * jax.nn.log_sigmoid(margins) - smoothing * jax.nn.log_sigmoid(-margins)
 
         is_counted = by_segment(jnp.ones_like(batch.segment_ids))[:, 1::2] > 0

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from maxmoe.config import Config
 from maxmoe.data.prompt_dataset import PromptDataset
@@ -13,8 +14,9 @@ from maxmoe.model.decoder import Decoder
 from maxmoe.objectives.feed import all_hosts
 from maxmoe.objectives.layer_terms import BatchSize
 from maxmoe.objectives.objective import LossTerms, Objective
-from maxmoe.objectives.rewards import RewardFunctions
-from maxmoe.objectives.rollouts import Actor, Rollouts, RolloutSource
+from maxmoe.objectives.reward_arguments import Sample, TrainerState
+from maxmoe.objectives.rewards import RewardFunctions, RewardLog
+from maxmoe.objectives.rollouts import Actor, Rollouts, RolloutSource, columns_by_round
 from maxmoe.parallel import hosts
 from maxmoe.sampling.forward import routing_dtype
 
@@ -29,6 +31,7 @@ class Denominators(NamedTuple):
 
     completions: jax.Array
     tokens: jax.Array
+    scored: dict[str, jax.Array]  # For each metric of the rewards, the completions that have such a reward.
     size: BatchSize
 
 
@@ -47,12 +50,16 @@ class Grpo(Objective):
     """
 
     trains_prediction_layers = False
+    progress_metrics = ("reward", "kl", "completion_length", "cut_share")  # The loss stays near 0 for any model.
+    counts_all_flops = False
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self.needs_reference = config.rl.grpo_beta > 0
         self._temperature = config.sampling.decode_sampling_temperature
         self._actor: Actor | None = None
+        self._columns: dict[bool, list[str]] = {}  # Of the training records under True, and else of the held-out ones.
+        self._training_prompts = 1
 
     @classmethod
     def applies_to(cls, config: Config) -> bool:
@@ -61,8 +68,10 @@ class Grpo(Objective):
     # ---- Data
 
     def declare_row(self) -> Rollouts:
-        config, shape = self.config, jax.ShapeDtypeStruct
-        length, number = config.batch.max_target_length, shape((), jnp.float32)
+        config = self.config
+        shape = jax.ShapeDtypeStruct
+        length = config.batch.max_target_length
+        number = shape((), jnp.float32)
         experts = shape((length, config.moe_layer_count, config.moe.num_experts_per_tok), routing_dtype(config))
         return Rollouts(
             rows=super().declare_row(),
@@ -87,12 +96,31 @@ class Grpo(Objective):
             )
 
     def open_dataset(self, rows: int, is_training: bool, position: dict[str, Any] | None = None) -> PromptDataset:
-        _ = self._reward_functions  # A fault in their file is found before anything is indexed or compiled.
-        return PromptDataset(self.config, rows, is_training, all_hosts())
+        functions = self._reward_functions  # A fault in their file is found before anything is indexed or compiled.
+        dataset = PromptDataset(self.config, rows, is_training, all_hosts())
+        names = "; ".join(part.name for part in dataset.parts)
+        self._columns[is_training] = hosts.on_every_host(
+            lambda: functions.find_columns(columns_by_round(dataset.parts), names)
+        )
+        if is_training:
+            self._training_prompts = max(sum(part.passage_count for part in dataset.parts), 1)
+        return dataset
 
     def open_source(self, dataset: Any, declared: Rollouts, position: dict[str, Any] | None) -> RolloutSource:
         self._actor = self._actor or Actor(self.config, self.present, dataset.encoder.tokenizer)
-        return RolloutSource(self.config, self._actor, self._reward_functions, dataset, declared, position)
+        settings = self.config.rl
+        epochs_a_step = declared.lengths.size / (
+            settings.num_generations * settings.num_iterations * self._training_prompts
+        )
+
+        def score(samples: list[Sample]) -> tuple[np.ndarray, RewardLog]:
+            step, end_step, _ = self.present()
+            state = TrainerState(
+                step, end_step, step * epochs_a_step, self.config.data.num_epoch, jax.process_index() == 0
+            )
+            return self._reward_functions(samples, self._columns[dataset.is_training], state)
+
+        return RolloutSource(self.config, self._actor, score, dataset, declared, position)
 
     def close(self) -> None:
         self._actor = None  # Its sampler holds a copy of the weights.
@@ -100,8 +128,11 @@ class Grpo(Objective):
     # ---- Loss
 
     def denominators(self, batch: Rollouts) -> Denominators:
-        completions, tokens = jnp.maximum(jnp.sum(batch.lengths > 0), 1), jnp.maximum(batch.lengths.sum(), 1)
-        return Denominators(completions, tokens, BatchSize.of(self.config, batch.rows.segment_ids))
+        completions = jnp.maximum(jnp.sum(batch.lengths > 0), 1)
+        scored = {name: jnp.sum(~jnp.isnan(rewards)) for name, rewards in _rewards_by_metric(batch).items()}
+        return Denominators(
+            completions, jnp.maximum(batch.lengths.sum(), 1), scored, BatchSize.of(self.config, batch.rows.segment_ids)
+        )
 
     def with_reference(self, reference: Decoder, batch: Rollouts) -> Referenced:
         """The reference is a model of its own, and so chooses its own experts."""
@@ -164,14 +195,24 @@ class Grpo(Objective):
 
     def held_out_loss(self, model: Decoder, prepared: Referenced, denominators: Denominators) -> LossTerms:
         """This is the mean reward with its sign turned, since the loss of fresh rollouts is near 0 for any model."""
-        batch, axes = prepared.rollouts, model.context.layout.length_axes
-        reward = self._of_completions(batch, axes, denominators)["reward"]
-        return LossTerms(-reward, {"total_weights": _once_a_row(batch.lengths > 0, axes)}, counts={})
+        axes = model.context.layout.length_axes
+        rewards = _rewards_by_metric(prepared.rollouts)["reward"]
+        reward = _once_a_row(jnp.nan_to_num(rewards), axes) / jnp.maximum(denominators.scored["reward"], 1)
+        return LossTerms(-reward, {"total_weights": _once_a_row(~jnp.isnan(rewards), axes)}, counts={})
 
     def _of_completions(self, batch: Rollouts, axes: tuple[str, ...], denominators: Denominators) -> dict[str, Any]:
-        by_row = {"reward": sum(batch.rewards.values()), "completion_length": batch.lengths, "cut_share": batch.is_cut}
-        by_row |= {f"reward_{name}": rewards for name, rewards in batch.rewards.items()}
-        return {name: _once_a_row(values, axes) / denominators.completions for name, values in by_row.items()}
+        """The mean of a reward that applied to no completion is NaN."""
+        by_row = {"completion_length": batch.lengths, "cut_share": batch.is_cut}
+        by_row |= {name: jnp.nan_to_num(rewards) for name, rewards in _rewards_by_metric(batch).items()}
+        counts = dict.fromkeys(by_row, denominators.completions) | denominators.scored
+        return {name: _once_a_row(values, axes) / counts[name] for name, values in by_row.items()}
+
+
+def _rewards_by_metric(batch: Rollouts) -> dict[str, jax.Array]:
+    """Gives each function's rewards and their sum, with NaN for padding and where no function applied."""
+    rewards = {f"reward_{name}": jnp.where(batch.lengths > 0, x, jnp.nan) for name, x in batch.rewards.items()}
+    stacked = jnp.stack(list(rewards.values()))
+    return {"reward": jnp.where(jnp.isnan(stacked).all(axis=0), jnp.nan, jnp.nansum(stacked, axis=0))} | rewards
 
 
 def _bounded_exp(log_ratios: jax.Array) -> jax.Array:

@@ -16,11 +16,15 @@ from maxmoe.objectives.objective import LossTerms, Objective
 
 
 class Denominators(NamedTuple):
+    """The counts over the global batch by which the next-token sums are divided."""
+
     tokens: jax.Array  # The number of targets at each depth of prediction.
     size: BatchSize
 
 
 class NextToken(Objective):
+    """The objective of cross-entropy on the next token. A subclass adds terms to it through `extra_losses`."""
+
     def prepare(self, batch: Batch) -> list[Batch]:
         """Gives a batch for each depth of prediction. Each is the one before it, moved on by a token."""
         depths = [batch]
@@ -37,19 +41,23 @@ class NextToken(Objective):
         return Denominators(tokens, BatchSize.of(self.config, *(batch.segment_ids for batch in prepared)))
 
     def loss(self, model: Decoder, prepared: list[Batch], denominators: Denominators) -> LossTerms:
-        settings, batch = self.config.objective, prepared[0]
+        settings = self.config.objective
+        batch = prepared[0]
         hidden, stats = model.hidden_states(batch.inputs, batch.positions, batch.segment_ids)
         lm_loss, z_loss = self._cross_entropy(
             model, hidden, model.final_norm, batch, denominators.tokens[0], settings.z_loss_multiplier
         )
         extra = _extra_means(self.extra_losses(model, batch, hidden), batch, denominators.tokens[0])
 
-        mtp_loss, norm = jnp.zeros(()), model.final_norm
+        mtp_loss = jnp.zeros(())
+        norm = model.final_norm
         for index, module in enumerate(model.mtp):
-            further, tokens = prepared[index + 1], denominators.tokens[index + 1]
+            further = prepared[index + 1]
+            tokens = denominators.tokens[index + 1]
             sequences = Sequences.of(model.context.layout, further.positions, further.segment_ids)
             hidden, of_depth = module(hidden, norm, model.embed(further.inputs), sequences)
-            stats, norm = stats | of_depth, module.final_norm
+            stats = stats | of_depth
+            norm = module.final_norm
             depth_loss, _ = self._cross_entropy(model, hidden, norm, further, tokens)
             mtp_loss += settings.mtp_loss_scaling_factor / settings.mtp_num_layers * depth_loss
 

@@ -30,6 +30,14 @@ class LossTerms(NamedTuple):
     by_token: jax.Array | None = None
 
 
+class Present(NamedTuple):
+    """The state of a run between two steps."""
+
+    step: int  # The number of finished steps.
+    end_step: int
+    model: Decoder
+
+
 class BatchSource(Protocol):
     """Gives the loop one global batch after another.
 
@@ -46,7 +54,7 @@ class BatchSource(Protocol):
     def take(self) -> Any:
         """Gives the next batch, with the shapes and shardings that were declared.
 
-        It may raise InputError or RunError, on all hosts together. The loop then saves, and raises that.
+        It may raise InputError, RunError or `stopping.Interrupted`, on all hosts together. The loop then saves.
         """
 
     def position(self) -> dict[str, Any]:
@@ -56,15 +64,17 @@ class BatchSource(Protocol):
 
 
 class Objective(abc.ABC):
-    """The step differentiates `loss` on each device and micro-batch, and adds up the results.
+    """What a run trains for: the fields of its batches, their source, and the loss.
 
+    The step differentiates `loss` on each device and micro-batch, and adds up the results.
     So that these simply add, a loss divides by counts over the whole global batch, which `denominators` takes first.
     """
 
     needs_reference = False  # The run then keeps the starting values of the weights that train, for `with_reference`.
     trains_prediction_layers = True  # Otherwise those of multi-token prediction are left as they are.
-    # The loop sets this before it opens a source. It gives the number of finished steps, and the model after them.
-    present: Callable[[], tuple[int, Decoder]]
+    progress_metrics: tuple[str, ...] = ("loss",)  # The console shows these metrics of each step, if it has them.
+    counts_all_flops = True  # Otherwise much of a step's time goes to work that TFLOP/s leaves out, such as sampling.
+    present: Callable[[], Present]  # The loop sets this before it opens a source.
 
     def __init__(self, config: Config) -> None:
         self.config = config

@@ -11,12 +11,26 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 logger = logging.getLogger(__name__)
 
 _STEPS_IN_SUMMARY = 1000
-_BESIDE_THE_LOSS = ("reward", "dpo_accuracy")  # Under GRPO and DPO, these show progress better than the loss does.
+_SHORT_NAMES = {"completion_length": "length", "cut_share": "cut"}  # The bar must fit one line.
 
 
 class StepDisplay:
-    def __init__(self, first_step: int, steps: int, devices: int, peak_tflops: float | None = None) -> None:
-        self._devices, self._bar, self._peak_tflops = devices, None, peak_tflops
+    """The console's view of a run's steps. It shows those of the metrics `learning/NAME` in `shown` that a step has."""
+
+    def __init__(
+        self,
+        first_step: int,
+        steps: int,
+        devices: int,
+        peak_tflops: float | None = None,
+        shown: tuple[str, ...] = ("loss",),
+        shows_flops: bool = True,
+    ) -> None:
+        self._devices = devices
+        self._peak_tflops = peak_tflops if shows_flops else None
+        self._shown = shown
+        self._shows_flops = shows_flops
+        self._bar = None
         self._recent_tflops: deque[float] = deque(maxlen=_STEPS_IN_SUMMARY)
         console = Console(highlight=False)
         if jax.process_index() == 0 and console.file.isatty() and console.is_interactive:
@@ -26,23 +40,21 @@ class StepDisplay:
             self._bar.start()
 
     def show_step(self, step: int, scalars: dict[str, float]) -> None:
-        loss, rate = scalars["learning/loss"], scalars["perf/per_device_tokens_per_sec"]
-        self._recent_tflops.append(scalars["perf/per_device_tflops_per_sec"])
-        others = {name: scalars[f"learning/{name}"] for name in _BESIDE_THE_LOSS if f"learning/{name}" in scalars}
+        rate = scalars["perf/per_device_tokens_per_sec"]
+        tflops = scalars["perf/per_device_tflops_per_sec"]
+        self._recent_tflops.append(tflops)
+        shown = {name: f"{scalars[key]:z.3f}" for name in self._shown if (key := f"learning/{name}") in scalars}
         if self._bar:
-            description = "".join(f"{name} {value:.3f}  " for name, value in others.items())
-            description += f"loss {loss:.3f}  {rate * self._devices:,.0f} tokens/s"
-            if self._peak_tflops:
-                description += f"  {self._recent_tflops[-1] / self._peak_tflops:.0%} of peak"
-            self._bar.update(self._task, completed=step + 1, description=description)
+            parts = [f"{_SHORT_NAMES.get(name, name)} {value}" for name, value in shown.items()]
+            parts += [f"{rate * self._devices:,.0f} tokens/s"] if self._shows_flops else []
+            parts += [f"{tflops / self._peak_tflops:.0%} of peak"] if self._peak_tflops else []
+            self._bar.update(self._task, completed=step + 1, description="  ".join(parts))
             return
-        logger.info(
-            "%s",
-            f"completed step: {step}, seconds: {scalars['perf/step_time_seconds']:.3f}, "
-            f"TFLOP/s/device: {scalars['perf/per_device_tflops_per_sec']:.3f}, Tokens/s/device: {rate:.3f}, "
-            f"total_weights: {scalars['learning/total_weights']:.0f}, loss: {loss:.3f}"
-            + "".join(f", {name}: {value:.3f}" for name, value in others.items()),
-        )
+        fields = {"completed step": str(step), "seconds": f"{scalars['perf/step_time_seconds']:.3f}"}
+        if self._shows_flops:
+            fields |= {"TFLOP/s/device": f"{tflops:.3f}", "Tokens/s/device": f"{rate:.3f}"}
+        fields |= {"total_weights": f"{scalars['learning/total_weights']:.0f}"} | shown
+        logger.info("%s", ", ".join(f"{name}: {value}" for name, value in fields.items()))
 
     def close(self) -> None:
         if self._bar:

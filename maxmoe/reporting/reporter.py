@@ -28,6 +28,8 @@ class SetLoss(NamedTuple):
 
 
 class Reporter:
+    """Sends each step's and evaluation's metrics to the console, the writers and `on_step`, and checks them for NaN."""
+
     def __init__(
         self,
         config: Config,
@@ -37,11 +39,15 @@ class Reporter:
         flops_per_token: int,
         on_step: OnStep | None = None,
     ) -> None:
-        self._writer, self._display, self._health, self._on_step = writer, display, health, on_step
+        self._writer = writer
+        self._display = display
+        self._health = health
+        self._on_step = on_step
         self._flops_per_token = flops_per_token
         self._running: tuple[int, dict[str, jax.Array], float, dict[str, Any]] | None = None
         self._last_finish = time.perf_counter()
-        self._faults_in_a_row, self._most_faults = 0, config.optimizer.skip_step_interval
+        self._faults_in_a_row = 0
+        self._most_faults = config.optimizer.skip_step_interval
 
     def step_started(
         self, step: int, metrics: dict[str, jax.Array], device_tokens: float, of_data: dict[str, Any]
@@ -54,10 +60,12 @@ class Reporter:
         """Waits for the step that is running, if any, and reports it."""
         if self._running is None:
             return
-        (step, on_devices, device_tokens, of_data), self._running = self._running, None
+        step, on_devices, device_tokens, of_data = self._running
+        self._running = None
         metrics = jax.device_get(on_devices)
         now = time.perf_counter()
-        seconds, self._last_finish = now - self._last_finish, now
+        seconds = now - self._last_finish
+        self._last_finish = now
         counts = metrics.pop("expert_counts")
         scalars = {name: value.item() for name, value in metrics.items()} | {
             "learning/moe_max_load_ratio": float(max_load_ratios(counts).max(initial=0)),
@@ -98,10 +106,10 @@ class Reporter:
             )
 
     def evaluated(self, step: int, sets: list[SetLoss]) -> None:
-        tokens = sum(own.tokens for own in sets)
-        loss = sum(own.loss * own.tokens for own in sets) / tokens
+        tokens = sum(x.tokens for x in sets)
+        loss = sum(x.loss * x.tokens for x in sets) / tokens
         logger.info("eval metrics after step: %d, loss=%.3f, total_weights=%d", step, loss, tokens)
-        for own in sets if len(sets) > 1 else ():
-            logger.info("  %s: loss=%.3f, total_weights=%d", *own)
-        by_set = {"eval/loss_by_set": [own.loss for own in sets], "eval/tokens_by_set": [own.tokens for own in sets]}
+        for result in sets if len(sets) > 1 else ():
+            logger.info("  %s: loss=%.3f, total_weights=%d", *result)
+        by_set = {"eval/loss_by_set": [x.loss for x in sets], "eval/tokens_by_set": [x.tokens for x in sets]}
         self._writer.write_evaluation(step, {"eval/avg_loss": loss, "eval/total_weights": tokens} | by_set)

@@ -12,15 +12,16 @@ import jax
 import numpy as np
 
 from maxmoe import allocator, stopping
-from maxmoe.checkpoint.provenance import keep_mtp_input
+from maxmoe.checkpoint.provenance import for_training
 from maxmoe.checkpoint.writer import CheckpointWriter
 from maxmoe.config import Config
 from maxmoe.data.showing import show_data
 from maxmoe.errors import InputError, RunError, require
 from maxmoe.kernels.checking.check import check_before_training
 from maxmoe.layers import weights
+from maxmoe.loading.unused_keys import refuse_unused_keys
 from maxmoe.model.decoder import Decoder
-from maxmoe.objectives.objective import BatchSource, Objective
+from maxmoe.objectives.objective import BatchSource, Objective, Present
 from maxmoe.parallel import hosts, runtime
 from maxmoe.parallel.mesh import build_mesh
 from maxmoe.paths import write_bytes
@@ -43,7 +44,8 @@ logger = logging.getLogger(__name__)
 def train(config: Config) -> int:
     """Trains, or resumes. Returns the exit code."""
     if config.data.show_data:
-        show_data(config)
+        refuse_unused_keys(config)
+        show_data(for_training(config))
         return 0
     return run_training(config)[0]
 
@@ -56,7 +58,7 @@ def run_training(
         require("wandb", "enable_wandb", extra="wandb")
     devices = runtime.start(config)
     with ExitStack() as cleanup, guards.advising_on_memory(), guards.reporting_lost_hosts():
-        config = keep_mtp_input(with_pinned_revisions(config))
+        config = with_pinned_revisions(for_training(config))
         mesh = build_mesh(config.mesh, devices)
         check_before_training(config, mesh)  # It decides the kernels that the steps are built with.
         run = Run(config, Steps(config, mesh, objective), cleanup)
@@ -70,27 +72,37 @@ def run_training(
 
 
 class Run:
+    """One job's part of a training run: it compiles the step, and then steps, evaluates, reports and saves."""
+
     def __init__(self, config: Config, steps: Steps, cleanup: ExitStack) -> None:
         self.start = start = Start(config, steps, cleanup)
-        self.config, self.objective, self.cleanup = start.config, steps.objective, cleanup
+        self.config = start.config
+        self.objective = steps.objective
+        self.cleanup = cleanup
         # The step holds the schedule, which may only now have got its length.
         self.steps = Steps(self.config, steps.mesh, self.objective) if start.steps_fit_data else steps
-        self.poll, self.check_folder = hosts.Poll(steps.mesh), start.check_folder
-        self.eval_set, self.pacing = start.eval_set, start.pacing
-        self.state, self.step, self.saved_step = start.state, start.step, start.step
+        self.poll = hosts.Poll(steps.mesh)
+        self.check_folder = start.check_folder
+        self.eval_set = start.eval_set
+        self.pacing = start.pacing
+        self.state = start.state
+        self.step = self.saved_step = start.step
         self.evaluated_step = start.evaluated_step
         self.health = RouterHealth(self.config, self.step, start.idle_experts)
         del start.state  # The first step donates its arrays.
 
     def train(self, on_step: OnStep | None = None) -> int:
-        config, first_step = self.config, self.step
+        config = self.config
+        first_step = self.step
         if self.step >= config.run.steps and not self._is_evaluation_due():
             logger.info("This run has finished %d steps. Raise steps, or choose a new run_name.", self.step)
             return 0
         if self.step:
             logger.info("%s at step %d", "Resuming" if self.start.resumed else "Starting this stage", self.step)
         self._compile()
-        self.objective.present = lambda: (self.step, weights.with_values(self.steps.model, self.state.weights))
+        self.objective.present = lambda: Present(
+            self.step, config.run.steps, weights.with_values(self.steps.model, self.state.weights)
+        )
         self.cleanup.callback(self.objective.close)
         self._open_source(self.start.position)
         if self.start.unfinished_batch is not None:
@@ -102,7 +114,8 @@ class Run:
         self.stalls = self.cleanup.enter_context(closing(guards.StallWatch(config.reporting.stalled_step_seconds)))
         interruption = None
         peak = peak_tflops(config, self.steps.layout.target)
-        with closing(StepDisplay(first_step, config.run.steps, self.steps.mesh.size, peak)) as display:
+        shown = self.objective.progress_metrics, self.objective.counts_all_flops
+        with closing(StepDisplay(first_step, config.run.steps, self.steps.mesh.size, peak, *shown)) as display:
             self.reporter = Reporter(
                 config, self.metrics, display, self.health, self.start.size.flops_per_token, on_step
             )
@@ -143,7 +156,7 @@ class Run:
             if phase.rows not in self.programs:
                 logger.info("Compiling the step for the ramp-up's %d rows", phase.rows)
                 size = {"per_device_batch_size": phase.per_device_batch_size, "enable_rampup_batch_size": False}
-                steps = Steps(self.config.replace(**size), self.steps.mesh, self.objective)
+                steps = Steps(self.config.with_values(**size), self.steps.mesh, self.objective)
                 self.programs[phase.rows] = _Program(steps, compile_step(steps.lower_train()))
 
     def _open_source(self, position: dict[str, Any] | None) -> None:
@@ -153,7 +166,8 @@ class Run:
 
     def _open_outputs(self) -> None:
         config = self.config
-        self.writer, self.last_save_time = None, time.monotonic()
+        self.writer = None
+        self.last_save_time = time.monotonic()
         if config.checkpoints.enable_checkpointing:
             timed_steps = self.start.resumed.timed_steps if self.start.resumed else []
             self.writer = CheckpointWriter(config, self.steps.global_batch, self.check_folder, timed_steps)
@@ -163,7 +177,8 @@ class Run:
         hosts.on_every_host(self._open_reports)
 
     def _open_reports(self) -> None:
-        config, is_first_host = self.config, jax.process_index() == 0
+        config = self.config
+        is_first_host = jax.process_index() == 0
         self.check_folder()
         if is_first_host:
             claims.refuse_others_metrics(config)
@@ -178,13 +193,15 @@ class Run:
         profiler = self.cleanup.enter_context(closing(Profiler(config, self.step)))
         if self._is_evaluation_due():
             self._evaluate()
-        votes, batch = self._poll_hosts(self.source), None
+        votes = self._poll_hosts(self.source)
+        batch = None
         while self.step < config.run.steps:
             reuses_batch = config.data.reuse_example_batch and batch is not None
             answer = self._decide(votes, self.source)
             if not answer.has_data and not reuses_batch:
                 self.reporter.finish_step()
-                logger.warning("The data ran out after %d steps, with num_epoch=%d.", self.step, config.data.num_epoch)
+                counts = self.step, config.data.num_epoch, config.run.steps
+                logger.warning("The data ran out after %d steps, with num_epoch=%d and steps=%d.", *counts)
                 break
             if self._follow_pacing():
                 votes = self._poll_hosts(self.source)
@@ -229,7 +246,8 @@ class Run:
     def _poll_hosts(self, source: BatchSource) -> Any:
         self.stalls.note_progress()
         self.check_folder()
-        fault, period = source.error or self.metrics.error, self.config.checkpoints.checkpoint_period_seconds
+        fault = source.error or self.metrics.error
+        period = self.config.checkpoints.checkpoint_period_seconds
         # The vote names the last save, since its answer comes a step late, when there may have been another.
         overdue_since = self.saved_step if period and time.monotonic() - self.last_save_time >= period else -1
         exit_code = 0 if fault is None else 2 if isinstance(fault, InputError) else 1
@@ -265,13 +283,15 @@ class Run:
 
     def _held_out_loss(self, eval_step: jax.stages.Compiled, dataset: Any) -> tuple[float, int]:
         limit = self.config.evaluation.eval_steps
-        total, tokens = 0.0, 0
+        total = 0.0
+        tokens = 0
         with closing(self.objective.open_source(dataset, self.steps.batch, None)) as source:
             for _ in itertools.count() if limit == -1 else range(limit):
                 if not self._decide(self._poll_hosts(source), source).has_data:
                     break
                 loss, count = jax.device_get(eval_step(self.state.weights, _taken(source), self.state.reference))
-                total, tokens = total + float(loss) * int(count), tokens + int(count)
+                total += float(loss) * int(count)
+                tokens += int(count)
         if not tokens:
             key = "grain_eval_files" if self.config.data.dataset_type == "grain" else "hf_eval_split or hf_eval_files"
             raise _Interruption(fault=InputError(f"The evaluation data holds no token to predict. Check {key}."))
@@ -293,14 +313,15 @@ class Run:
         if self.writer:
             self.writer.check(wait=True)
             if self.saved_step != self.step or self.writer.has_failed:
-                groups, position = self.start.checkpoint_groups(self.state), self.source.position()
-                groups |= unfinished.checkpoint_group(self.source)
+                groups = self.start.checkpoint_groups(self.state) | unfinished.checkpoint_group(self.source)
+                position = self.source.position()
                 is_timed = is_timed and self.step < self.config.run.steps
                 facts: dict[str, Any] = {"pacing": self.pacing.record(), "steps_fit_data": self.start.steps_fit_data}
                 facts["idle_experts"] = self.health.record()
                 facts["frozen"] = self.start.frozen_record
                 self.writer.save(self.step, groups, is_timed, wait=is_last, data_position=position, **facts)
-        self.saved_step, self.last_save_time = self.step, time.monotonic()
+        self.saved_step = self.step
+        self.last_save_time = time.monotonic()
 
 
 def _taken(source: BatchSource) -> Any:
@@ -308,6 +329,8 @@ def _taken(source: BatchSource) -> Any:
         return source.take()
     except (InputError, RunError) as fault:
         raise _Interruption(fault=fault) from None
+    except stopping.Interrupted as interruption:
+        raise _Interruption(interruption.signal_number) from None
 
 
 class _Program(NamedTuple):

@@ -1,6 +1,8 @@
 """Sampling for GRPO, and whole runs of it."""
 
 import json
+import re
+import shutil
 import socket
 from pathlib import Path
 
@@ -17,6 +19,7 @@ from maxmoe.sampling.groups import GroupSampler
 from tests.objectives import helpers
 from tests.support import (
     FAMILIES,
+    FIXTURES,
     SMALL,
     arguments,
     family_config,
@@ -112,7 +115,9 @@ def seen(name="seen.jsonl"):
 def test_a_run_resumes_to_the_same_rollouts_also_within_a_batchs_iterations(capsys):
     keys = {"num_iterations": 2, "eval_interval": 8, "decode_sampling_temperature": 0.6}
     assert train("whole", steps=8, **keys) == 0
-    assert "greedy is taken as weighted" in capsys.readouterr().out
+    output = capsys.readouterr().out
+    line = r"step: 0, seconds: \S+, total_weights: \d+, reward: \S+, kl: 0.000, completion_length: \S+, cut_share"
+    assert re.search(line, output)
     rollouts, whole = seen(), learning_figures("whole.jsonl")
     for steps in (3, 4):
         assert train("parts", steps=steps, **keys | {"eval_interval": -1}) == 0
@@ -124,7 +129,9 @@ def test_a_run_resumes_to_the_same_rollouts_also_within_a_batchs_iterations(caps
 
     # Fresh rollouts come from the weights of their step, at the ratio's temperature, and are then used once more.
     gaps = [line["learning/sampler_logprob_gap"] for line in whole[:8]]
-    assert max(gaps[::2]) < 1e-5 and min(gaps[1::2]) > 1e-3 and whole[0]["learning/kl"] < 1e-9 < whole[2]["learning/kl"]
+    clipped = [line["learning/clipped_share"] for line in whole[:8]]
+    assert max(gaps) < 1e-5 and max(clipped[::2]) == 0 < max(clipped[1::2])
+    assert whole[0]["learning/kl"] < 1e-9 < whole[2]["learning/kl"]
     held_out = [sum(text.encode()) % 7 - 3.1 for _, texts, _ in rollouts[4:] for text in texts]
     assert (whole[-1]["eval/avg_loss"], whole[-1]["eval/total_weights"]) == pytest.approx((-np.mean(held_out), 12))
 
@@ -150,9 +157,93 @@ def test_a_failing_reward_saves_and_the_run_goes_on_to_the_end_of_its_prompts(ca
 def test_other_reward_functions_end_an_unfinished_batch(capsys):
     Path("rewards.py").write_text(f"{REWARDS}\nrenamed = varied")
     keys = {"num_iterations": 2, "enable_data_shuffling": False}
-    assert train("a", steps=1, **keys) == train("a", steps=2, **keys, reward_functions="renamed") == 0
-    assert "the next batch is taken" in capsys.readouterr().out
+    assert train("a", steps=1, **keys) == 0
+    assert train("a", steps=2, **keys, reward_functions="renamed", decode_sampling_strategy="greedy") == 0
+    output = capsys.readouterr().out
+    assert "the next batch is taken" in output and output.count("greedy is taken as weighted") == 1
     assert [numbers[::4] for *_, numbers in seen()] == [[0, 1], [2, 3]]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "keys",
+    [{"moe_quant": "w4a16"}, {"moe_quant": "fp8_per_tensor", "loss_algo": "gspo-token", **helpers.SPREAD}],
+    ids=["alone", "mesh"],
+)
+def test_rounding_is_never_clipped_and_an_update_is(keys):
+    """The bounds leave no room at all. The first step has a rate of 0, so the second finds the model as it was."""
+    keys = keys | {"base_emb_dim": 32, "base_moe_mlp_dim": 32, "dtype": "bfloat16", "grpo_epsilon": 0, "grpo_beta": 0}
+    assert train("a", **keys, steps=6, num_iterations=3, warmup_steps_fraction=0.25, enable_checkpointing=False) == 0
+    lines = learning_figures("a.jsonl")
+    assert [line["learning/clipped_share"] > 0 for line in lines] == [False, False, True, False, True, True]
+    gaps = [line["learning/sampler_logprob_gap"] for line in lines]
+    assert min(gaps) > 1e-3 and gaps == [gaps[0]] * 3 + [gaps[3]] * 3
+
+
+@pytest.mark.slow
+def test_an_unfinished_batch_of_format_2_is_used_with_the_losses_of_then():
+    shutil.copytree(FIXTURES / "format_2_runs", ".", dirs_exist_ok=True)
+    assert cli.run(["train", "grpo.yml", "steps=6", "learning_rate_schedule_steps=9"]) == 0
+    found, expected = learning_figures("grpo.metrics.jsonl"), learning_figures("grpo.expected.jsonl")
+    for name in ("loss", "clipped_share", "reward", "raw_grad_norm"):
+        assert [x[f"learning/{name}"] for x in found] == pytest.approx(
+            [x[f"learning/{name}"] for x in expected[:6]], rel=1e-4
+        )
+
+
+FOR_TRL = """
+import json, os, signal, time
+
+async def reads_messages(prompts, completions, completion_ids, solution, trainer_state, log_metric, **kwargs):
+    texts = [completion[0]["content"] for completion in completions]
+    with open("seen.jsonl", "a") as file:
+        print(json.dumps([prompts[0], texts, completion_ids, solution[0], trainer_state[:3]]), file=file)
+    log_metric("texts", len(texts))
+    return [x and len(text) for x, text in zip(solution, texts)]
+
+def hangs(trainer_state, completions, **kwargs):
+    if os.path.exists("broken") and trainer_state.global_step == 1:
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(1000)
+    return [None] * len(completions)
+"""
+
+
+@pytest.mark.slow
+def test_functions_for_trl_score_a_run_which_saves_on_a_signal_while_one_hangs():
+    Path("rewards.py").write_text(FOR_TRL)
+    records = [{"prompt": [{"role": "user", "content": "Hi"}]} | more for more in ({}, {"solution": 1})]
+    Path("prompts.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+    keys = {
+        "reward_functions": "hangs,reads_messages",
+        "enable_data_shuffling": False,
+        "steps": 2,
+        "max_new_tokens": 12,
+    }
+    keys |= {"max_target_length": 40, "num_generations": 64, "per_device_batch_size": 64}
+    Path("broken").touch()
+    assert train("a", **keys) == 143 and Path("runs/a/checkpoints/1").exists()
+    Path("broken").unlink()
+    assert train("a", **keys) == 0
+
+    calls, lines = seen(), learning_figures("a.jsonl")
+    assert [(x[0], *x[3:]) for x in calls] == [
+        (records[0]["prompt"], None, [0, 2, 0]),
+        (records[0]["prompt"], 1, [1, 2, 0.5]),
+    ]
+    pairs = [pair for call in calls for pair in zip(call[1], call[2], strict=True)]
+    assert any(256 in ids for _, ids in pairs) and any(257 in ids for _, ids in pairs)
+    assert all(text.count("<s>") == ids.count(256) and "</s>" not in text for text, ids in pairs)
+    assert [line["learning/reward"] for line in lines] == [None, pytest.approx(np.mean([len(x) for x in calls[1][1]]))]
+    assert [(line["learning/reward_hangs"], line["rollouts/texts"]) for line in lines] == [(None, 64)] * 2
+
+
+def test_a_rare_column_is_found_and_one_that_no_record_has_is_refused(capsys, monkeypatch):
+    monkeypatch.setattr("maxmoe.objectives.rollouts._RECORDS_IN_ROUND", 2)
+    Path("prompts.jsonl").write_text('{"prompt": "a"}\n' * 7 + '{"prompt": "a", "numbers": 1}\n')
+    assert train("a") == 2
+    assert "varied takes number, and no record of prompts.jsonl" in (error := capsys.readouterr().err)
+    assert "Did you mean numbers?" in error
 
 
 def test_a_batch_must_hold_whole_groups(capsys):
