@@ -156,7 +156,7 @@ def test_submit_sends_it_to_two_processes():
     ("keys", "message"),
     [
         ({"dataset_type": "grain"}, "nothing to evaluate on. Set grain_eval_files"),
-        ({"grain_eval_files": "a.txt"}, "set dataset_type=grain"),
+        ({"grain_eval_files": "a.txt"}, "Set dataset_type=grain"),
         ({"dataset_type": "grain", "grain_eval_files": "a.txt"}, "a.txt matches no file"),
         ({"run_name": "absent"}, "has no checkpoint"),
         ({"report_file": "."}, "is a folder"),

@@ -80,7 +80,7 @@ def test_a_stage_keeps_the_ramp_up_that_is_under_way_and_starts_one_that_is_new(
     assert pacing(102, second, **rampup(start=3, size=4)).phases == second.phases
 
 
-def test_a_range_names_the_steps_that_the_user_has_seen(caplog):
+def test_a_range_names_the_steps_that_the_user_has_seen():
     first = pacing(skip_data_steps="2-3, 6")
     assert batches(first, 0, 3) == [0, 1, 4]
     # On resuming, nothing is passed over twice. Step 5 of this run, and not batch 5, is what a new range means.
@@ -88,9 +88,8 @@ def test_a_range_names_the_steps_that_the_user_has_seen(caplog):
     first = pacing(skip_data_steps="2-3")
     assert batches(first, 0, 7) == [0, 1, 4, 5, 6, 7, 8]
     assert batches(pacing(3, first, skip_data_steps="2-3,5"), 3, 4) == [5, 6, 8, 9]
-    assert not caplog.text
-    assert batches(pacing(3, skip_data_steps="2-4"), 3, 2) == [5, 6]
-    assert "the steps before 3 have been trained already" in caplog.text
+    with pytest.raises(InputError, match="the steps before 3 have been trained already"):
+        pacing(3, skip_data_steps="2-4")
 
 
 @pytest.mark.parametrize(

@@ -234,4 +234,17 @@ def test_frozen_weights_keep_their_bits_and_get_no_moments_and_no_product():
         expert_gradients(small_steps(**KEYS | keys | {"trainable_parameters_mask": ""})),
     ) == (0, 3)
     with pytest.raises(InputError, match="leaves no parameter to train"):
-        small_steps(trainable_parameters_mask="nothing")
+        small_steps(trainable_parameters_mask="router/bias")
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"trainable_parameters_mask": "embedding,nrom"},
+        {"trainable_parameters_mask": "nrom", "enable_lora": True, "lora_rank": 2},
+        {"adamw_mask": "embedding,nrom"},
+    ],
+)
+def test_a_pattern_that_matches_nothing_is_refused_beside_others_too(keys):
+    with pytest.raises(InputError, match="nrom matches no parameter"):
+        small_steps(**keys)
