@@ -13,7 +13,7 @@ from maxmoe.config.layer_plan import Layer, LayerSpec
 from maxmoe.errors import RunError
 from maxmoe.evaluation.packing import Continuation, Rows, pack
 from maxmoe.kernels.gmm.backend import Backend, Product, add_group_bias
-from maxmoe.kernels.runners.fused import FusedExperts, Runner
+from maxmoe.kernels.runners.fused import FusedExperts, Runner, with_change
 from maxmoe.layers import weights
 from maxmoe.layers.context import Sequences
 from maxmoe.layers.mixers.mixer import AuxiliaryLosses
@@ -141,19 +141,21 @@ class Scorer(Sampler):
         backends, sizes_G, dtype = self._forward.model.context.backends, work.sizes_G, work.rows_MD.dtype
 
         def product(backend: Backend, rows_MK: jax.Array, weights_GNK: Packed) -> jax.Array:
+            operands = Scaled(rows_MK), Scaled(weights_GNK.values.astype(dtype))
             return backend.multiply(
-                Product.DLHS, Scaled(rows_MK), Scaled(weights_GNK.values.astype(dtype)), sizes_G, dtype
+                Product.DLHS, *operands, sizes_G, "float32" if block.experts.has_adapters else dtype
             )
 
         gate_up = product(backends.wi, work.rows_MD, fused.gate_up)
         if fused.gate_up_bias is not None:
             gate_up = add_group_bias(gate_up, fused.gate_up_bias, sizes_G)
         size = self._config.expert_size // self._layout.size(self._layout.tensor_axes)  # A TPU's halves are padded.
-        of_adapters = block.experts.changes(work.rows_MD, ("gate", "up"), sizes_G)
-        gate, up = (x[:, :size] + more for x, more in zip(jnp.split(gate_up, 2, axis=-1), of_adapters, strict=True))
+        changes = block.experts.changes(work.rows_MD, ("gate", "up"), sizes_G)
+        halves = zip(jnp.split(gate_up, 2, axis=-1), changes, strict=True)
+        gate, up = (with_change(x[:, :size], change).astype(dtype) for x, change in halves)
         hidden = block.context.passes.activate(self._config.mlp, gate, up, work.weights_M[:, None])
         results = product(backends.wo, jnp.pad(hidden, [(0, 0), (0, gate_up.shape[1] // 2 - size)]), fused.down)
-        results += block.experts.changes(hidden, ("down",), sizes_G)[0]
+        results = with_change(results, *block.experts.changes(hidden, ("down",), sizes_G)).astype(dtype)
         if fused.down_bias is None:
             return results
         return add_group_bias(results, fused.down_bias, sizes_G, work.weights_M[:, None])

@@ -1,7 +1,7 @@
 """The fused layout of one device's experts, and the two products that any runner does on it."""
 
-from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -37,8 +37,13 @@ class FusedExperts(NamedTuple):
 class Adapters(NamedTuple):
     """LoRA's, which stay apart from the experts: merged, most of a small update would be lost to rounding."""
 
-    changes: Callable[[jax.Array, tuple[str, ...], jax.Array], list[jax.Array | int]]  # As `Experts.changes`.
+    changes: Callable[[jax.Array, tuple[str, ...], jax.Array], Sequence[Any]]  # As `Experts.changes`.
     expert_size: int  # On this device, without padding.
+
+
+def with_change(product: jax.Array, change: jax.Array | None) -> jax.Array:
+    """Adds an adapter's part to a product, which must be float32: a rounded one would round a small change away."""
+    return product if change is None else product + change
 
 
 def fuse(gate: jax.Array, up: jax.Array, multiple: int) -> jax.Array:
@@ -89,12 +94,12 @@ def run_experts(
     if adapters:  # They add to gate and up, so the runner has left the activation out.
         padding = [(0, 0), (0, hidden.shape[1] // 2 - adapters.expert_size)]
         halves = zip(jnp.split(hidden, 2, axis=1), adapters.changes(rows_MD, ("gate", "up"), sizes_G), strict=True)
-        hidden = swiglu(config, *(x[:, : adapters.expert_size] + change for x, change in halves))
+        hidden = swiglu(config, *(with_change(x[:, : adapters.expert_size], change) for x, change in halves))
         (down_change,) = adapters.changes(hidden.astype(rows_MD.dtype), ("down",), sizes_G)
         hidden = jnp.pad(hidden, padding)
     results = runner(quantize(hidden, quant_format.activations), experts.down, sizes_G)
     if adapters:
-        results += down_change
+        results = with_change(results, down_change)
     if experts.down_bias is not None:
         results = add_group_bias(results, experts.down_bias, sizes_G)
     return (results * weights_M[:, None]).astype(rows_MD.dtype)
