@@ -65,7 +65,7 @@ def test_a_layer_read_from_its_stack_is_rounded_as_a_cast_rounds_it(build):
     for product, width in ((Product.FWD, 37), (Product.DLHS, 70)):
         rows = np.random.default_rng(1).normal(size=(13, width)).astype(jnp.bfloat16)
         with jax.enable_x64():  # In which a loop counts in 64 bits.
-            result = backend.multiply_in_stack(product, rows, InStack(stack, np.int64(1)), sizes)
+            result = backend.multiply_in_stack(product, rows, InStack(stack, np.int64(1)), sizes, rows.dtype)
         expected = backend.multiply_values(product, rows, jnp.asarray(stack[1]).astype(rows.dtype), sizes, rows.dtype)
         np.testing.assert_array_equal(np.float32(result), np.float32(expected))
 

@@ -34,61 +34,80 @@ class _Residuals(NamedTuple):
     rhs: Scaled | InStack
     sizes: jax.Array
     like_stored_rhs: jax.Array  # Empty. It carries the type, since residuals must be arrays.
+    like_addend: jax.Array | None = None
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def multiply(
-    matmul: Matmul, lhs_MK: jax.Array, rhs_GKN: jax.Array, sizes_G: jax.Array, in_stack: InStack | None = None
+    matmul: Matmul,
+    lhs_MK: jax.Array,
+    rhs_GKN: jax.Array,
+    sizes_G: jax.Array,
+    in_stack: InStack | None = None,
+    addend_MN: jax.Array | None = None,
 ) -> jax.Array:
     """Computes in the type of `lhs`, or as the recipe says. `rhs` is cast or quantized before it is gathered.
 
     A back end may read the values of `rhs` from `in_stack` instead. The gradient still goes to `rhs`.
+    `addend_MN` is added before the product is rounded. Added afterwards, a small one would round back to nothing.
     """
-    return _forward(matmul, lhs_MK, rhs_GKN, sizes_G, in_stack)[0]
+    return _forward(matmul, lhs_MK, rhs_GKN, sizes_G, in_stack, addend_MN)[0]
 
 
 def _forward(
-    matmul: Matmul, lhs: jax.Array, rhs: jax.Array, sizes: jax.Array, in_stack: InStack | None
+    matmul: Matmul, lhs: jax.Array, rhs: jax.Array, sizes: jax.Array, in_stack: InStack | None, addend: jax.Array | None
+) -> tuple[jax.Array, _Residuals]:
+    if addend is None:
+        return _product(matmul, lhs, rhs, sizes, in_stack, lhs.dtype)
+    out, residuals = _product(matmul, lhs, rhs, sizes, in_stack, jnp.float32)
+    return (out + addend).astype(lhs.dtype), residuals._replace(like_addend=jnp.zeros(0, addend.dtype))
+
+
+def _product(
+    matmul: Matmul, lhs: jax.Array, rhs: jax.Array, sizes: jax.Array, in_stack: InStack | None, dtype: DTypeLike
 ) -> tuple[jax.Array, _Residuals]:
     like_rhs = jnp.zeros(0, rhs.dtype)
     if matmul.recipe:  # Spare rows must not reach a scale.
         left, right = matmul.recipe.forward(without_spare_rows(lhs, sizes), rhs, matmul.rhs_split, matmul.axis_by_axis)
-        out = matmul.backend.multiply(Product.FWD, left, right, sizes, lhs.dtype)
+        out = matmul.backend.multiply(Product.FWD, left, right, sizes, dtype)
         # Kept as bytes, since XLA:CPU widens a whole stack of 8-bit floats to write one layer of it.
         return out, _Residuals(_viewed(left, "uint8"), _viewed(right, "uint8"), sizes, like_rhs)
     if in_stack and isinstance(matmul.backend, StackReader) and not any(matmul.rhs_split):
         weights: Scaled | InStack = in_stack
     else:
         weights = Scaled(gather(rhs.astype(lhs.dtype), matmul.rhs_split, matmul.axis_by_axis))
-    out = _by_weights(matmul.backend, Product.FWD, lhs, weights, sizes)
+    out = _by_weights(matmul.backend, Product.FWD, lhs, weights, sizes, dtype)
     return out, _Residuals(Scaled(lhs), weights, sizes, like_rhs)
 
 
 def _by_weights(
-    backend: Backend, product: Product, rows: jax.Array, weights: Scaled | InStack, sizes: jax.Array
+    backend: Backend, product: Product, rows: jax.Array, weights: Scaled | InStack, sizes: jax.Array, dtype: DTypeLike
 ) -> jax.Array:
     if isinstance(weights, InStack):
-        return cast(StackReader, backend).multiply_in_stack(product, rows, weights, sizes)
-    return backend.multiply(product, Scaled(rows), weights, sizes, rows.dtype)
+        return cast(StackReader, backend).multiply_in_stack(product, rows, weights, sizes, dtype)
+    return backend.multiply(product, Scaled(rows), weights, sizes, dtype)
 
 
 def _viewed(operand: Scaled, dtype: str) -> Scaled:
     return Scaled(jax.lax.bitcast_convert_type(operand.values, dtype), operand.scale)
 
 
-def _backward(matmul: Matmul, residuals: _Residuals, dout: jax.Array) -> tuple[jax.Array, jax.Array, None, None]:
-    lhs, rhs, sizes, like_stored_rhs = residuals
+def _backward(matmul: Matmul, residuals: _Residuals, dout: jax.Array) -> tuple[jax.Array | None, ...]:
+    lhs, rhs, sizes, like_stored_rhs, like_addend = residuals
+    daddend = None if like_addend is None else dout.astype(like_addend.dtype)
     if recipe := matmul.recipe:
         lhs, rhs = _viewed(lhs, recipe.activations.dtype), _viewed(cast(Scaled, rhs), recipe.weights.dtype)
         dout = without_spare_rows(dout, sizes)
         dlhs = matmul.backend.multiply(Product.DLHS, *recipe.dlhs(dout, rhs), sizes, dout.dtype)
         for_drhs = recipe.drhs(lhs, dout)
     else:
-        dlhs, for_drhs = _by_weights(matmul.backend, Product.DLHS, dout, rhs, sizes), (lhs, Scaled(dout))
+        dlhs = _by_weights(matmul.backend, Product.DLHS, dout, rhs, sizes, dout.dtype)
+        for_drhs = lhs, Scaled(dout)
     # Weights that were cast get their gradient in that type too, which halves what the optimizer must read.
     drhs_type = like_stored_rhs.dtype if isinstance(rhs, InStack) else dout.dtype
     drhs = matmul.backend.multiply(Product.DRHS, *for_drhs, sizes, drhs_type)
-    return dlhs, scatter_sum(drhs, matmul.rhs_split, matmul.axis_by_axis).astype(like_stored_rhs.dtype), None, None
+    drhs = scatter_sum(drhs, matmul.rhs_split, matmul.axis_by_axis).astype(like_stored_rhs.dtype)
+    return dlhs, drhs, None, None, daddend
 
 
 multiply.defvjp(_forward, _backward)

@@ -79,8 +79,10 @@ class InStack(NamedTuple):
 class StackReader(Protocol):
     """A back end that can also read weights in their stack."""
 
-    def multiply_in_stack(self, product: Product, rows: jax.Array, weights: InStack, sizes_G: jax.Array) -> jax.Array:
-        """The forward product or dlhs, in the type of the rows."""
+    def multiply_in_stack(
+        self, product: Product, rows: jax.Array, weights: InStack, sizes_G: jax.Array, dtype: DTypeLike
+    ) -> jax.Array:
+        """The forward product or dlhs, returned in `dtype`."""
 
 
 class ScalesOutside:

@@ -26,10 +26,12 @@ class CpuBackend(ScalesOutside):
         result = jax.ShapeDtypeStruct(product.result_shape(first, second, sizes_G), dtype)
         return self._call(product, result, first, second, sizes_G, jnp.int32(0))
 
-    def multiply_in_stack(self, product: Product, rows: jax.Array, weights: InStack, sizes_G: jax.Array) -> jax.Array:
+    def multiply_in_stack(
+        self, product: Product, rows: jax.Array, weights: InStack, sizes_G: jax.Array, dtype: DTypeLike
+    ) -> jax.Array:
         """The forward product or dlhs. The kernel rounds each weight to the rows' type as it reads it."""
         width = weights.stack.shape[-1 if product is Product.FWD else -2]
-        result = jax.ShapeDtypeStruct((len(rows), width), rows.dtype)
+        result = jax.ShapeDtypeStruct((len(rows), width), dtype)
         return self._call(product, result, rows, weights.stack, sizes_G, jnp.int32(weights.layer))
 
     def _call(self, product: Product, result: jax.ShapeDtypeStruct, *operands: jax.Array) -> jax.Array:
