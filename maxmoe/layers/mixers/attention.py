@@ -98,8 +98,14 @@ class Attention(Mixer):
         return self._output(attended, x_BLD), cache
 
     def step(
-        self, x_B1D: jax.Array, sequences: Sequences, spec: LayerSpec, state: Entries
+        self,
+        x_B1D: jax.Array,
+        sequences: Sequences,
+        spec: LayerSpec,
+        state: Entries,
+        kernel: Callable[..., jax.Array] | None = None,
     ) -> tuple[jax.Array, Entries]:
+        """`kernel` stands in for `attend_once`, and reads the cache's bits where they lie."""
         query, new = self.inputs(x_B1D, sequences.positions_BL, spec.rope)
         rows, positions_B = jnp.arange(len(x_B1D)), sequences.positions_BL[:, 0]
         cache = tuple(kept.at[rows, positions_B].set(_as_bits(x[:, 0])) for kept, x in zip(state, new, strict=True))
@@ -108,9 +114,9 @@ class Attention(Mixer):
 
         def over_seen(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
             soft_cap = self.config.attn_logits_soft_cap
-            return attend_once(query[:, 0], key, value, seen_B2, self._sink_scores, soft_cap)[:, None]
+            return (kernel or attend_once)(query[:, 0], key, value, seen_B2, self._sink_scores, soft_cap)[:, None]
 
-        entries = tuple(jax.lax.bitcast_convert_type(kept, query.dtype) for kept in cache)
+        entries = cache if kernel else tuple(jax.lax.bitcast_convert_type(kept, query.dtype) for kept in cache)
         return self._output(self.over_entries(over_seen, query, entries), x_B1D), cache
 
     def _visibility(self, sequences: Sequences, spec: LayerSpec) -> Visibility:

@@ -1,5 +1,7 @@
 """DeepSeek's multi-head latent attention (MLA, arXiv:2405.04434)."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +11,7 @@ from maxmoe.config.sections.architecture import AttentionConfig, RopeConfig
 from maxmoe.layers import rope
 from maxmoe.layers.basic import project, rms_norm, scaled
 from maxmoe.layers.mixers.attention import Attend, Attention, Entries, split_heads
+from maxmoe.layers.tuned import Adapted, unadapted
 from maxmoe.layers.weights import bias, matrix, norm_scale
 
 _LATENT_EPSILON = 1e-6  # DeepSeek's code does not pass its configured one to these norms.
@@ -64,12 +67,25 @@ class LatentAttention(Attention):
     def over_entries(self, attend: Attend, query_BLHK: jax.Array, entries: Entries) -> jax.Array:
         """Attends in the latent space: the expansion moves to the query and the result, and kept tokens need none."""
         plain_size = self.config.qk_nope_head_dim
-        to_keys, to_values = jnp.split(
-            split_heads(self.kv_up[...], plain_size + self.config.v_head_dim), [plain_size], -1
-        )
         query_plain, query_rotary = jnp.split(query_BLHK, [plain_size], axis=-1)
-        query = jnp.concatenate([jnp.einsum("blhk,chk->blhc", query_plain, to_keys), query_rotary], axis=-1)
-        return jnp.einsum("blhc,chv->blhv", attend(query, jnp.concatenate(entries, axis=-1), entries[0]), to_values)
+        query_latent = self._through_kv_up(query_plain, "blhk", "blhc", slice(plain_size))
+        query = jnp.concatenate([query_latent, query_rotary], axis=-1)
+        attended = attend(query, jnp.concatenate(entries, axis=-1), entries[0])
+        return self._through_kv_up(attended, "blhc", "blhk", slice(plain_size, None))
+
+    def _through_kv_up(self, x: jax.Array, axes: str, result_axes: str, columns: slice) -> jax.Array:
+        """Multiplies by some columns of each head of kv_up, whose axes are chk: the latent, the head and the column."""
+
+        def by_head(matrix: jax.Array) -> jax.Array:
+            return split_heads(matrix, self.config.qk_nope_head_dim + self.config.v_head_dim)[..., columns]
+
+        product = functools.partial(jnp.einsum, f"{axes},chk->{result_axes}", x, by_head(unadapted(self.kv_up)[...]))
+        if not isinstance(self.kv_up, Adapted):
+            return product()
+        # Merged into a bfloat16 matrix, or added to a rounded product, a small adapter would be rounded away.
+        factors = self.kv_up.lora_a[...], by_head(self.kv_up.lora_b[...])
+        change = scaled(jnp.einsum(f"{axes},cr,rhk->{result_axes}", x, *factors), self.kv_up.scale)
+        return (product(preferred_element_type=jnp.float32) + change).astype(x.dtype)
 
     def logit_shares(self) -> dict[str, np.ndarray]:
         """All heads share the rotated key, so the query's rotated part takes the whole factor. Values take none."""
