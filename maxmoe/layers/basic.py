@@ -25,18 +25,18 @@ def project(context: Context, x: jax.Array, kernel: nnx.Param | Adapted, bias: n
     """A dense projection of the last axis."""
     rows = x.reshape(-1, x.shape[-1])
 
-    def product(matmul: Matmul, rows: jax.Array, matrix: nnx.Param) -> jax.Array:
-        return multiply(matmul, rows, matrix[...][None], one_group(rows))
+    def product(matmul: Matmul, rows: jax.Array, matrix: nnx.Param, addend: jax.Array | None = None) -> jax.Array:
+        return multiply(matmul, rows, matrix[...][None], one_group(rows), None, addend)
 
     matrix = unadapted(kernel)
     dense: Callable[..., jax.Array] = functools.partial(product, Matmul(context.backends.dense, context.recipe))
     if isinstance(matrix, nnx.Variable) and matrix.info.is_frozen and not context.recipe:
         dense = recomputed(dense)  # Nothing runs again, and a loop over layers keeps no copy of the matrix.
-    result = dense(rows, matrix)
+    change = None
     if isinstance(kernel, Adapted):  # Like the head, an adapter is never quantized.
         narrow = scaled(product(Matmul(context.backends.head), kernel.after_dropout(rows), kernel.lora_a), kernel.scale)
-        result += product(Matmul(context.backends.head), narrow, kernel.lora_b)
-    result = result.reshape(*x.shape[:-1], -1)
+        change = product(Matmul(context.backends.head), narrow, kernel.lora_b)
+    result = dense(rows, matrix, change).reshape(*x.shape[:-1], -1)
     return result if bias is None else (result + own_share(context, bias)).astype(x.dtype)
 
 

@@ -43,15 +43,15 @@ class Experts(nnx.Module):
             weights_M1 = without_spare_rows(weights_M1, work.sizes_G)
         # Weighting before the down projection makes all that follows linear, so no backward pass needs its result.
         hidden = self.context.passes.activate(self.config, *self.gate_and_up(work, origin), weights_M1)
-        results = self._product(hidden, "down", work.sizes_G, origin)
-        results += self.changes(hidden, ("down",), work.sizes_G, origin)[0]
+        (change,) = self.changes(hidden, ("down",), work.sizes_G, origin)
+        results = self._product(hidden, "down", work.sizes_G, origin, change)
         if self.down_bias is None:
             return results
         return add_group_bias(results, own_share(self.context, self.down_bias), work.sizes_G, weights_M1)
 
     def gate_and_up(self, work: ExpertRows, origin: InStack | None = None) -> tuple[jax.Array, jax.Array]:
-        def product(weight: str, change: jax.Array | int, bias: nnx.Param | None, name: str) -> jax.Array:
-            result = self._product(work.rows_MD, weight, work.sizes_G, origin) + change
+        def product(weight: str, change: jax.Array | None, bias: nnx.Param | None, name: str) -> jax.Array:
+            result = self._product(work.rows_MD, weight, work.sizes_G, origin, change)
             return checkpoint_name(result if bias is None else add_group_bias(result, bias[...], work.sizes_G), name)
 
         of_gate, of_up = self.changes(work.rows_MD, ("gate", "up"), work.sizes_G, origin)
@@ -65,8 +65,8 @@ class Experts(nnx.Module):
 
     def changes(
         self, rows: jax.Array, names: tuple[str, ...], sizes_G: jax.Array, origin: InStack | None = None
-    ) -> list[jax.Array | int]:
-        """Gives what each adapter adds to the product of the rows with these matrices, which share one A, or else 0."""
+    ) -> list[jax.Array | None]:
+        """Gives what each adapter adds to the product of the rows with these matrices, which share one A."""
         backend = untuned(self.context.backends.wi)
 
         def factor(rows: jax.Array, path: str) -> jax.Array:
@@ -74,26 +74,28 @@ class Experts(nnx.Module):
 
         adapted = [name for name in names if isinstance(getattr(self, name), Adapted)]
         if not adapted:
-            return [0] * len(names)
+            return [None] * len(names)
         with_a: Adapted = getattr(self, adapted[0])
         narrow = scaled(factor(with_a.after_dropout(rows), f"{adapted[0]}.lora_a"), with_a.scale)
-        return [factor(narrow, f"{name}.lora_b") if name in adapted else 0 for name in names]
+        return [factor(narrow, f"{name}.lora_b") if name in adapted else None for name in names]
 
-    def _product(self, rows: jax.Array, name: str, sizes_G: jax.Array, origin: InStack | None) -> jax.Array:
+    def _product(
+        self, rows: jax.Array, name: str, sizes_G: jax.Array, origin: InStack | None, change: jax.Array | None
+    ) -> jax.Array:
         def matrices_of(experts: Experts) -> Any:
             return unadapted(getattr(experts, name))
 
         context, matrices = self.context, matrices_of(self)
         backend = context.backends.wo if name == "down" else context.backends.wi
         if not isinstance(matrices, PackedMatrices):
-            return self._grouped(backend, context.recipe, rows, matrices_of, sizes_G, origin)
+            return self._grouped(backend, context.recipe, rows, matrices_of, sizes_G, origin, change)
 
         @jax.checkpoint  # The backward pass widens them again, so that no more than one such array ever exists.
-        def product(rows: jax.Array, shards: Packed, sizes_G: jax.Array) -> jax.Array:
+        def product(rows: jax.Array, shards: Packed, sizes_G: jax.Array, change: jax.Array | None) -> jax.Array:
             whole = map_weights(lambda _, x: gather(x[...], gather_split(x), self._gathers_axis_by_axis), shards)
-            return multiply(Matmul(backend, context.recipe), rows, widen(whole, rows.dtype), sizes_G)
+            return multiply(Matmul(backend, context.recipe), rows, widen(whole, rows.dtype), sizes_G, None, change)
 
-        return product(rows, matrices.parts, sizes_G)
+        return product(rows, matrices.parts, sizes_G, change)
 
     def _grouped(
         self,
@@ -103,10 +105,11 @@ class Experts(nnx.Module):
         weight_of: Callable[["Experts"], nnx.Param],
         sizes_G: jax.Array,
         origin: InStack | None,
+        change: jax.Array | None = None,
     ) -> jax.Array:
         matmul = Matmul(backend, recipe, gather_split(weight_of(self)), self._gathers_axis_by_axis)
         in_stack = origin._replace(stack=weight_of(origin.stack)[...]) if origin else None
-        return multiply(matmul, rows, weight_of(self)[...], sizes_G, in_stack)
+        return multiply(matmul, rows, weight_of(self)[...], sizes_G, in_stack, change)
 
     @property
     def _gathers_axis_by_axis(self) -> bool:
