@@ -9,10 +9,10 @@ import jax
 
 from maxmoe.config import Config
 from maxmoe.errors import check_writable
-from maxmoe.kernels.checking.cases import runner_trial
-from maxmoe.kernels.checking.check import check_kernels
+from maxmoe.kernels.checking.cases import ExpertShape, runner_trial
 from maxmoe.kernels.checking.trial import TOLERANCE, Finding, run_trials
 from maxmoe.kernels.runners.selection import candidates
+from maxmoe.model.kernel_check import check_kernels
 from maxmoe.parallel import runtime
 from maxmoe.parallel.layout import Layout
 from maxmoe.parallel.mesh import build_mesh
@@ -37,7 +37,9 @@ def check(config: Config) -> int:
     if config.moe_layer_count:
         format = expert_format(config)
         runners = candidates(config.sampling.moe_runner, format, layout.target)
-        findings += run_trials([runner_trial(config, layout, *x, format) for x in runners.items() if x[0] != "xla"])
+        experts = ExpertShape(config.moe.num_experts, config.model.base_emb_dim, config.expert_size, rows=0)
+        case = (experts, config.mlp, format, config.numerics.dtype, layout.target)
+        findings += run_trials([runner_trial(name, runner, *case) for name, runner in runners.items() if name != "xla"])
     _log_table(findings)
     passed = all(finding.passed for finding in findings)
     kernels = [{key: _as_json(value) for key, value in finding._asdict().items()} for finding in findings]

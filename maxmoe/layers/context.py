@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 
 from maxmoe.config.layer_plan import Layer
-from maxmoe.kernels.attention.kernel import AttentionKernel
+from maxmoe.kernels.attention.selection import AttentionKernels
 from maxmoe.kernels.gmm.selection import Backends
 from maxmoe.kernels.passes.selection import passes_beside
 from maxmoe.kernels.passes.xla import Passes
@@ -24,7 +24,7 @@ class Context:
     norm_epsilon: float
     backends: Backends
     recipe: Recipe | None
-    attention: AttentionKernel
+    attention: AttentionKernels
 
     @property
     def passes(self) -> Passes:

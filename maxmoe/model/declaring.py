@@ -13,8 +13,7 @@ from jax.sharding import AbstractMesh, Mesh
 from maxmoe.config import Config
 from maxmoe.config.checks import refuse_conflicts
 from maxmoe.config.idle import keys_for_a_tpu
-from maxmoe.kernels.attention.selection import attention_for
-from maxmoe.kernels.attention.xla import XlaAttention
+from maxmoe.kernels.attention.selection import AttentionKernels
 from maxmoe.kernels.gmm.selection import Backends, choose_backends
 from maxmoe.kernels.gmm.xla import XlaBackend
 from maxmoe.layers import weights
@@ -78,7 +77,7 @@ def _declare(config: Config, mesh: Mesh) -> Decoder:
         config.model.normalization_layer_epsilon,
         choose_backends(config.kernels, config.tiles, numerics.quantization, target, numerics.dtype),
         choose_recipe(numerics),
-        attention_for(config, target),
+        AttentionKernels(target, config.kernels, config.splash, numerics.dtype),
     )
     check_packed_layout(config, layout)
     return weights.placed(with_slots(for_tuning(Decoder(context, config), config)), layout)
@@ -89,7 +88,8 @@ def declare_shapes(config: Config) -> Decoder:
     axes = config.mesh.mesh_axes
     layout = Layout(AbstractMesh((1,) * len(axes), axes), config.mesh, HOST)
     backends = Backends(*[XlaBackend()] * 4)
-    context = Context(layout, config.numerics.dtype, 0.0, backends, None, XlaAttention(0.0))
+    attention = AttentionKernels(HOST, config.kernels, config.splash, config.numerics.dtype)
+    context = Context(layout, config.numerics.dtype, 0.0, backends, None, attention)
     return for_tuning(Decoder(context, config), config)
 
 

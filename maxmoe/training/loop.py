@@ -17,10 +17,10 @@ from maxmoe.checkpoint.writer import CheckpointWriter
 from maxmoe.config import Config
 from maxmoe.data.showing import show_data
 from maxmoe.errors import InputError, RunError, require
-from maxmoe.kernels.checking.check import check_before_training
 from maxmoe.layers import weights
 from maxmoe.loading.unused_keys import refuse_unused_keys
 from maxmoe.model.decoder import Decoder
+from maxmoe.model.kernel_check import check_before_training
 from maxmoe.objectives.objective import BatchSource, Objective, Present
 from maxmoe.parallel import hosts, runtime
 from maxmoe.parallel.mesh import build_mesh

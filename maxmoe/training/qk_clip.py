@@ -42,7 +42,8 @@ class QkClip:
             )
         if config.heads.use_qk_norm and any(len(powers) == 1 for powers in self._shares.values()):
             logger.info("QK-Clip scales all heads of a layer together, since they share the scales of the QK norms.")
-        if self._layout.target.platform == "tpu" and model.context.attention.describe() == "splash":
+        uses_splash = self._layout.target.uses_libtpu and config.kernels.attention != "dot_product"
+        if uses_splash and not config.splash.use_tokamax_splash:
             logger.info("QK-Clip costs a second forward pass of splash attention. With use_tokamax_splash it does not.")
 
     def __call__(self, weights: Arrays, max_logits: Arrays | None) -> tuple[Arrays, Arrays]:

@@ -7,6 +7,7 @@ from maxmoe.checkpoint.adapters import shapes_of
 from maxmoe.config import Config
 from maxmoe.layers import weights
 from maxmoe.layers.mixers import mixer_class
+from maxmoe.model.kernel_check import attention_shapes
 from maxmoe.parallel.target import Target
 from maxmoe.planning.report import short_bytes, short_count
 from maxmoe.planning.size import ModelSize
@@ -38,13 +39,15 @@ def log_summary(config: Config, steps: Steps, size: ModelSize, **more_lines: str
     model, moe, context = config.model, config.moe, steps.model.context
     experts = f", {moe.num_experts_per_tok} of {moe.num_experts} experts" if config.moe_layer_count else ""
     precision = " and ".join(filter(None, [context.dtype, config.numerics.quantization]))
+    kernels = sorted({context.attention.for_shape(shape).describe() for shape in attention_shapes(config)})
+    attention = f", with {' and '.join(kernels)} attention" if kernels else ""
     lines = {
         "model": f"{config.run.model_name}, {model.base_num_decoder_layers} layers{experts}, "
         f"{short_count(size.total_params)} parameters ({short_count(size.active_params)} active)",
         **_what_trains(config, steps),
         "mesh": steps.layout.describe(),
         **({"stages": steps.layout.pipeline.describe()} if steps.layout.pipeline else {}),
-        "kernel": f"{context.backends.wi.describe()}, with {context.attention.describe()} attention, in {precision}",
+        "kernel": f"{context.backends.wi.describe()}{attention}, in {precision}",
         "batch": f"{steps.global_batch} x {config.batch.max_target_length} tokens a step",
     }
     notes = (mixer_class(name).kernel_note for name in dict.fromkeys(config.heads.mixers))

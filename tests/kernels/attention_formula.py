@@ -1,7 +1,11 @@
 import jax
 import numpy as np
 
+import maxmoe
+from maxmoe.config.attention_shape import AttentionShape
+from maxmoe.kernels.attention.selection import AttentionKernels
 from maxmoe.kernels.attention.visibility import Visibility
+from maxmoe.parallel.target import HOST
 
 
 def random_case(length, heads, key_heads, key_size, value_size, dtype, seed=0):
@@ -15,6 +19,12 @@ def random_case(length, heads, key_heads, key_size, value_size, dtype, seed=0):
     ]
     packed = (1 + np.searchsorted(np.sort(generator.integers(length + 1, size=3)), np.arange(length), side="right")) % 4
     return *arrays, np.int32([np.ones(length), packed])
+
+
+def host_attention():
+    """The kernel that a run on this host gets."""
+    config = maxmoe.load_config()
+    return AttentionKernels(HOST, config.kernels, config.splash, config.dtype).for_shape(AttentionShape(2, 2, 8, 8))
 
 
 def attention_formula(query, key, value, dout, segment_ids, soft_cap, window, sinks):

@@ -11,25 +11,27 @@ import pytest
 
 import maxmoe
 from maxmoe import cli
-from maxmoe.kernels import verdicts
+from maxmoe.kernels import choice
 from maxmoe.kernels.attention.cpu import CpuAttention
-from maxmoe.kernels.attention.selection import attention_for
 from maxmoe.kernels.checking import check
 from maxmoe.kernels.checking.cases import skewed_sizes
 from maxmoe.kernels.gmm.backend import Product
 from maxmoe.kernels.gmm.cpu import CpuBackend
 from maxmoe.kernels.gmm.selection import choose_backends
 from maxmoe.kernels.gmm.triton import Tiling
+from maxmoe.model import kernel_check
 from maxmoe.parallel.hardware import CHIPS
 from maxmoe.parallel.mesh import build_mesh
 from maxmoe.parallel.target import HOST, Target
+from tests.kernels.attention_formula import host_attention
 
 pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(autouse=True)
 def no_verdicts(monkeypatch):
-    monkeypatch.setattr(verdicts, "_FOUND", {})
+    monkeypatch.setattr(choice, "_REJECTED", set())
+    monkeypatch.setattr("maxmoe.kernels.gmm.selection._FASTEST_TILINGS", {})
 
 
 def checked(**keys):
@@ -37,9 +39,9 @@ def checked(**keys):
     config = maxmoe.load_config(
         num_experts=8, base_moe_mlp_dim=64, max_target_length=32, per_device_batch_size=4, **keys
     )
-    findings = check.check_kernels(config, build_mesh(config.mesh, jax.devices()[:1]))
+    findings = kernel_check.check_kernels(config, build_mesh(config.mesh, jax.devices()[:1]))
     backends = choose_backends(config.kernels, config.tiles, config.quantization, HOST)
-    return findings, backends.wi, attention_for(config, HOST)
+    return findings, backends.wi, host_attention()
 
 
 @pytest.mark.parametrize("keys", [{}, {"quantization": "fp8_block", "sliding_window_size": 8, "attention_sink": True}])
@@ -48,6 +50,13 @@ def test_right_kernels_pass_and_stay(keys):
     assert len(findings) == 6 + (2 if keys else 1)
     assert all(finding.passed and finding.tflops_per_second > 0 for finding in findings)
     assert isinstance(matmul, CpuBackend) and isinstance(attention, CpuAttention)
+
+
+def test_each_mixer_is_checked_at_its_own_head_sizes():
+    sizes = {"head_dim": 8, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 12}
+    findings, _, _ = checked(mixer_pattern="global,mla,gated_delta_net", gmm_backend="xla", **sizes)
+    assert [finding.name.split(", ")[-1] for finding in findings] == ["heads of 8 and 8", "heads of 24 and 12"]
+    assert all(finding.passed for finding in findings)
 
 
 def one_row_lost(product, result, sizes):
@@ -124,10 +133,10 @@ def test_the_command_prints_a_table_and_writes_its_report(is_right, monkeypatch,
 
 def test_training_checks_only_accelerators_and_only_if_asked(monkeypatch):
     calls, mesh = [], jax.sharding.Mesh(jax.devices()[:1], ["fsdp"])
-    monkeypatch.setattr(check, "check_kernels", lambda config, _: calls.append(config.kernel_check))
-    check.check_before_training(maxmoe.load_config(), mesh)
+    monkeypatch.setattr(kernel_check, "check_kernels", lambda config, _: calls.append(config.kernel_check))
+    kernel_check.check_before_training(maxmoe.load_config(), mesh)
     assert not calls
     monkeypatch.setattr(Target, "of", lambda _: Target.of_chip(CHIPS["v6e"]))
     for wanted in (False, True):
-        check.check_before_training(maxmoe.load_config(kernel_check=wanted), mesh)
+        kernel_check.check_before_training(maxmoe.load_config(kernel_check=wanted), mesh)
     assert calls == [True]

@@ -15,7 +15,6 @@ from maxmoe.kernels.attention.gpu import Block, never_empty
 from maxmoe.kernels.attention.hopper import HopperAttention
 from maxmoe.kernels.attention.kernel import Incoming
 from maxmoe.kernels.attention.ring import RingAttention, count_hops
-from maxmoe.kernels.attention.selection import attention_for
 from maxmoe.kernels.attention.shards import Runs, balanced, runs_of, unbalanced
 from maxmoe.kernels.attention.splash import SplashAttention
 from maxmoe.kernels.attention.triton import TritonAttention
@@ -23,8 +22,7 @@ from maxmoe.kernels.attention.visibility import Tile, Visibility
 from maxmoe.kernels.attention.xla import XlaAttention
 from maxmoe.parallel.collectives import gather
 from maxmoe.parallel.hardware import CHIPS
-from maxmoe.parallel.target import HOST
-from tests.kernels.attention_formula import attention_formula, largest_scores, random_case
+from tests.kernels.attention_formula import attention_formula, host_attention, largest_scores, random_case
 from tests.support import assert_trees_close
 
 AXES, SPLIT = ("context",), jax.P(None, "context")
@@ -38,7 +36,7 @@ def splash(**keys):
 
 SMALL_BLOCKS = {f"sa_block_{name}": 128 for name in ("q", "kv", "q_dkv", "kv_dkv")}
 KERNELS = {
-    "cpu": lambda: attention_for(maxmoe.load_config(), HOST),
+    "cpu": host_attention,
     "xla": lambda: XlaAttention(0, 16),
     "splash": lambda: splash(**SMALL_BLOCKS),
     "fused splash": lambda: splash(**SMALL_BLOCKS, sa_use_fused_bwd_kernel=True),

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from maxmoe.checkpoint.source import Overlay, read_part, whole
 from maxmoe.config.layer_plan import periods
+from maxmoe.kernels.attention.kernel import AttentionKernel
 from maxmoe.kernels.log_probs import target_log_probs
 from maxmoe.layers import weights
 from maxmoe.settings import base_config, preset_config
@@ -53,14 +54,14 @@ def test_periods_visit_each_layer_once_in_order_at_its_own_place(layers, dense, 
 
 def test_a_window_is_fixed_when_its_layer_is_compiled():
     steps = small_steps(base_num_decoder_layers=7, sliding_window_size=3, sliding_window_pattern="true,false")
-    windows, kernel = [], steps.model.context.attention
+    windows = []
 
     def noting(self, query, key, value, visibility, sinks):
         windows.append(visibility.window)
         return query[..., : value.shape[-1]]
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(type(kernel), "__call__", noting)
+        patch.setattr(AttentionKernel, "__call__", noting)
         jax.eval_shape(steps.eval_step, steps.state.weights, steps.batch)
     assert windows == [3, 0, 3]  # The dense layer, and one period for the six after it.
 

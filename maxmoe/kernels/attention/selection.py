@@ -1,65 +1,87 @@
-"""Chooses the attention kernel, from the hardware that will run the program."""
+"""Chooses the attention kernel, from a layer's head sizes and the hardware that will run the program."""
 
-import logging
-from collections.abc import Iterator
+from dataclasses import dataclass
 
-from maxmoe.config import Config
-from maxmoe.config.sections.step import SplashConfig
+from maxmoe.config.attention_shape import AttentionShape
+from maxmoe.config.sections.step import KernelConfig, SplashConfig
 from maxmoe.errors import require
 from maxmoe.kernels.attention.cpu import CpuAttention
 from maxmoe.kernels.attention.kernel import AttentionKernel
 from maxmoe.kernels.attention.xla import XlaAttention
+from maxmoe.kernels.choice import REFERENCE, KernelChoice, hardware_refusal
 from maxmoe.kernels.native import library
-from maxmoe.kernels.verdicts import verdicts_on
 from maxmoe.parallel.target import Target
-
-logger = logging.getLogger(__name__)
 
 _QUERY_BLOCK = 256
 _LARGEST_HOPPER_HEAD = 256  # Its sums must fit a warpgroup's registers.
 
 
-def attention_for(config: Config, target: Target) -> AttentionKernel:
-    wrong = verdicts_on(target).wrong_attention
-    return next(kernel for kernel in ranked_attention(config, target, logs=True) if kernel.describe() not in wrong)
+@dataclass(frozen=True)
+class AttentionKernels:
+    """The attention kernels of a run: one for each shape of attention that its layers have."""
+
+    target: Target
+    config: KernelConfig
+    splash: SplashConfig
+    dtype: str
+
+    def choice(self, shape: AttentionShape) -> "AttentionChoice":
+        holds_all_scores = self.config.attention == "dot_product"
+        head_size = max(shape.key_size, shape.value_size)
+        return AttentionChoice(self.target, holds_all_scores, self.splash, self.dtype, head_size, shape.soft_cap)
+
+    def for_shape(self, shape: AttentionShape) -> AttentionKernel:
+        choice = self.choice(shape)
+        return choice.build(choice.usable()[0])
 
 
-def ranked_attention(config: Config, target: Target, logs: bool = False) -> Iterator[AttentionKernel]:
-    """The kernel to use, and then those that stand in for it if the kernel check finds it wrong.
+@dataclass(frozen=True)
+class AttentionChoice(KernelChoice):
+    """The choice of an attention kernel for heads of one size."""
 
-    Accelerator kernels are imported here, since Pallas takes a second to load.
-    """
-    heads, soft_cap = config.heads, config.heads.attn_logits_soft_cap
-    if config.kernels.attention == "dot_product":
-        yield XlaAttention(soft_cap)
-        return
-    if target.platform == "tpu":
-        yield from _splash_kernels(config.splash, soft_cap)
-    elif target.matrix_instruction:
-        from maxmoe.kernels.attention.hopper import HopperAttention
-        from maxmoe.kernels.attention.triton import TritonAttention
+    kind = "attention"
+    holds_all_scores: bool
+    splash: SplashConfig
+    dtype: str
+    head_size: int  # The larger of a key's and a value's.
+    soft_cap: float
 
-        if target.matrix_instruction == "wgmma":
-            if config.numerics.dtype == "bfloat16" and max(heads.key_size, heads.value_size) <= _LARGEST_HOPPER_HEAD:
-                yield HopperAttention(soft_cap)
-            elif logs:
-                limits = f"only bfloat16, and heads of up to {_LARGEST_HOPPER_HEAD}"
-                logger.info("Using Triton's attention, since the one in Mosaic GPU takes %s.", limits)
-        yield TritonAttention(soft_cap, target.chip.shared_memory_bytes)
-    elif not target.is_host:
-        if logs:
-            logger.warning("Using the slower xla attention, since the fused ones need an A100 or a later NVIDIA card.")
-    elif isinstance(native := library.load(), library.Library):
-        yield CpuAttention(native, soft_cap)
-    elif logs:
-        logger.warning("Using the slower xla attention, since the CPU kernel cannot be built: %s.", native)
-    yield XlaAttention(soft_cap, _QUERY_BLOCK)
+    def candidates(self) -> tuple[str, ...]:
+        if self.target.is_host:
+            return ("cpu", REFERENCE)
+        if self.target.platform == "tpu":
+            return ("splash", REFERENCE)
+        return (
+            ("mosaic_gpu", "triton", REFERENCE) if self.target.matrix_instruction == "wgmma" else ("triton", REFERENCE)
+        )
 
+    def refusal(self, name: str) -> str:
+        if name == "mosaic_gpu" and (self.dtype != "bfloat16" or self.head_size > _LARGEST_HOPPER_HEAD):
+            return f"takes only bfloat16, and heads of up to {_LARGEST_HOPPER_HEAD}."
+        return hardware_refusal(name, self.target)
 
-def _splash_kernels(config: SplashConfig, soft_cap: float) -> Iterator[AttentionKernel]:
-    from maxmoe.kernels.attention.splash import SplashAttention
+    def requested(self) -> str:
+        if self.holds_all_scores:
+            return REFERENCE
+        return "tokamax_splash" if self.splash.use_tokamax_splash and self.target.platform == "tpu" else ""
 
-    if config.use_tokamax_splash:
-        require("tokamax", "use_tokamax_splash", extra="tpu")
-        yield SplashAttention(config, soft_cap)
-    yield SplashAttention(config.model_copy(update={"use_tokamax_splash": False}), soft_cap)
+    def build(self, name: str) -> AttentionKernel:
+        """Accelerator kernels are imported here, since Pallas takes a second to load."""
+        if name in ("splash", "tokamax_splash"):
+            from maxmoe.kernels.attention.splash import SplashAttention
+
+            if name == "tokamax_splash":
+                require("tokamax", "use_tokamax_splash", extra="tpu")
+            splash = self.splash.model_copy(update={"use_tokamax_splash": name == "tokamax_splash"})
+            return SplashAttention(splash, self.soft_cap)
+        if name == "mosaic_gpu":
+            from maxmoe.kernels.attention.hopper import HopperAttention
+
+            return HopperAttention(self.soft_cap)
+        if name == "triton":
+            from maxmoe.kernels.attention.triton import TritonAttention
+
+            return TritonAttention(self.soft_cap, self.target.chip.shared_memory_bytes)
+        if name == "cpu" and isinstance(native := library.load(), library.Library):
+            return CpuAttention(native, self.soft_cap)
+        return XlaAttention(self.soft_cap, None if self.holds_all_scores else _QUERY_BLOCK)

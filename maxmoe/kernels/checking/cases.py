@@ -8,7 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from maxmoe.config import Config
+from maxmoe.config.attention_shape import AttentionShape
+from maxmoe.config.sections.architecture import MlpConfig
+from maxmoe.config.sections.step import NumericsConfig
 from maxmoe.kernels.attention.kernel import AttentionKernel
 from maxmoe.kernels.attention.visibility import Visibility
 from maxmoe.kernels.attention.xla import XlaAttention
@@ -17,24 +19,32 @@ from maxmoe.kernels.gmm.backend import Backend, Product
 from maxmoe.kernels.gmm.xla import XlaBackend
 from maxmoe.kernels.runners.fused import Runner, prepare, run_experts
 from maxmoe.kernels.runners.xla import run_xla
-from maxmoe.parallel.layout import Layout
+from maxmoe.parallel.target import Target
 from maxmoe.quant.formats import QUANT_FORMATS
 from maxmoe.quant.recipes import Operands, Recipe, choose_recipe
 from maxmoe.quant.scaled import Scaled
 
 
+class ExpertShape(NamedTuple):
+    """One device's share of a layer's experts."""
+
+    count: int
+    width: int  # Of a token.
+    hidden_size: int
+    rows: int  # For all of them together, in one pass.
+
+
 class Limits(NamedTuple):
+    """The most that a trial takes of each of a run's sizes."""
+
     groups: int
     rows_in_a_group: int  # On average.
     length: int
     heads: int
 
 
-_ON_AN_ACCELERATOR, _ON_THE_HOST = Limits(32, 4096, 4096, 16), Limits(8, 128, 512, 4)
-
-
-def _limits(layout: Layout) -> Limits:
-    return _ON_THE_HOST if layout.target.is_host else _ON_AN_ACCELERATOR
+def _limits(target: Target) -> Limits:
+    return Limits(8, 128, 512, 4) if target.is_host else Limits(32, 4096, 4096, 16)
 
 
 def skewed_sizes(rows: int, groups: int) -> np.ndarray:
@@ -54,14 +64,17 @@ def _noise(seed: int, shape: tuple[int, ...], dtype: str, deviation: float = 1.0
     return (((bits >> 8).astype(jnp.float32) / 2**23 - 1) * (deviation * 3**0.5)).astype(dtype)
 
 
-def matmul_trial(config: Config, layout: Layout, backend: Backend, projection: str, product: Product) -> Trial:
-    limits, dtype, recipe = _limits(layout), config.numerics.dtype, choose_recipe(config.numerics)
-    own_groups = config.moe.num_experts // layout.size(layout.expert_axes)
-    choices = config.batch.per_device_batch_size * config.batch.max_target_length * config.moe.num_experts_per_tok
-    groups = min(own_groups, limits.groups)
-    m = groups * int(np.clip(choices // own_groups, 16, limits.rows_in_a_group))
-    widths = config.model.base_emb_dim, config.expert_size // layout.size(layout.tensor_axes)
-    (k, n), sizes = widths if projection == "wi" else widths[::-1], skewed_sizes(m, groups)
+def matmul_trial(
+    backend: Backend, experts: ExpertShape, projection: str, product: Product, numerics: NumericsConfig, target: Target
+) -> Trial:
+    """Tries one of the three products of the projection "wi" or "wo", on uneven groups."""
+    limits = _limits(target)
+    dtype = numerics.dtype
+    recipe = choose_recipe(numerics)
+    groups = min(experts.count, limits.groups)
+    m = groups * int(np.clip(experts.rows // experts.count, 16, limits.rows_in_a_group))
+    k, n = (experts.width, experts.hidden_size) if projection == "wi" else (experts.hidden_size, experts.width)
+    sizes = skewed_sizes(m, groups)
 
     def draw() -> tuple[Any, ...]:
         def uneven(seed: int, shape: tuple[int, ...]) -> jax.Array:
@@ -94,21 +107,21 @@ def multiplying(backend: Backend, product: Product, dtype: str) -> Callable[...,
     return lambda first, second, sizes_G: backend.multiply(product, first, second, sizes_G, dtype)
 
 
-def attention_trial(config: Config, layout: Layout, kernel: AttentionKernel, window: int) -> Trial:
-    """Both passes, over a row of one document and a packed row that ends in padding."""
-    limits, heads, dtype = _limits(layout), config.heads, config.numerics.dtype
-    length = min(config.batch.max_target_length, limits.length)
-    is_latent = "mla" in heads.mixers
-    sharing = 1 if is_latent else min(heads.base_num_query_heads // heads.base_num_kv_heads, limits.heads)
-    key_heads = max(1, min(heads.base_num_query_heads, limits.heads) // sharing)
+def attention_trial(kernel: AttentionKernel, shape: AttentionShape, length: int, dtype: str, target: Target) -> Trial:
+    """Tries both passes, over a row of one document and a packed row that ends in padding."""
+    limits = _limits(target)
+    length = min(length, limits.length)
+    window = shape.window
+    sharing = min(shape.query_heads // shape.key_heads, limits.heads)
+    key_heads = max(1, min(shape.query_heads, limits.heads) // sharing)
     packed = (1 + np.searchsorted(np.array([0.1, 0.11, 0.6, 0.95]) * length, np.arange(length))) % 5
     segment_ids = np.stack([np.ones(length), packed]).astype(np.int32)
 
     def draw() -> tuple[Any, ...]:
-        query = _noise(1, (2, length, key_heads * sharing, heads.key_size), dtype, heads.key_size**-0.5)
-        key = _noise(2, (2, length, key_heads, heads.key_size), dtype)
-        value, dout = (_noise(3 + x, (*like.shape[:3], heads.value_size), dtype) for x, like in enumerate([key, query]))
-        sinks = _noise(5, query.shape[2:3], "float32") if heads.attention_sink else None
+        query = _noise(1, (2, length, key_heads * sharing, shape.key_size), dtype, shape.key_size**-0.5)
+        key = _noise(2, (2, length, key_heads, shape.key_size), dtype)
+        value, dout = (_noise(3 + x, (*like.shape[:3], shape.value_size), dtype) for x, like in enumerate([key, query]))
+        sinks = _noise(5, query.shape[2:3], "float32") if shape.has_sinks else None
         return (query, key, value), dout, sinks, jnp.asarray(segment_ids)
 
     def both_passes(attend: AttentionKernel, inputs: Any, dout: jax.Array, sinks: Any, ids: jax.Array) -> Any:
@@ -118,30 +131,34 @@ def attention_trial(config: Config, layout: Layout, kernel: AttentionKernel, win
 
     def reference(inputs: Any, dout: jax.Array, *rest: Any) -> Any:
         precise = jax.tree.map(lambda x: x.astype(jnp.float32), (inputs, dout))
-        plain = XlaAttention(heads.attn_logits_soft_cap, 256 if length > 256 else None)
+        plain = XlaAttention(shape.soft_cap, 256 if length > 256 else None)
         with jax.default_matmul_precision("highest"):
             return jax.tree.map(lambda x: x.astype(dtype), both_passes(plain, *precise, *rest))
 
     documents = np.concatenate([np.unique(row, return_counts=True)[1] for row in segment_ids])
     pairs = sum(int(np.minimum(np.arange(size) + 1, window or size).sum()) for size in documents)
-    flops = 6 * pairs * key_heads * sharing * (heads.key_size + heads.value_size)
-    sizes = f"{length} tokens, heads of {heads.key_size} and {heads.value_size}" + f", window {window}" * bool(window)
+    flops = 6 * pairs * key_heads * sharing * (shape.key_size + shape.value_size)
+    sizes = f"{length} tokens, heads of {shape.key_size} and {shape.value_size}" + f", window {window}" * bool(window)
     return Trial(f"{kernel.describe()} attention, {sizes}", draw, lambda *x: both_passes(kernel, *x), reference, flops)
 
 
-def runner_trial(config: Config, layout: Layout, name: str, runner: Runner, format: str) -> Trial:
-    """The sampler's experts, on as few rows as decoding has."""
-    groups, width, size = min(config.moe.num_experts, 8), config.model.base_emb_dim, config.expert_size
-    rows, quant_format = 8 * groups, QUANT_FORMATS[format]
+def runner_trial(
+    name: str, runner: Runner, shape: ExpertShape, mlp: MlpConfig, format: str, dtype: str, target: Target
+) -> Trial:
+    """Tries the sampler's experts, on as few rows as decoding has."""
+    groups = min(shape.count, 8)
+    rows = 8 * groups
+    width, size = shape.width, shape.hidden_size
+    quant_format = QUANT_FORMATS[format]
     sizes = skewed_sizes(rows, groups)
 
     def draw() -> tuple[Any, ...]:
         shapes = {"gate": (groups, width, size), "up": (groups, width, size), "down": (groups, size, width)}
         arrays = {key: _noise(seed, x, "float32", x[1] ** -0.5) for seed, (key, x) in enumerate(shapes.items())}
-        experts = prepare(arrays, quant_format, layout.target.platform)
-        return experts, _noise(3, (rows, width), config.numerics.dtype), jnp.ones(rows), jnp.asarray(sizes)
+        experts = prepare(arrays, quant_format, target.platform)
+        return experts, _noise(3, (rows, width), dtype), jnp.ones(rows), jnp.asarray(sizes)
 
     def by(runner: Runner) -> Callable[..., jax.Array]:
-        return lambda *operands: run_experts(runner, quant_format, config.mlp, *operands)
+        return lambda *operands: run_experts(runner, quant_format, mlp, *operands)
 
     return Trial(f"{name} runner, {format}", draw, by(runner), by(run_xla), 6 * int(sizes.sum()) * width * size)

@@ -1,24 +1,22 @@
 """The kernel check. It runs before the model is declared, since what it finds decides which kernels the model gets."""
 
+import itertools
 import logging
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
-from jax.sharding import Mesh
 
-from maxmoe.config import Config
-from maxmoe.kernels.attention.selection import ranked_attention
-from maxmoe.kernels.attention.xla import XlaAttention
-from maxmoe.kernels.checking.cases import attention_trial, matmul_trial, multiplying
-from maxmoe.kernels.checking.tiles import tile_trials
+from maxmoe.config.attention_shape import AttentionShape
+from maxmoe.config.sections.step import NumericsConfig
+from maxmoe.kernels.attention.selection import AttentionKernels
+from maxmoe.kernels.checking.cases import ExpertShape, attention_trial, matmul_trial, multiplying
+from maxmoe.kernels.checking.tiles import tile_trial
 from maxmoe.kernels.checking.trial import Finding, Trial, compiled_together, run_trials, time_calls
-from maxmoe.kernels.gmm.backend import Backend, Product, Tunable
-from maxmoe.kernels.gmm.request import Request
-from maxmoe.kernels.gmm.selection import build_backend, ranked_backends
-from maxmoe.kernels.gmm.tiles import TileKeys
+from maxmoe.kernels.choice import REFERENCE, KernelChoice
+from maxmoe.kernels.gmm.backend import Backend, Product, Tunable, untuned
+from maxmoe.kernels.gmm.selection import MatmulChoice
 from maxmoe.kernels.timing import fastest_of
-from maxmoe.kernels.verdicts import Verdicts, record
-from maxmoe.parallel.layout import Layout
 from maxmoe.parallel.target import Target
 
 logger = logging.getLogger(__name__)
@@ -27,82 +25,87 @@ _WORTH_TUNING_FLOPS = 2e10  # A smaller product takes about as long as its launc
 _NEVER = 1e6  # The seconds of a tiling that does not compile.
 
 
-def check_before_training(config: Config, mesh: Mesh) -> None:
-    """What a run calls on every host, before it declares its model."""
-    if config.kernel_check and not Target.of(mesh.devices.flat[0]).is_host:
-        findings = check_kernels(config, mesh)
-        if findings and all(finding.passed for finding in findings):
-            worst = max(finding.relative_error for finding in findings)
-            logger.info("Check:   %d kernels match their references, to %.0e", len(findings), worst)
+class Check(NamedTuple):
+    """A choice of kernel, and a function that gives the trials for any of its kernels by name."""
+
+    choice: KernelChoice
+    trials: Callable[[str], list[Trial]]
 
 
-def check_kernels(config: Config, mesh: Mesh) -> list[Finding]:
-    """Tries the kernels that training would use, and for each wrong one the next. Later choices follow the result."""
-    layout = Layout(mesh, config.mesh, Target.of(mesh.devices.flat[0]))
-    quantization, dtype = config.numerics.quantization, config.numerics.dtype
-    # The references are plain XLA, so those are not tried.
-    matmuls = [name for name in ranked_backends(config.kernels, quantization, layout.target, dtype) if name != "xla"]
-    matmuls *= bool(config.moe_layer_count)
-    kernels = [kernel for kernel in ranked_attention(config, layout.target) if not isinstance(kernel, XlaAttention)]
-    windows = sorted({0, config.heads.sliding_window_size})
-
+def run_checks(checks: Sequence[Check]) -> list[Finding]:
+    """Tries each chosen kernel, and after a wrong one the next. Later choices in this process follow the result."""
     findings: list[Finding] = []
-    verdicts = Verdicts()
-    with jax.default_device(mesh.local_devices[0]):
-        while matmuls or kernels:  # Both kinds are compiled together.
-            of_matmul, tilings = _matmul_trials(config, layout, matmuls[0]) if matmuls else ([], [])
-            of_attention = [attention_trial(config, layout, kernels[0], window) for window in windows if kernels]
-            of_attention += tile_trials(config, layout, kernels[0]) if kernels else []
-            found = run_trials([*of_matmul, *of_attention])
-            findings += found
-            verdicts = verdicts._replace(tilings=(*verdicts.tilings, *tilings))
-            if _has_failed(found[: len(of_matmul)], [*matmuls, "xla"][1:]):
-                verdicts = verdicts._replace(wrong_matmuls=verdicts.wrong_matmuls | {matmuls.pop(0)})
-            else:
-                matmuls = []
-            if _has_failed(found[len(of_matmul) :], [*(kernel.describe() for kernel in kernels), "xla"][1:]):
-                verdicts = verdicts._replace(wrong_attention=verdicts.wrong_attention | {kernels.pop(0).describe()})
-            else:
-                kernels = []
-    record(layout.target, verdicts)
-    return findings
+    tried: set[tuple[Check, str]] = set()
+    while True:
+        chosen = [(check, check.choice.usable()[0]) for check in checks]
+        due = {
+            (check, name): check.trials(name)
+            for check, name in chosen
+            if name != REFERENCE and (check, name) not in tried
+        }
+        if not due:
+            return findings
+        tried.update(due)
+        found = run_trials([trial for trials in due.values() for trial in trials])  # They are compiled together.
+        findings += found
+        unread = iter(found)
+        for (check, name), trials in due.items():
+            if failed := [finding for finding in itertools.islice(unread, len(trials)) if not finding.passed]:
+                check.choice.reject(name)
+                _report(failed[0], stand_in=check.choice.usable()[0])
 
 
-def _has_failed(findings: list[Finding], stand_ins: list[str]) -> bool:
-    failed = next((finding for finding in findings if not finding.passed), None)
-    if failed:
-        how = f"did not run ({failed.fault})" if failed.fault else f"is off by {failed.relative_error:.2g} on this host"
-        logger.warning(
-            "A kernel failed its check, and %s takes its place: %s, %s. Please report this, with the output of "
-            "python -m maxmoe.check.",
-            stand_ins[0],
-            failed.name,
-            how,
-        )
-    return failed is not None
+def _report(failed: Finding, stand_in: str) -> None:
+    how = f"did not run ({failed.fault})" if failed.fault else f"is off by {failed.relative_error:.2g} on this host"
+    logger.warning(
+        "A kernel failed its check, and %s takes its place: %s, %s. Please report this, with the output of "
+        "python -m maxmoe.check.",
+        stand_in,
+        failed.name,
+        how,
+    )
 
 
-def _matmul_trials(config: Config, layout: Layout, name: str) -> tuple[list[Trial], list[tuple[str, str, Any, Any]]]:
-    """A trial of each product in its fastest tiling, and those tilings, as `Verdicts` holds them."""
-    backends = {
-        projection: build_backend(Request(name, layout.target, TileKeys(config.tiles, projection), config.kernels))
-        for projection in ("wi", "wo")
-    }
-    widths = {config.model.base_emb_dim, config.expert_size // layout.size(layout.tensor_axes)}
-    if len(widths) == 1 and backends["wi"] == backends["wo"]:  # The two projections are then the very same kernels.
-        del backends["wo"]
-    trials, tilings = [], []
-    for projection, backend in backends.items():
+def attention_check(kernels: AttentionKernels, shape: AttentionShape, length: int, needs_tiles: bool) -> Check:
+    """`needs_tiles` adds a trial of what only ring attention and QK-Clip ask of a kernel."""
+    choice = kernels.choice(shape)
+
+    def trials(name: str) -> list[Trial]:
+        kernel = choice.build(name)
+        whole = attention_trial(kernel, shape, length, kernels.dtype, kernels.target)
+        if not needs_tiles or length < 2:
+            return [whole]
+        unwindowed = attention_trial(kernel, shape._replace(window=0), length, kernels.dtype, kernels.target)
+        return [whole, tile_trial(kernel, unwindowed, shape.soft_cap)]
+
+    return Check(choice, trials)
+
+
+def matmul_check(choice: MatmulChoice, experts: ExpertShape, numerics: NumericsConfig) -> Check:
+    """Each product is tried in its fastest tiling, which the choice keeps."""
+
+    def tuned_trials(backend: Backend, projection: str) -> tuple[list[Trial], dict[Product, Any]]:
+        trials = []
+        tilings = {}
         for product in Product:
-            trial = matmul_trial(config, layout, backend, projection, product)
+            trial = matmul_trial(backend, experts, projection, product, numerics, choice.target)
             if isinstance(backend, Tunable) and trial.flops >= _WORTH_TUNING_FLOPS:
-                tiling = _fastest_tiling(trial, backend, product, config.numerics.dtype, layout.target)
-                served = [projection] if len(backends) == 2 else ["wi", "wo"]
-                tilings += [(name, each, product, tiling) for each in served]
-                kernel = multiplying(backend.with_tilings({product: tiling}), product, config.numerics.dtype)
-                trial = trial._replace(name=f"{trial.name}, {tiling}", kernel=kernel)
+                tilings[product] = _fastest_tiling(trial, backend, product, numerics.dtype, choice.target)
+                kernel = multiplying(backend.with_tilings(tilings), product, numerics.dtype)
+                trial = trial._replace(name=f"{trial.name}, {tilings[product]}", kernel=kernel)
             trials.append(trial)
-    return trials, tilings
+        return trials, tilings
+
+    def trials(name: str) -> list[Trial]:
+        wi, wo = (untuned(choice.build(name, projection)) for projection in ("wi", "wo"))
+        is_same_kernel = experts.width == experts.hidden_size and wi == wo
+        wi_trials, wi_tilings = tuned_trials(wi, "wi")
+        wo_trials, wo_tilings = ([], wi_tilings) if is_same_kernel else tuned_trials(wo, "wo")
+        choice.keep_tilings(name, "wi", wi_tilings)
+        choice.keep_tilings(name, "wo", wo_tilings)
+        return wi_trials + wo_trials
+
+    return Check(choice, trials)
 
 
 def _fastest_tiling(trial: Trial, backend: Tunable, product: Product, dtype: str, target: Target) -> Any:

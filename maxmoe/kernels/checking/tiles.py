@@ -6,22 +6,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from maxmoe.config import Config
 from maxmoe.kernels.attention.kernel import Arrays, AttentionKernel, Incoming
-from maxmoe.kernels.attention.ring import has_ring
 from maxmoe.kernels.attention.shards import Runs
 from maxmoe.kernels.attention.visibility import Tile, Visibility
 from maxmoe.kernels.attention.xla import XlaAttention
-from maxmoe.kernels.checking.cases import attention_trial
 from maxmoe.kernels.checking.trial import Trial
-from maxmoe.parallel.layout import Layout
 
 
-def tile_trials(config: Config, layout: Layout, kernel: AttentionKernel) -> list[Trial]:
-    """Tries both passes of a row's second half over its first. In the packed row, most queries see none of that."""
-    if not (has_ring(layout) or config.optimizer.use_qk_clip) or config.batch.max_target_length < 2:
-        return []
-    whole, plain = attention_trial(config, layout, kernel, 0), XlaAttention(config.heads.attn_logits_soft_cap, 256)
+def tile_trial(kernel: AttentionKernel, whole: Trial, soft_cap: float) -> Trial:
+    """Tries both passes of a row's second half over its first. In the packed row, most queries see none of that.
+
+    The operands are those of `whole`, a trial of attention without a window.
+    """
+    plain = XlaAttention(soft_cap, 256)
 
     def draw() -> tuple[Any, ...]:
         heads, dout, _, ids = whole.draw()
@@ -45,4 +42,4 @@ def tile_trials(config: Config, layout: Layout, kernel: AttentionKernel) -> list
     (query, _, value), _, _, ids = jax.eval_shape(whole.draw)
     pairs = (ids.shape[1] // 2) ** 2  # Those of the whole document. The packed row adds few.
     flops = 6 * pairs * query.shape[2] * (query.shape[3] + value.shape[3])
-    return [Trial(f"{whole.name}, one tile", draw, functools.partial(both_passes, kernel), reference, flops)]
+    return Trial(f"{whole.name}, one tile", draw, functools.partial(both_passes, kernel), reference, flops)

@@ -1,30 +1,31 @@
-"""Chooses the back end, once, from the hardware that will run the program."""
+"""Chooses the grouped matmul's back end, from the hardware that will run the program."""
 
 import functools
 import importlib
 import logging
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from maxmoe.config.sections.step import KernelConfig, TileConfig
 from maxmoe.config.support import BACKENDS, unsupported
-from maxmoe.errors import InputError, require
-from maxmoe.kernels.gmm.backend import Backend, Tunable
+from maxmoe.errors import require
+from maxmoe.kernels.choice import REFERENCE, KernelChoice, hardware_refusal
+from maxmoe.kernels.gmm.backend import Backend, Product, Tunable
 from maxmoe.kernels.gmm.dense import DenseBackend
 from maxmoe.kernels.gmm.request import Request
 from maxmoe.kernels.gmm.tiles import TileKeys
-from maxmoe.kernels.native import library
-from maxmoe.kernels.verdicts import Verdicts, verdicts_on
 from maxmoe.parallel.target import Target
 
 logger = logging.getLogger(__name__)
 
-# Each platform's own back ends, the fastest first. The last one takes every case.
-_OWN_BACKENDS = {"cpu": ("cpu", "xla"), "gpu": ("mosaic_gpu", "triton", "xla"), "tpu": ("megablox", "xla")}
+_BACKENDS_OF = {"cpu": ("cpu", "xla"), "gpu": ("mosaic_gpu", "triton", "xla"), "tpu": ("megablox", "xla")}
 _TAKE_BLOCK_SCALES = ("megablox", "mosaic_gpu", "triton")
+# What the kernel check has timed in this process, by (target, back end, projection).
+_FASTEST_TILINGS: dict[tuple[Target, str, str], dict[Product, Any]] = {}
 
 
 class Backends(NamedTuple):
-    """The experts' two projections differ only in their tiles."""
+    """The back end for each of a model's kinds of product. The experts' two differ only in their tiles."""
 
     wi: Backend
     wo: Backend
@@ -36,21 +37,10 @@ def choose_backends(
     config: KernelConfig, tiles: TileConfig, quantization: str, target: Target, dtype: str = "bfloat16"
 ) -> Backends:
     """`dtype` is the type of the rows before any quantization."""
-    return _choose(config, tiles, quantization, target, dtype, verdicts_on(target))
-
-
-@functools.cache  # So that each line is logged once.
-def _choose(
-    config: KernelConfig, tiles: TileConfig, quantization: str, target: Target, dtype: str, verdicts: Verdicts
-) -> Backends:
-    names = [
-        name for name in ranked_backends(config, quantization, target, dtype) if name not in verdicts.wrong_matmuls
-    ]
-    name = names[0]
-    wi, wo = (
-        _tuned(build_backend(Request(name, target, TileKeys(tiles, projection), config)), projection, verdicts)
-        for projection in ("wi", "wo")
-    )
+    choice = MatmulChoice(target, config, tiles, quantization, dtype)
+    name = choice.usable()[0]
+    wi = choice.build(name, "wi")
+    wo = choice.build(name, "wo")
     _warn_if_8_bits_are_slow(name, quantization, target)
     head = wi if name == "cpu" else DenseBackend()  # The C++ kernel also beats XLA:CPU at dense products.
     if quantization == "fp8_block" and name in _TAKE_BLOCK_SCALES:  # XLA has no product that takes them.
@@ -58,52 +48,52 @@ def _choose(
     return Backends(wi, wo, head, head)
 
 
-@functools.cache
-def ranked_backends(config: KernelConfig, quantization: str, target: Target, dtype: str) -> list[str]:
-    """The back end to use, and then those that stand in for it if the kernel check finds it wrong."""
-    refusals = {name: _refusal(name, quantization, target, dtype) for name in _OWN_BACKENDS[target.platform]}
-    able = [name for name, refusal in refusals.items() if not refusal]
-    if asked := _asked_for(config, target):
-        if refusal := _refusal(asked, quantization, target, dtype):
-            raise InputError(f"The {asked} grouped matmul {refusal}")
-        return [asked, *(name for name in able if name != asked)] if asked != "xla" else [asked]
-    if able[0] == "xla":
-        passed_over = list(refusals)[-2]
-        logger.warning("Using the slower xla grouped matmul, since %s %s", passed_over, refusals[passed_over])
-    elif refusal := refusals.get("mosaic_gpu", ""):
-        logger.info("Using the triton grouped matmul, since mosaic_gpu %s", refusal)
-    return able
+@dataclass(frozen=True)
+class MatmulChoice(KernelChoice):
+    """The choice of a grouped matmul's back end, by the names of `gmm_backend`."""
+
+    kind = "grouped matmul"
+    config: KernelConfig
+    tiles: TileConfig
+    quantization: str
+    dtype: str
+
+    def candidates(self) -> tuple[str, ...]:
+        return _BACKENDS_OF[self.target.platform]
+
+    def refusal(self, name: str) -> str:
+        if reason := unsupported(name, self.quantization, self.target.platform, self.target.chip.name):
+            return reason
+        if name == "mosaic_gpu" and self.dtype == "float32" and not self.quantization:
+            return "takes no float32, which the tensor cores would round."
+        if name == "mosaic_gpu" and self.target.matrix_instruction not in ("wgmma", "tcgen05"):
+            return "needs a Hopper or Blackwell card."
+        return hardware_refusal(name, self.target)
+
+    def requested(self) -> str:
+        """The config names a back end by `gmm_backend`, or by MaxText's booleans."""
+        name = self.config.accelerator_backend
+        if self.config.gmm_backend != "auto":
+            return name
+        if self.target.is_host:
+            if self.config.use_tokamax_gmm:
+                logger.info("On a CPU the C++ kernel stands in for %s, with the same numerics.", name)
+            return ""
+        if name == REFERENCE:
+            logger.warning("Using the slower xla grouped matmul, since megablox and use_tokamax_gmm are both false.")
+        return "" if name == "megablox" else name
+
+    def build(self, name: str, projection: str) -> Backend:
+        """Gives the back end for the projection "wi" or "wo", with the tilings that the kernel check found fastest."""
+        backend = build_backend(Request(name, self.target, TileKeys(self.tiles, projection), self.config))
+        tilings = _FASTEST_TILINGS.get((self.target, name, projection))
+        return backend.with_tilings(tilings) if tilings and isinstance(backend, Tunable) else backend
+
+    def keep_tilings(self, name: str, projection: str, tilings: dict[Product, Any]) -> None:
+        _FASTEST_TILINGS[self.target, name, projection] = tilings
 
 
-def _asked_for(config: KernelConfig, target: Target) -> str:
-    """The back end that the config names, by `gmm_backend` or by MaxText's booleans. Empty leaves the choice open."""
-    name = config.accelerator_backend
-    if config.gmm_backend != "auto":
-        return name
-    if target.is_host:
-        if config.use_tokamax_gmm:
-            logger.info("On a CPU the C++ kernel stands in for %s, with the same numerics.", name)
-        return ""
-    if name == "xla":
-        logger.warning("Using the slower xla grouped matmul, since megablox and use_tokamax_gmm are both false.")
-    return "" if name == "megablox" else name
-
-
-def _refusal(name: str, quantization: str, target: Target, dtype: str) -> str:
-    """Why not, as the end of a sentence that begins with the back end. Empty if it can."""
-    if reason := unsupported(name, quantization, target.platform, target.chip.name):
-        return reason
-    if name == "cpu" and not isinstance(native := library.load(), library.Library):
-        return f"cannot be built: {native}."
-    if name == "mosaic_gpu" and dtype == "float32" and not quantization:
-        return "takes no float32, which the tensor cores would round."
-    if name == "mosaic_gpu" and target.matrix_instruction not in ("wgmma", "tcgen05"):
-        return "needs a Hopper or Blackwell card."
-    if name == "triton" and not target.is_host and not target.matrix_instruction:
-        return "needs an NVIDIA card of the A100's generation or later."
-    return ""
-
-
+@functools.cache  # So that it logs once.
 def _warn_if_8_bits_are_slow(name: str, quantization: str, target: Target) -> None:
     if quantization == "fp8_block" and name not in _TAKE_BLOCK_SCALES:
         logger.warning("fp8_block is exact but slower here: %s applies block scales by multiplying in float32.", name)
@@ -116,6 +106,7 @@ def _warn_if_8_bits_are_slow(name: str, quantization: str, target: Target) -> No
         logger.warning("triton runs the backward products of fp8_full at bfloat16's rate. Those of fp8 are not slowed.")
 
 
+@functools.cache
 def build_backend(request: Request) -> Backend:
     """Back ends are imported here, since Pallas and tokamax take seconds to load."""
     support = BACKENDS[request.name]
@@ -123,8 +114,3 @@ def build_backend(request: Request) -> Backend:
         extra = "cuda" if request.target.platform == "gpu" else "tpu"
         require(support.library, f"The {request.name} grouped matmul", extra)
     return importlib.import_module(f"maxmoe.kernels.gmm.{support.module}").build(request)
-
-
-def _tuned(backend: Backend, projection: str, verdicts: Verdicts) -> Backend:
-    own = {product: tiling for *key, product, tiling in verdicts.tilings if key == [backend.name, projection]}
-    return backend.with_tilings(own) if own and isinstance(backend, Tunable) else backend

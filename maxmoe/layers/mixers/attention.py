@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from maxmoe.config import Config
+from maxmoe.config.attention_shape import AttentionShape
 from maxmoe.config.layer_plan import LayerSpec
 from maxmoe.config.sections.architecture import AttentionConfig, RopeConfig
 from maxmoe.kernels.attention.ring import RingAttention, has_ring
@@ -130,7 +131,8 @@ class Attention(Mixer):
         self, query: jax.Array, entries: Entries, visibility: Visibility
     ) -> tuple[jax.Array, jax.Array | None]:
         """Gives the results, and under QK-Clip each query's largest logit."""
-        names, axes, kernel = ("query_proj", "key_proj", "value_proj"), visibility.query_axes, self.context.attention
+        names, axes = ("query_proj", "key_proj", "value_proj"), visibility.query_axes
+        kernel = self.context.attention.for_shape(self.attention_shape(self.config, visibility.window))
         query, key, value = map(checkpoint_name, (query, *self.keys_and_values(entries)), names)
         if has_ring(self.context.layout):
             kernel = RingAttention(kernel, axes, visibility.window, visibility.is_balanced)
@@ -160,6 +162,14 @@ class Attention(Mixer):
         return project(self.context, attended, self.out, self.out_bias)
 
     # ---- Planning
+
+    @classmethod
+    def attention_shape(cls, config: AttentionConfig, window: int) -> AttentionShape:
+        sizes = config.head_sizes(cls.name)
+        heads = config.base_num_query_heads, getattr(config, cls.key_heads_key)
+        return AttentionShape(
+            *heads, sizes.key, sizes.value, window, config.attention_sink, config.attn_logits_soft_cap
+        )
 
     @classmethod
     def check_layout(cls, config: Config, layout: Layout) -> None:

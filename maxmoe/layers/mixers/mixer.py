@@ -7,7 +7,9 @@ import numpy as np
 from flax import nnx
 
 from maxmoe.config import Config
+from maxmoe.config.attention_shape import AttentionShape
 from maxmoe.config.layer_plan import LayerSpec
+from maxmoe.config.sections.architecture import AttentionConfig
 from maxmoe.errors import InputError
 from maxmoe.layers.context import Context, Sequences
 from maxmoe.parallel.layout import Layout
@@ -65,6 +67,11 @@ class Mixer(nnx.Module):
         The powers are [heads, columns of a head], or [1, columns] for a weight that all heads share.
         """
         return {}
+
+    @classmethod
+    def attention_shape(cls, config: AttentionConfig, window: int) -> AttentionShape | None:
+        """Gives the shape for which it needs an attention kernel, if it needs one."""
+        return None
 
     @classmethod
     def multiply_adds(cls, config: Config, spec: LayerSpec) -> float:

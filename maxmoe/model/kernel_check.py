@@ -1,0 +1,62 @@
+"""Checks the kernels that a config's model would get, at the sizes of its own layers."""
+
+import logging
+
+import jax
+from jax.sharding import Mesh
+
+from maxmoe.config import Config
+from maxmoe.config.attention_shape import AttentionShape
+from maxmoe.kernels.attention.ring import has_ring
+from maxmoe.kernels.attention.selection import AttentionKernels
+from maxmoe.kernels.checking.cases import ExpertShape
+from maxmoe.kernels.checking.check import attention_check, matmul_check, run_checks
+from maxmoe.kernels.checking.trial import Finding
+from maxmoe.kernels.gmm.selection import MatmulChoice
+from maxmoe.layers.mixers import mixer_class
+from maxmoe.parallel.layout import Layout
+from maxmoe.parallel.target import Target
+
+logger = logging.getLogger(__name__)
+
+
+def check_before_training(config: Config, mesh: Mesh) -> None:
+    """Checks an accelerator's kernels. A run calls this on every host, before it declares its model."""
+    if config.kernel_check and not Target.of(mesh.devices.flat[0]).is_host:
+        findings = check_kernels(config, mesh)
+        if findings and all(finding.passed for finding in findings):
+            worst = max(finding.relative_error for finding in findings)
+            logger.info("Check:   %d kernels match their references, to %.0e", len(findings), worst)
+
+
+def check_kernels(config: Config, mesh: Mesh) -> list[Finding]:
+    """Tries the kernels that training would use. A model that is declared later gets none that failed."""
+    layout = Layout(mesh, config.mesh, Target.of(mesh.devices.flat[0]))
+    numerics = config.numerics
+    checks = []
+    if config.moe_layer_count:
+        choice = MatmulChoice(layout.target, config.kernels, config.tiles, numerics.quantization, numerics.dtype)
+        checks.append(matmul_check(choice, expert_shape(config, layout), numerics))
+    kernels = AttentionKernels(layout.target, config.kernels, config.splash, numerics.dtype)
+    needs_tiles = has_ring(layout) or config.optimizer.use_qk_clip
+    length = config.batch.max_target_length
+    checks += [attention_check(kernels, shape, length, needs_tiles) for shape in attention_shapes(config)]
+    with jax.default_device(mesh.local_devices[0]):
+        return run_checks(checks)
+
+
+def expert_shape(config: Config, layout: Layout) -> ExpertShape:
+    tokens = config.batch.per_device_batch_size * config.batch.max_target_length
+    return ExpertShape(
+        count=config.moe.num_experts // layout.size(layout.expert_axes),
+        width=config.model.base_emb_dim,
+        hidden_size=config.expert_size // layout.size(layout.tensor_axes),
+        rows=int(tokens * config.moe.num_experts_per_tok),
+    )
+
+
+def attention_shapes(config: Config) -> list[AttentionShape]:
+    """Lists the different shapes of attention among the model's layers."""
+    specs = [layer.spec for layer in config.layer_plan.all_layers]
+    shapes = {mixer_class(spec.mixer).attention_shape(config.heads, spec.window) for spec in specs}
+    return sorted(shape for shape in shapes if shape)
