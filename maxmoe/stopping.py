@@ -168,12 +168,15 @@ def interruptibly(action: Callable[[], None]) -> None:
             _interrupt(number, frame, by_force=next(tries) > _GENTLE_TRIES)
 
     previous = signal.signal(signal.SIGURG, answer)
+    tracer = sys.gettrace()
     threading.Thread(target=repeat, daemon=True).start()
     try:
         _run_interruptible(action)
     finally:
         has_ended.set()
         signal.signal(signal.SIGURG, previous or signal.SIG_DFL)
+        if sys.gettrace() is not tracer:
+            sys.settrace(tracer)
     if number := _requested_signal():  # The code may have caught the interruption, and gone on to a wrong result.
         raise Interrupted(number)
 

@@ -108,7 +108,10 @@ class _Call:
     def result(self) -> Any:
         """Waits for the function, and gives what it returned. If it raised, `error` is set instead."""
         if self._running:
-            self._running.result()
+            try:
+                self._running.result()
+            finally:  # If a signal has cut the wait short, the function must not go on in the background.
+                self._running.cancel()
         return self._result
 
 
