@@ -1,5 +1,6 @@
 """A signal to stop is an exit at once while there is nothing to save, and otherwise a request to the training loop."""
 
+import atexit
 import contextlib
 import itertools
 import os
@@ -130,10 +131,11 @@ def abort(message: str) -> NoReturn:
 
 
 def limit_shutdown(code: int) -> None:
-    """Ends the process with `code` if Python's exit is still waiting, as for a hung thread of a user's code."""
+    """Ends the process with `code` if Python's exit goes on waiting for a thread, such as a user's hung one."""
     timer = threading.Timer(_SHUTDOWN_SECONDS, os._exit, [code])
     timer.daemon = True
     timer.start()
+    atexit.register(timer.cancel)  # The threads have ended by then, and JAX may take its time to wait for other hosts.
 
 
 def _requested_signal() -> int:
