@@ -36,6 +36,7 @@ class Dpo(Objective):
     needs_reference = True
     trains_prediction_layers = False
     progress_metrics = ("loss", "dpo_accuracy")
+    loss_unit = "nats a pair"
 
     @classmethod
     def applies_to(cls, config: Config) -> bool:

@@ -51,6 +51,7 @@ class Grpo(Objective):
 
     trains_prediction_layers = False
     progress_metrics = ("reward", "kl", "completion_length", "cut_share")  # The loss stays near 0 for any model.
+    loss_unit = "held out: minus the reward"
     counts_all_flops = False
 
     def __init__(self, config: Config) -> None:

@@ -73,6 +73,7 @@ class Objective(abc.ABC):
     needs_reference = False  # The run then keeps the starting values of the weights that train, for `with_reference`.
     trains_prediction_layers = True  # Otherwise those of multi-token prediction are left as they are.
     progress_metrics: tuple[str, ...] = ("loss",)  # The console shows these metrics of each step, if it has them.
+    loss_unit = "nats a token"  # It labels the loss in report.png.
     counts_all_flops = True  # Otherwise much of a step's time goes to work that TFLOP/s leaves out, such as sampling.
     present: Callable[[], Present]  # The loop sets this before it opens a source.
 

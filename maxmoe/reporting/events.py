@@ -15,15 +15,26 @@ from tensorboardX.record_writer import masked_crc32c
 
 from maxmoe.faults import attempt
 from maxmoe.paths import is_remote, list_folder, make_folder, write_bytes
+from maxmoe.reporting.metrics import EvaluationReport, StepReport, Tracker, max_load_ratios, without_lists
 
 _REMOTE_FILE_BYTES = 4 << 20  # An object cannot grow, so each flush writes its file again.
 
 
-class EventWriter:
-    """tensorboardX's own writer is not used, since it drops or hides a write that fails."""
+class TensorBoard(Tracker):
+    """The tracker that writes TensorBoard's events. Every `log_period` steps it adds histograms of load, and flushes.
 
-    def __init__(self, folder: epath.Path, first_step: int) -> None:
-        self._folder, self._content, self._flushed_bytes = folder, bytearray(), 0
+    tensorboardX's own writer is not used, since it drops or hides a write that fails.
+    """
+
+    def __init__(
+        self, folder: epath.Path, first_step: int, end_step: int, log_period: int, moe_layers: list[int]
+    ) -> None:
+        self._folder = folder
+        self._last_step = end_step - 1
+        self._log_period = log_period
+        self._layer_tags = [f"expert_load/layer_{layer}" for layer in moe_layers]
+        self._content = bytearray()
+        self._flushed_bytes = 0
         make_folder(folder)
         self._number = sum(path.name.startswith("events.out.tfevents.") for path in list_folder(folder))
         self._start_file()
@@ -39,17 +50,28 @@ class EventWriter:
         self._content.clear()
         self._add(Event(file_version="brain.Event:2"))
 
-    def write(self, step: int, scalars: dict[str, float], histograms: dict[str, np.ndarray] | None = None) -> None:
+    def log_step(self, report: StepReport) -> None:
+        step, scalars, counts_LE, texts = report
+        for tag, text in texts.items():
+            self._add(Event(step=step, summary=summary.text(tag, text)))
+        layers = dict(zip(self._layer_tags, counts_LE, strict=False))
+        loads = {f"{tag}/max_ratio": ratio for tag, ratio in zip(layers, max_load_ratios(counts_LE), strict=True)}
+        self._write(step, without_lists(scalars) | loads)
+        if step % self._log_period == 0 or step == self._last_step:
+            idle = {f"{tag}/idle_experts": np.sum(counts == 0) for tag, counts in layers.items()}
+            self._write(step, idle, {f"{tag}/tokens": counts for tag, counts in layers.items()})
+            self.flush()
+
+    def log_evaluation(self, report: EvaluationReport) -> None:
+        self._write(report.step, without_lists(report.scalars))
+
+    def _write(self, step: int, scalars: dict[str, float], histograms: dict[str, np.ndarray] | None = None) -> None:
         event = Event(step=step)
         for tag, value in scalars.items():
             event.summary.value.add(tag=tag, simple_value=value)
         for tag, values in (histograms or {}).items():
             event.summary.MergeFrom(summary.histogram(tag, values, bins="auto"))
         self._add(event)
-
-    def write_texts(self, step: int, texts: dict[str, str]) -> None:
-        for tag, text in texts.items():
-            self._add(Event(step=step, summary=summary.text(tag, text)))
 
     def _add(self, event: Any) -> None:
         """Frames the event as a TFRecord: its length and its bytes, each followed by a checksum."""

@@ -8,12 +8,15 @@ import numpy as np
 from etils import epath
 
 from maxmoe.paths import read_if_present, write_bytes
+from maxmoe.reporting.metrics import EvaluationReport, StepReport, Tracker
 
 _MOST_POINTS = 1024
 _LOAD_MEMORY = 0.95  # The heat map shows about the last twenty steps.
 
 
-class History:
+class History(Tracker):
+    """The tracker that keeps history.json, from which report.png is drawn. It merges points as the run grows."""
+
     def __init__(self, folder: epath.Path, first_step: int) -> None:
         self._folder = folder
         # Points are [last step, steps, mean loss, mean seconds], and evaluations [step, loss].
@@ -30,20 +33,22 @@ class History:
     def evaluations(self) -> list[Any]:
         return self._kept["evaluations"]
 
-    def add_step(self, step: int, loss: float, seconds: float, counts_LE: np.ndarray) -> None:
-        if not np.isfinite(loss):
+    def log_step(self, report: StepReport) -> None:
+        step, scalars, counts_LE, _ = report
+        if not np.isfinite(loss := scalars["learning/loss"]):
             return
-        points, point = self.points, [step, 1, loss, seconds]
+        points = self.points
+        point = [step, 1, loss, scalars["perf/step_time_seconds"]]
         points.append(_merged(points.pop(), point) if points and points[-1][1] < self._kept["span"] else point)
         if len(points) == _MOST_POINTS:
             points[:] = map(_merged, points[::2], points[1::2])
             self._kept["span"] *= 2
         self.load = _LOAD_MEMORY * self.load + counts_LE if self.load.shape == counts_LE.shape else counts_LE
 
-    def add_evaluation(self, step: int, loss: float) -> None:
-        self.evaluations.append([step, loss])
+    def log_evaluation(self, report: EvaluationReport) -> None:
+        self.evaluations.append([report.step, report.loss])
 
-    def save(self) -> None:
+    def flush(self) -> None:
         content = json.dumps(self._kept | {"load": self.load.round(1).tolist()})
         write_bytes(self._folder / "history.json", content.encode())
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from maxmoe.errors import InputError
 from maxmoe.faults import attempt
+from maxmoe.reporting.metrics import EvaluationReport, StepReport, Tracker
 
 
 def without_nan(value: Any) -> Any:
@@ -18,9 +19,10 @@ def without_nan(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-class MetricsFile:
+class MetricsFile(Tracker):
+    """The tracker that appends to `metrics_file`. It first removes the steps that this run is about to repeat."""
+
     def __init__(self, name: str, first_step: int) -> None:
-        """Opens the file for appending, less the steps that this run is about to repeat."""
         self._path = os.path.expanduser(name)
 
         def open_file() -> int:
@@ -31,7 +33,13 @@ class MetricsFile:
 
         self._descriptor = attempt(f"write metrics_file {self._path}", open_file)
 
-    def append(self, step: int, scalars: dict[str, float]) -> None:
+    def log_step(self, report: StepReport) -> None:
+        self._append(report.step, report.scalars)
+
+    def log_evaluation(self, report: EvaluationReport) -> None:
+        self._append(report.step, report.scalars)
+
+    def _append(self, step: int, scalars: dict[str, Any]) -> None:
         unwritten = bytearray(json.dumps({"step": step, **without_nan(scalars)}).encode() + b"\n")
 
         def write() -> None:

@@ -10,7 +10,8 @@ from matplotlib.ticker import MaxNLocator
 from maxmoe.paths import write_with
 from maxmoe.reporting.history import History
 
-_BLUE, _ORANGE = "#2a6fb0", "#d9730d"
+_BLUE = "#2a6fb0"
+_ORANGE = "#d9730d"
 
 
 def draw(history: History, path: epath.Path, tokens_a_step: float, moe_layers: list[int], unit: str) -> None:
@@ -55,7 +56,8 @@ def draw_loads(loads: dict[str, np.ndarray], path: epath.Path, moe_layers: list[
     """Draws each set's load as [layers, experts]. A stripe that only one set has is a specialized expert."""
     layers, experts = next(iter(loads.values())).shape
     columns = min(len(loads), 3 if experts <= 64 else 1)
-    rows, size = -(-len(loads) // columns), (min(4.5 + experts / 24, 16), min(2.6 + layers / 12, 8))
+    rows = -(-len(loads) // columns)
+    size = (min(4.5 + experts / 24, 16), min(2.6 + layers / 12, 8))
     figure = Figure(figsize=(columns * size[0], rows * size[1]), layout="constrained")
     for number, (name, load_LE) in enumerate(loads.items(), 1):
         axes = figure.add_subplot(rows, columns, number)

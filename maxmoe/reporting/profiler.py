@@ -5,21 +5,21 @@ import os
 
 import jax
 
-from maxmoe.config import Config
+from maxmoe.config.sections.host import ReportingConfig
+from maxmoe.reporting.hook import Hook
 
 logger = logging.getLogger(__name__)
 
 
-class Profiler:
-    """Traces `profiler_steps` steps, after the first few of this process."""
+class Profiler(Hook):
+    """The hook that traces `profiler_steps` steps, after the first few of this process."""
 
-    def __init__(self, config: Config, first_step: int) -> None:
-        reporting = config.reporting
-        self._folder = os.path.join(config.directory, "tensorboard")
-        is_on = reporting.profiler and jax.process_index() == 0
+    def __init__(self, settings: ReportingConfig, run_folder: str, first_step: int, end_step: int) -> None:
+        self._folder = os.path.join(run_folder, "tensorboard")
         # A run that is shorter than the steps to skip has its last step traced.
-        self._start = min(first_step + reporting.skip_first_n_steps_for_profiler, config.run.steps - 1) if is_on else -1
-        self._steps, self._period = reporting.profiler_steps, reporting.profile_periodically_period
+        self._start = min(first_step + settings.skip_first_n_steps_for_profiler, end_step - 1)
+        self._steps = settings.profiler_steps
+        self._period = settings.profile_periodically_period
         self._is_tracing = False
 
     def before_step(self, step: int, state: object) -> None:

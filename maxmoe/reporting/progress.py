@@ -8,14 +8,16 @@ import jax
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from maxmoe.reporting.metrics import EvaluationReport, StepReport, Tracker
+
 logger = logging.getLogger(__name__)
 
 _STEPS_IN_SUMMARY = 1000
 _SHORT_NAMES = {"completion_length": "length", "cut_share": "cut"}  # The bar must fit one line.
 
 
-class StepDisplay:
-    """The console's view of a run's steps. It shows those of the metrics `learning/NAME` in `shown` that a step has."""
+class StepDisplay(Tracker):
+    """The tracker that prints to the console. It shows the metrics `learning/NAME` whose names are in `shown`."""
 
     def __init__(
         self,
@@ -39,7 +41,8 @@ class StepDisplay:
             self._task = self._bar.add_task("", total=steps, completed=first_step)
             self._bar.start()
 
-    def show_step(self, step: int, scalars: dict[str, float]) -> None:
+    def log_step(self, report: StepReport) -> None:
+        step, scalars, *_ = report
         rate = scalars["perf/per_device_tokens_per_sec"]
         tflops = scalars["perf/per_device_tflops_per_sec"]
         self._recent_tflops.append(tflops)
@@ -56,9 +59,18 @@ class StepDisplay:
         fields |= {"total_weights": f"{scalars['learning/total_weights']:.0f}"} | shown
         logger.info("%s", ", ".join(f"{name}: {value}" for name, value in fields.items()))
 
+    def log_evaluation(self, report: EvaluationReport) -> None:
+        logger.info("eval metrics after step: %d, loss=%.3f, total_weights=%d", report.step, report.loss, report.tokens)
+        for result in report.sets if len(report.sets) > 1 else ():
+            logger.info("  %s: loss=%.3f, total_weights=%d", *result)
+
     def close(self) -> None:
         if self._bar:
             self._bar.stop()
+            self._bar = None
+
+    def finish(self, is_complete: bool) -> None:
+        self.close()
         if self._peak_tflops and self._recent_tflops:
             tflops = statistics.median(self._recent_tflops)  # A save or an evaluation makes some steps look slow.
             share = 100 * tflops / self._peak_tflops

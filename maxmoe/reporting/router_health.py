@@ -1,10 +1,11 @@
 """Watches the experts' load on the host: which experts are dead, and whether routing has collapsed."""
 
 import logging
+from collections.abc import Sequence
 
 import numpy as np
 
-from maxmoe.config import Config
+from maxmoe.config.sections.architecture import MoeConfig
 
 logger = logging.getLogger(__name__)
 
@@ -18,15 +19,31 @@ def starved_experts(counts_LE: np.ndarray) -> np.ndarray:
 
 
 class RouterHealth:
-    """`idle_experts` is what `record` gave for the checkpoint that the run goes on from."""
+    """Counts dead experts, and warns once if routing collapses. Both look at the last `period` steps.
 
-    def __init__(self, config: Config, first_step: int, idle_experts: list[list[int]]) -> None:
-        self._config, self._period = config, config.reporting.log_period
-        self._layers = [layer.number for layer in config.layer_plan.all_layers if layer.spec.is_moe]
-        self._idle_steps_LE = np.zeros((len(self._layers), config.moe.num_experts), np.int64)
-        for layer, expert, steps in idle_experts:
-            self._idle_steps_LE[layer, expert] = steps
-        self._window_LE, self._window_start = np.zeros_like(self._idle_steps_LE), first_step
+    `layers` are the numbers of the MoE layers, and `steps` those that this job will take. `idle_experts` is what
+    `record` gave for the checkpoint that the run goes on from.
+    """
+
+    def __init__(
+        self,
+        moe: MoeConfig,
+        layers: Sequence[int],
+        period: int,
+        steps: range,
+        idle_experts: Sequence[Sequence[int]] = (),
+        freezes_weights: bool = False,
+    ) -> None:
+        self._moe = moe
+        self._layers = layers
+        self._period = period
+        self._end_step = steps.stop
+        self._freezes_weights = freezes_weights
+        self._idle_steps_LE = np.zeros((len(layers), moe.num_experts), np.int64)
+        for layer, expert, idle_steps in idle_experts:
+            self._idle_steps_LE[layer, expert] = idle_steps
+        self._window_LE = np.zeros_like(self._idle_steps_LE)
+        self._window_start = steps.start
         self._has_warned = False
 
     def record(self) -> list[list[int]]:
@@ -38,25 +55,26 @@ class RouterHealth:
         layers = len(counts_LE)  # An objective may leave out the layers of multi-token prediction, which come last.
         self._idle_steps_LE[:layers] = np.where(counts_LE > 0, 0, self._idle_steps_LE[:layers] + 1)
         self._window_LE[:layers] += counts_LE
-        is_over = (step + 1) % self._period == 0 or step + 1 == self._config.run.steps
+        is_over = (step + 1) % self._period == 0 or step + 1 == self._end_step
         if is_over and layers and self._window_LE[:layers].mean() >= _FEWEST_EVEN_CHOICES:
             self._warn_of_collapse(step)
-            self._window_LE[...], self._window_start = 0, step + 1
+            self._window_LE[...] = 0
+            self._window_start = step + 1
         return int(np.sum(self._idle_steps_LE >= min(self._period, step + 1)))
 
     def _warn_of_collapse(self, step: int) -> None:
         """A layer has collapsed when half of its experts are starved, or all but those that each token must take."""
-        moe, starved = self._config.moe, starved_experts(self._window_LE)
+        moe = self._moe
+        starved = starved_experts(self._window_LE)
         enough = max(1, min(moe.num_experts / 2, moe.num_experts - moe.num_experts_per_tok))
         if self._has_warned or starved.max() < enough:
             return
         self._has_warned = True
-        freezes = bool(self._config.lora.enable_lora or self._config.optimizer.trainable_parameters_mask)
         logger.warning(
             "Routing has collapsed in %d of %d MoE layers. In layer %d, %d of %d experts got less than %.0f%% of an "
             "even share in steps %d to %d. Raise load_balance_loss_weight, or routed_bias_update_rate with "
             "routed_bias=true. router_z_loss_weight and a lower learning_rate also help.%s",
             *(np.sum(starved >= enough), len(starved), self._layers[starved.argmax()], starved.max(), moe.num_experts),
             *(100 * STARVED_SHARE, self._window_start, step),
-            " If the router is frozen, also name it in trainable_parameters_mask." * freezes,
+            " If the router is frozen, also name it in trainable_parameters_mask." * self._freezes_weights,
         )

@@ -1,5 +1,6 @@
 """Sends a run's metrics and config to Weights & Biases, from a thread of its own, so that training never waits."""
 
+import json
 import logging
 import os
 import queue
@@ -9,14 +10,16 @@ import uuid
 import zlib
 from typing import Any
 
-from maxmoe.config import Config
+from maxmoe.config.sections.host import ReportingConfig
 from maxmoe.errors import first_line
 from maxmoe.paths import as_path, is_remote, read_if_present, write_bytes
+from maxmoe.reporting.metrics import EvaluationReport, StepReport, Tracker, without_lists
 
 logger = logging.getLogger(__name__)
 
 _SECONDS_TO_UPLOAD = 20  # At the end of a run. What is left then stays on disk, for `wandb sync`.
-_SECONDS_TO_START, _SECONDS_TO_END = 20, 50
+_SECONDS_TO_START = 20
+_SECONDS_TO_END = 50
 _MOST_WAITING_RECORDS = 100_000
 # The library would otherwise send the command line, the console's output and the code, any of which may hold a secret.
 _PRIVATE: dict[str, Any] = {
@@ -28,16 +31,27 @@ _PRIVATE: dict[str, Any] = {
 }
 
 
-class WandbRun:
-    def __init__(self, config: Config, first_step: int) -> None:
-        self._config, self._id = config, _run_id(config, first_step)
+class WandbRun(Tracker):
+    """The tracker that sends to Weights & Biases. `keys` holds the values of the run's whole config."""
+
+    def __init__(self, settings: ReportingConfig, run_folder: str, first_step: int, keys: dict[str, Any]) -> None:
+        self._settings = settings
+        self._run_folder = run_folder
+        self._keys = keys
+        self._id = _run_id(run_folder, first_step, keys)
         self._records: queue.SimpleQueue[tuple[int, dict[str, float]] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="wandb", daemon=True)
         self._thread.start()
 
-    def write(self, step: int, scalars: dict[str, float]) -> None:
+    def log_step(self, report: StepReport) -> None:
+        self._queue(report.step, report.scalars)
+
+    def log_evaluation(self, report: EvaluationReport) -> None:
+        self._queue(report.step, report.scalars)
+
+    def _queue(self, step: int, scalars: dict[str, Any]) -> None:
         if self._thread.is_alive() and self._records.qsize() < _MOST_WAITING_RECORDS:
-            self._records.put((step, scalars))
+            self._records.put((step, without_lists(scalars)))
 
     def close(self) -> None:
         self._records.put(None)
@@ -64,14 +78,13 @@ class WandbRun:
             _end_service(wandb)
 
     def _start(self, wandb: Any) -> Any:
-        config = self._config
-        folder = tempfile.gettempdir() if is_remote(config.directory) else os.fspath(as_path(config.directory))
+        folder = tempfile.gettempdir() if is_remote(self._run_folder) else os.fspath(as_path(self._run_folder))
         options = {
-            "project": config.reporting.wandb_project_name or None,
-            "name": config.reporting.wandb_run_name or os.path.basename(config.directory),
+            "project": self._settings.wandb_project_name or None,
+            "name": self._settings.wandb_run_name or os.path.basename(self._run_folder),
             "id": self._id,
             "dir": folder,
-            "config": config.to_dict(),
+            "config": self._keys,
             "reinit": "create_new",
             "settings": wandb.Settings(
                 **_PRIVATE, silent=True, init_timeout=_SECONDS_TO_START, finish_timeout=_SECONDS_TO_UPLOAD
@@ -101,12 +114,13 @@ def _end_service(wandb: Any) -> None:
         wandb.teardown()
 
 
-def _run_id(config: Config, first_step: int) -> str:
+def _run_id(run_folder: str, first_step: int, keys: dict[str, Any]) -> str:
     """The id lies in the run's folder, so a restart keeps it, and a new run of the same name gets another.
 
     So does a run that starts over with other settings, since the server drops steps that it has had already.
     """
-    path, settings = as_path(config.directory) / "wandb_id", f"{zlib.crc32(config.to_yaml().encode()):08x}"
+    path = as_path(run_folder) / "wandb_id"
+    settings = f"{zlib.crc32(json.dumps(keys).encode()):08x}"
     run_id, _, first_settings = (read_if_present(path) or b"").decode(errors="ignore").strip().partition(" ")
     if not run_id or (not first_step and settings != first_settings):
         run_id = uuid.uuid4().hex[:16]

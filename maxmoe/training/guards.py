@@ -1,7 +1,8 @@
-"""Turns three obscure ends into messages: running out of memory, losing a host, and a step that never finishes."""
+"""Turns obscure failures into messages: no memory, a lost host, a step that is not finite or that never finishes."""
 
 import contextlib
 import faulthandler
+import logging
 import math
 import re
 from collections.abc import Iterator
@@ -13,6 +14,10 @@ from maxmoe.errors import InputError, RunError, first_line
 from maxmoe.parallel.runtime import host_memory_bytes
 from maxmoe.parallel.target import Target
 from maxmoe.planning.report import MEMORY_ADVICE, short_bytes
+from maxmoe.reporting.hook import Hook
+from maxmoe.reporting.metrics import StepReport, Tracker
+
+logger = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
@@ -52,13 +57,44 @@ def check_host_memory(what: str, device_bytes: int) -> None:
         raise InputError(f"Out of memory: {needs}. {MEMORY_ADVICE}")
 
 
-class StallWatch:
-    """Prints every thread's stack when progress stops, even if the interpreter is held. The run is left to go on."""
+class FiniteCheck(Tracker):
+    """Raises RunError at a step that is not finite, or at the `most_faults`-th in a row if they are being skipped."""
+
+    def __init__(self, most_faults: int) -> None:
+        self._most_faults = most_faults
+        self._faults_in_a_row = 0
+
+    def log_step(self, report: StepReport) -> None:
+        step, scalars, *_ = report
+        watched = {name: scalars[f"learning/{name}"] for name in ("loss", "raw_grad_norm", "param_norm")}
+        faults = [f"learning/{name} is {value}" for name, value in watched.items() if not math.isfinite(value)]
+        self._faults_in_a_row = self._faults_in_a_row + 1 if faults else 0
+        is_skipped = scalars["learning/step_skipped"]
+        if is_skipped and self._faults_in_a_row < self._most_faults:
+            logger.warning(
+                "Skipped step %d, with a loss of %.4g and a gradient norm of %.4g.",
+                step,
+                watched["loss"],
+                watched["raw_grad_norm"],
+            )
+        elif is_skipped:
+            raise RunError(
+                f"{faults[0]} at step {step}, after {self._most_faults - 1} skipped steps that were not finite."
+            )
+        elif faults:
+            raise RunError(
+                f"{faults[0]} at step {step}. Nothing from this step on was saved. "
+                "Lower learning_rate, or skip such steps with skip_step_on_spikes=true."
+            )
+
+
+class StallWatch(Hook):
+    """The hook that prints every thread's stack when progress stops, even if the GIL is held. The run goes on."""
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
 
-    def note_progress(self) -> None:
+    def on_progress(self) -> None:
         if self._seconds:
             faulthandler.dump_traceback_later(self._seconds, file=2)
 

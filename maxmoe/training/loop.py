@@ -25,18 +25,14 @@ from maxmoe.objectives.objective import BatchSource, Objective, Present
 from maxmoe.parallel import hosts, runtime
 from maxmoe.parallel.mesh import build_mesh
 from maxmoe.paths import write_bytes
-from maxmoe.reporting.metrics import MetricsWriter
-from maxmoe.reporting.profiler import Profiler
-from maxmoe.reporting.progress import StepDisplay
-from maxmoe.reporting.reporter import OnStep, Reporter, SetLoss
-from maxmoe.reporting.router_health import RouterHealth
-from maxmoe.run_folder import claims
+from maxmoe.reporting.hook import Hook, LaunchedStep, SetLoss
+from maxmoe.reporting.reporter import OnStep
 from maxmoe.run_folder.revisions import with_pinned_revisions
 from maxmoe.training import guards, unfinished
 from maxmoe.training.executable import compile_step, load_step
+from maxmoe.training.hooks import open_hooks
 from maxmoe.training.starting import Start
 from maxmoe.training.step import Steps
-from maxmoe.training.summary import peak_tflops
 
 logger = logging.getLogger(__name__)
 
@@ -72,7 +68,10 @@ def run_training(
 
 
 class Run:
-    """One job's part of a training run: it compiles the step, and then steps, evaluates, reports and saves."""
+    """One job's part of a training run: it compiles the step, and then steps, evaluates and saves.
+
+    It takes its batches from the objective, and tells its hooks what it does.
+    """
 
     def __init__(self, config: Config, steps: Steps, cleanup: ExitStack) -> None:
         self.start = start = Start(config, steps, cleanup)
@@ -88,7 +87,6 @@ class Run:
         self.state = start.state
         self.step = self.saved_step = start.step
         self.evaluated_step = start.evaluated_step
-        self.health = RouterHealth(self.config, self.step, start.idle_experts)
         del start.state  # The first step donates its arrays.
 
     def train(self, on_step: OnStep | None = None) -> int:
@@ -108,31 +106,25 @@ class Run:
         if self.start.unfinished_batch is not None:
             self.source.go_on_with(self.start.unfinished_batch, self.start.position)  # type: ignore[attr-defined]
         self.cleanup.callback(lambda: self.source.close())
-        self._open_outputs()
+        self._open_outputs(on_step)
 
         self.stop = self.cleanup.enter_context(stopping.deferred())
-        self.stalls = self.cleanup.enter_context(closing(guards.StallWatch(config.reporting.stalled_step_seconds)))
         interruption = None
-        peak = peak_tflops(config, self.steps.layout.target)
-        shown = self.objective.progress_metrics, self.objective.counts_all_flops
-        with closing(StepDisplay(first_step, config.run.steps, self.steps.mesh.size, peak, *shown)) as display:
-            self.reporter = Reporter(
-                config, self.metrics, display, self.health, self.start.size.flops_per_token, on_step
-            )
-            try:
-                self._take_steps()
-            except _Interruption as error:
-                interruption = error
-            self._save(is_last=True)
+        try:
+            self._take_steps()
+        except _Interruption as error:
+            interruption = error
+        self._save(is_last=True)
+        for hook in self.hooks:
+            hook.after_run(is_complete=interruption is None)
         if self.writer and self.step > first_step:
             logger.info("Saved %s", self.writer.folder / str(self.step))
         if interruption and interruption.fault:
             raise interruption.fault
-        hosts.on_every_host(self.metrics.raise_any_error)
+        hosts.on_every_host(self._raise_hooks_error)
         if interruption:
             logger.info("Stopped after %d steps.%s", self.step, " The same command resumes." if self.writer else "")
             return 128 + interruption.signal_number
-        hosts.on_first_host(self.metrics.draw_report)
         return 0
 
     def _compile(self) -> None:
@@ -164,7 +156,7 @@ class Run:
         self.program = self.programs.pop(self.pacing.phase(self.step).rows)
         self.source = self.objective.open_source(self.start.train_set, self.program.steps.batch, position)
 
-    def _open_outputs(self) -> None:
+    def _open_outputs(self, on_step: OnStep | None) -> None:
         config = self.config
         self.writer = None
         self.last_save_time = time.monotonic()
@@ -174,23 +166,32 @@ class Run:
             if jax.process_count() == 1:  # With more hosts, a failed one must not wait for the others.
                 self.cleanup.callback(self.writer.close)
         # This comes after the writer has cleared away unfinished saves, which may be what fills the disk.
-        hosts.on_every_host(self._open_reports)
+        self.hooks = hosts.on_every_host(lambda: self._open_hooks(on_step))
 
-    def _open_reports(self) -> None:
-        config = self.config
-        is_first_host = jax.process_index() == 0
+    def _open_hooks(self, on_step: OnStep | None) -> list[Hook]:
         self.check_folder()
-        if is_first_host:
-            claims.refuse_others_metrics(config)
-        self.metrics = self.cleanup.enter_context(
-            closing(MetricsWriter(config, self.step, is_first_host, self.check_folder))
-        )
-        if is_first_host:
-            write_bytes(os.path.join(config.directory, "config.yml"), config.to_yaml().encode())
+        hooks = open_hooks(self.start, self.steps, self.cleanup, on_step)
+        if jax.process_index() == 0:
+            write_bytes(os.path.join(self.config.directory, "config.yml"), self.config.to_yaml().encode())
+        return hooks
+
+    def _catch_up(self) -> None:
+        for hook in self.hooks:
+            hook.catch_up()
+
+    def _note_progress(self) -> None:
+        for hook in self.hooks:
+            hook.on_progress()
+
+    def _hooks_error(self) -> InputError | RunError | None:
+        return next((hook.error for hook in self.hooks if hook.error), None)
+
+    def _raise_hooks_error(self) -> None:
+        if error := self._hooks_error():
+            raise error
 
     def _take_steps(self) -> None:
         config = self.config
-        profiler = self.cleanup.enter_context(closing(Profiler(config, self.step)))
         if self._is_evaluation_due():
             self._evaluate()
         votes = self._poll_hosts(self.source)
@@ -199,14 +200,15 @@ class Run:
             reuses_batch = config.data.reuse_example_batch and batch is not None
             answer = self._decide(votes, self.source)
             if not answer.has_data and not reuses_batch:
-                self.reporter.finish_step()
+                self._catch_up()
                 counts = self.step, config.data.num_epoch, config.run.steps
                 logger.warning("The data ran out after %d steps, with num_epoch=%d and steps=%d.", *counts)
                 break
             if self._follow_pacing():
                 votes = self._poll_hosts(self.source)
                 continue
-            profiler.before_step(self.step, self.state)
+            for hook in self.hooks:
+                hook.before_step(self.step, self.state)
             batch = batch if reuses_batch else _taken(self.source)
             votes = self._poll_hosts(self.source)  # This goes before the step, so that its answer does not wait for it.
             self._start_step(batch)
@@ -239,14 +241,15 @@ class Run:
         if "by_token" in metrics:
             self.source.keep(metrics.pop("by_token"))  # type: ignore[attr-defined]
         device_tokens = self.program.steps.config.step_tokens_per_device
-        self.reporter.step_started(self.step, metrics, device_tokens, getattr(self.source, "metrics", {}))
+        for hook in self.hooks:
+            hook.after_launch(LaunchedStep(self.step, metrics, device_tokens, getattr(self.source, "metrics", {})))
         if self.has_large_scratch:
             allocator.return_moved_scratch()
 
     def _poll_hosts(self, source: BatchSource) -> Any:
-        self.stalls.note_progress()
+        self._note_progress()
         self.check_folder()
-        fault = source.error or self.metrics.error
+        fault = source.error or self._hooks_error()
         period = self.config.checkpoints.checkpoint_period_seconds
         # The vote names the last save, since its answer comes a step late, when there may have been another.
         overdue_since = self.saved_step if period and time.monotonic() - self.last_save_time >= period else -1
@@ -262,7 +265,7 @@ class Run:
             elsewhere = (InputError if answer.exit_code == 2 else RunError)(
                 "Another host has failed. Its output says why."
             )
-            raise _Interruption(fault=source.error or self.metrics.error or elsewhere)
+            raise _Interruption(fault=source.error or self._hooks_error() or elsewhere)
         return answer
 
     def _is_evaluation_due(self) -> bool:
@@ -274,11 +277,12 @@ class Run:
     def _evaluate(self) -> None:
         if not self.eval_set or not self.eval_step or self.evaluated_step == self.step:
             return
-        self.reporter.finish_step()
+        self._catch_up()
         # A run that keeps the order of format 1 has one set, and so may an objective with data of its own.
         sets = self.eval_set.sets() if hasattr(self.eval_set, "sets") else {"evaluation": self.eval_set}
         losses = [SetLoss(name, *self._held_out_loss(self.eval_step, dataset)) for name, dataset in sets.items()]
-        self.reporter.evaluated(self.step - 1, losses)
+        for hook in self.hooks:
+            hook.after_evaluation(self.step - 1, losses)
         self.evaluated_step = self.step
 
     def _held_out_loss(self, eval_step: jax.stages.Compiled, dataset: Any) -> tuple[float, int]:
@@ -307,17 +311,16 @@ class Run:
             self._save(is_timed=True)
 
     def _save(self, is_timed: bool = False, is_last: bool = False) -> None:
-        self.reporter.finish_step()  # This raises if the step was not finite.
-        self.metrics.flush()
-        self.stalls.note_progress()
+        self._catch_up()  # This raises if the step was not finite.
+        facts = {name: value for hook in self.hooks for name, value in hook.before_save().items()}
+        self._note_progress()
         if self.writer:
             self.writer.check(wait=True)
             if self.saved_step != self.step or self.writer.has_failed:
                 groups = self.start.checkpoint_groups(self.state) | unfinished.checkpoint_group(self.source)
                 position = self.source.position()
                 is_timed = is_timed and self.step < self.config.run.steps
-                facts: dict[str, Any] = {"pacing": self.pacing.record(), "steps_fit_data": self.start.steps_fit_data}
-                facts["idle_experts"] = self.health.record()
+                facts |= {"pacing": self.pacing.record(), "steps_fit_data": self.start.steps_fit_data}
                 facts["frozen"] = self.start.frozen_record
                 self.writer.save(self.step, groups, is_timed, wait=is_last, data_position=position, **facts)
         self.saved_step = self.step
@@ -344,7 +347,7 @@ class _Votes(NamedTuple):
     """What each host says between two steps. All of them then act on the largest value of each field."""
 
     signal_number: int
-    exit_code: int  # This is 0 unless the host cannot read its data or write its metrics.
+    exit_code: int  # This is 0 unless the host cannot read its data, or one of its hooks has an error.
     has_data: int
     overdue_since: int  # This is the step of the last save if `checkpoint_period_seconds` have passed, and else -1.
 

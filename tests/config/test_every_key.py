@@ -173,7 +173,7 @@ def test_profiles_start_and_repeat_at_their_steps(monkeypatch):
     monkeypatch.setattr(jax.profiler, "start_trace", lambda _: events.append(("start", step)))
     monkeypatch.setattr(jax.profiler, "stop_trace", lambda: events.append(("stop", step)))
     keys = {"skip_first_n_steps_for_profiler": 3, "profiler_steps": 2, "profile_periodically_period": 10}
-    profiler = Profiler(maxmoe.load_config(profiler="xplane", **keys), first_step=100)
+    profiler = Profiler(maxmoe.load_config(profiler="xplane", **keys).reporting, "run", first_step=100, end_step=120)
     for step in range(100, 120):
         profiler.before_step(step, None)
     assert events == [("start", 103), ("stop", 105), ("start", 113), ("stop", 115)]

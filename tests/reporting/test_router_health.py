@@ -9,18 +9,19 @@ from maxmoe.reporting.router_health import RouterHealth
 from tests.support import learning_figures, small_config
 from tests.training import runs
 
-CONFIG = small_config(
-    num_experts_per_tok=2, n_routing_groups=-1, steps=25, log_period=10
-)  # Layers 1 and 2 have 8 experts.
+MOE = small_config(num_experts_per_tok=2, n_routing_groups=-1).moe  # It has 8 experts.
+
+
+def health_of(period=10, first_step=0, idle_experts=()):
+    return RouterHealth(MOE, [1, 2], period, range(first_step, 25), idle_experts)
 
 
 @given(st.integers(0, 999), st.integers(1, 6), st.integers(0, 11))
 def test_dead_experts_are_those_with_no_token_in_the_last_period_even_across_a_restart(seed, period, restart):
     counts = np.random.default_rng(seed).binomial(1, 0.3, size=(12, 2, 8))
-    config = CONFIG.replace(log_period=period)
-    health = RouterHealth(config, 0, [])
+    health = health_of(period)
     for step in range(12):
-        health = RouterHealth(config, step, health.record()) if step == restart else health
+        health = health_of(period, step, health.record()) if step == restart else health
         assert health.add_step(step, counts[step]) == np.sum(counts[max(step + 1 - period, 0) : step + 1].sum(0) == 0)
 
 
@@ -37,7 +38,7 @@ def test_dead_experts_are_those_with_no_token_in_the_last_period_even_across_a_r
     ],
 )
 def test_one_warning_names_the_layer_and_the_keys_that_help(load, first_step, warning, caplog):
-    health = RouterHealth(CONFIG, 0, [])
+    health = health_of()
     for step in range(25):
         health.add_step(step, np.array([[100] * 8, load if step >= first_step else [100] * 8]))
     assert len(caplog.messages) == bool(warning)
@@ -46,7 +47,7 @@ def test_one_warning_names_the_layer_and_the_keys_that_help(load, first_step, wa
 
 
 def test_a_few_tokens_are_no_sign_of_collapse(caplog):
-    health = RouterHealth(CONFIG.replace(log_period=1), 0, [])
+    health = health_of(period=1)
     for step in range(25):
         health.add_step(step, np.roll([[4, 4, 0, 0, 0, 0, 0, 0]] * 2, 2 * step, axis=1))
     assert caplog.messages == []

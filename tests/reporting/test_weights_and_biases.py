@@ -6,9 +6,11 @@ import struct
 import threading
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from maxmoe.reporting import weights_and_biases
+from maxmoe.reporting.metrics import StepReport
 from maxmoe.reporting.weights_and_biases import WandbRun
 from tests.support import read_metrics, run_command, small_config
 from tests.training import runs
@@ -26,6 +28,14 @@ def kept_on_this_host(monkeypatch, tmp_path):
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     monkeypatch.delenv("WANDB_API_KEY", raising=False)
+
+
+def wandb_run(config, first_step=0):
+    return WandbRun(config.reporting, config.directory, first_step, config.to_dict())
+
+
+def loss_at(step, loss):
+    return StepReport(step, {"learning/loss": loss}, np.zeros((0, 8)), {})
 
 
 def records(path):
@@ -74,8 +84,8 @@ def test_without_a_server_or_a_key_the_metrics_stay_on_disk(key, reason, monkeyp
     monkeypatch.setenv("WANDB_API_KEY", key)
     monkeypatch.setattr(weights_and_biases, "_SECONDS_TO_START", 1)
     config, threads = small_config(enable_wandb=True), set(threading.enumerate())
-    run = WandbRun(config, 0)
-    run.write(7, {"learning/loss": 2.5})
+    run = wandb_run(config)
+    run.log_step(loss_at(7, 2.5))
     run.close()
     assert sent(config.directory)[1][7]["learning/loss"] == 2.5
     assert [reason in message for message in caplog.messages if "Biases" in message] == [True]
@@ -87,7 +97,7 @@ def test_a_run_that_starts_over_with_other_settings_is_a_new_run(monkeypatch):
     monkeypatch.setattr(WandbRun, "_send_all", lambda _: None)
 
     def run_id(first_step, **keys):
-        return WandbRun(small_config(enable_wandb=True, **keys), first_step)._id
+        return wandb_run(small_config(enable_wandb=True, **keys), first_step)._id
 
     assert run_id(0) == run_id(0) == run_id(5, steps=9) != run_id(0, steps=9) == run_id(5)
 
@@ -100,8 +110,8 @@ def test_neither_a_hang_nor_a_failure_reaches_training(monkeypatch, caplog):
         raise ConnectionError("gone")
 
     monkeypatch.setattr(WandbRun, "_send_all", send)
-    run = WandbRun(small_config(enable_wandb=True), 0)
-    run.write(0, {"learning/loss": 1.0})
+    run = wandb_run(small_config(enable_wandb=True))
+    run.log_step(loss_at(0, 1.0))
     released.set()
     run.close()
     assert caplog.messages[-1:] == ["Weights & Biases has failed, and training goes on without it: gone"]

@@ -3,6 +3,7 @@ import pytest
 import maxmoe
 from maxmoe.parallel.hardware import CHIPS
 from maxmoe.parallel.target import HOST, Target
+from maxmoe.reporting.metrics import StepReport
 from maxmoe.reporting.progress import StepDisplay
 from maxmoe.training.summary import peak_tflops
 
@@ -17,7 +18,9 @@ def test_a_run_ends_with_its_usual_share_of_the_cards_peak(target, quantization,
     display = StepDisplay(0, 3, 1, peak_tflops(maxmoe.load_config(quantization=quantization), target))
     others = ("learning/loss", "learning/total_weights", "perf/step_time_seconds", "perf/per_device_tokens_per_sec")
     for step, tflops in enumerate([3, 400, 410]):
-        display.show_step(step, dict.fromkeys(others, 1) | {"perf/per_device_tflops_per_sec": tflops})
+        display.log_step(
+            StepReport(step, dict.fromkeys(others, 1) | {"perf/per_device_tflops_per_sec": tflops}, [], {})
+        )
     caplog.clear()
-    display.close()
+    display.finish(is_complete=True)
     assert caplog.messages == [f"Speed:   400.0 TFLOP/s a device, which is {share} of its peak (MFU)"] * bool(share)

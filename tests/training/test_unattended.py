@@ -6,7 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
-from contextlib import closing
+from contextlib import ExitStack
 from pathlib import Path
 
 import jax
@@ -21,8 +21,9 @@ from maxmoe.checkpoint.store import saved_steps
 from maxmoe.errors import InputError
 from maxmoe.parallel import runtime
 from maxmoe.reporting import metrics_file
-from maxmoe.reporting.metrics import MetricsWriter
+from maxmoe.reporting.metrics import StepReport
 from maxmoe.run_folder import claims
+from maxmoe.training.hooks import open_writers
 from tests.support import learning_figures, read_metrics, saved_arrays
 from tests.training.runs import RUN, steps_in_tensorboard, train, words, write_data
 
@@ -110,9 +111,12 @@ def test_of_two_runs_that_start_together_only_one_gets_a_new_metrics_file():
 
 def test_expert_load_is_labelled_with_each_layers_own_number():
     config = maxmoe.load_config(first_num_dense_layers=0, mlp_only_layers=[1, 3], run_name="gaps")
-    with closing(MetricsWriter(config, 0, True, lambda: None)) as metrics:
-        metrics.write_step(0, {"learning/loss": 1.0, "perf/step_time_seconds": 1.0}, np.ones((2, 16), int))
-        metrics.draw_report()
+    report = StepReport(0, {"learning/loss": 1.0, "perf/step_time_seconds": 1.0}, np.ones((2, 16), int), {})
+    with ExitStack() as cleanup:
+        for tracker in open_writers(config, 0, "nats", cleanup):
+            tracker.log_step(report)
+            tracker.finish(is_complete=True)
+    assert Path("runs/gaps/report.png").exists()
     (events,) = Path("runs/gaps/tensorboard").iterdir()
     assert set(re.findall(rb"expert_load/layer_(\d)", events.read_bytes())) == {b"0", b"2"}
 
