@@ -123,7 +123,9 @@ def _bar(total: int) -> Iterator[files.Advance]:
 
 class _LoggedProgress:
     def __init__(self, total: int) -> None:
-        self._total, self._done, self._logged_at = max(total, 1), 0, time.monotonic()
+        self._total = max(total, 1)
+        self._done = 0
+        self._logged_at = time.monotonic()
 
     def __call__(self, count: int) -> None:
         self._done += count

@@ -15,6 +15,8 @@ _PACKED_FILL, _UNPACKED_FILL = 0.9, 0.5  # Rows that are emptier than this get a
 
 
 class Outlook(NamedTuple):
+    """How many rows the data has left, and how full they are."""
+
     rows: float  # The data has this many rows left, which is infinite for data that never runs out.
     is_exact: bool
     fill: float  # This share of a row is tokens, and the rest is padding.

@@ -34,6 +34,8 @@ class _ByRecord:
 
 
 class PromptDataset(Dataset):
+    """The prompts of a GRPO run, with a position that can be saved."""
+
     def describe(self) -> str:
         count, kind = sum(part.passage_count for part in self.parts), self._config.tokenizer.tokenizer_type
         return f"{'; '.join(part.name for part in self.parts)} ({count:,} prompts), {kind} tokenizer"

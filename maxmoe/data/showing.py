@@ -24,7 +24,7 @@ def show_data(config: Config) -> None:
         return _show_prompts(config)
     dataset = Dataset(config, rows=1, is_training=True)
     # Stored ids are seldom bytes, so without a tokenizer they are shown as numbers.
-    has_text = dataset.tokenizes or config.tokenizer.tokenizer_type != "byte"
+    has_text = dataset.tokenizes or config.tokenizer.tokenizer_type not in ("byte", "")
     spell = _speller(dataset.encoder.tokenizer) if has_text else lambda ids: f" {' '.join(map(str, ids))} "
     print(f"Each document starts on a new line, and the trained tokens stand between {_OPEN} and {_CLOSE}.")
     with closing(dataset.batches()) as batches:
@@ -50,9 +50,10 @@ def _printable(text: str) -> str:
 
 def _segments(batch: Batch, spell: Callable[[list[int]], str], has_pairs: bool) -> Iterator[str]:
     for segment in range(1, batch.segment_ids.max() + 1):
-        own = batch.segment_ids == segment
+        inside = batch.segment_ids == segment
         # The first id of a segment is only read. Each of the others is a target.
-        ids, is_trained = np.append(batch.inputs[own][0], batch.targets[own]), np.append(False, batch.in_loss[own])
+        ids = np.append(batch.inputs[inside][0], batch.targets[inside])
+        is_trained = np.append(False, batch.in_loss[inside])
         if has_pairs and segment % 2:  # A chosen side's last target is only the start of the rejected one.
             ids, is_trained = ids[:-1], is_trained[:-1]
         runs = np.split(ids, np.flatnonzero(np.diff(is_trained)) + 1)

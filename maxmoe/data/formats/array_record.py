@@ -22,6 +22,8 @@ _RECORDS_AT_ONCE = 1024
 
 
 class ArrayRecordFile(RecordFile):
+    """An ArrayRecord file of `tf.train.Example` records."""
+
     def stored(self, advance: files.Advance) -> Iterator[tuple[int, Any]]:
         if not paths.is_remote(self.path):
             yield from self._records(self.path, advance)

@@ -42,6 +42,8 @@ class _TableFile(RecordFile):
 
 
 class ParquetFile(_TableFile):
+    """A Parquet file, of which only the wanted columns are read."""
+
     def batches(self, file: Any) -> Iterator[Any]:
         import pyarrow.parquet
 
@@ -51,6 +53,8 @@ class ParquetFile(_TableFile):
 
 
 class ArrowFile(_TableFile):
+    """An Arrow IPC file or stream."""
+
     def batches(self, file: Any) -> Iterator[Any]:
         import pyarrow.ipc
 

@@ -16,6 +16,8 @@ _LINES_BEFORE_A_HEADER = 10  # Spreadsheets put a title there, or a line such as
 
 
 class CsvFile(RecordFile):
+    """A CSV or TSV file with a header."""
+
     unit = "line"
 
     def stored(self, advance: files.Advance) -> Iterator[tuple[int, Any]]:

@@ -18,6 +18,8 @@ _RECORDS_AT_ONCE = 1024
 
 
 class HfDataset(RecordFile):
+    """One split of a data set that the `datasets` library loads."""
+
     def __init__(self, config: Config, field: Field, find_files: Callable[[str, str], list[str]]) -> None:
         """`find_files` takes a key and its pattern."""
         require("datasets", "dataset_type=hf", extra="hf")

@@ -19,6 +19,8 @@ _SEPARATORS = re.compile(r"[\s,]*")
 
 
 class JsonFile(RecordFile):
+    """A JSON Lines file, or one JSON array of records."""
+
     unit = "line"
 
     def stored(self, advance: files.Advance) -> Iterator[tuple[int, Any]]:

@@ -12,7 +12,7 @@ _HELD_OUT_SHARE = 7  # One prompt in this many is held out.
 
 
 class SpellingTask(RecordFile):
-    """A prompt such as "cab" asks for its last letter, four more times. The rejected answer repeats another one."""
+    """A task in which "cab" asks for its last letter, four more times. The rejected answer repeats another one."""
 
     def current_stamp(self) -> files.Stamp:
         return files.Stamp(0, None)

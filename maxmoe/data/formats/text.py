@@ -10,6 +10,8 @@ from maxmoe.errors import InputError
 
 
 class TextFile(DataFile):
+    """A text file, which is one document."""
+
     def __init__(self, path: str, field: Field, config: Config) -> None:
         if field.kind != "text":
             raise InputError(f"{path} is plain text, and {field.chosen_by} asks for records with {field.kind}.")

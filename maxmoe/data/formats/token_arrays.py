@@ -25,11 +25,15 @@ _LLM_C_TYPES, _LLM_C_HEADER_BYTES = {20240520: "<u2", 20240801: "<u4"}, 1024
 
 
 class Layout(NamedTuple):
+    """The type of a file's ids, and where they start."""
+
     dtype: np.dtype[Any]
     offset: int  # The ids start after this many bytes.
 
 
 class TokenFile(DataFile):
+    """A file of stored ids, any range of which can be read where it lies."""
+
     def __init__(self, path: str, field: Field, config: Config) -> None:
         if field.kind not in ("text", "ids"):
             raise InputError(f"{path} holds ids, and {field.chosen_by} needs records with {field.kind}.")
@@ -72,7 +76,7 @@ class TokenFile(DataFile):
 
 
 class NumpyFile(TokenFile):
-    """One axis is one document, and so is one column. Otherwise each row is a document."""
+    """A .npy file. With one axis or one column it is one document, and otherwise each row is."""
 
     def _header(self) -> tuple[tuple[int, ...], Layout]:
         start, npy = io.BytesIO(files.read_ranges(self.path, [0], [1 << 14])), np.lib.format
@@ -104,6 +108,8 @@ def _table_path(path: str) -> str:
 
 
 class MegatronFile(TokenFile):
+    """Megatron's .bin file, whose .idx file says where documents end."""
+
     def current_stamp(self) -> files.Stamp:
         own = files.stamp(self.path)
         return files.Stamp(own.size, f"{own.version} {files.stamp(_table_path(self.path))}")
@@ -134,7 +140,7 @@ class MegatronFile(TokenFile):
 
 
 class RawFile(TokenFile):
-    """It holds nothing but ids, as nanoGPT's train.bin does, and is one document."""
+    """A file of nothing but ids, such as nanoGPT's train.bin. It is one document."""
 
     @property
     def identity(self) -> list[Any]:
