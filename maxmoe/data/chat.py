@@ -1,157 +1,249 @@
-"""Puts conversations through a chat template, and marks the tokens that are trained."""
+"""Puts conversations through a tokenizer's chat template, and marks the tokens that are trained."""
 
-import copy
-import datetime
-import itertools
+import contextlib
+import functools
 import json
+import math
 import re
-from typing import Any, NoReturn
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
-from jinja2 import TemplateError, sandbox
 
-from maxmoe.data.conversations import Conversation, functions_called
+from maxmoe.data.conversations import Conversation, excerpt
+from maxmoe.data.dialect import Dialect
+from maxmoe.data.rendering import Rendering, words_of
+from maxmoe.data.templates import Template, compiled
 from maxmoe.data.tokenizers import Tokenizer
-from maxmoe.data.turns import PROBE, TurnFinder, common_length
-from maxmoe.errors import InputError, first_line
+from maxmoe.data.turns import TurnFinder, common_length
+from maxmoe.errors import InputError
 
-# Some templates print the day. The real one would give a resumed run other tokens.
-_TODAY = datetime.datetime(2025, 1, 1)
-_GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
-# These go around what such tags enclose. Unicode keeps them for uses such as this.
-_OPEN, _CLOSE = "\ufdd0", "\ufdd1"
-_RESERVED = re.compile(f"[{_OPEN}{_CLOSE}]|{PROBE}")
+_SET_BY_THE_RECORD = ("messages", "tools", "add_generation_prompt")
+_SHORT_TEXT = 128  # The ids of a text of up to this many characters are remembered, since each turn has a header.
 
 
-def _refuse(reason: str) -> NoReturn:
-    raise ValueError(reason)
+class Encoded(NamedTuple):
+    """A conversation's ids, and which of them are trained."""
+
+    ids: np.ndarray
+    is_trained: np.ndarray
+    whole_length: int  # The conversation has this many ids, before any turn is cut off.
+    drops_reasoning: bool  # The template has dropped the reasoning of an earlier turn that is trained.
+
+
+class _Setup(NamedTuple):
+    """One template with one choice of variables, and what is known about it."""
+
+    template: Template
+    dialect: Dialect
+    turns: TurnFinder
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        if not tokenizer.chat_template:
+    """A tokenizer's chat templates. `variables` are chat_template_kwargs, which a conversation's own override.
+
+    Its methods raise ValueError with a reason, for a conversation that the template refuses or does not render whole.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, variables: Mapping[str, Any] | None = None) -> None:
+        self._sources = {name: x for name, x in tokenizer.chat_templates.items() if name in ("default", "tool_use")}
+        if not self._sources:
             raise InputError("The tokenizer has no chat template. Give one in chat_template.")
-        # The environment is set up as transformers does it, so that a template gives the same text.
-        environment = sandbox.ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
-        environment.filters["generated"] = lambda text: _OPEN + text + _CLOSE
-        environment.globals |= {"raise_exception": _refuse, "strftime_now": _TODAY.strftime}
-        source = _GENERATION_TAG.sub(
-            lambda tag: tag[1] + ("endfilter" if tag[2] else "filter generated") + tag[3], tokenizer.chat_template
-        )
-        try:
-            self._template = environment.from_string(source)
-        except TemplateError as error:
-            raise InputError(f"The chat template is not valid Jinja: {first_line(error)}") from None
+        for source in self._sources.values():
+            compiled(source)
         self._tokenizer = tokenizer
-        self._tokens = tokenizer.named_tokens | {"bos_token": tokenizer.bos, "eos_token": tokenizer.eos}
-        self.turns = TurnFinder(self.text, tokenizer.added_tokens)
+        self._markers = {number: token for token, number in tokenizer.added_tokens.items() if token.strip()}
+        self._words = frozenset(re.findall(r"\w+", " ".join(self._sources.values())))
+        if unread := self.unread(variables or {}):
+            raise InputError(f"The chat template does not take {unread[0]}. Remove it from chat_template_kwargs.")
+        tokens = tokenizer.named_tokens | {"bos_token": tokenizer.bos, "eos_token": tokenizer.eos}
+        self._variables = tokens | dict(variables or {})
+        self._setup_for = functools.lru_cache(64)(self._new_setup)
+        self._short_ids = functools.lru_cache(256)(tokenizer.encode_with_specials)
+
+    def unread(self, variables: Mapping[str, Any]) -> list[str]:
+        """Names the variables that would have no effect."""
+        return [name for name in variables if name not in self._words or name in _SET_BY_THE_RECORD]
+
+    def _setup(self, conversation: Conversation) -> _Setup:
+        """As in transformers, a conversation with tools takes the template named tool_use, if there is one."""
+        name = "tool_use" if conversation.tools and "tool_use" in self._sources else "default"
+        if name not in self._sources:
+            raise InputError("The tokenizer has a chat template only for tools. Give another in chat_template.")
+        variables = conversation.variables
+        return self._setup_for(name, json.dumps(variables, default=str) if variables else "{}")
+
+    def _new_setup(self, name: str, variables_as_json: str) -> _Setup:
+        variables = json.loads(variables_as_json)
+        if taken := [key for key in _SET_BY_THE_RECORD if key in variables]:
+            raise ValueError(f"chat_template_kwargs must not hold {taken[0]}, which comes from the record's columns")
+        template = Template(self._sources[name], self._variables | variables)
+        dialect = Dialect(template)
+        return _Setup(template, dialect, TurnFinder(template, dialect, self._markers.values()))
+
+    @property
+    def default_template(self) -> Template:
+        """It renders messages as they stand, and proves nothing."""
+        return self._setup(Conversation([])).template
+
+    @property
+    def turns(self) -> TurnFinder:
+        return self._setup(Conversation([])).turns
 
     def text(self, conversation: Conversation, asks: bool = False) -> str:
         """With `asks`, the text ends with the generation prompt."""
-        return self._tagged_text(conversation, asks).replace(_OPEN, "").replace(_CLOSE, "")
+        setup = self._setup(conversation)
+        return Rendering(setup.template, setup.dialect, self._spelled(setup, conversation), asks).text
 
-    def text_and_tags(self, conversation: Conversation) -> tuple[str, list[tuple[int, int]]]:
-        """Gives the text, and where each part of it starts and ends that the template's generation tags enclose."""
-        parts = re.split(f"[{_OPEN}{_CLOSE}]", self._tagged_text(conversation, asks=False))
-        bounds = list(itertools.accumulate(map(len, parts[:-1])))
-        return "".join(parts), list(zip(bounds[::2], bounds[1::2], strict=False))
+    def _spelled(self, setup: _Setup, conversation: Conversation) -> Conversation:
+        """Text that has its BOS, or the token that ends its turn, gets no second one from the template."""
+        conversation = setup.dialect.spell(conversation)
+        messages = conversation.messages
+        bos, eos = self._tokenizer.bos, self._tokenizer.eos
+        if bos and messages[0]["content"].startswith(bos):
+            messages[0] = messages[0] | {"content": messages[0]["content"].removeprefix(bos)}
+        for turn, message in enumerate(messages):
+            if not (text := message["content"].rstrip()).endswith((">", "]", "assistant", eos or ">")):
+                continue
+            with contextlib.suppress(InputError):  # The template may take no plain exchange.
+                if message["role"] == "assistant":
+                    if end := next((x for x in (setup.turns.end_marker, eos) if x and text.endswith(x)), ""):
+                        messages[turn] = message | {"content": text.removesuffix(end)}
+                elif message["role"] == "user" and self._is_templated(text, setup.turns):
+                    raise ValueError(f"the prompt {excerpt(text)} has been through the chat template already")
+        return conversation
 
-    def _tagged_text(self, conversation: Conversation, asks: bool) -> str:
-        messages, tools = conversation
-        try:
-            return self._template.render(
-                messages=messages, add_generation_prompt=asks, tools=tools, documents=None, **self._tokens
-            )
-        except Exception as error:  # A template can raise anything.
-            raise InputError(
-                f"The chat template refuses {json.dumps(messages, default=str)[:200]}: {first_line(error)}"
-            ) from None
+    def _is_templated(self, text: str, turns: TurnFinder) -> bool:
+        prompt = turns.generation_prompt.strip()
+        return text.endswith(prompt) and any(marker in prompt for marker in self._markers.values())
 
-    def encode(self, conversation: Conversation, answers_only: bool = True) -> tuple[np.ndarray, np.ndarray]:
-        """Gives the conversation's ids, and which of them are trained. It raises ValueError with a reason."""
-        if reserved := _RESERVED.search(json.dumps(conversation, ensure_ascii=False, default=str)):
-            raise ValueError(f"the text holds {reserved[0]!a}, which is kept for finding the assistant's turns")
-        weights = [message.get("weight", 1) for message in conversation.messages if message["role"] == "assistant"]
-        conversation = self._with_usable_arguments(conversation)
-        text, spans = self.text_and_tags(conversation)
-        if not spans and (answers_only or not all(weights)):
-            spans = self.turns.spans(conversation, text)
-        if answers_only and not spans:
-            raise ValueError(
-                "no message has the role assistant, so nothing would be trained. "
-                "To train on every turn, set sft_train_on_completion_only=false"
-            )
-        if closer := self.turns.missing_closer(conversation):
-            text += closer
-            spans[-1:] = [(start, len(text)) for start, _ in spans[-1:]]
-        if not all(weights) and len(spans) != len(weights):
-            raise ValueError("a message has the weight 0, and the template's generation tags do not match the turns")
+    def encode(self, conversation: Conversation, answers_only: bool = True, most_ids: float = math.inf) -> Encoded:
+        """A conversation of more than `most_ids` keeps the whole turns that fit. It has no ids if no answer does."""
+        setup = self._setup(conversation)
+        conversation = self._spelled(setup, conversation)
+        encoded, rendering, ids = self._encode(setup, conversation, answers_only)
+        if len(ids) <= most_ids:
+            return encoded
+        # A turn may grow once it is the last, so each that might fit is tried, from the latest back.
+        ends = sorted((rendering.words_ends | rendering.name_ends).items(), key=lambda item: item[1])
+        ends = [(turn, end) for turn, end in ends if _is_trained_answer(conversation.messages[turn])]
+        places = self._token_places(rendering.text, ids, [end for _, end in ends])
+        for turn in reversed([turn for (turn, _), place in zip(ends, places, strict=True) if place <= most_ids]):
+            shorter = self._encode(setup, conversation.up_to(turn + 1), answers_only)[0]
+            if len(shorter.ids) <= most_ids:
+                return shorter._replace(whole_length=len(ids))
+        return Encoded(encoded.ids[:0], encoded.is_trained[:0], len(ids), False)
 
+    def _encode(
+        self, setup: _Setup, conversation: Conversation, answers_only: bool
+    ) -> tuple[Encoded, Rendering, list[int]]:
+        rendering = Rendering(setup.template, setup.dialect, conversation, asks=False)
+        text = rendering.text + setup.turns.missing_closer(conversation)
+        spans = _weighted_spans(setup.turns, rendering, answers_only, len(text))
         ids = self._tokenizer.encode_with_specials(text)
-        places = self._token_places(text, ids, [bound for span in spans for bound in span])
-        is_trained = np.full(len(ids), not answers_only)
-        for start, end, weight in zip(places[::2], places[1::2], [*weights, *[1] * len(spans)], strict=False):
+        places = self._token_places(text, ids, [bound for start, end, _ in spans for bound in (start, end)])
+        is_trained = np.zeros(len(ids), bool) if answers_only else np.ones(len(ids), bool)
+        for start, end, (_, _, weight) in zip(places[::2], places[1::2], spans, strict=True):
             is_trained[start:end] = weight
-        return np.array(ids, np.int32), is_trained
-
-    def _with_usable_arguments(self, conversation: Conversation) -> Conversation:
-        """Most templates take a call's arguments as an object. Some take JSON text, as OpenAI's format has them."""
-        if not any("tool_calls" in message for message in conversation.messages):
-            return conversation
-        as_objects, as_text = copy.deepcopy(conversation), copy.deepcopy(conversation)
-        parsed = []
-        for function in _functions(as_objects):
-            if isinstance(function["arguments"], str):
-                try:
-                    function["arguments"] = json.loads(function["arguments"] or "{}")
-                except (ValueError, RecursionError):
-                    raise ValueError(f"the arguments of a call of {function.get('name')} are not JSON") from None
-                parsed.append(function["arguments"])
-        for function in _functions(as_text):
-            if not isinstance(function["arguments"], str):
-                function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False, default=str)
-        try:
-            text = self.text(as_objects)
-        except InputError as refusal:
-            try:
-                self.text(as_text)
-            except InputError:
-                raise refusal from None
-            return as_text
-        prints_python = any(arguments and repr(arguments) in text for arguments in parsed)
-        return as_text if prints_python else as_objects
+        return Encoded(np.array(ids, np.int32), is_trained, len(ids), rendering.drops_trained_reasoning), rendering, ids
 
     def _token_places(self, text: str, ids: list[int], bounds: list[int]) -> list[int]:
-        """Counts the tokens that lie wholly before each bound."""
-        encode = self._tokenizer.encode_with_specials
-        parts = [encode(text[start:end]) for start, end in itertools.pairwise([0, *bounds, len(text)])]
-        if list(itertools.chain(*parts)) == ids:
-            return list(itertools.accumulate(map(len, parts[:-1])))
-        return [self._tokens_within(ids, encode(text[:bound])) for bound in bounds]
+        """Counts the tokens that lie wholly before each of the bounds, which are in order.
 
-    def _tokens_within(self, ids: list[int], ids_of_start: list[int]) -> int:
-        """The start of a text can end in other tokens than it has in the whole, as when one takes two line ends."""
-        decode, shared = self._tokenizer.decode, common_length(ids, ids_of_start)
-        rest, count = decode(ids_of_start[shared:]), shared
+        No token reaches over a marker, so only the text from the last marker to a bound is tokenized again. Where the
+        previous bound is nearer and lies between two tokens, that is tried first.
+        """
+        markers = {x: self._markers[x] for x in self._markers.keys() & set(ids)}
+        markers = {number: token for number, token in markers.items() if text.count(token) == ids.count(number)}
+        anchors = []  # Each is a marker's place in the text, and among the ids.
+        searched = 0
+        for place in [place for place, number in enumerate(ids) if number in markers]:
+            token = markers[ids[place]]
+            searched = text.find(token, searched) + len(token)
+            anchors.append((searched - len(token), place))
+        anchors.reverse()
+        places = []
+        marker = clean_bound = (0, 0)
+        for bound in bounds:
+            while anchors and anchors[-1][0] < bound:
+                marker = anchors.pop()
+            for start, first in (max(marker, clean_bound), marker, (0, 0)):
+                encode = self._short_ids if bound - start <= _SHORT_TEXT else self._tokenizer.encode_with_specials
+                alone = encode(text[start:bound])
+                if alone[:1] == ids[first : first + bool(alone)]:
+                    break
+            if ids[first : first + len(alone)] == alone:
+                clean_bound = (bound, first + len(alone))
+                places.append(first + len(alone))
+            else:
+                places.append(self._tokens_within(ids, first, alone))
+        return places
+
+    def _tokens_within(self, ids: list[int], first: int, alone: list[int]) -> int:
+        """A text can end in other tokens alone than it has in the whole, as when one token takes two line ends."""
+        decode = self._tokenizer.decode
+        alike = common_length(ids[first : first + len(alone)], alone)
+        rest = decode(alone[alike:])
+        count = shared = first + alike
         while decode(ids[count : count + 1]) and rest.startswith(decode(ids[shared : count + 1])):
             count += 1
         return count
 
 
-def _functions(conversation: Conversation) -> list[dict[str, Any]]:
-    return [x for message in conversation.messages for x in functions_called(message) if "arguments" in x]
+def _is_trained_answer(message: dict[str, Any]) -> bool:
+    return message["role"] == "assistant" and message.get("weight", 1)
+
+
+def _weighted_spans(
+    turns: TurnFinder, rendering: Rendering, answers_only: bool, length: int
+) -> list[tuple[int, int, int]]:
+    """Gives the start, end and weight of each stretch of text that has a weight. `length` counts an added closer."""
+    messages = rendering.messages
+    weights = [message.get("weight", 1) for message in messages if message["role"] == "assistant"]
+    spans = rendering.tagged_spans
+    if not spans and (answers_only or not all(weights)):
+        spans = turns.spans(rendering)
+    if answers_only and not spans:
+        raise ValueError(
+            "no message has the role assistant, so nothing would be trained. "
+            "To train on every turn, set sft_train_on_completion_only=false"
+        )
+    if len(spans) != len(weights):
+        if not all(weights):
+            raise ValueError("a message has the weight 0, and the template's generation tags do not match the turns")
+        weights = [1] * len(spans)
+    weighted = [(start, end, weight) for (start, end), weight in zip(spans, weights, strict=True)]
+    if weighted and length > len(rendering.text):
+        weighted[-1] = (weighted[-1][0], length, weights[-1])
+    for turn, message in enumerate(messages):
+        if "weight" not in message or message["role"] == "assistant":
+            continue
+        if message["weight"] and answers_only:
+            raise ValueError(
+                f"the {message['role']} message {excerpt(message['content'])} asks to be trained, and only the "
+                "assistant's are. Set sft_train_on_completion_only=false"
+            )
+        if not message["weight"] and not answers_only and (end := rendering.words_ends.get(turn)):
+            weighted.append((max(end - len(words_of(message["content"])), rendering.previous_place(end)), end, 0))
+    return sorted(weighted)
 
 
 def end_of_turn_id(tokenizer: Tokenizer) -> int | None:
     """Gives the token that ends the assistant's turn under the tokenizer's chat template, if one token does."""
+    return _marker_id(tokenizer, lambda turns: turns.end_marker)
+
+
+def end_of_call_id(tokenizer: Tokenizer) -> int | None:
+    """Gives the token that ends a turn with a tool call, if one token does."""
+    return _marker_id(tokenizer, TurnFinder.end_marker_of_call)
+
+
+def _marker_id(tokenizer: Tokenizer, find: Callable[[TurnFinder], str]) -> int | None:
     if not tokenizer.chat_template:
         return None
     turns = ChatTemplate(tokenizer).turns
     try:
-        ids = tokenizer.encode_with_specials(turns.end_marker())
-    except InputError:  # The template takes no plain exchange of a question and an answer.
+        ids = tokenizer.encode_with_specials(find(turns))
+    except InputError:  # The template takes no such exchange.
         return None
     return ids[0] if len(ids) == 1 else None

@@ -15,14 +15,14 @@ from maxmoe import paths
 from maxmoe.config import Config
 from maxmoe.config.file_types import FILE_TYPES
 from maxmoe.data import files, indexing, listing, selection
-from maxmoe.data.documents import Field
+from maxmoe.data.documents import PASSAGE_TOKENS, Field
 from maxmoe.data.encoding import Encoder
 from maxmoe.data.formats.base import DataFile
 from maxmoe.data.formats.hf_dataset import HfDataset
 from maxmoe.data.formats.spelling_task import SpellingTask
 from maxmoe.data.formats.text import TextFile
 from maxmoe.data.index import Index
-from maxmoe.data.pairs import PairEncoder, PairField, longest_pair
+from maxmoe.data.pairs import PairEncoder, PairField
 from maxmoe.data.parts import Part
 from maxmoe.data.prompts import PromptEncoder, PromptField
 from maxmoe.errors import InputError
@@ -96,28 +96,37 @@ def open_parts(config: Config, encoder: Encoder, hosts: indexing.Hosts) -> list[
         [Index(bundle, encoder, directory, watches_files=not is_builtin) for bundle in indexing.bundles(sources.files)]
         for sources in mixture
     ]
-    indexing.prepare([index for own in indexes for index in own], config, hosts)
-    parts = [Part(sources.name, sources.weight, own) for sources, own in zip(mixture, indexes, strict=True)]
+    indexing.prepare([index for of_part in indexes for index in of_part], config, hosts)
+    parts = [Part(sources.name, sources.weight, of_part) for sources, of_part in zip(mixture, indexes, strict=True)]
+    row_length = min(config.batch.max_target_length, PASSAGE_TOKENS)
     for part in parts:
         _report_skipped_records(part)
+        _report_long_conversations(part, row_length)
         if not part.tokens:
             raise InputError(f"{key}={part.name} holds no text, or no document with a token to predict.")
         if part.context_tokens == part.tokens:
             raise InputError(f"{key}={part.name} has nothing to train: all its labels are -100, or its weights 0.")
-        if config.dpo.use_dpo:
-            _refuse_long_pairs(part, longest_pair(config))
-        _warn_of_long_records(part, config.batch.max_target_length)
+        if field.kind == "pairs":
+            _refuse_long_pairs(part, row_length)
     _warn_of_shared_files(parts, key)
     return parts
 
 
 def _report_skipped_records(part: Part) -> None:
     skipped = [summary.skipped for _, summary in part.files]
-    if nulls := sum(own.nulls for own in skipped):
+    if nulls := sum(of_file.nulls for of_file in skipped):
         logger.warning("%s: left out %s whose text is null.", part.name, _counted(nulls, "record"))
-    if bad := sum(own.bad for own in skipped):
-        first = next(own.first_reason for own in skipped if own.bad)
+    if bad := sum(of_file.bad for of_file in skipped):
+        first = next(of_file.first_reason for of_file in skipped if of_file.bad)
         logger.warning("%s: left out %s. The first is %s", part.name, _counted(bad, "bad record"), first)
+    if count := sum(of_file.without_reasoning for of_file in skipped):
+        logger.warning(
+            "%s: in %s, the chat template drops the reasoning of earlier turns, as it does when the model is served. "
+            "To train a turn's reasoning, add a record that ends with that turn.",
+            *(part.name, _counted(count, "record")),
+        )
+    if names := sorted({name for of_file in skipped for name in of_file.unread_variables}):
+        logger.warning("%s: the chat template does not take %s of chat_template_kwargs.", part.name, ", ".join(names))
 
 
 def _counted(count: int, thing: str) -> str:
@@ -134,14 +143,20 @@ def _refuse_long_pairs(part: Part, row_length: int) -> None:
         )
 
 
-def _warn_of_long_records(part: Part, row_length: int) -> None:
-    lengths = part.lengths()
-    if too_long := sum(count for length, count in lengths.items() if length > row_length):
-        logger.warning(
-            "%s: %s of its %s conversations are longer than a row of %d tokens. They are split, so later answers lose "
-            "their prompts. max_target_length=%d would hold them all.",
-            *(part.name, f"{too_long:,}", f"{lengths.total():,}", row_length, max(lengths)),
-        )
+def _report_long_conversations(part: Part, row_length: int) -> None:
+    skipped = [summary.skipped for _, summary in part.files]
+    cut = sum(of_file.cut for of_file in skipped)
+    left_out = sum(len(of_file.too_long) for of_file in skipped)
+    if not cut + left_out:
+        return
+    report = (
+        f"{part.name}: {cut + left_out:,} of its {part.passage_count + left_out:,} conversations are longer than a "
+        f"row of {row_length:,} tokens. Cut to the whole turns that fit: {cut:,}. Left out, since no answer fits: "
+        f"{left_out:,}. max_target_length={max(of_file.longest for of_file in skipped)} would hold them all."
+    )
+    if not part.tokens:
+        raise InputError(report)
+    logger.warning("%s", report)
 
 
 def _warn_of_shared_files(parts: list[Part], key: str) -> None:

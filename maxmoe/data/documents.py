@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from maxmoe.config import Config
-from maxmoe.data.conversations import CONVERSATION_COLUMNS, conversation_of, excerpt, holds_conversation
+from maxmoe.data.conversations import excerpt
+from maxmoe.data.records import CONVERSATION_COLUMNS, columns_to_read, conversation_of, holds_conversation
 
 MAX_RECORD_BYTES = 256 << 20
 # An id is stored with this bit set where it is only context, such as a user's turn.
@@ -15,6 +16,7 @@ CONTEXT_BIT = np.uint32(1 << 31)
 # This bit marks where a second part of a document starts, such as the rejected side of a pair.
 SEGMENT_BIT = np.uint32(1 << 30)
 IGNORED_LABEL = -100
+PASSAGE_TOKENS = 1 << 18  # No document is seen as longer. Saved positions rely on this limit, so it must not change.
 
 _IDS_COLUMN = "input_ids"
 _MASK_COLUMNS = ("completion_mask", "assistant_masks")
@@ -24,24 +26,25 @@ _DEFAULT_COLUMNS = ("text", "messages")
 
 @dataclasses.dataclass(frozen=True)
 class Field:
-    """This says what to take from each record. Its methods raise ValueError with a reason."""
+    """What to take from each record. Its methods raise ValueError with a reason."""
 
     column: str
     kind: str  # It is text, ids, messages, pairs or prompts.
     vocab_size: int
     split: str = "train"  # It is train or eval, as in the names of the keys.
+    answers: tuple[str, ...] = ()  # Where `column` holds a prompt, these hold its completion or a pair's two sides.
 
     @classmethod
     def of(cls, config: Config, is_training: bool) -> "Field":
         data = config.data
-        column, *_ = data.train_data_columns if is_training else data.eval_data_columns
+        column, *answers = data.train_data_columns if is_training else data.eval_data_columns
         is_tokenized_here = data.tokenize_train_data if is_training else data.tokenize_eval_data
         kind = "ids" if not is_tokenized_here else "messages" if data.use_sft else "text"
-        return cls(column, kind, config.model.vocab_size, "train" if is_training else "eval")
+        return cls(column, kind, config.model.vocab_size, "train" if is_training else "eval", tuple(answers))
 
     @property
     def known_columns(self) -> tuple[str, ...]:
-        return (*CONVERSATION_COLUMNS, self.column)
+        return (*CONVERSATION_COLUMNS, self.column, *self.answers)
 
     @property
     def chosen_by(self) -> str:
@@ -53,10 +56,14 @@ class Field:
         """Gives text, ids or a conversation, or None for a record whose document is null."""
         if not isinstance(record, dict):
             raise ValueError(f'expected an object such as {{"{self.column}": "..."}}')
-        if self.column not in record:
+        if self.column not in record or self.answers:
             self.check_present(record)
         if self.kind == "messages":
-            return conversation_of(record, self.column)
+            if isinstance(text := record.get(self.column), str) and not (self.answers or text.lstrip().startswith("[")):
+                raise ValueError(
+                    f"the column {self.column} holds {excerpt(text)}, not a list of messages. {self._naming}"
+                )
+            return conversation_of(record, self.column, *self.answers)
         column = self.column if self.column in record else _IDS_COLUMN
         if (value := record[column]) is None:
             return None
@@ -65,26 +72,34 @@ class Field:
     def columns_of(self, present: Collection[str]) -> list[str]:
         """Says which columns of a table must be read."""
         self.check_present(present)
-        others = {"text": (), "ids": (_IDS_COLUMN, *_COLUMNS_BESIDE_IDS), "messages": CONVERSATION_COLUMNS}[self.kind]
+        if self.kind == "messages":
+            return columns_to_read(present, self.known_columns)
+        others = (_IDS_COLUMN, *_COLUMNS_BESIDE_IDS) if self.kind == "ids" else ()
         return [name for name in present if name == self.column or name in others]
 
     def is_in(self, columns: Collection[str]) -> bool:
         """The usual other names count only while the user has not named a column."""
-        if self.column in columns or self.column not in _DEFAULT_COLUMNS:
-            return self.column in columns
+        if self.column in columns or self.column not in _DEFAULT_COLUMNS or self.answers:
+            return all(name in columns for name in (self.column, *self.answers))
         return {"text": False, "ids": _IDS_COLUMN in columns, "messages": holds_conversation(columns)}[self.kind]
+
+    @property
+    def _naming(self) -> str:
+        key = f"{self.split}_data_columns"
+        return f"Name one in {key} that holds messages, or a prompt's and its completion's, as in {key}=question,answer"
 
     def check_present(self, columns: Collection[str]) -> None:
         if self.is_in(columns):
             return
-        advice = f"Name one in {self.split}_data_columns"
+        advice = self._naming if self.kind == "messages" else f"Name one in {self.split}_data_columns"
         if self.kind == "text" and holds_conversation(columns):
             advice += ", or set use_sft=true to read conversations"
         elif self.kind in ("text", "messages") and "chosen" in columns:
             advice += ", or set use_dpo=true to read preference pairs"
         elif self.kind in ("text", "messages") and _IDS_COLUMN in columns:
             advice += f", or set tokenize_{self.split}_data=false to read ids"
-        raise ValueError(f"no column {self.column}. There are: {', '.join(columns)[:300] or 'none'}. {advice}")
+        missing = next(name for name in (self.column, *self.answers) if name not in columns)
+        raise ValueError(f"no column {missing}. There are: {', '.join(columns)[:300] or 'none'}. {advice}")
 
     def _text(self, value: Any) -> str:
         if not isinstance(value, str):
@@ -126,7 +141,16 @@ class Field:
 
 
 def with_context_marked(ids: np.ndarray, is_trained: np.ndarray) -> np.ndarray:
-    return np.where(is_trained, ids.astype(np.uint32), ids.astype(np.uint32) | CONTEXT_BIT)
+    return ids.astype(np.uint32) | ~is_trained * CONTEXT_BIT
+
+
+def whole_answers(marked_ids: np.ndarray, most_ids: int) -> np.ndarray:
+    """Cuts stored ids after the last run of trained ones that fits. Ids with no context are text, and stay whole."""
+    is_context = marked_ids[1:] >= CONTEXT_BIT
+    if len(marked_ids) <= most_ids or not is_context.any():
+        return marked_ids
+    ends = np.flatnonzero(~is_context[: most_ids - 1] & is_context[1:most_ids])
+    return marked_ids[: ends[-1] + 2 if len(ends) else 0]
 
 
 def _integers(value: Any, column: str, hint: str = "") -> np.ndarray:

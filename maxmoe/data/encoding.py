@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import re
 import threading
 import zlib
@@ -15,7 +16,7 @@ from maxmoe.config import Config
 from maxmoe.data import files
 from maxmoe.data.chat import ChatTemplate
 from maxmoe.data.conversations import Conversation
-from maxmoe.data.documents import Field, with_context_marked
+from maxmoe.data.documents import PASSAGE_TOKENS, Field, whole_answers, with_context_marked
 from maxmoe.data.formats.base import DataFile, RecordFile
 from maxmoe.data.formats.text import TextFile
 from maxmoe.data.formats.token_arrays import TokenFile
@@ -26,6 +27,8 @@ from maxmoe.errors import InputError
 PIECE_CHARACTERS = 1 << 16
 _CHUNK_SIZE = 1 << 21  # A chunk has about this many characters or ids.
 _CONTEXT_CHARACTERS = 64
+_MOST_NAMES = 10
+_NO_ANSWER_FITS = np.zeros(0, np.uint32)  # This very object stands for such a conversation.
 # Tokenizers split before a lone space anyway, so a cut there changes no token. Failing that, a line's start will do.
 _GOOD_CUTS = (re.compile(r"(?<=\S) (?=\S)"), re.compile(r"(?<=\n)\S"))
 
@@ -39,11 +42,17 @@ class Chunk(NamedTuple):
 
 @dataclasses.dataclass
 class Skipped:
-    """It counts the records of a file that are left out."""
+    """Counts what is left out of a file: whole records, and parts of records."""
 
     nulls: int = 0
     bad: int = 0
     first_reason: str = ""
+    cut: int = 0  # This many conversations are longer than a row, and keep the turns that fit.
+    # In these no answer fits a row. Each has the number that its document would have had.
+    too_long: list[int] = dataclasses.field(default_factory=list)
+    longest: int = 0  # The longest of either kind has this many tokens.
+    without_reasoning: int = 0  # In this many, the template drops the reasoning of an earlier turn.
+    unread_variables: list[str] = dataclasses.field(default_factory=list)  # These are a record's chat_template_kwargs.
 
 
 class _Piece(NamedTuple):
@@ -53,8 +62,12 @@ class _Piece(NamedTuple):
 
 
 class Encoder:
+    """Checks and tokenizes the documents of files: text, stored ids or conversations, as `field` says."""
+
     def __init__(self, config: Config, field: Field) -> None:
-        self._config, self.field = config, field
+        self._config = config
+        self.field = field
+        self._row_length = min(config.batch.max_target_length, PASSAGE_TOKENS)
         self.is_for_conversations = field.kind == "messages"
         # Stored ids can come with a mask, which takes a bit of its own.
         fits_16_bits = field.kind == "text" and field.vocab_size <= 2**16
@@ -72,24 +85,25 @@ class Encoder:
 
     @functools.cached_property
     def _chat(self) -> ChatTemplate:
-        return ChatTemplate(self.tokenizer)
+        return ChatTemplate(self.tokenizer, self._config.tokenizer.chat_template_kwargs)
 
     def tokenizes(self, file: DataFile) -> bool:
         return self.field.kind != "ids" and not isinstance(file, TokenFile)
 
     def identity(self, file: DataFile) -> list[Any]:
         """Gives every setting that decides the file's ids, and whether they pass the checks."""
-        data, field = self._config.data, self.field
-        settings: list[Any] = [field.column, field.kind, data.skip_bad_records, self.dtype.name]
+        config, field = self._config, self.field
+        settings: list[Any] = [field.column, field.answers, field.kind, config.data.skip_bad_records, self.dtype.name]
         if not self.tokenizes(file):
-            return [*settings, field.vocab_size]
+            return [*settings, field.vocab_size, None if isinstance(file, TokenFile) else self._row_length]
         tokenizer = self.tokenizer
-        settings += [self._config.tokenizer.tokenizer_type, tokenizer.checksum]
+        settings += [config.tokenizer.tokenizer_type, tokenizer.checksum]
+        if field.kind != "text":
+            templates = {name: zlib.crc32(text.encode()) for name, text in tokenizer.chat_templates.items()}
+            settings += [templates, config.tokenizer.chat_template_kwargs, config.sampling.system_prompt]
+            settings += [tokenizer.bos, tokenizer.eos, sorted(tokenizer.named_tokens.items())]
         if self.is_for_conversations:
-            template = zlib.crc32(tokenizer.chat_template.encode())
-            named_tokens = [tokenizer.bos, tokenizer.eos, sorted(tokenizer.named_tokens.items())]
-            settings += [template, named_tokens, data.sft_train_on_completion_only]
-            return [*settings, system] if (system := self._config.sampling.system_prompt) else settings
+            return [*settings, config.data.sft_train_on_completion_only, self._row_length]
         return [*settings, self._bos.tolist(), self._eos.tolist()]
 
     @functools.cached_property
@@ -115,28 +129,56 @@ class Encoder:
         """Checks every record, since one that was repaired in the middle of a run would change that run's data."""
         if self.is_for_conversations:
             _ = self._chat  # A fault of the template itself is no fault of a record.
+        count = 0
         for number, stored in file.stored(advance):
             try:
                 document: Any = self.field.document(file.parsed(stored))
-                document = None if document is None else self.encoded(document)
+                document = None if document is None else self.encoded(document, skipped)
             except (ValueError, RecursionError) as error:
                 reason = f"{file.path}, {file.unit} {number}: {str(error).rstrip('.')}."
                 if not self._config.data.skip_bad_records:
                     raise InputError(f"{reason} To leave such records out, set skip_bad_records=true.") from None
-                skipped.bad, skipped.first_reason = skipped.bad + 1, skipped.first_reason or reason
+                skipped.bad += 1
+                skipped.first_reason = skipped.first_reason or reason
                 continue
             if document is None:
                 skipped.nulls += 1
+                continue
+            if document is _NO_ANSWER_FITS:
+                skipped.too_long.append(count)
             else:
                 yield document
+            count += len(document) > 1 or document is _NO_ANSWER_FITS
 
-    def encoded(self, document: Any) -> Any:
+    def encoded(self, document: Any, skipped: Skipped) -> Any:
         """Gives a document's ids. Plain text stays text, since many texts are tokenized at once."""
-        return self.conversation_ids(document) if isinstance(document, Conversation) else document
+        if isinstance(document, str):
+            return document
+        most_ids = self._row_length + 1  # A row's first id is no target.
+        if isinstance(document, Conversation):
+            answers_only = self._config.data.sft_train_on_completion_only
+            ids, whole_length = self._chat_ids(document, skipped, answers_only, most_ids)
+        else:
+            ids, whole_length = whole_answers(document, most_ids), len(document)
+        if len(ids) == whole_length:
+            return ids
+        skipped.longest = max(skipped.longest, whole_length - 1)
+        skipped.cut += bool(len(ids))
+        return ids if len(ids) else _NO_ANSWER_FITS
 
-    def conversation_ids(self, conversation: Conversation) -> np.ndarray:
-        conversation = conversation.with_system(self._config.sampling.system_prompt)
-        return with_context_marked(*self._chat.encode(conversation, self._config.data.sft_train_on_completion_only))
+    def _chat_ids(
+        self, conversation: Conversation, skipped: Skipped, answers_only: bool = True, most_ids: float = math.inf
+    ) -> tuple[np.ndarray, int]:
+        """Gives the marked ids, and how many the conversation has before it is cut."""
+        encoded = self._chat.encode(self._completed(conversation, skipped), answers_only, most_ids)
+        skipped.without_reasoning += encoded.drops_reasoning
+        return with_context_marked(encoded.ids, encoded.is_trained), encoded.whole_length
+
+    def _completed(self, conversation: Conversation, skipped: Skipped) -> Conversation:
+        """Adds the config's system prompt, and notes the variables that the template does not take."""
+        if unread := self._chat.unread(conversation.variables):
+            skipped.unread_variables = sorted({*skipped.unread_variables, *unread})[:_MOST_NAMES]
+        return conversation.with_system(self._config.sampling.system_prompt)
 
     def _text_chunks(self, pieces: Iterable[_Piece]) -> Iterator[Chunk]:
         """One group of pieces is tokenized while the next is parsed, since tokenizers leave the interpreter free."""

@@ -20,7 +20,7 @@ import numpy as np
 
 from maxmoe import paths
 from maxmoe.data import files
-from maxmoe.data.documents import CONTEXT_BIT
+from maxmoe.data.documents import CONTEXT_BIT, PASSAGE_TOKENS
 from maxmoe.data.encoding import Chunk, Encoder, Skipped
 from maxmoe.data.formats.base import DataFile
 from maxmoe.data.formats.token_arrays import TokenFile
@@ -30,8 +30,7 @@ from maxmoe.faults import Missing
 
 logger = logging.getLogger(__name__)
 
-_VERSION = 4
-PASSAGE_TOKENS = 1 << 18  # Saved positions rely on this limit, so it must not change.
+_VERSION = 5
 _COUNT_BITS = 19  # An entry of the table holds a passage's first id above these bits, and its tokens in them.
 _KEPT_IN_MEMORY_BYTES = 64 << 10
 LARGE_FILE_BYTES = 1 << 20  # Such a file has an index to itself, which copies no ids that are stored already.
@@ -40,7 +39,7 @@ _REMOTE_CHECK_SECONDS = 10
 
 @dataclasses.dataclass
 class FileSummary:
-    """A document of n ids has n - 1 tokens to predict, and "tokens" always counts those."""
+    """What an index has found in one file. A document of n ids has n - 1 tokens to predict, which "tokens" counts."""
 
     checksum: int = 0  # It is of the ids and the ends of documents, so it is the same however a file is saved.
     content: int = 0  # This is the checksum of the file as it is stored.
@@ -53,10 +52,12 @@ class FileSummary:
 
 
 class Index:
-    """It covers one large file, or a run of small ones. `directory` is empty for data that needs no index on disk."""
+    """The ids of one large file, or of a run of small ones. `directory` is empty to keep them in memory."""
 
     def __init__(self, sources: list[DataFile], encoder: Encoder, directory: str, watches_files: bool = True) -> None:
-        self.sources, self._encoder, self._watches_files = sources, encoder, watches_files
+        self.sources = sources
+        self._encoder = encoder
+        self._watches_files = watches_files
         self.file_bytes = sum(source.stamp.size for source in sources)
         self.summaries: list[FileSummary] = []
         self.is_stored = bool(directory) and self.file_bytes >= _KEPT_IN_MEMORY_BYTES
@@ -66,7 +67,8 @@ class Index:
         self._stem = os.path.join(paths.as_path(directory), name) if self.is_stored else name
         self.is_remote = paths.is_remote(self._stem) or (self._is_in_place and paths.is_remote(sources[0].path))
         self._checked_at = [time.monotonic()] * len(sources)
-        self._repairing, self._repairs = threading.Lock(), 0
+        self._repairing = threading.Lock()
+        self._repairs = 0
 
     def load(self) -> bool:
         """Takes over what an earlier start has stored, and says whether it could."""
@@ -77,7 +79,7 @@ class Index:
                 return False
         except (ValueError, KeyError, TypeError):
             return False
-        summaries = [FileSummary(**own | {"skipped": Skipped(**own["skipped"])}) for own in kept["files"]]
+        summaries = [FileSummary(**file | {"skipped": Skipped(**file["skipped"])}) for file in kept["files"]]
         self._adopt(summaries, *self._new_arrays())
         return True
 
@@ -113,7 +115,8 @@ class Index:
         for source, before, now in zip(self.sources, self.summaries, summaries, strict=False):
             if before.checksum != now.checksum:
                 raise _changed(source, "changed")
-        self.summaries, self._table = summaries, table
+        self.summaries = summaries
+        self._table = table
         self._ids = _IdsInFile(self.sources[0]) if self._is_in_place else ids
         self._ends_of_files = np.cumsum([summary.ids for summary in summaries])
 
@@ -135,8 +138,10 @@ class Index:
                 lengths.update(tokens[tokens > 0].tolist())
             checksum_of_ids = zlib.crc32(chunk.ids.data, checksum_of_ids)
             checksum_of_ends = zlib.crc32(bounds[1:].data, checksum_of_ends)
-            summary.ids, document_start = summary.ids + len(chunk.ids), int(bounds[-1])
-            summary.passages, summary.tokens = summary.passages + len(entries), summary.tokens + int(tokens.sum())
+            document_start = int(bounds[-1])
+            summary.ids += len(chunk.ids)
+            summary.passages += len(entries)
+            summary.tokens += int(tokens.sum())
         summary.checksum = checksum_of_ids << 32 | checksum_of_ends
         summary.content = source.content_checksum()
         if self._encoder.is_for_conversations or summary.context_tokens:
@@ -213,7 +218,8 @@ class _IdsInFile:
     """A large array of ids is read where it lies."""
 
     def __init__(self, file: Any) -> None:
-        self._file, self._layout = file, None
+        self._file = file
+        self._layout = None
 
     def read(self, starts: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         try:

@@ -1,28 +1,23 @@
 """Preference pairs. A pair is one document, so that no row or batch parts it, and packing makes two segments of it."""
 
 import dataclasses
-import itertools
 from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 
 from maxmoe.config import Config
-from maxmoe.data.conversations import Message, alpaca_question
+from maxmoe.data import records
 from maxmoe.data.documents import CONTEXT_BIT, SEGMENT_BIT, Field, with_context_marked
+from maxmoe.data.encoding import Skipped
 from maxmoe.data.formats.base import DataFile
-from maxmoe.data.index import PASSAGE_TOKENS
-from maxmoe.data.tuning_encoder import TuningEncoder, Turns, as_messages, prompt_columns, turns_in
+from maxmoe.data.tuning_encoder import TuningEncoder
 from maxmoe.data.turns import common_length
-
-_NO_PROMPT = "there is no prompt, and the chosen and the rejected answer have no start in common"
 
 
 @dataclasses.dataclass(frozen=True)
 class PairField(Field):
-    """`column` holds the prompt."""
-
-    answers: tuple[str, ...] = ()  # These are the columns of the chosen and of the rejected answer.
+    """The columns of a preference pair: `column` holds the prompt, and `answers` the chosen and the rejected one."""
 
     @classmethod
     def of(cls, config: Config, is_training: bool) -> "PairField":
@@ -32,7 +27,7 @@ class PairField(Field):
 
     @property
     def known_columns(self) -> tuple[str, ...]:
-        return (*prompt_columns(self.column), *self.answers, "instruction", "input", "system", "tools")
+        return (*records.prompt_columns(self.column), *self.answers, *records.CONTEXT_COLUMNS)
 
     def document(self, record: Any) -> dict[str, Any] | None:
         if not isinstance(record, dict):
@@ -42,7 +37,7 @@ class PairField(Field):
 
     def columns_of(self, present: Collection[str]) -> list[str]:
         self.check_present(present)
-        return [name for name in present if name in self.known_columns]
+        return records.columns_to_read(present, self.known_columns)
 
     def is_in(self, columns: Collection[str]) -> bool:
         return not self._missing(columns)
@@ -59,60 +54,38 @@ class PairField(Field):
         return [name for name in needed if name not in columns]
 
 
-def longest_pair(config: Config) -> int:
-    return min(config.batch.max_target_length, PASSAGE_TOKENS)
-
-
 class PairEncoder(TuningEncoder):
-    field: PairField
+    """Gives a pair's ids: the prompt with the chosen answer, and then the prompt with the rejected one."""
 
     def identity(self, file: DataFile) -> list[Any]:
-        drops_above = longest_pair(self._config) if self._config.data.skip_bad_records else None
-        return [*super().identity(file), self.field.answers, drops_above]
+        return [*super().identity(file), self._row_length if self._config.data.skip_bad_records else None]
 
-    def encoded(self, record: dict[str, Any]) -> np.ndarray:
-        named = [name for name in prompt_columns(self.field.column) if record.get(name) not in (None, "", [])]
-        prompt = turns_in(record, named[0]) if named else alpaca_question(record) or None
-        answers: list[Any] = [turns_in(record, name) for name in self.field.answers]
+    def encoded(self, record: records.Record, skipped: Skipped) -> np.ndarray:
+        prompt, answers = records.pair_of(record, self.field.column, self.field.answers)
         if self._is_chat(record, prompt, *answers):
-            chosen, rejected = (self._chat_ids(side, record) for side in _conversations(prompt, answers))
+            dropped_before = skipped.without_reasoning
+            chosen, rejected = (self._chat_ids(side, skipped)[0] for side in records.sides_of(record, prompt, answers))
+            skipped.without_reasoning = min(skipped.without_reasoning, dropped_before + 1)
         else:
-            chosen, rejected = self._text_sides(str(prompt or ""), answers)
+            chosen, rejected = self._text_sides(str(prompt or ""), list(map(str, answers)))
         if min(len(chosen), len(rejected)) < 2:
             raise ValueError("a side of the pair has no token to predict")
         rejected[0] |= CONTEXT_BIT | SEGMENT_BIT
-        ids, limit = np.concatenate([chosen, rejected]), longest_pair(self._config)
+        ids = np.concatenate([chosen, rejected])
         # Without that key the whole file is measured first, so that the error can say what length would do.
-        if self._config.data.skip_bad_records and len(ids) - 1 > limit:
-            raise ValueError(f"the pair has {len(ids) - 1:,} tokens, and a row holds {limit:,}")
+        if self._config.data.skip_bad_records and len(ids) - 1 > self._row_length:
+            raise ValueError(f"the pair has {len(ids) - 1:,} tokens, and a row holds {self._row_length:,}")
         return ids
 
-    def _chat_ids(self, messages: list[Message], record: dict[str, Any]) -> np.ndarray:
-        return with_context_marked(*self._chat.encode(self._conversation(messages, record)))
-
     def _text_sides(self, prompt: str, answers: list[str]) -> list[np.ndarray]:
-        """A prompt is tokenized alone, so that it has the ids that it will have when the model is asked."""
+        """As in TRL, an answer is tokenized joined to its prompt, and starts where either side's ids differ."""
         if not prompt and not common_length(*answers):
-            raise ValueError(f"{_NO_PROMPT}. Name its column in {self.field.split}_data_columns")
-        start = np.concatenate([self._bos_before(prompt or answers[0]), self._text_ids(prompt)])
-        sides = [np.concatenate([start, self._text_ids(answer), self._eos]) for answer in answers]
-        context = len(start) if prompt else min(common_length(*(x.tolist() for x in sides)), min(map(len, sides)) - 1)
-        return [with_context_marked(ids, np.arange(len(ids)) >= context) for ids in sides]
-
-
-def _conversations(prompt: Turns | None, answers: list[Turns]) -> list[list[Message]]:
-    """Gives each side whole. An answer within the prompt has the weight 0, so that it enters neither side's sum."""
-    sides = [as_messages(answer, "assistant") for answer in answers]
-    # Sides that start with a question are whole conversations, and a prompt beside them only repeats it.
-    if prompt is None or all(side[0]["role"] != "assistant" for side in sides):
-        alike = len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], zip(*sides, strict=False))))
-        shared = min(alike, min(map(len, sides)) - 1)
-        asked, sides = sides[0][:shared], [side[shared:] for side in sides]
-    else:
-        asked = as_messages(prompt, "user")
-    if not asked:
-        raise ValueError(_NO_PROMPT)
-    if not all(any(message["role"] == "assistant" for message in side) for side in sides):
-        raise ValueError("a side of the pair has no message of the assistant after the prompt")
-    context = [message | {"weight": 0} if message["role"] == "assistant" else message for message in asked]
-    return [context + side for side in sides]
+            raise ValueError(f"{records.NO_PROMPT}. Name its column in {self.field.split}_data_columns")
+        eos = self.tokenizer.eos
+        sides = [
+            self._text_ids(prompt + answer) + ([] if eos and answer.rstrip().endswith(eos) else self._eos.tolist())
+            for answer in answers
+        ]
+        start = self._text_ids(prompt) if prompt else sides[0][: min(map(len, sides)) - 1]
+        context = min(common_length(start, side) for side in sides)
+        return [with_context_marked(np.array(ids, self.dtype), np.arange(len(ids)) >= context) for ids in sides]

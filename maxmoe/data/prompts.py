@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from maxmoe.config import Config
+from maxmoe.data import records
 from maxmoe.data.conversations import Message
-from maxmoe.data.documents import SEGMENT_BIT, Field
+from maxmoe.data.documents import PASSAGE_TOKENS, SEGMENT_BIT, Field
+from maxmoe.data.encoding import Skipped
 from maxmoe.data.formats.base import DataFile
-from maxmoe.data.index import PASSAGE_TOKENS
-from maxmoe.data.tuning_encoder import TuningEncoder, as_messages, prompt_columns, turns_in
+from maxmoe.data.tuning_encoder import TuningEncoder
 
 _PLACES = np.array([0, 8, 16], np.uint32)  # Three bytes go into an id, which leaves its marks free.
 
@@ -28,6 +29,8 @@ class Prompt(NamedTuple):
     def as_document(self) -> np.ndarray:
         fields = [self.text, self.columns, *([self.messages] if self.messages else [])]
         content = json.dumps(fields, default=str).encode()
+        if len(self.ids) + len(content) / 3 > PASSAGE_TOKENS:
+            raise ValueError("a prompt and its other columns are past their limit, which is about 750 KB together")
         in_threes = np.frombuffer(content + b" " * (-len(content) % 3), np.uint8).reshape(-1, 3)
         packed = np.sum(in_threes << _PLACES, axis=1, dtype=np.uint32) | SEGMENT_BIT
         return np.concatenate([self.ids, packed], dtype=np.uint32)
@@ -41,6 +44,8 @@ class Prompt(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class PromptField(Field):
+    """The column of a prompt. All other columns are read too, for the reward functions."""
+
     @classmethod
     def of(cls, config: Config, is_training: bool) -> "PromptField":
         (column,) = config.data.train_data_columns if is_training else config.data.eval_data_columns
@@ -48,39 +53,46 @@ class PromptField(Field):
 
     @property
     def known_columns(self) -> tuple[str, ...]:
-        return (*prompt_columns(self.column), "system", "tools")
+        return (*records.prompt_columns(self.column), *records.CONTEXT_COLUMNS)
 
     def document(self, record: Any) -> dict[str, Any] | None:
         if not isinstance(record, dict):
             raise ValueError(f'expected an object such as {{"{self.column}": "..."}}')
         self.check_present(record)
-        return record if any(record.get(name) is not None for name in prompt_columns(self.column)) else None
+        return record if any(record.get(name) is not None for name in self._names) else None
 
     def columns_of(self, present: Collection[str]) -> list[str]:
         self.check_present(present)
         return list(present)
 
     def is_in(self, columns: Collection[str]) -> bool:
-        return any(name in columns for name in prompt_columns(self.column))
+        return any(name in columns for name in self._names)
+
+    @property
+    def _names(self) -> tuple[str, ...]:
+        return (*records.prompt_columns(self.column), *(["instruction"] if self.column == "prompt" else []))
 
 
 class PromptEncoder(TuningEncoder):
+    """Gives each record as the document of a `Prompt`."""
+
     def identity(self, file: DataFile) -> list[Any]:
         return [*super().identity(file), self._config.batch.max_target_length]
 
-    def encoded(self, record: dict[str, Any]) -> np.ndarray:
-        column = next(name for name in prompt_columns(self.field.column) if record.get(name) is not None)
-        turns, others = turns_in(record, column), {name: x for name, x in record.items() if name != column}
+    def encoded(self, record: records.Record, skipped: Skipped) -> np.ndarray:
+        records.check_depth(record)
+        column, turns = records.prompt_of(record, self.field.column)
+        others = {name: value for name, value in record.items() if name != column}
         if self._is_chat(record, turns):
-            messages = as_messages(turns, "user")
-            if messages[-1]["role"] == "assistant":
+            conversation = records.in_context(records.asking(turns or "", record), record)
+            if conversation.messages[-1]["role"] == "assistant":
                 raise ValueError("the prompt ends with a message of the assistant, so there is nothing to answer")
-            text = self._chat.text(self._conversation(messages, record), asks=True)
-            prompt = Prompt(np.array(self.tokenizer.encode_with_specials(text), self.dtype), text, others, messages)
+            text = self._chat.text(self._completed(conversation, skipped), asks=True)
+            ids = self.tokenizer.encode_with_specials(text)
+            prompt = Prompt(np.array(ids, self.dtype), text, others, conversation.messages)
         else:
-            prompt = Prompt(
-                np.concatenate([self._bos_before(str(turns)), self._text_ids(str(turns))]), str(turns), others
-            )
+            text = str(turns or "")
+            prompt = Prompt(np.array(self._text_ids(text), self.dtype), text, others)
         if not len(prompt.ids):
             raise ValueError("the prompt is empty, and there is no BOS to start from")
         if len(prompt.ids) >= (length := self._config.batch.max_target_length):
@@ -88,6 +100,4 @@ class PromptEncoder(TuningEncoder):
                 f"the prompt has {len(prompt.ids):,} tokens, which leaves no room for a completion in "
                 f"max_target_length={length}"
             )
-        if len(document := prompt.as_document()) > PASSAGE_TOKENS:
-            raise ValueError("a prompt and its other columns are past their limit, which is about 750 KB together")
-        return document
+        return prompt.as_document()

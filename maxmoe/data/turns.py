@@ -1,74 +1,74 @@
-"""Finds what the assistant says in a conversation's text, under any chat template.
+"""Finds where each of the assistant's turns starts and ends in a conversation's text, under any chat template.
 
 A template may rewrite a turn once others follow it: it drops the reasoning, or closes the turn with another token. So
-the text of the first few messages need not be the start of the whole text. Searching for a message's words is no
-better, since a short answer also occurs in the template's own. Instead the whole conversation is rendered again with a
-probe after one message's words. What follows the probe there is the end of the real text, and so tells where they end.
+the text of the first few messages need not be the start of the whole text. A `Rendering` instead tells where each
+message's words end. A turn starts after as much of the generation prompt as follows the previous message's words, and
+ends with the marker that follows its own. Made-up exchanges show those prompts and markers once for each template.
 """
 
 import functools
+import json
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
-from maxmoe.data.conversations import Conversation, Message, functions_called
+from maxmoe.data.conversations import Conversation, Message, excerpt, functions_called
+from maxmoe.data.dialect import Dialect
+from maxmoe.data.rendering import Rendering, words_of
+from maxmoe.data.templates import PROBE, QUESTION, Template
 
-# It takes a conversation, and whether to end with the generation prompt. It raises ValueError if the template refuses.
-Render = Callable[[Conversation, bool], str]
-
-PROBE = "Q7c1e94Probe"
 _TAG = r"<[^<>\s]+>"
-_QUESTION = {"role": "user", "content": "Why?"}
-_SYSTEM_PROMPT = {"role": "system", "content": "Help."}
-_TOOL = {"type": "function", "function": {"name": "look", "description": "Looks.", "parameters": {"properties": {}}}}
 _PROBED_ANSWER = {"role": "assistant", "content": PROBE}
-# Qwen's templates take a user's message that ends in this tag for a tool's, so the probe goes before it.
-_TOOL_RESPONSE_END = re.compile(r"(</tool_response>\s*)?\Z")
 
 
 class TurnFinder:
-    """A marker is one of the tokenizer's added tokens, or a tag in angle brackets that it spells out."""
+    """Finds the assistant's turns under one template.
 
-    def __init__(self, render: Render, added_tokens: Iterable[str]) -> None:
-        self._render = render
+    A marker is one of the tokenizer's added tokens, or a tag in angle brackets that the tokenizer spells out.
+    """
+
+    def __init__(self, template: Template, dialect: Dialect, added_tokens: Iterable[str]) -> None:
+        self._template = template
+        self._dialect = dialect
         others = sorted((x for x in added_tokens if x.strip() and not re.fullmatch(_TAG, x)), key=len, reverse=True)
         marker = "|".join([*map(re.escape, others), _TAG])
-        self._marker, self._next_marker = re.compile(marker), re.compile(rf"\s*(?:{marker})")
+        self._marker = re.compile(marker)
+        self._next_marker = re.compile(rf"\s*(?:{marker})")
         self._marker_or_word = re.compile(rf"{marker}|\w+")
-
-    def _sample(self, *messages: Message, asks: bool = False) -> str:
-        """Renders a made-up exchange, with a system prompt and a tool if the template insists on them."""
-        try:
-            return self._render(Conversation(list(messages)), asks)
-        except ValueError:
-            return self._render(Conversation([_SYSTEM_PROMPT, *messages], [_TOOL]), asks)
+        self._prompts: dict[str, tuple[str, str] | None] = {}
 
     @functools.cached_property
     def _after_last_answer(self) -> str:
-        return self._sample(_QUESTION, _PROBED_ANSWER).rpartition(PROBE)[2]
+        return self._template.sample(QUESTION, _PROBED_ANSWER).rpartition(PROBE)[2]
 
     @functools.cached_property
     def _around_earlier_answer(self) -> tuple[str, str]:
-        before, _, after = self._sample(_QUESTION, _PROBED_ANSWER, _QUESTION).rpartition(PROBE)
+        before, _, after = self._template.sample(QUESTION, _PROBED_ANSWER, QUESTION).rpartition(PROBE)
         return before, after
 
     @functools.cached_property
     def _closer(self) -> str:
         """The text that closes a last turn. It is empty where the template leaves that turn open."""
-        last, earlier = self._after_last_answer, self._around_earlier_answer[1]
+        last = self._after_last_answer
         # What only a last turn has, after the part that all turns share, ends the conversation and not the turn.
-        return last[: self._shared_length(last, earlier)].rstrip() or last.rstrip()
+        return last[: self._shared_length(last, self._around_earlier_answer[1])].rstrip() or last.rstrip()
 
     @functools.cached_property
-    def _generation_prompt(self) -> str:
-        prompt, plain = self._sample(_QUESTION, asks=True), self._sample(_QUESTION)
-        return prompt[self._shared_length(prompt, plain) :]
+    def generation_prompt(self) -> str:
+        prompt = self._template.sample(QUESTION, asks=True)
+        return prompt[self._shared_length(prompt, self._template.sample(QUESTION)) :]
 
+    @functools.cached_property
     def end_marker(self) -> str:
-        """Gives the marker at which a model stops, or empty text if there is none."""
+        """The marker at which a model stops after an answer, or empty text if there is none."""
         markers = self._marker.findall(self._closer or self._opening(self._around_earlier_answer[1], 0))
         return markers[-1] if markers else ""
+
+    def end_marker_of_call(self) -> str:
+        """Gives the marker at which a model stops after a tool call, or empty text if there is none."""
+        calling = Conversation([QUESTION, self._dialect.sample_call()])
+        return self.missing_closer(calling) or self._last_marker(self._after_sample_call)
 
     def missing_closer(self, conversation: Conversation) -> str:
         """Where a template leaves the last turn open, this is the marker that a further message would start with."""
@@ -77,94 +77,140 @@ class TurnFinder:
             return ""
         if "tool_calls" not in last:
             return self._opening(self._around_earlier_answer[1], 0).removeprefix(self._after_last_answer)
-        result = {"role": "tool", "content": PROBE}
-        text = self._render(conversation._replace(messages=[*conversation.messages, result]), False)
-        marker = self._last_marker(self._render(conversation, False).rstrip())
-        return self._opening(text.partition(PROBE)[0].rpartition(marker)[2], 0).lstrip() if marker else ""
+        answered = conversation._replace(messages=[*conversation.messages, self._dialect.sample_output(PROBE)])
+        before_output = self._template.text(answered).partition(PROBE)[0]
+        marker = self._last_marker(self._template.text(conversation).rstrip())
+        return self._opening(before_output.rpartition(marker)[2], 0).lstrip() if marker else ""
 
-    def spans(self, conversation: Conversation, text: str) -> list[tuple[int, int]]:
-        """Gives where in `text` each of the assistant's turns starts and ends. It raises ValueError if unsure."""
+    def spans(self, rendering: Rendering) -> list[tuple[int, int]]:
+        """Gives where in the text each of the assistant's turns starts and ends. It raises ValueError if unsure."""
         spans: list[tuple[int, int]] = []
-        for turn, message in enumerate(conversation.messages):
+        for turn, message in enumerate(rendering.messages):
             if message["role"] != "assistant":
                 continue
             earlier_end = spans[-1][1] if spans else 0
-            prompt = self._prompt(conversation, turn)
-            start = self._start(conversation, turn, text, prompt, earlier_end)
-            if "tool_calls" in message:
-                end = self._end_of_calls(conversation, turn, text, prompt, start)
-            else:
-                end = self._end_of_words(conversation, turn, text)
+            has_calls = "tool_calls" in message
+            if (within := (rendering.name_ends if has_calls else rendering.words_ends).get(turn)) is None:
+                raise _unsure(message)
+            start = self._start(rendering, turn, within, earlier_end)
+            end = self._end_of_calls(rendering, turn) if has_calls else self._end_of_words(rendering, turn)
             if not earlier_end <= start <= end:
-                raise _unsure(turn)
+                raise _unsure(message)
             spans.append((start, end))
         return spans
 
-    def _prompt(self, conversation: Conversation, turn: int) -> str:
-        """Gives the text that asks for a turn. It is empty where the template needs more than the messages before."""
-        try:
-            return self._render(_first(conversation, turn), True) if turn else ""
-        except ValueError:
-            return ""
+    def _prompt_after(self, role: str) -> tuple[str, str] | None:
+        """Gives what asks for an answer after the words of a message of this role, in two parts: before its first
+        marker, and from there on. It gives None where the template does not ask after such a message."""
+        if role not in self._prompts:
+            messages = [{"role": role, "content": PROBE}]
+            if role == self._dialect.tool_role:
+                messages = [QUESTION, self._dialect.sample_call(), self._dialect.sample_output(PROBE)]
+            elif role not in ("user", "system", "developer"):
+                messages = [QUESTION, *messages]
+            _, probe, prompt = self._template.sample_or_nothing(*messages, asks=True).rpartition(PROBE)
+            cut = found.start() if (found := self._marker.search(prompt)) else len(prompt)
+            self._prompts[role] = (prompt[:cut], prompt[cut:]) if probe else None
+        return self._prompts[role]
 
-    def _start(self, conversation: Conversation, turn: int, text: str, prompt: str, earlier_end: int) -> int:
-        if prompt and text.startswith(prompt):
-            return len(prompt)
-        if prompt and conversation.messages[turn - 1]["role"] != "assistant":
-            # The two texts may differ in earlier turns, so they are compared from the end of the previous message.
-            probed = _with_probe(conversation, turn - 1)
-            rest = self._after_probe(probed, False, turn - 1)
-            rest = rest[self._shared_length(self._after_probe(_first(probed, turn), True, turn - 1), rest) :]
-            if not text.endswith(rest):
-                raise _unsure(turn)
-            return len(text) - len(rest)
-        return self._start_after_header(conversation, turn, text, earlier_end)
+    def _start(self, rendering: Rendering, turn: int, within: int, earlier_end: int) -> int:
+        """`within` is a place in the turn."""
+        previous = rendering.messages[turn - 1]
+        if not turn or previous["role"] == "assistant" or not (prompt := self._prompt_after(previous["role"])):
+            return self._start_after_header(rendering, turn, within, earlier_end)
+        if (place := rendering.words_ends.get(turn - 1)) is None:
+            raise _unsure(rendering.messages[turn])
+        text = rendering.text
+        if place < earlier_end or place > within:  # The template has moved the message, as it may a system message.
+            return self._start_after_header(rendering, turn, within, earlier_end)
+        whole = "".join(prompt)
+        ends = _ends_of_text(text, place, previous["content"])
+        for end in ends:
+            if text.startswith(whole, end):
+                return end + len(whole)
+        # What precedes the first marker may depend on the message, as when it holds the id of a call.
+        marker = self._marker.match(prompt[1])
+        if marker and (found := text.find(marker[0], place, within)) >= 0:
+            return found + self._shared_length(prompt[1], text[found : found + len(prompt[1])])
+        return max(end + self._shared_length(whole, text[end : end + len(whole)]) for end in ends)
 
-    def _start_after_header(self, conversation: Conversation, turn: int, text: str, earlier_end: int) -> int:
-        """This serves a turn that nobody asked for: the first message, or one that follows another answer."""
-        prompt, before_answer = self._generation_prompt, self._around_earlier_answer[0]
-        after_question = before_answer.rpartition(_QUESTION["content"])[2]
-        # The header is as much of the generation prompt as an earlier turn keeps.
+    @functools.cached_property
+    def _header(self) -> str:
+        """This is as much of the generation prompt as an earlier turn keeps."""
+        prompt = self.generation_prompt
+        after_question = self._around_earlier_answer[0].rpartition(QUESTION["content"])[2]
         header = next(x for x in (prompt[:n] for n in range(len(prompt), -1, -1)) if x in after_question)
-        header = header[: self._shared_length(prompt, header)]
-        if not header.strip():
-            probed = self._render(_with_content(conversation, turn, PROBE), False)
-            return common_length(probed.partition(PROBE)[0], text)
+        return header[: self._shared_length(prompt, header)]
+
+    def _start_after_header(self, rendering: Rendering, turn: int, within: int, earlier_end: int) -> int:
+        """This serves a turn that nobody asked for: the first message, or one that follows another answer."""
+        text, message = rendering.text, rendering.messages[turn]
+        if not self._header.strip():
+            if turn not in rendering.words_ends:
+                return earlier_end
+            words = words_of(message["content"])
+            kept = words if text.endswith(words, 0, rendering.words_ends[turn]) else words.lstrip()
+            return max(rendering.words_ends[turn] - len(kept), earlier_end)
         # In a template that leaves turns open, the header is also what has ended the turn before.
-        if (found := text.find(header, max(earlier_end - len(header), 0))) < 0:
-            raise _unsure(turn)
-        return found + self._shared_length(prompt, text[found:])
+        earliest = max(earlier_end - len(self._header), rendering.words_ends.get(turn - 1, 0) if turn else 0)
+        if (found := text.find(self._header, earliest, within)) < 0:
+            raise _unsure(message)
+        prompt = self.generation_prompt
+        return found + self._shared_length(prompt, text[found : found + len(prompt)])
 
-    def _end_of_words(self, conversation: Conversation, turn: int, text: str) -> int:
-        rest = self._after_probe(_with_probe(conversation, turn), False, turn)
-        if not text.endswith(rest):
-            raise _unsure(turn)
-        closers = (self._closer, self._opening(rest, 0), self._after_last_answer)
-        closer = next((x for x in closers if x and rest.startswith(x)), "")
-        return len(text) - len(rest) + len(closer)
+    def _end_of_words(self, rendering: Rendering, turn: int) -> int:
+        text = rendering.text
+        ends = _ends_of_text(text, rendering.words_ends[turn], rendering.messages[turn]["content"])
+        for end in ends:
+            if self._closer and text.startswith(self._closer, end):
+                return end + len(self._closer)
+        for end in ends:
+            for closer in (self._opening(text, end), self._after_last_answer):
+                if closer and text.startswith(closer, end):
+                    return end + len(closer)
+        return ends[0]
 
-    def _end_of_calls(self, conversation: Conversation, turn: int, text: str, prompt: str, start: int) -> int:
-        """No probe fits after a call. But templates keep the end of a call as it was when it was the last turn."""
-        as_last = self._render(_first(conversation, turn + 1), False).rstrip()
-        said = as_last[common_length(prompt, as_last) :]
+    def _after_name(self, message: Message) -> str:
+        """Gives what follows the name in a message's last call, up to the end of its turn, where that turn is last."""
+        *calls, last = message["tool_calls"]
+        probed = last | {"function": last["function"] | {"name": last["function"]["name"] + PROBE}}
+        said = self._template.sample(QUESTION, message | {"tool_calls": [*calls, probed]}).partition(PROBE)[2]
+        said = said.replace(PROBE, "").rstrip()
         if self._closer and said.endswith(whole_closer := self._after_last_answer.rstrip()):
-            said = said.removesuffix(whole_closer) + self._closer
-        ending = self._last_marker(said) or said[-1:]
-        occurrences = re.compile(re.escape(ending)).finditer(text, start)
-        ends = [found.end() for found, _ in zip(occurrences, range(said.count(ending)), strict=False)]
-        if not ending or not ends:
-            raise _unsure(turn)
-        end = max(ends, key=lambda end: common_length(said[::-1], text[start:end][::-1]))
-        for function in functions_called(conversation.messages[turn]):
-            if str(function.get("name", "")) not in text[start:end]:
-                raise ValueError(f"the chat template leaves out message {turn + 1}'s call of {function['name']}")
-        return end if self._closer else end + len(self._opening(text, end))
+            return said.removesuffix(whole_closer) + self._closer
+        return said
 
-    def _after_probe(self, probed: Conversation, asks: bool, turn: int) -> str:
-        _, probe, rest = self._render(probed, asks).rpartition(PROBE)
-        if not probe:
-            raise ValueError(f"the chat template leaves out the text of message {turn + 1}")
-        return rest
+    @functools.cached_property
+    def _after_sample_call(self) -> str:
+        return self._after_name(self._dialect.sample_call())
+
+    @functools.cached_property
+    def _call_closer(self) -> str:
+        """The marker that ends a turn with calls, if that is its only place after the last call's name."""
+        marker = self._last_marker(self._after_sample_call)
+        return marker if marker and self._after_sample_call.count(marker) == 1 else ""
+
+    def _end_of_calls(self, rendering: Rendering, turn: int) -> int:
+        """No probe fits after a call. But templates keep the end of a call as it was when it was the last turn."""
+        text, message = rendering.text, rendering.messages[turn]
+        # A few templates put a message's words after its calls.
+        name_end = rendering.name_ends[turn]
+        limit = rendering.next_place(max(name_end, rendering.words_ends.get(turn, 0)))
+        closer = self._call_closer
+        holds_closer = closer in json.dumps(
+            [message["content"], functions_called(message)[-1]], ensure_ascii=False, default=str
+        )
+        if not holds_closer and (found := text.find(closer, name_end, limit)) >= 0:
+            end = found + len(closer)
+        else:
+            said = self._after_name(message)
+            ending = self._last_marker(said) or said[-1:]
+            occurrences = re.compile(re.escape(ending)).finditer(text, name_end, limit)
+            ends = [found.end() for found, _ in zip(occurrences, range(said.count(ending)), strict=False)]
+            if not ending or not ends:
+                raise _unsure(message)
+            end = max(ends, key=lambda end: common_length(said[::-1], text[name_end:end][::-1]))
+        return end if self._closer else end + len(self._opening(text, end))
 
     def _opening(self, text: str, place: int) -> str:
         """Gives the marker that comes next, with any white space before it, or empty text if words come first."""
@@ -186,26 +232,16 @@ def common_length(first: Any, second: Any) -> int:
     return len(os.path.commonprefix([first, second]))  # noqa: RUF071
 
 
-def _first(conversation: Conversation, count: int) -> Conversation:
-    return conversation._replace(messages=conversation.messages[:count])
+def _ends_of_text(text: str, place: int, content: str) -> list[int]:
+    """Gives where a message's text may end, whose words end at `place`: as it is stored, or trimmed."""
+    if not (rest := content[len(words_of(content)) :]):
+        return [place]
+    return [place + len(kept) for kept in (rest, rest.rstrip(), "") if text.startswith(kept, place)]
 
 
-def _with_content(conversation: Conversation, turn: int, content: str) -> Conversation:
-    messages: list[Message] = list(conversation.messages)
-    messages[turn] = messages[turn] | {"content": content}
-    return conversation._replace(messages=messages)
-
-
-def _with_probe(conversation: Conversation, turn: int) -> Conversation:
-    message = conversation.messages[turn]
-    content = message["content"] if isinstance(message["content"], str) else ""
-    if message["role"] == "user":
-        return _with_content(conversation, turn, _TOOL_RESPONSE_END.sub(rf"{PROBE}\g<0>", content, count=1))
-    return _with_content(conversation, turn, content + PROBE)
-
-
-def _unsure(turn: int) -> ValueError:
+def _unsure(message: Message) -> ValueError:
+    said = message["content"] or [function["name"] for function in functions_called(message)]
     return ValueError(
-        f"the chat template does not show for sure where message {turn + 1}, the assistant's, starts and ends. "
+        f"the chat template does not show for sure where the assistant's message {excerpt(said)} starts and ends. "
         "Mark the assistant's turns in chat_template with {% generation %}"
     )

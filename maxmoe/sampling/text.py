@@ -6,9 +6,10 @@ from typing import Any
 
 from maxmoe.checkpoint.provenance import as_trained
 from maxmoe.config import Config
-from maxmoe.data import tokenizers
+from maxmoe.data import records, tokenizers
 from maxmoe.data.chat import ChatTemplate
-from maxmoe.data.conversations import conversation_of
+from maxmoe.data.conversations import MAX_CHARACTERS, Conversation, messages_in
+from maxmoe.data.tuning_encoder import asks_as_chat, text_ids
 from maxmoe.errors import InputError
 
 
@@ -18,17 +19,21 @@ def load_tokenizer(config: Config) -> "TextCodec":
 
 
 class TextCodec:
+    """Turns one text or conversation into the ids that the model expects, and ids back into text."""
+
     def __init__(self, config: Config) -> None:
-        self._config, self.tokenizer = config, tokenizers.load_tokenizer(config)
-        self.asks_as_chat = config.sampling.use_chat_template or bool(config.sampling.system_prompt)
+        self._config = config
+        self.tokenizer = tokenizers.load_tokenizer(config)
+        self.asks_as_chat = asks_as_chat(config)
 
     def encode(self, text: str, *, add_bos: bool | None = None) -> list[int]:
         """By default a BOS comes first if the model expects one. No EOS is added."""
         if not isinstance(text, str):
             raise TypeError(f"Expected one text, not {type(text).__name__}.")
         tokenizer = self.tokenizer
-        usual = tokenizers.prompt_start(self._config, tokenizer, text) if add_bos is None else []
-        return usual + tokenizer.marker(tokenizer.bos, bool(add_bos)) + [int(x) for x in tokenizer.encode([text])[0]]
+        if add_bos is None:
+            return text_ids(tokenizer, tokenizers.prompt_start(self._config, tokenizer, text), text)
+        return text_ids(tokenizer, tokenizer.marker(tokenizer.bos, add_bos), text)
 
     def decode(self, ids: Iterable[int]) -> str:
         """Leaves out special tokens."""
@@ -37,19 +42,36 @@ class TextCodec:
     def chat(self, messages: list[dict[str, Any]], *, tools: Any = None) -> list[int]:
         """Unless the last message is the assistant's, the ids end with the prompt for its answer."""
         try:
-            conversation = conversation_of({"messages": messages, "tools": tools}, "messages")
+            return self.conversation_ids(records.in_context(messages_in(messages, "messages"), {"tools": tools}))
+        except InputError:
+            raise
         except ValueError as error:
-            raise InputError(f"Not a conversation: {error}.") from None
-        if conversation is None:
-            raise InputError("Not a conversation: a message has no text.")
+            raise InputError(f"Cannot use the conversation: {error}.") from None
+
+    def conversation_ids(self, conversation: Conversation) -> list[int]:
         conversation = conversation.with_system(self._config.sampling.system_prompt)
-        text = self._template.text(conversation, asks=conversation.messages[-1]["role"] != "assistant")
+        text = self.template.text(conversation, asks=conversation.messages[-1]["role"] != "assistant")
         return self.tokenizer.encode_with_specials(text)
 
     def prompt(self, text: str) -> list[int]:
         """Gives the ids that `decode` starts from."""
+        if len(text) > MAX_CHARACTERS:
+            raise InputError(f"The prompt has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}.")
         if not (ids := self.chat([{"role": "user", "content": text}]) if self.asks_as_chat else self.encode(text)):
             raise InputError("prompt is empty, and there is no BOS to start from.")
+        return self.within_context(ids)
+
+    @property
+    def context(self) -> int:
+        """The most tokens that a prompt may have: the model's positions, or the rows that the config asks for."""
+        return max(self._config.rope.max_position_embeddings, self._config.batch.max_target_length)
+
+    def within_context(self, ids: list[int]) -> list[int]:
+        if len(ids) > self.context:
+            raise InputError(
+                f"The prompt has {len(ids):,} tokens, and the model has {self.context:,} positions, which is the "
+                "larger of max_position_embeddings and max_target_length."
+            )
         return ids
 
     def continuation(self, prompt: list[int], new: list[int]) -> str:
@@ -58,5 +80,5 @@ class TextCodec:
         return whole.removeprefix(before) if whole.startswith(before) else self.decode(new)
 
     @functools.cached_property
-    def _template(self) -> ChatTemplate:
-        return ChatTemplate(self.tokenizer)
+    def template(self) -> ChatTemplate:
+        return ChatTemplate(self.tokenizer, self._config.tokenizer.chat_template_kwargs)

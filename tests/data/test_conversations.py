@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import maxmoe
 from maxmoe.data.chat import ChatTemplate, end_of_turn_id
-from maxmoe.data.conversations import conversation_of
+from maxmoe.data.records import conversation_of
 from maxmoe.data.tokenizers import load_tokenizer
 
 LAST_USER = "{% set ns = namespace(user=-1) %}{% for m in messages %}"
@@ -33,7 +33,8 @@ TEMPLATES = {
         {{- '<|E|>\n' }}{% endfor %}{{ '<|S|>assistant:<think>' if add_generation_prompt }}""",
     # Nothing closes a turn but the next one's header.
     "open": """{% for m in messages %}<|{{ m.role }}|>{{ m.content }}
-        {%- for c in m.tool_calls %}<tool>{{ c.function.name }}</tool>{% endfor %}{% endfor %}
+        {%- for c in m.tool_calls %}<tool>{{ c.function.name }} at {{ c.function.arguments.at }}</tool>{% endfor %}
+        {%- endfor %}
         {{- '<|assistant|>' if add_generation_prompt }}""",
     # Arguments must be text, and the answer after a tool's output has no header.
     "joins": """{% for m in messages %}{% if m.role == 'assistant' %}
@@ -65,6 +66,7 @@ CASES = {
     "a capitalized role": [ASK, say("Assistant", "One"), ASK, say("assistant", "Two"), ASK],
 }
 CALLED, JOINED = ' to=look<|M|>{"at": "x"}<|call|>', '<tool>look{"at": "x"}</tool><|E|>'
+OPEN = "<tool>look at x</tool>"
 TRAINED = {
     "channels": [
         "<|C|>final<|M|>a<|E|> + <|C|>final<|M|>s<|R|>",
@@ -88,9 +90,9 @@ TRAINED = {
     ],
     "open": [
         "a<|user|> + s<|user|>",
-        "<tool>look</tool><|tool|> + Here<|user|>",
-        "<tool>look</tool><|tool|> + Here<|user|> + Ok<|user|>",
-        "<tool>look</tool><|tool|>",
+        f"<think>\nHm\n</think>\n\n{OPEN}<|tool|> + <think>\nSo\n</think>\n\nHere<|user|>",
+        f"{OPEN}<|tool|> + Here<|user|> + Ok<|user|>",
+        f"{OPEN}<|tool|>",
         "AB<|user|>",
         "Hi<|assistant|>Ho<|user|> + Ok<|user|>",
         "Ok<|user|>",
@@ -98,7 +100,7 @@ TRAINED = {
     ],
     "joins": [
         "a<|E|> + s<|E|>",
-        f"{JOINED} + Here<|E|>",
+        f"\nHm\n</think>\n\n{JOINED} + <think>\nSo\n</think>\n\nHere<|E|>",
         f"{JOINED} + Here<|E|> + Ok<|E|>",
         JOINED,
         "AB<|E|>",
@@ -128,7 +130,7 @@ def marker_tokenizer(template):
 
 def trained(tokenizer, messages, answers_only=True, **record):
     conversation = conversation_of({"messages": messages, **record}, "messages")
-    ids, is_trained = ChatTemplate(tokenizer).encode(conversation, answers_only)
+    ids, is_trained, *_ = ChatTemplate(tokenizer).encode(conversation, answers_only)
     markers = {number: token for token, number in tokenizer.added_tokens.items()}
     runs = np.split(ids, np.flatnonzero(np.diff(is_trained, prepend=False)))[1::2]
     return " + ".join("".join(markers.get(x) or tokenizer.decode([x]) for x in run.tolist()) for run in runs)
@@ -170,7 +172,8 @@ def test_the_byte_tokenizers_template_shows_tools_and_their_calls():
     said = '<tool_call>{"name": "look", "arguments": {"at": "x"}}</tool_call></s>'
     assert trained(byte_tokenizer(), messages) == f"{said} + Here</s>"
     assert trained(byte_tokenizer(), messages, False, tools=[{"name": "look"}]) == (
-        f'<s>tools: [{{"name": "look"}}]\nuser: Where?\nassistant: {said}tool: {{"seen": true}}\nassistant: Here</s>'
+        '<s>tools: [{"type": "function", "function": {"name": "look"}}]\n'
+        f'user: Where?\nassistant: {said}tool: {{"seen": true}}\nassistant: Here</s>'
     )
 
 
@@ -182,12 +185,12 @@ def test_a_turn_of_weight_0_is_not_trained_even_where_all_else_is():
 @pytest.mark.parametrize(
     ("template", "messages", "reason"),
     [
-        ("{% for m in messages %}{{ m.content }}</s>{% endfor %}", [ASK, call({})], "leaves out message 2's call"),
-        ("{{ messages[-1].content }}</s>", CASES["a weight of 0"], "leaves out the text of message 1"),
+        ("{% for m in messages %}{{ m.content }}</s>{% endfor %}", [ASK, call({})], "leaves out the call of look"),
+        ("{{ messages[-1].content }}</s>", CASES["a weight of 0"], 'leaves out the user message "Where'),
         (
             "{% for m in messages %}{{ m.content }}({{ m.content | length }}){% endfor %}",
             [ASK, say("assistant", "a")],
-            "does not show for sure where message 2",
+            "does not show for sure where the assistant's message",
         ),
         ("", [ASK, call("{at")], "arguments of a call of look are not JSON"),
         ("", [say("user", [{"type": "image"}])], "neither text nor parts of text"),

@@ -145,17 +145,18 @@ def test_an_evaluation_set_of_the_datasets_library_leaves_the_training_sets_inde
 
 def test_conversations_with_tools_read_the_same_from_every_format(datasets_offline):
     def conversation(**arguments):
-        call = {"role": "assistant", "content": "", "tool_calls": [{"arguments": arguments}]}
+        call = {"role": "assistant", "content": "", "tool_calls": [{"name": "look", "arguments": arguments}]}
         return {"messages": [{"role": "user", "content": "Hi"}, call], "tools": json.dumps([{"name": "look"}])}
 
     stored = [conversation(city="Paris"), conversation(ticker="X")]
-    template = "{{ tools[0].name }}{% for m in messages %}<{{ m.content }}{{ m.tool_calls }}>{% endfor %}"
+    template = "{{ tools[0].function.name }}{% for m in messages %}<{{ m.content }}"
+    template += "{% for call in m.tool_calls %}{{ call.function | tojson }}{% endfor %}>{% endfor %}"
     keys = {"use_sft": True, "chat_template": template, "max_target_length": 128, "eval_interval": -1}
     keys |= {"sft_train_on_completion_only": False, "rows": 1}
     write("a.jsonl", lines(stored))
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(stored), "a.parquet")
     expected = read(dataset("a.jsonl", **keys))
-    assert b"look<Hi><[{'arguments': {'city': 'Paris'}}]" in bytes(expected[0].inputs[0].tolist())
+    assert b'look<Hi><{"name": "look", "arguments": {"city": "Paris"}}' in bytes(expected[0].inputs[0].tolist())
     np.testing.assert_equal(read(dataset("a.parquet", **keys)), expected)
     import datasets
 

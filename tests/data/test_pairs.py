@@ -240,7 +240,7 @@ def test_a_text_prompt_has_the_ids_that_decode_gives_it():
     words.add_special_tokens(["<s>", "</s>", "<|user|>"])
     words.save(str(folder / "tokenizer.json"))
     write(folder / "tokenizer_config.json", json.dumps({"bos_token": "<s>", "eos_token": "</s>"}))
-    name = write("a.jsonl", lines([{"prompt": "<|user|>Hi", "chosen": "a", "rejected": "b"}]))
+    name = write("a.jsonl", lines([{"prompt": "<|user|>Hi", "chosen": " a", "rejected": " b"}]))
     asked = maxmoe.load_tokenizer(maxmoe.load_config(hf_model_path="model")).encode("<|user|>Hi")
     assert asked == [6, 0]
     (((prompt,), _),) = prompts_of(name, hf_model_path="model").prompts(None, 1)

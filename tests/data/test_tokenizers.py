@@ -132,7 +132,11 @@ TURNS = "{% for m in messages %}[{{ m.role }}]@</s>\n{% endfor %}{{ '[assistant]
     [
         ("{{ m.content }}", "<think>x</think>Ho$Ah$"),
         ("{{ m.content if loop.last else m.content.split('</think>')[-1] }}", "Ho$Ah$"),
-        ("{% if m.role == 'assistant' %}{% generation %}{{ m.content[-2:] }}{% endgeneration %}{% endif %}", "HoAh"),
+        (
+            "{% if m.role == 'assistant' %}{% generation %}{{ m.content.split('</think>')[-1] }}{% endgeneration %}"
+            "{% else %}{{ m.content }}{% endif %}",
+            "HoAh",
+        ),
     ],
     ids=["plain", "drops old reasoning", "generation tags"],
 )
@@ -143,15 +147,16 @@ def test_the_loss_is_on_the_assistants_turns(content, trained):
 
 
 def test_a_call_of_a_tool_is_trained_where_only_the_last_turn_gets_reasoning():
-    call = {"role": "assistant", "content": "", "tool_calls": ["look"]}
+    call = {"role": "assistant", "content": "", "tool_calls": [{"name": "look"}]}
     messages = [MESSAGES[1], call, {"role": "tool", "content": "seen"}, MESSAGES[4]]
-    content = "{{ '<think></think>' if loop.last and m.role == 'assistant' }}{{ m.content }}{{ m.tool_calls | join }}"
+    content = "{{ '<think></think>' if loop.last and m.role == 'assistant' }}{{ m.content }}"
+    content += "{% for call in m.tool_calls %}{{ call.function.name }}{% endfor %}"
     (batch,) = conversations(messages=messages, chat_template=TURNS.replace("@", content))
     assert spelt(batch.targets[batch.in_loss]) == "look$<think></think>Ah$"
 
 
 def test_a_conversation_with_nothing_to_train_is_refused_and_an_icon_is_just_text():
-    messages = [MESSAGES[1], {"role": "model", "content": "Ho"}]
+    messages = MESSAGES[:2]
     with pytest.raises(InputError, match="line 1: no message has the role assistant"):
         conversations(messages=messages)
     assert conversations(messages=messages, sft_train_on_completion_only=False)
@@ -163,20 +168,22 @@ def test_a_template_gets_every_named_token():
     path, _ = hugging_face()
     write("folder/tokenizer_config.json", json.dumps({"pad_token": {"content": "P"}, "add_bos_token": True}))
     config = maxmoe.load_config(tokenizer_path=path, chat_template="{{ pad_token }}{{ eos_token }}{{ add_bos_token }}")
-    assert ChatTemplate(load_tokenizer(config)).text(Conversation(MESSAGES)) == "P</s>"
+    assert ChatTemplate(load_tokenizer(config)).default_template.text(Conversation(MESSAGES)) == "P</s>"
 
 
-def test_a_conversation_stays_in_one_row_if_it_can_and_is_split_if_not(caplog):
+def test_a_conversation_keeps_the_whole_turns_that_fit_one_row(caplog):
     whole = "^system: Be.\nuser: Hi\nassistant: <think>x</think>Ho$user: Eh\nassistant: Ah$"
     batches = conversations(3, length=160, sft_train_on_completion_only=False)
     assert [spelt(batch.targets[batch.in_loss]) for batch in batches] == [whole[1:] * 2, whole[1:]]
     assert "longer than a row" not in caplog.text
-    conversations(3, length=16)
-    assert "3 of its 3 conversations are longer than a row of 16 tokens" in caplog.text
-    assert f"max_target_length={len(whole) - 1} would hold them all" in caplog.text
-    assert (
-        "".join(spelt(batch.targets[batch.in_loss]) for batch in conversations(length=16)) == "<think>x</think>Ho$Ah$"
-    )
+    first_turn = whole[: whole.index("$") + 1]
+    for length in (len(first_turn) - 1, len(whole) - 2):
+        (batch,) = conversations(length=length)
+        assert spelt(batch.targets[batch.segment_ids != 0]) == first_turn[1:]
+        assert spelt(batch.targets[batch.in_loss]) == "<think>x</think>Ho$"
+    assert "Cut to the whole turns that fit: 1. Left out, since no answer fits: 0" in caplog.text
+    with pytest.raises(InputError, match=f"no answer fits: 3. max_target_length={len(whole) - 1} would hold them all"):
+        conversations(3, length=len(first_turn) - 2)
 
 
 def test_a_template_can_refuse_and_cannot_reach_python():
