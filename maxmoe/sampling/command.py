@@ -5,10 +5,9 @@ import sys
 
 import jax
 
+from maxmoe.checkpoint.choice import require_checkpoint
 from maxmoe.checkpoint.provenance import as_trained
-from maxmoe.checkpoint.weights import require_checkpoint
 from maxmoe.config import Config
-from maxmoe.data.tokenizers import has_tokenizer
 from maxmoe.errors import InputError
 from maxmoe.model.decoder import Decoder
 from maxmoe.parallel import runtime
@@ -26,40 +25,41 @@ def decode(config: Config) -> int:
     require_checkpoint(config)
     config = as_trained(config)
     if config.sampling.prompts_file:
-        complete_file(config, _codec(config))
+        complete_file(config, TextCodec(config))
     elif config.sampling.interactive:
-        _chat(config.replace(use_chat_template=True))
+        _chat(config.with_values(use_chat_template=True))
     else:
         print_sample(config)
     return 0
 
 
-def _codec(config: Config) -> TextCodec:
-    if not has_tokenizer(config):
-        logger.warning("The model has no tokenizer of its own, so text is taken as bytes. Set tokenizer_path.")
-    return TextCodec(config)
-
-
 def print_sample(config: Config, model: Decoder | None = None) -> None:
-    codec = _codec(config)
-    prompt, is_chat = codec.prompt(config.sampling.prompt), codec.asks_as_chat
-    sampler = Sampler(config.replace(use_chat_template=is_chat), model=model, tokenizer=codec.tokenizer)
+    codec = TextCodec(config)
+    prompt = codec.prompt(config.sampling.prompt)
+    is_chat = codec.asks_as_chat
+    sampler = Sampler(config.with_values(use_chat_template=is_chat), model=model, tokenizer=codec.tokenizer)
     _print_continuation(config, sampler, codec, prompt, echoes=not is_chat, streams=sys.stdout.isatty())
 
 
 def _chat(config: Config) -> None:
     if jax.process_count() > 1:
         raise InputError("interactive needs a single process, which reads the terminal. Use prompts_file.")
-    codec, messages = _codec(config), list[dict[str, str]]()
+    codec = TextCodec(config)
+    messages: list[dict[str, str]] = []
     codec.prompt("Hello")  # A template that is missing is reported before the weights are read.
     sampler = Sampler(config, tokenizer=codec.tokenizer)
     logger.info("Each line is a message. /new forgets the conversation, and /exit or Ctrl-D ends it.")
-    while (line := _next_line()) not in (None, "/exit"):
-        if line == "/new":
-            messages = []
-        elif line and (kept := _fitting(config, codec, [*messages, {"role": "user", "content": line}])):
-            answer = _print_continuation(config, sampler, codec, codec.chat(kept), echoes=False, streams=True)
-            messages = [*kept, {"role": "assistant", "content": answer}]
+    # The sampler logs its runner for each new size of prompt, which would land between a message and its answer.
+    logging.disable(logging.INFO)
+    try:
+        while (line := _next_line()) not in (None, "/exit"):
+            if line == "/new":
+                messages = []
+            elif line and (kept := _fitting(config, codec, [*messages, {"role": "user", "content": line}])):
+                answer = _print_continuation(config, sampler, codec, codec.chat(kept), echoes=False, streams=True)
+                messages = [*kept, {"role": "assistant", "content": answer}]
+    finally:
+        logging.disable(logging.NOTSET)
 
 
 def _next_line() -> str | None:
@@ -74,18 +74,17 @@ def _next_line() -> str | None:
 
 
 def _fitting(config: Config, codec: TextCodec, messages: list[dict[str, str]]) -> list[dict[str, str]]:
-    """Without `max_new_tokens`, the conversation and its next answer share a row. The oldest exchanges then go, until
-    a quarter of the row is left. It gives nothing if the last message alone fills the row."""
-    if config.sampling.max_new_tokens != -1:
-        return messages
-    length, kept = config.batch.max_target_length, messages
+    """The conversation and its next answer share a row, or with `max_new_tokens` the model's positions. The oldest
+    exchanges go until a quarter of that is left. It gives nothing if the last message alone fills it."""
+    length = config.batch.max_target_length if config.sampling.max_new_tokens == -1 else codec.context
+    kept = messages
     while len(kept) > 1 and len(codec.chat(kept)) > length * 3 // 4:
         kept = kept[2:]
     if len(codec.chat(kept)) >= length:
-        logger.warning("That message fills max_target_length=%d, and is left out. Set max_new_tokens.", length)
+        logger.warning("That message fills the context of %d tokens, and is left out. Raise max_target_length.", length)
         return []
     if len(kept) < len(messages):
-        logger.warning("The oldest messages are forgotten, to fit max_target_length=%d.", length)
+        logger.warning("The oldest messages are forgotten, to fit the context of %d tokens.", length)
     return kept
 
 
