@@ -48,7 +48,7 @@ def parse_file(content: bytes, source: str) -> dict[str, Entry]:
 
 
 def parse_value(text: str, source: str) -> Any:
-    root = _compose(text, source)
+    root = _compose(str(text), source)  # The parser takes no subclass of str, such as Quoted.
     return "" if root is None else _Expander(source).value(root)
 
 
