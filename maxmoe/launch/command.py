@@ -17,6 +17,7 @@ from maxmoe.launch.local import run_locally
 from maxmoe.launch.machines import Slice, parse_device_type
 from maxmoe.launch.preflight import check_cluster_job, check_fit
 from maxmoe.launch.xpk import xpk_command
+from maxmoe.loading.unused_keys import refuse_unread_data, refuse_unused_keys
 from maxmoe.parallel.mesh import simulated_slices
 from maxmoe.parallel.runtime import check_xla_flags, host_memory_bytes
 from maxmoe.parallel.target import HOST
@@ -28,17 +29,22 @@ _INSTALLING = {"xpk": "pipx install xpk", "kubectl": "gcloud components install 
 _KEYS_IN_USE = {
     "local": {"launcher", "submit_command", "dry_run", "num_processes", "termination_grace_seconds"},
     "jobset": LaunchConfig.model_fields.keys() - {"num_processes"},
-    "xpk": LaunchConfig.model_fields.keys() - {"num_processes", "service_account"},  # xpk has an account of its own.
+    "xpk": LaunchConfig.model_fields.keys() - {"num_processes"},
 }
 
 
 def submit(config: Config) -> int:
+    """Returns the exit code of the launcher, which for a local job is the job's."""
     launch = config.launch
     changed = [key for key in dict(launch) if getattr(launch, key) != getattr(base_config().launch, key)]
     if idle := [key for key in changed if key not in _KEYS_IN_USE[launch.launcher]]:
         logger.warning("These keys have no effect with launcher=%s: %s", launch.launcher, ", ".join(idle))
     if launch.submit_command == "decode" and config.sampling.interactive:
         raise InputError("A job has no terminal, so it cannot be interactive. Use prompts_file.")
+    if launch.submit_command == "train":
+        refuse_unused_keys(config)
+    elif launch.submit_command == "evaluate":
+        refuse_unread_data(config)
     if launch.launcher == "local":
         devices = launch.num_processes * max(config.run.cpu_devices, 1)
         slices = simulated_slices(config.mesh, devices)
@@ -52,13 +58,15 @@ def submit(config: Config) -> int:
     if not (device_type := launch.device_type or config.compiling.compile_topology):
         raise InputError(f"launcher={launch.launcher} needs device_type, such as tpu7x-512 or h100-80gb-8.")
     if not launch.device_type and launch.num_slices == 1:
-        config = config.replace(num_slices=config.compiling.slices)
+        config = config.with_values(num_slices=config.compiling.slices)
     machines = parse_device_type(device_type)
     config = _with_flags_of_environment(config, machines)
     if launch.launcher == "xpk" and machines.is_gpu_node:
         raise InputError("xpk starts GPU jobs through scripts that this image lacks. Use launcher=jobset.")
     check_xla_flags(config.compiling.xla_flags)
     check_cluster_job(config, machines)
+    # Without it, a node whose driver is too old for the image would train on its CPU.
+    config = config.with_values(hardware=config.run.hardware or machines.target.platform)
     check_fit(config, machines, config.launch.num_slices)
     if launch.launcher == "xpk":
         return _run(xpk_command(config, machines), launch.dry_run)
@@ -80,7 +88,7 @@ def _with_flags_of_environment(config: Config, machines: Slice) -> Config:
     )
     if flags := [flag for flag in os.environ.get(variable, "").split() if flag.startswith(prefix)]:
         logger.info("The job also gets %d flags of %s.", len(flags), variable)
-    return config.replace(**{key: [*getattr(config, key), *flags]})
+    return config.with_values(**{key: [*getattr(config, key), *flags]})
 
 
 def _run(command: list[str], is_dry: bool) -> int:

@@ -1,23 +1,36 @@
 """What every launcher sends: a name, and the user's config as text that no shell or manifest can misread."""
 
 import hashlib
+import json
 import os
 import re
 import shlex
-from typing import Any
+from typing import Any, NamedTuple
 
 from maxmoe.config import Config
-from maxmoe.config.schema import ARCHITECTURE_KEYS
+from maxmoe.config.origins import Origin
 from maxmoe.config.sections.host import LaunchConfig
-from maxmoe.config.sections.tuning import LoraConfig
-from maxmoe.settings import preset_config
 
+CONFIG_FILE = "config.yml"
+_SAVED_FILE = "saved.yml"
 _LONGEST_NAME = 40  # xpk's limit.
 _FOR_THIS_HOST = {*LaunchConfig.model_fields, "compile_topology", "compile_topology_num_slices"}
-# Their defaults follow other keys.
-_ALWAYS_SENT = {"model_name", "tokenizer_type", "train_data_columns", "eval_data_columns"}
-_SET_BY_HF_MODEL = {*ARCHITECTURE_KEYS, "mtp_num_layers", "mtp_norm_main_hidden_state", "eos_token_ids"}
+# On a command line these mean more than in a file: they choose the weights, or turn a file's data off.
+_STAY_ON_THE_LINE = (
+    *("load_full_state_path", "load_parameters_path", "hf_model_path", "lora_restore_path"),
+    *("run_name", "checkpoint_step", "dataset_type"),
+)
 _PLAIN = re.compile(r"[\w ./:,;=+*@-]", re.ASCII)
+
+
+class JobConfig(NamedTuple):
+    """A config as a job receives it. Each key comes from the same kind of place as it did for `submit`.
+
+    So the job tells the user's choices from defaults as a run on this host would, and derives the defaults itself.
+    """
+
+    files: dict[str, list[str]]  # The lines of each file, by name. The job's command names CONFIG_FILE.
+    arguments: list[str]  # The key=value words after it.
 
 
 def workload_name(config: Config) -> str:
@@ -31,26 +44,38 @@ def workload_name(config: Config) -> str:
     return f"{likeness[: _LONGEST_NAME - 7].rstrip('-')}-{hashlib.sha256(ascii(name).encode()).hexdigest()[:6]}"
 
 
-def config_lines(config: Config) -> list[str]:
-    """The resolved config, less what base.yml and the preset give anyway, and less any secret."""
-    settings, defaults = config.to_dict(), preset_config(config.run.model_name).to_dict()
-    always = _ALWAYS_SENT | (_SET_BY_HF_MODEL if config.hub.hf_model_path else set())
-    always |= LoraConfig.model_fields.keys() if config.lora.lora_restore_path else set()
-    sent = [key for key in settings if key in always or settings[key] != defaults[key]]
+def job_config(config: Config) -> JobConfig:
+    """Gives the keys that were set, less those about the launch, and less any secret."""
     kept_here = _FOR_THIS_HOST | ({"report_file"} if config.launch.submit_command == "train" else set())
-    return [
-        "override_model_config: true",
-        *(f"{key}: {_as_yaml(settings[key])}" for key in sent if key not in kept_here),
-    ]
+    settings = {key: value for key, value in config.to_dict().items() if key not in kept_here}
+    # A saved config's metrics_file is renamed for a new run, which the job cannot derive again.
+    given = [key for key in settings if config.origin(key) is not Origin.DEFAULT or key == "metrics_file"]
+    chosen = [key for key in given if config.origin(key) not in (Origin.DEFAULT, Origin.SAVED_CONFIG)]
+
+    def lines(keys: list[str]) -> list[str]:
+        return ["override_model_config: true", *(f"{key}: {_as_yaml(settings[key])}" for key in keys)]
+
+    files = {CONFIG_FILE: lines(chosen)}
+    if any(config.origin(key) is Origin.SAVED_CONFIG for key in given):
+        files = {_SAVED_FILE: lines(given), CONFIG_FILE: [f"base_config: {_SAVED_FILE}", *lines(chosen)]}
+    return JobConfig(files, [f"{key}={settings[key]}" for key in _STAY_ON_THE_LINE if config.origin(key).is_direct])
 
 
 def _as_yaml(value: Any) -> str:
     if isinstance(value, list):
         return f"[{', '.join(map(_as_yaml, value))}]"
+    if isinstance(value, dict):  # A mapping may be given as text, in which its braces can be escaped.
+        return _as_yaml(json.dumps(value, ensure_ascii=False))
     if not isinstance(value, str):
         return str(value)
     escapes = (x if _PLAIN.match(x) else f"\\x{ord(x):02x}" if ord(x) < 256 else f"\\U{ord(x):08x}" for x in value)
     return f'"{"".join(escapes)}"'
+
+
+def _as_shell_word(word: str) -> str:
+    """xpk and Kubernetes expand some characters even inside quotes, so bash gets those as escapes."""
+    escaped = "".join(chr(byte) if _PLAIN.match(chr(byte)) else f"\\x{byte:02x}" for byte in os.fsencode(word))
+    return shlex.quote(word) if escaped == word else f"$'{escaped}'"
 
 
 def job_module(config: Config) -> str:
@@ -58,6 +83,8 @@ def job_module(config: Config) -> str:
 
 
 def container_command(config: Config) -> str:
-    """One line for bash. It ends in exec, so that SIGTERM reaches the trainer itself."""
-    lines, module = shlex.join(config_lines(config)), job_module(config)
-    return f'''config=$(mktemp) && printf '%s\\n' {lines} > "$config" && exec python -m {module} "$config"'''
+    """Gives one line for bash. It ends in exec, so that SIGTERM reaches the trainer itself."""
+    files, arguments = job_config(config)
+    writes = [f'''printf '%s\\n' {shlex.join(lines)} > "$folder/{name}"''' for name, lines in files.items()]
+    start = [f'exec python -m {job_module(config)} "$folder/{CONFIG_FILE}"', *map(_as_shell_word, arguments)]
+    return " && ".join(["folder=$(mktemp -d)", *writes, " ".join(start)])

@@ -15,7 +15,7 @@ import time
 from maxmoe import paths, stopping
 from maxmoe.config import Config
 from maxmoe.faults import attempt
-from maxmoe.launch.job import config_lines, job_module
+from maxmoe.launch.job import CONFIG_FILE, job_config, job_module
 
 logger = logging.getLogger(__name__)
 
@@ -37,21 +37,23 @@ def _environments(config: Config) -> list[dict[str, str]]:
 
 
 def run_locally(config: Config) -> int:
-    text = "".join(f"{line}\n" for line in config_lines(config))
+    files, arguments = job_config(config)
     with attempt("make a temporary folder", tempfile.TemporaryDirectory) as folder:
-        file = os.path.join(folder, "config.yml")
+        texts = {os.path.join(folder, name): "\n".join([*lines, ""]) for name, lines in files.items()}
+        words = [job_module(config), os.path.join(folder, CONFIG_FILE), *arguments]
         if config.launch.dry_run:
-            print(f"# {file}\n{text}")
-            command = shlex.join([sys.executable, "-m", job_module(config), file])
+            for file, text in texts.items():
+                print(f"# {file}\n{text}")
             for own in _environments(config):
-                print(*(f"{name}={value}" for name, value in own.items()), command)
+                print(*(f"{name}={value}" for name, value in own.items()), shlex.join([sys.executable, "-m", *words]))
             return 0
-        paths.write_bytes(file, text.encode())
+        for file, text in texts.items():
+            paths.write_bytes(file, text.encode())
         # The file holds what the M_ variables said, and the command line outranked.
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("M_")}
         inherited |= {"HF_TOKEN": config.hub.hf_access_token} if config.hub.hf_access_token else {}
         environments = [inherited | own for own in _environments(config)]
-        return run_processes([job_module(config), file], environments, config.launch.termination_grace_seconds)
+        return run_processes(words, environments, config.launch.termination_grace_seconds)
 
 
 def run_processes(module_and_arguments: list[str], environments: list[dict[str, str]], grace_seconds: float) -> int:

@@ -10,6 +10,7 @@ from maxmoe.config.support import unsupported
 from maxmoe.errors import InputError
 from maxmoe.launch.jobset import IMAGE_USER
 from maxmoe.launch.machines import Slice
+from maxmoe.parallel.runtime import platform_of
 from maxmoe.planning.layouts import Planner, Verdict
 from maxmoe.planning.report import MEMORY_ADVICE, short_bytes, short_count, warn_if_past_pool
 
@@ -30,7 +31,7 @@ _INPUTS = (
     "prompts_file",
 )
 _PATHS_OR_HUB_IDS = ("hf_model_path", "lora_restore_path", "tokenizer_path", "hf_path")
-_RESULTS = {"evaluate": "report_file", "check": "report_file", "decode": "completions_file"}
+_RESULTS = {"train": "metrics_file", "evaluate": "report_file", "check": "report_file", "decode": "completions_file"}
 _DEMO_DATA = {"builtin": "the demo corpus, which is Python's standard library", "synthetic": "random tokens"}
 
 
@@ -71,15 +72,16 @@ def check_cluster_job(config: Config, machines: Slice) -> None:
             f"base_output_directory={config.run.base_output_directory} would vanish with the pod. "
             "Name a gs:// folder, or one under the path of volume_claim."
         )
-    if (
-        (key := _RESULTS.get(launch.submit_command))
-        and getattr(config, key)
-        and not _outlives_pod(config, getattr(config, key))
-    ):
+    key = _RESULTS[launch.submit_command]
+    if getattr(config, key) and not _outlives_pod(config, getattr(config, key)):
         problems.append(f"{key} would vanish with the pod. Name a gs:// file, or one under the path of volume_claim.")
+    if launch.launcher == "xpk" and launch.service_account:
+        problems.append("xpk runs every job as its own account, xpk-sa. For service_account, use launcher=jobset.")
     if config.run.cpu_devices or config.run.hardware == "cpu":
         key = "cpu_devices" if config.run.cpu_devices else "hardware=cpu"
         problems.append(f"{key} would leave the accelerators unused.")
+    elif platform_of(config.run.hardware) not in ("", machines.target.platform):
+        problems.append(f"hardware={config.run.hardware} is not what device_type={machines.name} has.")
     # A TPU's hosts find one another without it, but cannot then save together.
     must_join = machines.is_gpu_node or config.checkpoints.enable_checkpointing
     if config.run.skip_jax_distributed_system and must_join and machines.hosts * launch.num_slices > 1:
@@ -120,8 +122,6 @@ def _warn_of_surprises(config: Config) -> None:
         logger.warning("With enable_checkpointing=false the job keeps no weights, and a restart repeats its steps.")
     if local := [key for key in (*_INPUTS, *_PATHS_OR_HUB_IDS) if _is_on_this_host(config, key)]:
         logger.warning("Only the config travels with the job, so the image must hold %s.", ", ".join(local))
-    if trains and config.reporting.metrics_file and not _outlives_pod(config, config.reporting.metrics_file):
-        logger.warning("metrics_file will vanish with the pod. The run's TensorBoard files hold the same figures.")
     if config.launch.launcher == "xpk" and _is_on_volume(config, config.run.base_output_directory):
         logger.warning(
             "xpk leaves a storage to root, and the image runs as user %(user)d. Attach a bucket with "

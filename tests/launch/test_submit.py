@@ -15,7 +15,8 @@ from hypothesis import strategies as st
 
 import maxmoe
 from maxmoe import cli
-from maxmoe.launch.job import config_lines, container_command, workload_name
+from maxmoe.launch.job import container_command, job_config, workload_name
+from maxmoe.loading import config_from_arguments
 from tests.support import FEWEST_WEIGHTS, FIXTURES, arguments, start_command
 from tests.training.runs import KEYS, write_data
 
@@ -32,17 +33,20 @@ def submit(file="smoke.yml", **keys):
 
 def received(command):
     """The config that a container's command hands to the trainer."""
-    Path("python").write_text('#!/bin/sh\ncp "$3" received.yml && rm "$3"\n')
+    Path("python").write_text('#!/bin/sh\nshift 2\nprintf "%s\\0" "$@"\n')
     Path("python").chmod(0o755)
-    subprocess.run(["bash", "-c", command], check=True, env={"PATH": f"{os.getcwd()}:{os.defpath}"})
-    return maxmoe.load_config("received.yml")
+    environment = {"PATH": f"{os.getcwd()}:{os.defpath}", "TMPDIR": os.getcwd()}
+    output = subprocess.run(["bash", "-c", command], check=True, env=environment, capture_output=True).stdout
+    path, *words = os.fsdecode(output).split("\0")[:-1]
+    return config_from_arguments(path, words)
 
 
 @given(prompt=st.text(st.characters(codec="utf-8", exclude_characters="\0"), max_size=20) | st.just(AWKWARD))
 def test_any_text_is_safe_to_send_and_any_name_is_valid(prompt):
     config = maxmoe.load_config().replace(prompt=prompt, run_name=prompt)
-    assert yaml.safe_load("\n".join(config_lines(config))).get("prompt") == config.prompt
-    assert not set("".join(config_lines(config))) & set("$'`{}%\n")
+    lines = job_config(config).files["config.yml"]
+    assert yaml.safe_load("\n".join(lines)).get("prompt") == config.prompt
+    assert not set("".join(lines)) & set("$'`{}%\n")
     assert re.fullmatch(r"[a-z]([-a-z0-9]{0,38}[a-z0-9])?", workload_name(config))
 
 
@@ -57,6 +61,29 @@ def test_the_users_file_travels_with_the_job(keys):
     Path("mine.yml").unlink()
     assert config.prompt == AWKWARD
     assert received(container_command(config)) == config
+
+
+@pytest.mark.parametrize("parent", ["smoke.yml", "saved.yml"])
+def test_the_job_knows_who_set_each_key(parent):
+    Path("saved.yml").write_text(maxmoe.load_config("smoke.yml", run_name="old", metrics_file="old.jsonl").to_yaml())
+    Path("mine.yml").write_text(
+        f"base_config: {parent}\nadam_b1: {maxmoe.load_config().adam_b1}\nload_parameters_path: gs://b/start\n"
+        "use_sft: true\neval_interval: -1\ndataset_type: grain\ngrain_train_files: gs://b/chats\n"
+        "chat_template_kwargs: {enable_thinking: false, depth: [1, 2.5e-7], style: 'true', mark: \"$é😀\"}\n"
+    )
+    config = config_from_arguments("mine.yml", [f"run_name={AWKWARD}", "checkpoint_step=3"])
+    job = received(container_command(config))
+    assert job == config and job.chat_template_kwargs["style"] == "true"
+    not_sent = {*dict(config.launch), "compile_topology", "compile_topology_num_slices", "report_file", "metrics_file"}
+    assert not [key for key in config.to_dict().keys() - not_sent if job.origin(key) is not config.origin(key)]
+
+
+@pytest.mark.parametrize(("device_type", "hardware"), [("v6e-16", "tpu"), ("h100-80gb-8", "gpu")])
+def test_the_job_names_the_hardware_that_it_asked_for(device_type, hardware):
+    assert submit(launcher="jobset", device_type=device_type) == 0
+    (jobs,) = yaml.safe_load(next(Path().glob("*.jobset.yaml")).read_text())["spec"]["replicatedJobs"]
+    (container,) = jobs["template"]["spec"]["template"]["spec"]["containers"]
+    assert received(container["command"][2]).hardware == hardware
 
 
 def test_a_local_part_of_a_mixture_is_named_and_an_old_job_is_deleted_in_the_right_cluster(capsys):
@@ -143,7 +170,7 @@ def test_a_jobset_restarts_after_every_exit_but_that_of_bad_input(code):
         ),
         ({"enable_checkpointing": False}, "With enable_checkpointing=false"),
         ({"volume_claim": "b:/b", "base_output_directory": "/b/runs"}, "uid=1000,gid=1000"),
-        ({"service_account": "mine"}, "no effect with launcher=xpk: service_account"),
+        ({"num_processes": 3}, "no effect with launcher=xpk: num_processes"),
     ],
 )
 def test_a_job_that_is_likely_not_meant_gets_a_warning(keys, warning, capsys):
@@ -162,6 +189,12 @@ def test_a_job_that_is_likely_not_meant_gets_a_warning(keys, warning, capsys):
         ({"device_type": "h100-80gb-8"}, "Use launcher=jobset"),
         ({"skip_jax_distributed_system": True}, "would keep the hosts from training and saving together"),
         ({"hardware": "cpu"}, "hardware=cpu would leave the accelerators unused"),
+        ({"hardware": "gpu"}, "hardware=gpu is not what device_type=v6e-16 has"),
+        ({"dataset_path": "gs://bucket/c4"}, "the demo corpus would take its place"),
+        ({"dataset_path": "gs://bucket/c4", "submit_command": "evaluate"}, "the demo corpus would take its place"),
+        ({"lora_rank": 3}, "lora_rank=3 has no effect"),
+        ({"metrics_file": "metrics.jsonl"}, "metrics_file would vanish with the pod"),
+        ({"service_account": "mine"}, "For service_account, use launcher=jobset"),
         ({"docker_image": ""}, "needs docker_image"),
         ({"cluster": "a; b"}, "cluster=a; b is not a valid name"),
         ({"device_type": "v6e-12"}, "There is no v6e-12"),
@@ -206,6 +239,7 @@ def test_the_container_that_the_real_xpk_writes_saves_on_sigterm(capsys):
     environment = os.environ | {
         "PATH": f"{Path(sys.executable).parent}:{os.defpath}",
         "M_BASE_OUTPUT_DIRECTORY": "runs",
+        "M_HARDWARE": "cpu",
     }
     container = job["template"]["spec"]["containers"][0]["command"]
     process = subprocess.Popen(

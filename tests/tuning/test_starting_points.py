@@ -10,7 +10,7 @@ import maxmoe
 from maxmoe import cli
 from maxmoe.checkpoint.weights import find_weights
 from maxmoe.errors import InputError
-from maxmoe.launch.job import config_lines
+from maxmoe.launch.job import job_config
 from tests.support import FIXTURES, arguments, assert_trees_close, stored_weights
 from tests.tuning.helpers import LORA, export_random_adapters, merged_weights
 
@@ -129,5 +129,5 @@ def test_an_export_of_adapters_loses_nothing_in_silence(capsys):
 @pytest.mark.parametrize("keys", [{"lora_alpha": 0}, {"enable_lora": False}])
 def test_a_job_keeps_the_keys_that_its_adapter_would_set_otherwise(keys):
     config = maxmoe.load_config(**KEYS, lora_restore_path="adapter", **keys)
-    Path("sent.yml").write_text("\n".join(config_lines(config)))
+    Path("sent.yml").write_text("\n".join(job_config(config).files["config.yml"]))
     assert maxmoe.load_config("sent.yml").lora == config.lora
