@@ -204,6 +204,9 @@ class TurnFinder:
             end = found + len(closer)
         else:
             said = self._after_name(message)
+            if self._closer and said.endswith(self._closer) and text.find(self._closer, name_end, limit) < 0:
+                # Such a template closes an earlier turn with another marker than the last.
+                said = said.removesuffix(self._closer) + self._opening(self._around_earlier_answer[1], 0)
             ending = self._last_marker(said) or said[-1:]
             occurrences = re.compile(re.escape(ending)).finditer(text, name_end, limit)
             ends = [found.end() for found, _ in zip(occurrences, range(said.count(ending)), strict=False)]
