@@ -1,5 +1,6 @@
 """Puts conversations through a tokenizer's chat template, and marks the tokens that are trained."""
 
+import bisect
 import contextlib
 import functools
 import json
@@ -209,9 +210,7 @@ def _weighted_spans(
             "To train on every turn, set sft_train_on_completion_only=false"
         )
     if len(spans) != len(weights):
-        if not all(weights):
-            raise ValueError("a message has the weight 0, and the template's generation tags do not match the turns")
-        weights = [1] * len(spans)
+        weights = [1] * len(spans) if all(weights) else _weights_of_tags(spans, turns.spans(rendering), weights)
     weighted = [(start, end, weight) for (start, end), weight in zip(spans, weights, strict=True)]
     if weighted and length > len(rendering.text):
         weighted[-1] = (weighted[-1][0], length, weights[-1])
@@ -226,6 +225,20 @@ def _weighted_spans(
         if not message["weight"] and not answers_only and (end := rendering.words_ends.get(turn)):
             weighted.append((max(end - len(words_of(message["content"])), rendering.previous_place(end)), end, 0))
     return sorted(weighted)
+
+
+def _weights_of_tags(tags: list[tuple[int, int]], turns: list[tuple[int, int]], weights: list[int]) -> list[int]:
+    """Generation tags may enclose a turn in parts, or several turns at once. Each has the weight of its turns."""
+    starts, ends = zip(*turns, strict=True)
+    found = []
+    for start, end in tags:
+        last = bisect.bisect_left(starts, end)
+        covered = set(weights[bisect.bisect_right(ends, start) : last])
+        if len(covered) > 1:
+            raise ValueError("the chat template's generation tags enclose a message of weight 0 and another at once")
+        # Tags between two turns hold a header, which counts only if both are trained.
+        found.append(covered.pop() if covered else min(weights[max(last - 1, 0) : last + 1]))
+    return found
 
 
 def end_of_turn_id(tokenizer: Tokenizer) -> int | None:
