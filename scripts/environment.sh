@@ -43,6 +43,13 @@ prepare_environment() {
   fi
 }
 
+# The tests read the chat templates in TRL's wheel. They never import it, so it needs none of its dependencies.
+add_chat_templates() {
+  local version=1.20.0
+  compgen -G "$venv/lib/*/site-packages/trl-$version.dist-info" >/dev/null && return
+  "$python" -m pip install --quiet --disable-pip-version-check --no-compile --no-deps "trl==$version" || exit 1
+}
+
 # Tries to add the TPU compiler, which not every host or package index has. The GitHub workflow sets REQUIRE_LIBTPU.
 try_libtpu() {
   "$python" -c "import importlib.util as u, sys; sys.exit(not u.find_spec('libtpu'))" && return

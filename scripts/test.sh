@@ -5,6 +5,7 @@ set -euo pipefail
 # shellcheck source=scripts/environment.sh
 source "$(dirname "$0")/environment.sh"
 prepare_environment dev
+add_chat_templates
 try_libtpu
 
 selection=(-m "not slow")
