@@ -15,6 +15,9 @@ def warn_of_likely_mistakes(config: Config, steps: Steps) -> None:
     moves_bias = steps.trainable.selection_biases and config.objective.routed_bias_update_rate
     if config.moe_layer_count and config.objective.routed_bias_update_rate and not moves_bias:
         logger.info("The selection bias is frozen. For routed_bias_update_rate, name it in trainable_parameters_mask.")
+    uses_splash = steps.layout.target.uses_libtpu and config.kernels.attention != "dot_product"
+    if config.optimizer.use_qk_clip and uses_splash and not config.splash.use_tokamax_splash:
+        logger.info("QK-Clip costs a second forward pass of splash attention. With use_tokamax_splash it does not.")
     if config.hub.hf_model_path:
         try:
             to_hf.translate(config)

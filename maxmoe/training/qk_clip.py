@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from maxmoe.config import Config
 from maxmoe.errors import InputError
 from maxmoe.layers.weights import named_weights
 from maxmoe.model.decoder import Decoder
@@ -22,10 +21,14 @@ logger = logging.getLogger(__name__)
 
 
 class QkClip:
-    """Raises InputError if the model has no logits to clip, or if a weight that it must scale is not `trained`."""
+    """Scales down the weights of the attention heads whose logits have passed `threshold`.
 
-    def __init__(self, config: Config, model: Decoder, trained: Collection[str]) -> None:
-        self._threshold, self._layout = config.optimizer.qk_clip_threshold, model.context.layout
+    It raises InputError if the model has no logits to clip, or if a weight that it must scale is not `trained`.
+    """
+
+    def __init__(self, threshold: float, model: Decoder, trained: Collection[str]) -> None:
+        self._threshold = threshold
+        self._layout = model.context.layout
         self._declared = named_weights(model)
         stacks = model.stacks | {depth.layer.stack: depth.layers for depth in model.mtp}
         self._shares = {
@@ -40,11 +43,8 @@ class QkClip:
                 f"use_qk_clip scales {', '.join(frozen)}, which trainable_parameters_mask freezes. "
                 "Train them, or turn it off."
             )
-        if config.heads.use_qk_norm and any(len(powers) == 1 for powers in self._shares.values()):
-            logger.info("QK-Clip scales all heads of a layer together, since they share the scales of the QK norms.")
-        uses_splash = self._layout.target.uses_libtpu and config.kernels.attention != "dot_product"
-        if uses_splash and not config.splash.use_tokamax_splash:
-            logger.info("QK-Clip costs a second forward pass of splash attention. With use_tokamax_splash it does not.")
+        if any(len(powers) == 1 for powers in self._shares.values()):
+            logger.info("QK-Clip scales all heads of a layer together, since they share the weights that it scales.")
 
     def __call__(self, weights: Arrays, max_logits: Arrays | None) -> tuple[Arrays, Arrays]:
         """Gives all weights, and the metrics. `max_logits` has [layers, heads] for each stack that was run."""

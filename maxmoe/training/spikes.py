@@ -11,7 +11,8 @@ def judge(config: OptimizerConfig, recent_2W: jax.Array, watched_2: jax.Array) -
 
     A finite spike enters the window too, so that a lasting change of level is soon accepted.
     """
-    is_finite, is_known = jnp.isfinite(watched_2).all(), jnp.isfinite(recent_2W)
+    is_finite = jnp.isfinite(watched_2).all()
+    is_known = jnp.isfinite(recent_2W)
     limit = jnp.mean(recent_2W, axis=1, where=is_known) + config.skip_step_scaling_factor * jnp.std(
         recent_2W, axis=1, where=is_known
     )

@@ -11,17 +11,15 @@ from jax.sharding import Mesh
 
 from maxmoe.config import Config
 from maxmoe.layers import weights
-from maxmoe.layers.moe.router import updated_bias
 from maxmoe.model.declaring import declare_model
 from maxmoe.model.lora_dropout import with_lora_dropout
-from maxmoe.model.slots import into_slots
 from maxmoe.objectives import choose_objective
 from maxmoe.objectives.objective import LossTerms, Objective
 from maxmoe.parallel.layout import partition_spec
 from maxmoe.training import spikes
+from maxmoe.training.adjustments import choose_adjustments
 from maxmoe.training.fused_adamw import fused_adamw
 from maxmoe.training.optimizer import Arrays, Optimizer, clipping_factor, global_norm
-from maxmoe.training.qk_clip import QkClip
 from maxmoe.training.schedule import learning_rate
 from maxmoe.training.state import TrainState, declare_state, shardings
 from maxmoe.training.trainable import matching, trainable_set
@@ -44,7 +42,8 @@ class Steps:
         self.layout = self.model.context.layout
         self.trainable = trainable_set(config, self.model)
 
-        declared, arrays = weights.named_weights(self.model), weights.values(self.model)
+        declared = weights.named_weights(self.model)
+        arrays = weights.values(self.model)
         self._params = {name: arrays[name] for name in self.trainable.parameters}
         undecayed = matching("adamw_mask", config.optimizer.adamw_mask, weights.values(self.model, nnx.Param))
         if not self.objective.trains_prediction_layers:  # With no gradient, decay alone would wear them away.
@@ -52,13 +51,15 @@ class Steps:
         decays = {name: name not in undecayed for name in self._params}
         self.optimizer = Optimizer(config, decays, [name for name in self._params if declared[name].info.is_matrix])
         self._fused_adamw = fused_adamw(config, self.model, decays)
-        self._qk_clip = QkClip(config, self.model, self._params) if config.optimizer.use_qk_clip else None
+        self._adjustments = choose_adjustments(config.objective, config.optimizer, self.model, self.trainable)
         self.state = declare_state(arrays, jax.eval_shape(self.initial_moments), self.layout, config)
         if self.objective.needs_reference:
             self.state = self.state._replace(reference={name: arrays[name] for name in sum(self.trainable, ())})
 
-        micro_batches, rows = config.batch.gradient_accumulation_steps, self.layout.micro_batch_rows(config.batch)
-        self.global_batch, sharding = micro_batches * rows, self.layout.input_sharding(rows)
+        micro_batches = config.batch.gradient_accumulation_steps
+        rows = self.layout.micro_batch_rows(config.batch)
+        self.global_batch = micro_batches * rows
+        sharding = self.layout.input_sharding(rows)
         self.objective.check_batch(self.global_batch)
         self.batch = jax.tree.map(
             lambda row: jax.ShapeDtypeStruct((micro_batches, rows, *row.shape), row.dtype, sharding=sharding),
@@ -91,7 +92,8 @@ class Steps:
         factor = clipping_factor(norm, config.optimizer.gradient_clipping_threshold)
 
         rate = learning_rate(config.schedule, config.run.steps, state.step)
-        params, moments = {name: state.weights[name] for name in gradients}, state.optimizer
+        params = {name: state.weights[name] for name in gradients}
+        moments = state.optimizer
         if config.memory.optimizer_memory_host_offload:
             moments = jax.device_put(moments, jax.memory.Space.Device)
         if self._fused_adamw:
@@ -99,10 +101,14 @@ class Steps:
         else:
             clipped = {name: factor * gradient.astype(jnp.float32) for name, gradient in gradients.items()}
             new_params, new_moments = self.optimizer.update(params, clipped, moments, rate, state.step)
-        new_weights = state.weights | new_params | self._moved_biases(state.weights, terms.counts)
-        new_weights, of_logits = self._qk_clip(new_weights, terms.max_logits) if self._qk_clip else (new_weights, {})
+        new_weights = state.weights | new_params
+        scalars = dict(terms.metrics)
+        for adjust in self._adjustments:
+            new_weights, of_adjustment = adjust(new_weights, terms)
+            scalars |= of_adjustment
 
-        skipped, windows = jnp.zeros((), bool), {}
+        skipped = jnp.zeros((), bool)
+        windows = {}
         if config.optimizer.skip_step_on_spikes:  # Otherwise the loop stops on such a step, and its state is discarded.
             watched = jnp.stack([terms.loss, norm])
             skipped, windows["recent"] = spikes.judge(config.optimizer, state.spikes["recent"], watched)
@@ -110,7 +116,7 @@ class Steps:
 
         if not self._fused_adamw or any(new_weights[name] is not new_params[name] for name in params):
             param_norm = global_norm({name: new_weights[name] for name in params})
-        scalars = (terms.metrics | of_logits) | {
+        scalars |= {
             "loss": terms.loss,
             "step_skipped": skipped.astype(int),
             "raw_grad_norm": norm,
@@ -124,15 +130,6 @@ class Steps:
         if terms.by_token is not None:
             metrics["by_token"] = terms.by_token
         return TrainState(state.step + 1, new_weights, new_moments, windows, state.reference), metrics
-
-    def _moved_biases(self, arrays: Arrays, counts: Arrays) -> Arrays:
-        rate = self.config.objective.routed_bias_update_rate
-        stacks = {name: name.removesuffix("/router/bias") for name in self.trainable.selection_biases if rate}
-        return {
-            name: updated_bias(arrays[name], into_slots(self.layout, stack, counts[stack]), rate)
-            for name, stack in stacks.items()
-            if stack in counts
-        }
 
     def eval_step(self, arrays: Arrays, batch: Any, reference: Arrays | None = None) -> tuple[jax.Array, jax.Array]:
         """Gives the batch's held-out loss, and its weight in the mean over batches."""
@@ -168,7 +165,8 @@ class Steps:
         self, micro_step: _MicroStep, arrays: Arrays, batch: Any, reference: Arrays, gradient_names: tuple[str, ...]
     ) -> tuple[LossTerms, Arrays]:
         """Adds up the results of `micro_step` over micro-batches, and then once over devices."""
-        layout, declared = self.layout, weights.named_weights(self.model)
+        layout = self.layout
+        declared = weights.named_weights(self.model)
 
         def on_device(arrays: Arrays, reference: Arrays, prepared: Any, denominators: Any) -> tuple[LossTerms, Arrays]:
             def of_micro_batch(numbered: tuple[Any, Any]) -> tuple[LossTerms, Arrays]:
@@ -185,7 +183,8 @@ class Steps:
             summed = jax.lax.psum(terms._replace(max_logits=None, by_token=None), layout.axes)
             return summed._replace(max_logits=largest, by_token=terms.by_token), gradients
 
-        prepared, weight_specs = self.objective.prepare(batch), weights.partition_specs(self.model)
+        prepared = self.objective.prepare(batch)
+        weight_specs = weights.partition_specs(self.model)
         by_token = ((), *layout.token_split)  # A field with one value for each row has only the first two axes.
         batch_specs = jax.tree.map(lambda field: partition_spec(by_token[: field.ndim]), prepared)
         term_specs: Any = [jax.P()] * (len(LossTerms._fields) - 1) + [partition_spec(by_token)]

@@ -76,7 +76,7 @@ def test_grouped_query_logits_follow_the_formula_and_only_the_queries_are_scaled
 
     threshold, name = float(np.median(largest["dense_layers"])), "dense_layers/attention/query"
     factors = np.repeat(np.minimum(1, threshold / largest["dense_layers"][0]), 4)
-    found, _ = QkClip(steps.config.replace(qk_clip_threshold=threshold), steps.model, weights)(weights, largest)
+    found, _ = QkClip(threshold, steps.model, weights)(weights, largest)
     assert_trees_close(found, weights | {name: weights[name] * factors}, tolerance=1e-6)
 
 
@@ -100,11 +100,11 @@ def test_the_clipped_weights_give_the_threshold_on_the_same_batch(keys, is_by_he
     weights = random_weights(steps)
     before = logits_of(GROUPED | keys, weights)
     logits, threshold = before["dense_layers"], float(np.median(before["dense_layers"]))
-    clipped, _ = QkClip(steps.config.replace(qk_clip_threshold=threshold), steps.model, weights)(weights, before)
+    clipped, _ = QkClip(threshold, steps.model, weights)(weights, before)
     expected = np.minimum(logits, threshold) if is_by_head else logits * threshold / logits.max()
     assert_trees_close(logits_of(GROUPED | keys, clipped), {"dense_layers": expected})
 
-    untouched, _ = QkClip(steps.config.replace(qk_clip_threshold=1e4), steps.model, weights)(weights, before)
+    untouched, _ = QkClip(1e4, steps.model, weights)(weights, before)
     np.testing.assert_equal(jax.device_get(untouched), weights)
 
 
