@@ -8,12 +8,11 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from maxmoe.config import Config
 from maxmoe.data.batch import Batch
 from maxmoe.model.decoder import Decoder
 from maxmoe.model.schedule import StackStats
 from maxmoe.objectives.layer_terms import BatchSize
-from maxmoe.objectives.objective import LossTerms, Objective
+from maxmoe.objectives.objective import CHAT_KEYS, LossTerms, Objective
 
 
 class Denominators(NamedTuple):
@@ -33,14 +32,14 @@ class Referenced(NamedTuple):
 class Dpo(Objective):
     """The objective that makes each pair's chosen answer likelier than its rejected one, relative to the reference."""
 
+    switch = "use_dpo"
     needs_reference = True
     trains_prediction_layers = False
     progress_metrics = ("loss", "dpo_accuracy")
     loss_unit = "nats a pair"
 
-    @classmethod
-    def applies_to(cls, config: Config) -> bool:
-        return config.dpo.use_dpo
+    def generation_keys(self) -> tuple[str, ...]:
+        return CHAT_KEYS
 
     def denominators(self, batch: Batch) -> Denominators:
         pairs = jnp.sum(batch.segment_ids.max(axis=-1) // 2)
@@ -76,7 +75,8 @@ class Dpo(Objective):
             return jax.lax.psum(local, axes)
 
         rewards = settings.dpo_beta * by_segment(log_ratios)
-        chosen, rejected = rewards[:, 1::2], rewards[:, 2::2]
+        chosen = rewards[:, 1::2]
+        rejected = rewards[:, 2::2]
         margins = chosen - rejected
         smoothing = settings.dpo_label_smoothing
         losses = -(1 - smoothing) * jax.nn.log_sigmoid(margins) - smoothing * jax.nn.log_sigmoid(-margins)

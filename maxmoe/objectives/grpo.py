@@ -13,7 +13,7 @@ from maxmoe.errors import InputError
 from maxmoe.model.decoder import Decoder
 from maxmoe.objectives.feed import all_hosts
 from maxmoe.objectives.layer_terms import BatchSize
-from maxmoe.objectives.objective import LossTerms, Objective
+from maxmoe.objectives.objective import CHAT_KEYS, SAMPLER_KEYS, LossTerms, Objective
 from maxmoe.objectives.reward_arguments import Sample, TrainerState
 from maxmoe.objectives.rewards import RewardFunctions, RewardLog
 from maxmoe.objectives.rollouts import Actor, Rollouts, RolloutSource, columns_by_round
@@ -49,6 +49,7 @@ class Grpo(Objective):
     those by rounding, which truncated importance weights correct.
     """
 
+    switch = "use_grpo"
     trains_prediction_layers = False
     progress_metrics = ("reward", "kl", "completion_length", "cut_share")  # The loss stays near 0 for any model.
     loss_unit = "held out: minus the reward"
@@ -62,9 +63,8 @@ class Grpo(Objective):
         self._columns: dict[bool, list[str]] = {}  # Of the training records under True, and else of the held-out ones.
         self._training_prompts = 1
 
-    @classmethod
-    def applies_to(cls, config: Config) -> bool:
-        return config.rl.use_grpo
+    def generation_keys(self) -> tuple[str, ...]:
+        return SAMPLER_KEYS + CHAT_KEYS
 
     # ---- Data
 

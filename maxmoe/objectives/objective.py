@@ -16,6 +16,9 @@ from maxmoe.model.schedule import StackStats
 from maxmoe.objectives.feed import Feed, all_hosts
 from maxmoe.objectives.layer_terms import BatchSize, layer_terms
 
+CHAT_KEYS = ("use_chat_template", "system_prompt")
+SAMPLER_KEYS = ("moe_quant", "dense_quant", "moe_runner", "prompt", "max_new_tokens", "decode_sampling_strategy")
+
 
 class LossTerms(NamedTuple):
     """One device's and one micro-batch's share of a step. Each field adds up to the step's own."""
@@ -70,6 +73,7 @@ class Objective(abc.ABC):
     So that these simply add, a loss divides by counts over the whole global batch, which `denominators` takes first.
     """
 
+    switch: str | None = None  # The boolean key that turns this objective on. Without one, it applies to any config.
     needs_reference = False  # The run then keeps the starting values of the weights that train, for `with_reference`.
     trains_prediction_layers = True  # Otherwise those of multi-token prediction are left as they are.
     progress_metrics: tuple[str, ...] = ("loss",)  # The console shows these metrics of each step, if it has them.
@@ -82,7 +86,11 @@ class Objective(abc.ABC):
 
     @classmethod
     def applies_to(cls, config: Config) -> bool:
-        return True
+        return cls.switch is None or getattr(config, cls.switch)
+
+    def generation_keys(self) -> tuple[str, ...]:
+        """Names the keys of generation and of chat prompts that training with this objective reads."""
+        return CHAT_KEYS if self.config.data.use_sft else ()
 
     def declare_row(self) -> Any:
         """Gives the fields of a batch, each with its shape in one row: (length, ...) by token, or () by row."""

@@ -5,6 +5,7 @@ import logging
 from maxmoe.config import Config
 from maxmoe.errors import InputError
 from maxmoe.families import to_hf
+from maxmoe.objectives.objective import CHAT_KEYS, SAMPLER_KEYS, Objective
 from maxmoe.settings import base_config
 from maxmoe.training.step import Steps
 
@@ -24,16 +25,14 @@ def warn_of_likely_mistakes(config: Config, steps: Steps) -> None:
         except InputError as error:
             logger.warning("export will refuse this run: %s", error)
     if config.data.reuse_example_batch:
-        logger.warning("With reuse_example_batch, every step trains on the first batch.")
-    if idle := _keys_of_other_commands(config):
+        logger.info("With reuse_example_batch, every step trains on the first batch.")
+    if idle := _keys_of_other_commands(config, steps.objective):
         logger.info("These keys are for other commands: %s", ", ".join(idle))
 
 
-def _keys_of_other_commands(config: Config) -> list[str]:
+def _keys_of_other_commands(config: Config, objective: Objective) -> list[str]:
     keys = ["compile_topology", "report_file", "export_path", "eval_tasks", "checkpoint_step"]
     keys += ["prompts_file", "interactive"]
-    if not (config.rl.use_grpo or config.sampling.sample_after_training):
-        keys += ["moe_quant", "dense_quant", "moe_runner", "prompt", "max_new_tokens", "decode_sampling_strategy"]
-        if not (config.dpo.use_dpo or config.data.use_sft):
-            keys += ["use_chat_template", "system_prompt"]
+    if not config.sampling.sample_after_training:
+        keys += [key for key in SAMPLER_KEYS + CHAT_KEYS if key not in objective.generation_keys()]
     return [key for key in keys if getattr(config, key) != getattr(base_config(), key)]
