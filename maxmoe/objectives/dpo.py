@@ -3,6 +3,7 @@
 The chosen side of a row's pair p is its segment 2p - 1, and the rejected side is segment 2p.
 """
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 import jax
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 from maxmoe.data.batch import Batch
 from maxmoe.model.decoder import Decoder
 from maxmoe.model.schedule import StackStats
+from maxmoe.objectives.frozen_model import REFERENCE, FrozenModel, Reference
 from maxmoe.objectives.layer_terms import BatchSize
 from maxmoe.objectives.objective import CHAT_KEYS, LossTerms, Objective
 
@@ -33,7 +35,6 @@ class Dpo(Objective):
     """The objective that makes each pair's chosen answer likelier than its rejected one, relative to the reference."""
 
     switch = "use_dpo"
-    needs_reference = True
     trains_prediction_layers = False
     progress_metrics = ("loss", "dpo_accuracy")
     loss_unit = "nats a pair"
@@ -45,8 +46,11 @@ class Dpo(Objective):
         pairs = jnp.sum(batch.segment_ids.max(axis=-1) // 2)
         return Denominators(jnp.maximum(pairs, 1), BatchSize.of(self.config, batch.segment_ids))
 
-    def with_reference(self, reference: Decoder, batch: Batch) -> Referenced:
-        return Referenced(batch, _log_probs(reference, batch)[0])
+    def frozen_models(self, model: Decoder, trainable: Collection[str]) -> dict[str, FrozenModel]:
+        return {REFERENCE: Reference(model, trainable, self.switch)}
+
+    def consult(self, frozen: dict[str, Decoder], batch: Batch) -> Referenced:
+        return Referenced(batch, _log_probs(frozen[REFERENCE], batch)[0])
 
     def loss(self, model: Decoder, prepared: Referenced, denominators: Denominators) -> LossTerms:
         means, _, stats = self._over_pairs(model, prepared, denominators.pairs)

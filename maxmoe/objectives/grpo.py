@@ -1,6 +1,7 @@
 """Group relative policy optimization (arXiv:2402.03300), with GSPO's ratio (arXiv:2507.18071) as a choice."""
 
 import functools
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +13,7 @@ from maxmoe.data.prompt_dataset import PromptDataset
 from maxmoe.errors import InputError
 from maxmoe.model.decoder import Decoder
 from maxmoe.objectives.feed import all_hosts
+from maxmoe.objectives.frozen_model import REFERENCE, FrozenModel, Reference
 from maxmoe.objectives.layer_terms import BatchSize
 from maxmoe.objectives.objective import CHAT_KEYS, SAMPLER_KEYS, LossTerms, Objective
 from maxmoe.objectives.reward_arguments import Sample, TrainerState
@@ -57,7 +59,6 @@ class Grpo(Objective):
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        self.needs_reference = config.rl.grpo_beta > 0
         self._temperature = config.sampling.decode_sampling_temperature
         self._actor: Actor | None = None
         self._columns: dict[bool, list[str]] = {}  # Of the training records under True, and else of the held-out ones.
@@ -135,9 +136,12 @@ class Grpo(Objective):
             completions, jnp.maximum(batch.lengths.sum(), 1), scored, BatchSize.of(self.config, batch.rows.segment_ids)
         )
 
-    def with_reference(self, reference: Decoder, batch: Rollouts) -> Referenced:
+    def frozen_models(self, model: Decoder, trainable: Collection[str]) -> dict[str, FrozenModel]:
+        return {REFERENCE: Reference(model, trainable, self.switch)} if self.config.rl.grpo_beta else {}
+
+    def consult(self, frozen: dict[str, Decoder], batch: Rollouts) -> Referenced:
         """The reference is a model of its own, and so chooses its own experts."""
-        if not self.needs_reference:
+        if (reference := frozen.get(REFERENCE)) is None:
             return Referenced(batch, None)
         hidden, _ = reference.hidden_states(batch.rows.inputs, batch.rows.positions, batch.rows.segment_ids)
         return Referenced(batch, reference.target_log_probs(hidden, batch.rows.targets, self._temperature))

@@ -1,7 +1,7 @@
 """What an objective supplies to the step and to the loop."""
 
 import abc
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -14,6 +14,7 @@ from maxmoe.errors import InputError, RunError
 from maxmoe.model.decoder import Decoder
 from maxmoe.model.schedule import StackStats
 from maxmoe.objectives.feed import Feed, all_hosts
+from maxmoe.objectives.frozen_model import FrozenModel
 from maxmoe.objectives.layer_terms import BatchSize, layer_terms
 
 CHAT_KEYS = ("use_chat_template", "system_prompt")
@@ -73,8 +74,7 @@ class Objective(abc.ABC):
     So that these simply add, a loss divides by counts over the whole global batch, which `denominators` takes first.
     """
 
-    switch: str | None = None  # The boolean key that turns this objective on. Without one, it applies to any config.
-    needs_reference = False  # The run then keeps the starting values of the weights that train, for `with_reference`.
+    switch = ""  # The boolean key that turns this objective on. Without one, it applies to any config.
     trains_prediction_layers = True  # Otherwise those of multi-token prediction are left as they are.
     progress_metrics: tuple[str, ...] = ("loss",)  # The console shows these metrics of each step, if it has them.
     loss_unit = "nats a token"  # It labels the loss in report.png.
@@ -86,7 +86,7 @@ class Objective(abc.ABC):
 
     @classmethod
     def applies_to(cls, config: Config) -> bool:
-        return cls.switch is None or getattr(config, cls.switch)
+        return not cls.switch or getattr(config, cls.switch)
 
     def generation_keys(self) -> tuple[str, ...]:
         """Names the keys of generation and of chat prompts that training with this objective reads."""
@@ -119,8 +119,12 @@ class Objective(abc.ABC):
     def denominators(self, prepared: Any) -> Any:
         """Counts over the whole global batch."""
 
-    def with_reference(self, reference: Decoder, prepared: Any) -> Any:
-        """Adds to a device's micro-batch what the losses need from the run's starting weights. It gets no gradient."""
+    def frozen_models(self, model: Decoder, trainable: Collection[str]) -> dict[str, FrozenModel]:
+        """Declares, by name, the models that the loss consults beside the declared `model`. It loads no weights."""
+        return {}
+
+    def consult(self, frozen: dict[str, Decoder], prepared: Any) -> Any:
+        """Runs the frozen models on a device's micro-batch, outside the gradient. The losses get what it returns."""
         return prepared
 
     @abc.abstractmethod

@@ -293,7 +293,7 @@ class Run:
             for _ in itertools.count() if limit == -1 else range(limit):
                 if not self._decide(self._poll_hosts(source), source).has_data:
                     break
-                loss, count = jax.device_get(eval_step(self.state.weights, _taken(source), self.state.reference))
+                loss, count = jax.device_get(eval_step(self.state.weights, _taken(source), self.state.frozen_models))
                 total += float(loss) * int(count)
                 tokens += int(count)
         if not tokens:
@@ -317,7 +317,8 @@ class Run:
         if self.writer:
             self.writer.check(wait=True)
             if self.saved_step != self.step or self.writer.has_failed:
-                groups = self.start.checkpoint_groups(self.state) | unfinished.checkpoint_group(self.source)
+                groups = self.start.checkpoint_groups(self.state) | self.steps.saved_frozen_models(self.state)
+                groups |= unfinished.checkpoint_group(self.source)
                 position = self.source.position()
                 is_timed = is_timed and self.step < self.config.run.steps
                 facts |= {"pacing": self.pacing.record(), "steps_fit_data": self.start.steps_fit_data}

@@ -27,7 +27,6 @@ from maxmoe.run_folder.resuming import resume
 from maxmoe.training import changes, duration, guards
 from maxmoe.training.advice import warn_of_likely_mistakes
 from maxmoe.training.pacing import Pacing
-from maxmoe.training.reference import with_reference
 from maxmoe.training.state import TrainState, new_state, restored_state
 from maxmoe.training.step import Steps
 from maxmoe.training.summary import log_summary
@@ -60,7 +59,9 @@ class Start:
             self.state = self._go_on_from(earlier_stage)
         else:
             self._plan(None, None)
-            self.state = with_reference(new_state(steps.state, self._starting_weights(), steps.initial_moments), steps)
+            self.state = steps.with_frozen_models(
+                new_state(steps.state, self._starting_weights(), steps.initial_moments)
+            )
         self.config = config.with_values(steps=self._end_step)  # From here on, -1 has its number.
         if checkpoint := self.resumed or earlier_stage:
             changes.log_changes(checkpoint, self.config)
@@ -100,7 +101,7 @@ class Start:
         saved = {name: self._steps.state.weights[name] for name in self._saved_names}
         arrays = hosts.on_every_host(lambda: checkpoint.restore("weights", saved, self._steps.layout.slots_of), Damaged)
         self.unfinished_batch = restored_batch(checkpoint, self._steps.batch)
-        return with_reference(self._restore(checkpoint, arrays), self._steps, checkpoint, is_own=True)
+        return self._steps.with_frozen_models(self._restore(checkpoint, arrays), checkpoint, is_resumed=True)
 
     def _add_frozen_weights(self, checkpoint: Checkpoint) -> None:
         """This is no part of restoring, since a fault in their files is no damage to the checkpoint."""
@@ -132,7 +133,7 @@ class Start:
                 f"{self._end_step}. Steps count from the start of the first stage, so raise steps."
             )
         logger.info("Weights, optimizer state and data position: from %s", checkpoint.path)
-        return with_reference(self._restore(checkpoint, self._starting_weights()), self._steps, checkpoint)
+        return self._steps.with_frozen_models(self._restore(checkpoint, self._starting_weights()), checkpoint)
 
     def _plan(self, checkpoint: Checkpoint | None, position: dict[str, Any] | None, is_own: bool = False) -> None:
         """This can refuse a checkpoint, and so comes before any of its arrays is read."""

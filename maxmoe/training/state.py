@@ -17,11 +17,11 @@ class TrainState(NamedTuple):
     weights: dict[str, Any]  # Parameters and selection biases, by name.
     optimizer: Any
     spikes: dict[str, Any]  # Empty unless steps are skipped on spikes.
-    # The starting values of the weights that train, if the objective needs them.
-    reference: dict[str, Any] = {}  # noqa: RUF012
+    # The weights that each of the objective's frozen models holds itself, by the model's name.
+    frozen_models: dict[str, dict[str, Any]] = {}  # noqa: RUF012
 
     def checkpoint_groups(self) -> dict[str, dict[str, Any]]:
-        optional = {name: group for name, group in (("spikes", self.spikes), ("reference", self.reference)) if group}
+        optional = {"spikes": self.spikes} if self.spikes else {}
         return {"weights": self.weights, "optimizer": _by_name(self.optimizer)} | optional
 
 

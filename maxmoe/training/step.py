@@ -9,6 +9,7 @@ import optax
 from flax import nnx
 from jax.sharding import Mesh
 
+from maxmoe.checkpoint.store import Checkpoint
 from maxmoe.config import Config
 from maxmoe.layers import weights
 from maxmoe.model.declaring import declare_model
@@ -53,8 +54,8 @@ class Steps:
         self._fused_adamw = fused_adamw(config, self.model, decays)
         self._adjustments = choose_adjustments(config.objective, config.optimizer, self.model, self.trainable)
         self.state = declare_state(arrays, jax.eval_shape(self.initial_moments), self.layout, config)
-        if self.objective.needs_reference:
-            self.state = self.state._replace(reference={name: arrays[name] for name in sum(self.trainable, ())})
+        self._frozen_models = self.objective.frozen_models(self.model, sum(self.trainable, ()))
+        self.state = self.state._replace(frozen_models={name: x.own_weights for name, x in self._frozen_models.items()})
 
         micro_batches = config.batch.gradient_accumulation_steps
         rows = self.layout.micro_batch_rows(config.batch)
@@ -69,6 +70,16 @@ class Steps:
     def initial_moments(self) -> Any:
         return self.optimizer.initial_moments(self._params)
 
+    def with_frozen_models(
+        self, state: TrainState, checkpoint: Checkpoint | None = None, is_resumed: bool = False
+    ) -> TrainState:
+        """Loads the objective's frozen models into a state that is new, or that comes from `checkpoint`."""
+        loaded = {name: x.load(state.weights, checkpoint, is_resumed) for name, x in self._frozen_models.items()}
+        return state._replace(frozen_models=loaded)
+
+    def saved_frozen_models(self, state: TrainState) -> dict[str, Arrays]:
+        return {name: state.frozen_models[name] for name, x in self._frozen_models.items() if x.is_saved}
+
     def lower_train(self) -> jax.stages.Lowered:
         out_shardings = (shardings(self.state), self.layout.sharding(()))
         return jax.jit(self.train_step, donate_argnums=0, out_shardings=out_shardings).lower(self.state, self.batch)
@@ -79,11 +90,11 @@ class Steps:
         return jax.tree.structure(((self.state, self.batch), {})), jax.tree.structure(outputs)
 
     def lower_eval(self) -> jax.stages.Lowered:
-        return jax.jit(self.eval_step).lower(self.state.weights, self.batch, self.state.reference)
+        return jax.jit(self.eval_step).lower(self.state.weights, self.batch, self.state.frozen_models)
 
     def train_step(self, state: TrainState, batch: Any) -> tuple[TrainState, Arrays]:
         config = self.config
-        terms, gradients = self.gradients(state.weights, batch, state.reference, state.step)
+        terms, gradients = self.gradients(state.weights, batch, state.frozen_models, state.step)
         is_concatenated = config.numerics.grad_dtype == "bfloat16" and not config.memory.scan_layers
         if is_concatenated and self.layout.target.fuses_concatenations_alone:
             # Narrow gradients cost less to stack once than the passes of their own that each moment would get.
@@ -129,23 +140,25 @@ class Steps:
         metrics = {f"learning/{name}": value for name, value in scalars.items()} | {"expert_counts": counts}
         if terms.by_token is not None:
             metrics["by_token"] = terms.by_token
-        return TrainState(state.step + 1, new_weights, new_moments, windows, state.reference), metrics
+        return TrainState(state.step + 1, new_weights, new_moments, windows, state.frozen_models), metrics
 
-    def eval_step(self, arrays: Arrays, batch: Any, reference: Arrays | None = None) -> tuple[jax.Array, jax.Array]:
+    def eval_step(
+        self, arrays: Arrays, batch: Any, frozen: dict[str, Arrays] | None = None
+    ) -> tuple[jax.Array, jax.Array]:
         """Gives the batch's held-out loss, and its weight in the mean over batches."""
 
         def micro_step(arrays: Arrays, prepared: Any, _: Any, denominators: Any) -> tuple[LossTerms, Arrays]:
             return self.objective.held_out_loss(weights.with_values(self.model, arrays), prepared, denominators), {}
 
-        terms, _ = self._sum_over_batch(micro_step, arrays, batch, reference or {}, gradient_names=())
+        terms, _ = self._sum_over_batch(micro_step, arrays, batch, frozen or {}, gradient_names=())
         return terms.loss, terms.metrics["total_weights"]
 
     def gradients(
-        self, arrays: Arrays, batch: Any, reference: Arrays | None = None, step: Any = 0
+        self, arrays: Arrays, batch: Any, frozen: dict[str, Arrays] | None = None, step: Any = 0
     ) -> tuple[LossTerms, Arrays]:
         """Gives the whole batch's loss terms, and the raw gradient of each parameter that trains.
 
-        `step` seeds `lora_dropout`.
+        `frozen` holds each frozen model's own weights, and `step` seeds `lora_dropout`.
         """
         names = self.trainable.parameters
 
@@ -159,20 +172,28 @@ class Steps:
             gradients, terms = jax.grad(loss, has_aux=True)({name: arrays[name] for name in names})
             return terms, gradients
 
-        return self._sum_over_batch(micro_step, arrays, batch, reference or {}, names)
+        return self._sum_over_batch(micro_step, arrays, batch, frozen or {}, names)
 
     def _sum_over_batch(
-        self, micro_step: _MicroStep, arrays: Arrays, batch: Any, reference: Arrays, gradient_names: tuple[str, ...]
+        self,
+        micro_step: _MicroStep,
+        arrays: Arrays,
+        batch: Any,
+        frozen: dict[str, Arrays],
+        gradient_names: tuple[str, ...],
     ) -> tuple[LossTerms, Arrays]:
         """Adds up the results of `micro_step` over micro-batches, and then once over devices."""
         layout = self.layout
+        others = self._frozen_models
         declared = weights.named_weights(self.model)
 
-        def on_device(arrays: Arrays, reference: Arrays, prepared: Any, denominators: Any) -> tuple[LossTerms, Arrays]:
+        def on_device(
+            arrays: Arrays, frozen: dict[str, Arrays], prepared: Any, denominators: Any
+        ) -> tuple[LossTerms, Arrays]:
             def of_micro_batch(numbered: tuple[Any, Any]) -> tuple[LossTerms, Arrays]:
                 micro, number = numbered
-                at_start = weights.with_values(self.model, arrays | reference)
-                return micro_step(arrays, self.objective.with_reference(at_start, micro), number, denominators)
+                models = {name: weights.with_values(x.declared, arrays | frozen[name]) for name, x in others.items()}
+                return micro_step(arrays, self.objective.consult(models, micro), number, denominators)
 
             terms, gradients = _accumulate(of_micro_batch, (prepared, jnp.arange(len(jax.tree.leaves(prepared)[0]))))
             for name, gradient in gradients.items():
@@ -189,9 +210,10 @@ class Steps:
         batch_specs = jax.tree.map(lambda field: partition_spec(by_token[: field.ndim]), prepared)
         term_specs: Any = [jax.P()] * (len(LossTerms._fields) - 1) + [partition_spec(by_token)]
         out_specs = (LossTerms(*term_specs), {name: weight_specs[name] for name in gradient_names})
-        reference_specs = {name: weight_specs[name] for name in reference}
-        run = layout.per_device(on_device, (weight_specs, reference_specs, batch_specs, jax.P()), out_specs)
-        return run(arrays, reference, prepared, self.objective.denominators(prepared))
+        specs_by_model = {name: weights.partition_specs(x.declared) for name, x in others.items()}
+        frozen_specs = {name: {weight: specs_by_model[name][weight] for weight in own} for name, own in frozen.items()}
+        run = layout.per_device(on_device, (weight_specs, frozen_specs, batch_specs, jax.P()), out_specs)
+        return run(arrays, frozen, prepared, self.objective.denominators(prepared))
 
 
 def _accumulate(function: Callable[[Any], Any], micro_batches: Any) -> Any:

@@ -36,7 +36,7 @@ def packed():
 def results(**keys):
     steps = small_steps(**DPO | keys)
     policy, start = helpers.policy_and_reference(steps)
-    return jax.device_get(jax.jit(steps.gradients)(policy, helpers.shaped_like(steps, packed()), start))
+    return jax.device_get(jax.jit(steps.gradients)(policy, helpers.shaped_like(steps, packed()), {"reference": start}))
 
 
 def test_the_loss_and_its_gradients_follow_the_formula():

@@ -70,8 +70,8 @@ def results(**keys):
     lengths, is_cut = rows.in_loss.sum(axis=1), np.arange(8) == 4
     batch = Rollouts(rows, sampler_log_probs, old_log_probs, EXPERTS, ADVANTAGES, REWARDS, lengths, is_cut)
     policy, start = helpers.policy_and_reference(steps)
-    start = {name: start[name] for name in steps.state.reference}
-    terms, gradients = jax.device_get(jax.jit(steps.gradients)(policy, helpers.shaped_like(steps, batch), start))
+    frozen = dict.fromkeys(steps.state.frozen_models, start)
+    terms, gradients = jax.device_get(jax.jit(steps.gradients)(policy, helpers.shaped_like(steps, batch), frozen))
     return terms._replace(by_token=terms.by_token.reshape(8, 16)), gradients
 
 
@@ -117,7 +117,7 @@ def test_the_loss_and_its_gradients_follow_the_formula(keys):
     expected |= {"reward": 2.5, "reward_f": 3.5, "completion_length": 31 / 6, "cut_share": 1 / 6, "total_weights": 31}
     assert 0.1 < expected["clipped_share"] < 0.9 and terms.loss == terms.metrics["grpo_loss"]
     assert {name: terms.metrics[name] for name in expected} == pytest.approx(expected, rel=1e-4)
-    assert ("kl" in terms.metrics) == bool(steps.state.reference) == bool(config.grpo_beta)
+    assert ("kl" in terms.metrics) == bool(steps.state.frozen_models) == bool(config.grpo_beta)
     np.testing.assert_allclose(terms.by_token[terms.by_token != 0], np.concatenate(before), atol=1e-4)
     helpers.assert_gradients_follow(lambda weights: formula(weights)["grpo_loss"], policy, gradients)
 

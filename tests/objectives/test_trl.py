@@ -23,8 +23,8 @@ def step_function(**keys):
     config = family_config("qwen3_moe", max_target_length=16, load_balance_loss_weight=0, **keys)
     steps = Steps(config, build_mesh(config.mesh, runtime.devices(config.run)))
     policy, compiled = stored_weights(config), jax.jit(steps.gradients)
-    reference = {name: 0.9 * policy[name] for name in steps.state.reference}
-    return lambda batch: jax.device_get(compiled(policy, helpers.shaped_like(steps, batch), reference))
+    frozen = {"reference": {name: 0.9 * policy[name] for name in steps.state.frozen_models["reference"]}}
+    return lambda batch: jax.device_get(compiled(policy, helpers.shaped_like(steps, batch), frozen))
 
 
 def assert_as_in_trl(case, terms, gradients):

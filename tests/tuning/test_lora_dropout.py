@@ -65,10 +65,11 @@ def test_a_step_repeats_its_masks_under_remat_and_evaluation_has_none():
 
 
 def test_the_reference_drops_nothing(monkeypatch):
-    steps = small_steps(**ONE_LAYER | LORA, lora_dropout=RATE, lora_module_path="attention/out")
+    steps = small_steps(**ONE_LAYER | LORA, lora_dropout=RATE, lora_module_path="attention/out", use_dpo=True)
     seen = []
-    monkeypatch.setattr(steps.objective, "with_reference", lambda model, batch: seen.append(model) or batch)
-    jax.eval_shape(steps.gradients, steps.state.weights, steps.batch)
+    consult = steps.objective.consult
+    monkeypatch.setattr(steps.objective, "consult", lambda *given: seen.extend(given[0].values()) or consult(*given))
+    jax.eval_shape(steps.gradients, steps.state.weights, steps.batch, steps.state.frozen_models)
     assert [model.moe_layers.attention.out.dropout for model in seen] == [None]
 
 
