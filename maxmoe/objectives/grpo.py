@@ -67,6 +67,9 @@ class Grpo(Objective):
     def generation_keys(self) -> tuple[str, ...]:
         return SAMPLER_KEYS + CHAT_KEYS
 
+    def compiled_settings(self) -> dict[str, Any]:
+        return {"GRPO's temperature": self._temperature}
+
     # ---- Data
 
     def declare_row(self) -> Rollouts:

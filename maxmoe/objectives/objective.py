@@ -92,6 +92,10 @@ class Objective(abc.ABC):
         """Names the keys of generation and of chat prompts that training with this objective reads."""
         return CHAT_KEYS if self.config.data.use_sft else ()
 
+    def compiled_settings(self) -> dict[str, Any]:
+        """Gives the values that the loss is compiled with, other than those of the step's own config sections."""
+        return {}
+
     def declare_row(self) -> Any:
         """Gives the fields of a batch, each with its shape in one row: (length, ...) by token, or () by row."""
         by_token = jax.ShapeDtypeStruct((self.config.batch.max_target_length,), jnp.int32)

@@ -60,7 +60,7 @@ def _identity(steps: Steps) -> dict[str, Any]:
         "the objective": type(steps.objective).__qualname__,
         "the grouped matmul": steps.model.context.backends.wi.describe(),
         **{key: settings[key] for key in PROGRAM_KEYS},
-        "GRPO's temperature": settings["decode_sampling_temperature"] if settings["use_grpo"] else None,
+        **steps.objective.compiled_settings(),
     }
 
 

@@ -10,6 +10,7 @@ from maxmoe.checkpoint.provenance import for_training
 from maxmoe.config import Config
 from maxmoe.errors import InputError
 from maxmoe.model.decoder import Decoder
+from maxmoe.objectives import choose_objective
 from maxmoe.objectives.next_token import NextToken
 from maxmoe.objectives.objective import Objective
 from maxmoe.reporting.reporter import OnStep
@@ -50,9 +51,8 @@ def _check_objective(objective: Objective, config: Config) -> None:
         raise InputError(
             f"The objective was made with another config, which differs in {', '.join(changed)}. Pass its class."
         )
-    for key in ("use_dpo", "use_grpo"):
-        if getattr(config, key) and type(objective).loss is NextToken.loss:
-            raise InputError(f"The next-token loss of {type(objective).__name__} would take the place of {key}.")
+    if (switch := choose_objective(config).switch) and type(objective).loss is NextToken.loss:
+        raise InputError(f"The next-token loss of {type(objective).__name__} would take the place of {switch}.")
 
 
 @contextlib.contextmanager
