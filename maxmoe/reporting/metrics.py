@@ -8,6 +8,8 @@ import numpy as np
 from maxmoe.errors import InputError, RunError
 from maxmoe.reporting.hook import SetLoss
 
+OnStep = Callable[[int, dict[str, Any]], object]
+
 
 class StepReport(NamedTuple):
     """The results of a finished step, on the host."""
@@ -99,7 +101,7 @@ class Writers(Tracker):
 class StepCallback(Tracker):
     """Passes each step's number and scalars to a function, such as the `on_step` of `fit`."""
 
-    def __init__(self, function: Callable[[int, dict[str, Any]], object]) -> None:
+    def __init__(self, function: OnStep) -> None:
         self._function = function
 
     def log_step(self, report: StepReport) -> None:

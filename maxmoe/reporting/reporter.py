@@ -1,7 +1,7 @@
 """Reads each step's metrics from the devices while the next step runs, and hands them to the trackers."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -10,8 +10,6 @@ from maxmoe.errors import InputError, RunError
 from maxmoe.reporting.hook import Hook, LaunchedStep, SetLoss
 from maxmoe.reporting.metrics import EvaluationReport, StepReport, Tracker, max_load_ratios
 from maxmoe.reporting.router_health import RouterHealth
-
-OnStep = Callable[[int, dict[str, Any]], object]
 
 
 class Reporter(Hook):

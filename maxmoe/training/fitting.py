@@ -13,7 +13,7 @@ from maxmoe.model.decoder import Decoder
 from maxmoe.objectives import choose_objective
 from maxmoe.objectives.next_token import NextToken
 from maxmoe.objectives.objective import Objective
-from maxmoe.reporting.reporter import OnStep
+from maxmoe.reporting.metrics import OnStep
 from maxmoe.training.loop import run_training
 
 # A run sets the levels of these, which a notebook shares with it.

@@ -8,12 +8,12 @@ from maxmoe.config import Config
 from maxmoe.paths import as_path
 from maxmoe.reporting.history import History
 from maxmoe.reporting.hook import Hook
-from maxmoe.reporting.metrics import StepCallback, Tracker, Writers
+from maxmoe.reporting.metrics import OnStep, StepCallback, Tracker, Writers
 from maxmoe.reporting.metrics_file import MetricsFile
 from maxmoe.reporting.profiler import Profiler
 from maxmoe.reporting.progress import StepDisplay
 from maxmoe.reporting.report_plot import ReportPlot
-from maxmoe.reporting.reporter import OnStep, Reporter
+from maxmoe.reporting.reporter import Reporter
 from maxmoe.reporting.router_health import RouterHealth
 from maxmoe.reporting.weights_and_biases import WandbRun
 from maxmoe.run_folder import claims

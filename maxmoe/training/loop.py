@@ -26,7 +26,7 @@ from maxmoe.parallel import hosts, runtime
 from maxmoe.parallel.mesh import build_mesh
 from maxmoe.paths import write_bytes
 from maxmoe.reporting.hook import Hook, LaunchedStep, SetLoss
-from maxmoe.reporting.reporter import OnStep
+from maxmoe.reporting.metrics import OnStep
 from maxmoe.run_folder.revisions import with_pinned_revisions
 from maxmoe.training import guards, unfinished
 from maxmoe.training.executable import compile_step, load_step

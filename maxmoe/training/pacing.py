@@ -2,10 +2,11 @@
 
 import copy
 import math
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from maxmoe.config import Config
-from maxmoe.config.sections.host import RampupConfig, step_ranges
+from maxmoe.config.sections.host import RampupConfig
+from maxmoe.config.sections.step import BatchConfig
 from maxmoe.errors import InputError
 from maxmoe.parallel.layout import Layout
 
@@ -19,22 +20,32 @@ class Phase(NamedTuple):
 
 
 class Pacing:
-    """`saved` is what `record` gave for the checkpoint that the run starts from, and `saved_config` are its keys."""
+    """The batch size at each step of a run, and the batches that it passes over, for the ranges in `skipped_steps`.
+
+    `saved` is what `record` gave for the checkpoint at `step` that the run starts from, and `saved_config` its keys.
+    """
 
     def __init__(
-        self, config: Config, layout: Layout, step: int, saved: dict[str, Any], saved_config: dict[str, Any]
+        self,
+        batch: BatchConfig,
+        rampup: RampupConfig,
+        skipped_steps: Iterable[tuple[int, int]],
+        layout: Layout,
+        step: int,
+        saved: dict[str, Any],
+        saved_config: dict[str, Any],
     ) -> None:
         # A ramp-up that a later stage sets up anew begins with that stage.
-        is_same_rampup = all(saved_config.get(key) == getattr(config, key) for key in RampupConfig.model_fields)
+        is_same_rampup = all(saved_config.get(key) == value for key, value in rampup)
         self._rampup_step: int = saved.get("rampup_step", 0) if is_same_rampup else step
-        self.phases = _phases(config, layout, self._rampup_step)
+        self.phases = _phases(batch, rampup, layout, self._rampup_step)
 
         # Batches are numbered as if none had been passed over. A range names steps as the user has seen them, so it is
         # moved by the batches that had been passed over when it was first given.
         self._passed_over: int = saved.get("passed_over", 0)
         known = saved.get("skipped_batches", {})
         self._skipped_batches: dict[str, list[int]] = {}
-        for first, last in step_ranges(config.data.skip_data_steps):
+        for first, last in skipped_steps:
             name = f"{first}-{last}"
             self._skipped_batches[name] = known.get(name, [first + self._passed_over, last + self._passed_over])
             if name not in known and first < step:
@@ -65,7 +76,8 @@ class Pacing:
 
     def walk(self, step: int, end_step: float = math.inf, rows: float = math.inf) -> tuple[int, int]:
         """Goes from `step` to `end_step`, or until `rows` are used. It gives the step reached and the rows used."""
-        ahead, used = copy.copy(self), 0
+        ahead = copy.copy(self)
+        used = 0
         while step < end_step and used < rows:
             size = ahead.phase(step).rows
             if count := ahead.batches_to_pass_over(step):
@@ -76,18 +88,20 @@ class Pacing:
             changes += [first - ahead._passed_over for first, _ in self._skipped_batches.values()]
             next_change = min((change for change in changes if change > step), default=math.inf)
             count = math.ceil(min(next_change - step, end_step - step, (rows - used) / size))
-            step, used = step + count, used + count * size
+            step += count
+            used += count * size
         return step, used
 
 
-def _phases(config: Config, layout: Layout, first_step: int) -> list[Phase]:
+def _phases(batch: BatchConfig, rampup: RampupConfig, layout: Layout, first_step: int) -> list[Phase]:
     """As in MaxText, each size before the last takes an equal share of `global_rampup_samples`."""
 
     def rows_at(size: float) -> int:
-        batch = config.with_values(per_device_batch_size=size).batch
-        return batch.gradient_accumulation_steps * layout.micro_batch_rows(batch)
+        resized = batch.model_copy(update={"per_device_batch_size": size})
+        return batch.gradient_accumulation_steps * layout.micro_batch_rows(resized)
 
-    rampup, final_size, phases = config.rampup, config.batch.per_device_batch_size, []
+    final_size = batch.per_device_batch_size
+    phases = []
     increments = round(rampup.increments(final_size)) if rampup.enable_rampup_batch_size else 0
     for number in range(increments):
         size = rampup.per_device_batch_size_start + number * rampup.per_device_batch_size_increment

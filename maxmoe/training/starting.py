@@ -11,6 +11,7 @@ from maxmoe.checkpoint.orbax_arrays import Damaged
 from maxmoe.checkpoint.store import Checkpoint, checkpoints_folder, newest_readable, step_folder
 from maxmoe.checkpoint.weights import load_arrays, load_at_start, saved_weights
 from maxmoe.config import Config
+from maxmoe.config.sections.host import step_ranges
 from maxmoe.data import positions
 from maxmoe.data.dataset import Dataset
 from maxmoe.data.format_1 import OldDataset
@@ -141,7 +142,8 @@ class Start:
         self.step = checkpoint.step if checkpoint else 0
         self.idle_experts = checkpoint.idle_experts if checkpoint else []
         saved, saved_config = (checkpoint.pacing, checkpoint.config) if checkpoint else ({}, {})
-        self.pacing = Pacing(config, self._steps.layout, self.step, saved, saved_config)
+        skipped = step_ranges(config.data.skip_data_steps)
+        self.pacing = Pacing(config.batch, config.rampup, skipped, self._steps.layout, self.step, saved, saved_config)
         self._order = None
         if position is None or positions.is_of_dataset(position):  # An objective may have a source of its own.
             if position is not None and not dataset.can_resume(position):

@@ -5,6 +5,7 @@ import math
 
 from maxmoe.checkpoint.adapters import shapes_of
 from maxmoe.config import Config
+from maxmoe.config.sections.tuning import LoraConfig
 from maxmoe.layers import weights
 from maxmoe.layers.mixers import mixer_class
 from maxmoe.model.kernel_check import attention_shapes
@@ -21,8 +22,8 @@ def peak_tflops(config: Config, target: Target) -> float | None:
     return target.known_chip.peak_flops(config.numerics.quantization) / 1e12 if target.known_chip else None
 
 
-def _what_trains(config: Config, steps: Steps) -> dict[str, str]:
-    declared, lora = weights.named_weights(steps.model), config.lora
+def _what_trains(lora: LoraConfig, steps: Steps) -> dict[str, str]:
+    declared = weights.named_weights(steps.model)
     frozen = [weight for weight in declared.values() if weight.info.is_frozen]
     if not frozen:
         return {}
@@ -44,7 +45,7 @@ def log_summary(config: Config, steps: Steps, size: ModelSize, **more_lines: str
     lines = {
         "model": f"{config.run.model_name}, {model.base_num_decoder_layers} layers{experts}, "
         f"{short_count(size.total_params)} parameters ({short_count(size.active_params)} active)",
-        **_what_trains(config, steps),
+        **_what_trains(config.lora, steps),
         "mesh": steps.layout.describe(),
         **({"stages": steps.layout.pipeline.describe()} if steps.layout.pipeline else {}),
         "kernel": f"{context.backends.wi.describe()}{attention}, in {precision}",

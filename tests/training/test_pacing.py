@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import maxmoe
+from maxmoe.config.sections.host import step_ranges
 from maxmoe.errors import InputError
 from maxmoe.training.pacing import Pacing
 
@@ -18,7 +19,7 @@ FOUR_DEVICES = types.SimpleNamespace(micro_batch_rows=lambda batch: round(4 * ba
 def pacing(step=0, earlier=None, **keys):
     config = maxmoe.load_config(**keys)
     saved = (earlier.record(), earlier.keys) if earlier else ({}, {})
-    made = Pacing(config, FOUR_DEVICES, step, *saved)
+    made = Pacing(config.batch, config.rampup, step_ranges(config.skip_data_steps), FOUR_DEVICES, step, *saved)
     made.keys = config.to_dict()
     return made
 
