@@ -175,4 +175,5 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
         # At a normal exit JAX waits for the other hosts, which may themselves be waiting for this one.
         sys.stderr.flush()
         os._exit(code)
+    stopping.limit_shutdown(code)
     sys.exit(code)
