@@ -18,6 +18,7 @@ from maxmoe.kernels.runners.fused import Adapters, FusedExperts, Runner, run_exp
 from maxmoe.layers import weights
 from maxmoe.layers.basic import rms_norm
 from maxmoe.layers.context import Sequences
+from maxmoe.layers.mixers.attention import Attention
 from maxmoe.layers.mixers.mixer import AuxiliaryLosses, Mixer, State
 from maxmoe.layers.moe.exchange import ExpertRows
 from maxmoe.layers.moe.router import TopK
@@ -27,7 +28,6 @@ from maxmoe.model.walk import walk
 from maxmoe.parallel.collectives import gather, own_part
 from maxmoe.quant.formats import QuantFormat
 from maxmoe.quant.scaled import Scaled
-from maxmoe.sampling.cpu_step import step_on_cpu
 
 Cache = list[State]  # Each layer's mixer has one.
 # A pass gives its result, the new cache, and if asked each token's experts, as [rows, length, MoE layers, top-k].
@@ -41,6 +41,8 @@ _CACHE = jax.P(("data", "expert", "tensor"))
 
 
 class Forward:
+    """The sampler's compiled passes: `prefill` reads whole prompts, and `step` reads one more token of each."""
+
     def __init__(
         self,
         config: Config,
@@ -51,8 +53,12 @@ class Forward:
         cpu_kernels: CpuRunner | None = None,
     ) -> None:
         self._cpu_kernels = cpu_kernels
-        self._config, self.model, self._format, self._specs = config, model, format, specs
-        self._layout, self._gives_routing = model.context.layout, gives_routing
+        self._config = config
+        self.model = model
+        self._format = format
+        self._specs = specs
+        self._layout = model.context.layout
+        self._gives_routing = gives_routing
         self.copy_rows = jax.jit(self._layout.per_device(_copy_rows, (ROWS, _CACHE, ROWS), (ROWS, _CACHE)))
         self.prefill = jax.jit(self._prefill, static_argnums=(0, 1))
         self.step = jax.jit(self._step, static_argnums=0, donate_argnums=2)
@@ -82,9 +88,11 @@ class Forward:
             sequences = _one_text_a_row(positions_B[:, None], is_live_B[:, None])
 
             def mix(layer: Layer, mixer: Mixer, x_B1D: jax.Array) -> tuple[jax.Array, State]:
-                if self._cpu_kernels:
-                    return step_on_cpu(self._cpu_kernels, mixer, x_B1D, sequences, layer.spec, cache[layer.number])
-                return mixer.step(x_B1D, sequences, layer.spec, cache[layer.number])
+                state = cache[layer.number]
+                # On a CPU, XLA's products would copy and widen the whole cache for each token.
+                if self._cpu_kernels and isinstance(mixer, Attention) and type(mixer).step is Attention.step:
+                    return mixer.step(x_B1D, sequences, layer.spec, state, self._cpu_kernels.attend)
+                return mixer.step(x_B1D, sequences, layer.spec, state)
 
             hidden, new_cache, experts = self._layers(runner, arrays, tokens_B[:, None], sequences, mix)
             return self.logits(arrays, hidden[:, 0]), new_cache, experts
