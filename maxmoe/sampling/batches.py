@@ -11,6 +11,8 @@ from maxmoe.sampling.sampler import Sampler
 
 
 class Completion(NamedTuple):
+    """The ids that were generated for one prompt, and their log-probabilities."""
+
     ids: list[int]
     log_probs: list[float]
 

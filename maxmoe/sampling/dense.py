@@ -28,6 +28,8 @@ _MOST_ROWS_OF_A_RUNNER = 32  # For more, training's product is faster, if it can
 
 
 class DenseFormat(NamedTuple):
+    """The format of the dense matrices, and the runner that multiplies by them."""
+
     name: str  # In QUANT_FORMATS.
     runner: Runner
 
@@ -46,7 +48,7 @@ def dense_format(config: Config, of_experts: Mapping[str, Runner], target: Targe
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class PackedMatrix:
-    """Stands in a matrix's place. It passes through `project` as it is, and `ReadsPacked` multiplies by it."""
+    """A packed dense matrix. It passes through `project` as it is, and `ReadsPacked` multiplies by it."""
 
     weights_1NK: Packed
     format: DenseFormat = dataclasses.field(metadata={"static": True})

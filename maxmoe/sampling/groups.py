@@ -8,12 +8,15 @@ import numpy as np
 
 from maxmoe.errors import RunError
 from maxmoe.sampling.choice import Strategy, choose
+from maxmoe.sampling.limits import check_prompt_length
 from maxmoe.sampling.sampler import Sampler, on_host
 
 _LENGTH_MULTIPLE = 16
 
 
 class Completion(NamedTuple):
+    """One sampled continuation of a prompt."""
+
     ids: np.ndarray  # The last is the token that ended it, if one did.
     log_probs: np.ndarray  # These are at the temperature of sampling, before any top-k or nucleus.
     # These are the experts of each token that the model read, which are the prompt's and all new ones but the last,
@@ -23,7 +26,10 @@ class Completion(NamedTuple):
 
 
 class GroupSampler(Sampler):
-    """Its shapes follow from the number of rows and `max_target_length` alone, so no prompt makes it compile again."""
+    """The sampler of GRPO, which reads each prompt once for its whole group of completions.
+
+    Its shapes follow from the number of rows and `max_target_length` alone, so no prompt makes it compile again.
+    """
 
     gives_routing = True
 
@@ -32,6 +38,7 @@ class GroupSampler(Sampler):
     ) -> list[Completion]:
         """Gives `num_generations` completions of each prompt in turn. `rows` is their number in a full batch."""
         config, arrays, size = self._config, self._weights.arrays, self._config.rl.num_generations
+        check_prompt_length(config, max(map(len, prompts), default=0))
         rows, count = _rounded_up(rows, self.device_count), len(prompts) * size
         prompt_of_slot, slot_of_row = self._slots(rows, size)
         length = _rounded_up(config.batch.max_target_length, math.lcm(_LENGTH_MULTIPLE, self._layout.size(["tensor"])))

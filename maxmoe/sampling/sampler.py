@@ -13,6 +13,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from maxmoe.checkpoint.adapters import shapes_of, weight_shapes
+from maxmoe.checkpoint.provenance import as_trained
 from maxmoe.checkpoint.source import check_shapes
 from maxmoe.checkpoint.weights import find_weights, log_origin
 from maxmoe.config import Config
@@ -28,17 +29,18 @@ from maxmoe.layers.moe.exchange import ExpertRows
 from maxmoe.model.declaring import declare_for_inference, initialize
 from maxmoe.model.decoder import Decoder
 from maxmoe.parallel import runtime
-from maxmoe.quant.formats import QUANT_FORMATS
-from maxmoe.sampling.choice import Strategy, choose
+from maxmoe.sampling.choice import NO_TOKEN, Strategy, choose
 from maxmoe.sampling.dense import dense_format, read_packed
 from maxmoe.sampling.forward import ROWS, Forward
+from maxmoe.sampling.limits import check_prompt_length, context_length, most_new_tokens
 from maxmoe.sampling.stop_tokens import stop_ids
-from maxmoe.sampling.weights import EXPERTS_SPEC, SamplerWeights, expert_format
+from maxmoe.sampling.weights import EXPERTS_SPEC, SamplerWeights, expert_format, operand_formats
 from maxmoe.settings.defaults import logical_axes
 
 logger = logging.getLogger(__name__)
 
-_SHORTEST_PROMPT, _SMALLEST_CACHE = 16, 64
+_SHORTEST_PROMPT = 16
+_SMALLEST_CACHE = 64
 
 
 def bucket(size: int, least: int = 1) -> int:
@@ -58,7 +60,11 @@ def _grid(config: Config, devices: Sequence[jax.Device]) -> np.ndarray:
 
 
 class Sampler:
-    """Generates from the weights that the config names, or from those of `model`, on `devices` (by default, all)."""
+    """A text generator for the weights that the config names, or those of `model`, on `devices` (by default, all).
+
+    `runner_choices` names the experts' runner for each number of tokens in a batch. Runners round differently, so a
+    caller that must repeat earlier results puts the earlier choices there before it generates.
+    """
 
     gives_routing = False  # A subclass sets this to have each pass also give the experts that it chose.
 
@@ -71,24 +77,28 @@ class Sampler:
         tokenizer: Tokenizer | None = None,
     ) -> None:
         refuse_conflicts(config, logical_axes())
-        self._config, self._format, self._calls = config, expert_format(config), 0
-        grid, kv_heads = _grid(config, devices or runtime.devices(config.run)), config.heads.base_num_kv_heads
-        own = config.replace(logits_via_embedding=False, base_num_kv_heads=math.lcm(kv_heads, grid.shape[2]))
+        if config.sampling.moe_quant and not config.moe_layer_count:
+            raise InputError("moe_quant packs experts, and the model has none. dense_quant packs its other matrices.")
+        grid = _grid(config, devices or runtime.devices(config.run))
+        self._config = config = as_trained(config)
+        self._format = expert_format(config)
+        self._calls = 0
+        kv_heads = math.lcm(config.heads.base_num_kv_heads, grid.shape[2])
+        untied = config.with_values(logits_via_embedding=False, base_num_kv_heads=kv_heads)
         if config.heads.base_num_query_heads % grid.shape[2]:
             raise InputError(f"ici_tensor_parallelism={grid.shape[2]} must divide base_num_query_heads.")
-        declared = declare_for_inference(own, grid)
-        self._layout, self._shapes = declared.context.layout, weight_shapes(config)
+        declared = declare_for_inference(untied, grid)
+        self._layout = declared.context.layout
+        self._shapes = weight_shapes(config)
         self._runners = selection.candidates(config.sampling.moe_runner, self._format, self._layout.target)
-        self._winners: dict[int, Runner] = {}
+        self.runner_choices: dict[int, str] = {}
         cpu_kernels = next((x for x in self._runners.values() if isinstance(x, CpuRunner)), None)
         if dense := dense_format(config, self._runners, self._layout.target):
             read_packed(declared)
         self._weights = SamplerWeights(config, self._shapes, declared, self._format, dense)
-        format = QUANT_FORMATS[self._format]
-        self._forward = Forward(own, declared, format, self._weights.specs, self.gives_routing, cpu_kernels)
+        formats = operand_formats(config)
+        self._forward = Forward(untied, declared, formats, self._weights.specs, self.gives_routing, cpu_kernels)
         self._ends = stop_ids(config, tokenizer)
-        if not config.moe_layer_count and config.sampling.moe_quant:
-            logger.warning("moe_quant has no effect, since the model has no experts.")
         if model is not None:
             self.sync_weights(model)
             return
@@ -96,7 +106,7 @@ class Sampler:
         log_origin(source, config)
         if source is None:
             seeded = declare_for_inference(
-                config.replace(dtype=config.numerics.weight_dtype), grid.reshape(-1, grid.shape[1], 1)
+                config.with_values(dtype=config.numerics.weight_dtype), grid.reshape(-1, grid.shape[1], 1)
             )
             self._weights.sync(initialize(seeded, config.run.init_weights_seed))
         else:
@@ -122,6 +132,7 @@ class Sampler:
         temperature: float | None = None,
         top_k: int | None = None,
         top_p: float | None = None,
+        repetition_penalty: float = 1.0,
         seed: int | None = None,
         logprobs: bool = False,
         on_token: Callable[[int, int], None] | None = None,
@@ -134,13 +145,16 @@ class Sampler:
         """
         if not self._weights.is_whole:
             raise RunError("The last sync_weights failed half way. Sync again before generating.")
-        strategy, rows = self._strategy(temperature, top_k, top_p), [self._checked(prompt) for prompt in prompts]
-        count = self._new_tokens(max(map(len, rows), default=0)) if max_new_tokens is None else max_new_tokens
+        strategy = self._strategy(temperature, top_k, top_p, repetition_penalty)
+        rows = [self._checked(prompt) for prompt in prompts]
+        longest = max(map(len, rows), default=0)
+        count = most_new_tokens(self._config, longest) if max_new_tokens is None else max_new_tokens
         if count < 0:
             raise InputError(f"max_new_tokens={count} must not be negative.")
         if count > MOST_NEW_TOKENS:
             raise InputError(f"max_new_tokens={count} is past its limit, {MOST_NEW_TOKENS:,}.")
-        count, self._calls = operator.index(count), self._calls + 1
+        count = operator.index(count)
+        self._calls += 1
         words = [self._config.sampling.decode_seed, self._calls] if seed is None else [operator.index(seed) % 2**64]
         seed = int(np.random.SeedSequence(words).generate_state(1)[0])
         new: list[list[int]] = [[] for _ in rows]
@@ -156,8 +170,10 @@ class Sampler:
                 on_token(row, token)
         return (new, scores) if logprobs else new
 
-    def _strategy(self, temperature: float | None, top_k: int | None, top_p: float | None) -> Strategy:
-        given = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
+    def _strategy(self, temperature: float | None, top_k: int | None, top_p: float | None, penalty: float) -> Strategy:
+        if not 0 < penalty < math.inf:
+            raise InputError(f"repetition_penalty={penalty} must be above 0.")
+        given = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "repetition_penalty": penalty}
         strategy = Strategy.of(self._config.sampling)
         if (top_k or top_p) and not strategy.temperature:  # Asking for a cut is asking to sample.
             strategy = strategy._replace(temperature=1.0)
@@ -168,18 +184,14 @@ class Sampler:
         return strategy
 
     def _checked(self, prompt: Sequence[int]) -> np.ndarray:
-        ids, vocab_size = np.asarray(prompt), self._config.model.vocab_size
+        check_prompt_length(self._config, operator.length_hint(prompt))
+        ids = np.asarray(prompt)
+        vocab_size = self._config.model.vocab_size
         if ids.ndim != 1 or not ids.size or ids.dtype.kind not in "iu" or ids.min() < 0 or ids.max() >= vocab_size:
             raise InputError(
                 f"Each prompt must be a list of one or more ids from 0 to {vocab_size - 1}, not {str(prompt)[:80]}."
             )
         return ids
-
-    def _new_tokens(self, longest: int) -> int:
-        asked, length = self._config.sampling.max_new_tokens, self._config.batch.max_target_length
-        if asked == -1 and longest >= length:
-            raise InputError(f"A prompt of {longest} tokens fills max_target_length={length}. Set max_new_tokens.")
-        return length - longest if asked == -1 else asked
 
     def _tokens(
         self, prompts: list[np.ndarray], count: int, strategy: Strategy, seed: int, ends: Callable[[int, int], bool]
@@ -194,8 +206,17 @@ class Sampler:
         for_prompts, for_steps = self._runner(rows * length), self._runner(rows)
         self._check_memory(self._forward.prefill.eval_shape(for_prompts, capacity, arrays, padded, positions)[1])
         logits, cache, _ = self._forward.prefill(for_prompts, capacity, arrays, padded, positions)
+        history = None
+        if strategy.repetition_penalty != 1:
+            history = np.full((rows, capacity), NO_TOKEN, np.int32)
+            history[:, :longest] = np.where(np.arange(longest) < positions[:, None], padded[:, :longest], NO_TOKEN)
+        context = context_length(self._config)
         for step in range(count):
-            tokens, scores = on_host(choose(logits, strategy, seed, step))
+            if step == context + 1 - positions[is_live].max():
+                logger.warning("A text has grown past the model's %d positions, as max_new_tokens allows.", context)
+            tokens, scores = on_host(choose(logits, strategy, seed, step, history_BL=history))
+            if history is not None:
+                history[:, longest + step] = tokens
             if not np.isfinite(scores[is_live]).all():
                 raise RunError("The model's logits are not finite.")
             live, is_live = np.flatnonzero(is_live).tolist(), is_live.copy()
@@ -218,26 +239,25 @@ class Sampler:
             )
 
     def _runner(self, tokens: int) -> Runner:
-        config, mesh = self._config, self._layout.mesh
-        if tokens not in self._winners and config.moe_layer_count:
-            rows = max(1, tokens * config.moe.num_experts_per_tok // self._layout.size(["data", "expert"]))
-            stack = next(layer.stack for layer in config.layer_plan.layers if layer.spec.is_moe)
-            fused = self._weights.arrays[f"{stack}/0/experts"]
-            trials = {
-                name: functools.partial(self._trial(runner, rows), fused) for name, runner in self._runners.items()
-            }
-            case = (
-                self._format,
-                rows,
-                jax.tree.map(jnp.shape, fused),
-                dict(mesh.shape),
-                self._layout.target,
-                config.numerics.dtype,
-            )
-            winner = selection.fastest(trials, case)
-            logger.info("Experts: %s, by the %s runner for batches of %d", self._format, winner, tokens)
-            self._winners[tokens] = self._runners[winner]
-        return self._winners.get(tokens, run_xla)
+        if not self._config.moe_layer_count:
+            return run_xla
+        if (earlier := self.runner_choices.get(tokens)) not in self._runners:
+            self.runner_choices[tokens] = name = self._fastest_runner(tokens)
+            logger.info("Experts: %s, by the %s runner for batches of %d", self._format, name, tokens)
+            if earlier:
+                logger.info("The %s runner served before, and cannot now. The last bits of logits may differ.", earlier)
+        return self._runners[self.runner_choices[tokens]]
+
+    def _fastest_runner(self, tokens: int) -> str:
+        config = self._config
+        layout = self._layout
+        rows = max(1, tokens * config.moe.num_experts_per_tok // layout.size(["data", "expert"]))
+        stack = next(layer.stack for layer in config.layer_plan.layers if layer.spec.is_moe)
+        fused = self._weights.arrays[f"{stack}/0/experts"]
+        trials = {name: functools.partial(self._trial(runner, rows), fused) for name, runner in self._runners.items()}
+        shapes = jax.tree.map(jnp.shape, fused)
+        case = (self._format, rows, shapes, dict(layout.mesh.shape), layout.target, config.numerics.dtype)
+        return selection.fastest(trials, case)
 
     def _trial(self, runner: Runner, rows: int) -> Callable[..., jax.Array]:
         """One layer's experts on evenly spread rows."""

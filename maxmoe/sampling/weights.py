@@ -19,7 +19,7 @@ from maxmoe.layers import weights
 from maxmoe.model.decoder import Decoder
 from maxmoe.model.slots import slot_of
 from maxmoe.parallel.target import Target
-from maxmoe.quant.formats import QUANT_FORMATS
+from maxmoe.quant.formats import QUANT_FORMATS, Format, QuantFormat
 from maxmoe.quant.frozen import packed_format
 from maxmoe.sampling.dense import PROJECTIONS, DenseFormat, PackedMatrix
 
@@ -31,10 +31,10 @@ EXPERTS_SPEC = jax.P(("expert", "tensor"))
 
 
 def expert_format(config: Config) -> str:
-    """Refuses sizes that the format cannot divide."""
+    """Names the format in which the sampler holds the experts. It refuses sizes that the format cannot divide."""
     name = config.sampling.moe_quant or {"bfloat16": "bf16"}.get(config.numerics.dtype, "float32")
     if (frozen := packed_format(config.lora)) and not config.sampling.moe_quant:
-        # The trainer leaves the activations as they are, as w4a16 does. It holds any power-of-two scales exactly.
+        # w4a16 has the fastest kernels, and holds any power-of-two scales exactly.
         name = "w4a16" if frozen.element == "e2m1" and frozen.block == 32 else config.lora.lora_weight_qtype
     multiple = QUANT_FORMATS[name].multiple
     if config.moe_layer_count and (config.model.base_emb_dim % multiple or config.expert_size % multiple):
@@ -45,6 +45,14 @@ def expert_format(config: Config) -> str:
     return name
 
 
+def operand_formats(config: Config) -> QuantFormat:
+    """Only `moe_quant` rounds the experts' inputs. Experts that were packed for tuning take them as in training."""
+    formats = QUANT_FORMATS[expert_format(config)]
+    if config.sampling.moe_quant or not packed_format(config.lora):
+        return formats
+    return formats._replace(activations=Format(config.numerics.dtype))
+
+
 class _Entry(NamedTuple):
     at: tuple[int, ...]
     inputs: dict[str, jax.ShapeDtypeStruct]  # By their names in the trainer.
@@ -52,11 +60,17 @@ class _Entry(NamedTuple):
 
 
 class SamplerWeights:
-    """`model` is the sampler's, with its head untied and its KV heads repeated. The rest is the trainer's."""
+    """The arrays that the sampler reads, by name, and how each is made from a trainer's or a checkpoint's.
+
+    `model` is the sampler's, with its head untied and its KV heads repeated. The rest is the trainer's.
+    """
 
     def __init__(self, config: Config, shapes: Shapes, model: Decoder, format: str, dense: DenseFormat | None) -> None:
-        self._config, self._shapes, self._layout = config, shapes, model.context.layout
-        self._format, self._dense = QUANT_FORMATS[format].weights, dense
+        self._config = config
+        self._shapes = shapes
+        self._layout = model.context.layout
+        self._format = QUANT_FORMATS[format].weights
+        self._dense = dense
         self._packers: dict[jax.P, Callable[[jax.Array], PackedMatrix]] = {}
         self.arrays: dict[str, Any] = {}
         self.specs: dict[str, jax.P] = {}

@@ -68,19 +68,19 @@ class PallasRunner:
 
     def _operands(self, rows: Packed, weights: Packed) -> tuple[jax.Array, list[jax.Array], list[jax.Array]]:
         """Each group's scale, and what the kernel reads of the rows and of the weights."""
-        ones = jnp.ones(len(weights.values))
-        if weights.format.element == "e4m3":
+        scale_G = jnp.ones(len(weights.values)) if weights.matrix_scale is None else weights.matrix_scale
+        if weights.format.element == rows.format.element == "e4m3":
             left = jax.lax.bitcast_convert_type(rows.values, jnp.float8_e4m3fn)
             has_units = self.target.platform == "tpu" and "fp8" in self.target.chip.eight_bit_flops
             return (
-                rows.matrix_scale * weights.matrix_scale,
+                rows.matrix_scale * scale_G,
                 [left if has_units else left.astype(jnp.bfloat16)],
                 [weights.values],
             )
         left = dequantize(rows).astype(jnp.bfloat16)  # Exact, as these formats' scales are powers of two.
         if weights.format.element == "e2m1":  # Low halves of bytes meet the even inputs, and high halves the odd.
-            return ones, [left[:, 0::2], left[:, 1::2]], [weights.values, weights.scales]
-        return ones, [left], [weights.values]
+            return scale_G, [left[:, 0::2], left[:, 1::2]], [weights.values, weights.scales]
+        return scale_G, [left], [weights.values]
 
 
 def _unpacked(values: Any, scales: Any) -> list[jax.Array]:
