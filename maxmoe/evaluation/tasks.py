@@ -12,7 +12,6 @@ import lm_eval
 import numpy as np
 from lm_eval.api.model import TemplateLM
 from lm_eval.defaults import DEFAULT_OTHER_SEED, DEFAULT_RANDOM_SEED
-from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 from lm_eval.tasks import TaskManager
 from lm_eval.utils import get_rolling_token_windows, handle_non_serializable, make_disjoint_window
 
@@ -22,22 +21,26 @@ from maxmoe.data.chat import ChatTemplate
 from maxmoe.data.conversations import Conversation
 from maxmoe.data.tokenizers import Tokenizer, has_tokenizer, load_tokenizer
 from maxmoe.errors import InputError, RunError, did_you_mean, first_line
+from maxmoe.evaluation.generation import AnswerReader, GenerationSettings
 from maxmoe.evaluation.packing import Continuation
 from maxmoe.evaluation.report import TaskResults
 from maxmoe.evaluation.scoring import Scorer
 from maxmoe.sampling.batches import generate_in_batches
-from maxmoe.settings import base_config
+from maxmoe.sampling.limits import context_length
 
 logger = logging.getLogger(__name__)
 
-_GENERATION_SETTINGS = {"until", "max_gen_toks", "do_sample", "temperature", "top_k", "top_p"}
-
 
 class Tasks:
+    """The tasks that `eval_tasks` names. They are loaded and checked before any weight is read."""
+
     def __init__(self, config: Config) -> None:
         if not has_tokenizer(config):
             raise InputError("eval_tasks needs the model's tokenizer. Set tokenizer_path.")
-        self._config, self._tokenizer = config, load_tokenizer(config)
+        self._config = config
+        self._tokenizer = load_tokenizer(config)
+        is_published = bool(config.hub.hf_model_path)
+        self._generation_config = config.model_folder.read_json("generation_config.json") if is_published else {}
         names, folder = config.evaluation.eval_tasks, os.path.expanduser(config.evaluation.eval_task_path)
         if folder and not os.path.isdir(folder):
             raise InputError(f"eval_task_path={folder} is not a local folder.")
@@ -54,10 +57,10 @@ class Tasks:
         random.seed(DEFAULT_RANDOM_SEED)
         np.random.seed(DEFAULT_OTHER_SEED)
         found = dict.fromkeys(task for name in names for task in manager.match_tasks([name]))
-        self._manager, self._tasks = manager, [task for name in found for task in self._load(manager, name)]
+        self._manager = manager
+        self._tasks = [task for name in found for task in self._load(manager, name)]
 
-    @staticmethod
-    def _load(manager: Any, name: str) -> list[Any]:
+    def _load(self, manager: Any, name: str) -> list[Any]:
         try:
             loaded = faults.attempt(f"load the task {name}", lambda: manager.load([name]))
         except (InputError, RunError):
@@ -68,11 +71,22 @@ class Tasks:
             raise InputError(
                 f"The task {unsafe[0]} runs the code that a model writes. Use lm-eval itself on an export."
             )
+        for task_name, task in loaded["tasks"].items():
+            if task.OUTPUT_TYPE == "generate_until":
+                self._check_generation(task_name, task.config.generation_kwargs or {})
         return [loaded["groups"][name]] if name in loaded["groups"] else list(loaded["tasks"].values())
+
+    def _check_generation(self, name: str, asked: dict[str, Any]) -> None:
+        count = GenerationSettings(asked, self._generation_config).max_new_tokens
+        if count >= (context := task_context(self._config)):
+            raise InputError(
+                f"The task {name} generates up to {count} tokens, which leaves its prompts no room in a context of "
+                f"{context}. Raise max_target_length."
+            )
 
     def evaluate(self, scorer: Scorer) -> TaskResults:
         evaluation, sampling = self._config.evaluation, self._config.sampling
-        model = HarnessModel(self._config, scorer, self._tokenizer)
+        model = HarnessModel(self._config, scorer, self._tokenizer, self._generation_config)
         logger.info("Tasks:   %s, in a context of %d tokens", ", ".join(evaluation.eval_tasks), model.context)
         os.environ.setdefault("DISABLE_MULTIPROC", "1")  # Its standard errors would fork this process, threads and all.
         results = lm_eval.simple_evaluate(
@@ -88,18 +102,25 @@ class Tasks:
         return json.loads(json.dumps(results["results"], default=handle_non_serializable))
 
 
-def context_length(config: Config) -> int:
-    """The default row is far shorter than a published model's context, and would cut most tasks' prompts."""
-    length = config.batch.max_target_length
-    is_default = length == base_config().batch.max_target_length
-    return max(length, config.rope.max_position_embeddings) if config.hub.hf_model_path and is_default else length
+def task_context(config: Config) -> int:
+    """A published model has its own positions, as in lm-eval, also after it was tuned on shorter rows."""
+    if config.hub.hf_model_path and not config.origin("max_target_length").is_chosen:
+        return context_length(config)
+    return config.batch.max_target_length
 
 
 class HarnessModel(TemplateLM):
-    def __init__(self, config: Config, scorer: Scorer, tokenizer: Tokenizer) -> None:
+    """The model as lm-eval calls it. `generation_config` is the content of its generation_config.json."""
+
+    def __init__(self, config: Config, scorer: Scorer, tokenizer: Tokenizer, generation_config: dict[str, Any]) -> None:
         super().__init__()
-        self._config, self._scorer, self._tokenizer, self.context = config, scorer, tokenizer, context_length(config)
-        self._template = ChatTemplate(tokenizer) if config.sampling.use_chat_template else None
+        self._config = config
+        self._scorer = scorer
+        self._tokenizer = tokenizer
+        self._generation_config = generation_config
+        variables = config.tokenizer.chat_template_kwargs
+        self._template = ChatTemplate(tokenizer, variables) if config.sampling.use_chat_template else None
+        self.context = task_context(config)
 
     # ---- Text
 
@@ -125,7 +146,10 @@ class HarnessModel(TemplateLM):
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
         """Without a generation prompt, the task has begun the answer itself, and the text ends where that does."""
         assert self._template
-        text = self._template.text(Conversation(chat_history), asks=add_generation_prompt)
+        try:
+            text = self._template.text(Conversation(chat_history), asks=add_generation_prompt)
+        except ValueError as error:
+            raise InputError(f"Cannot put a task's text through the chat template: {str(error).rstrip('.')}.") from None
         if add_generation_prompt:
             return text
         begun = chat_history[-1]["content"]
@@ -166,27 +190,16 @@ class HarnessModel(TemplateLM):
         return [texts[number] for number in range(len(requests))]
 
     def _generate(self, prompts: list[list[int]], asked: dict[str, Any]) -> list[str]:
-        settings = normalize_gen_kwargs(asked)
-        if unknown := sorted(settings.keys() - _GENERATION_SETTINGS):
-            logger.warning("These settings of a task's generation_kwargs have no effect: %s", ", ".join(unknown))
-        count, stops = settings["max_gen_toks"], [stop for stop in settings["until"] if stop]
-        if count >= self.context:
-            logger.warning("A task asks for %d new tokens, and gets half of max_target_length=%d.", count, self.context)
-            count = self.context // 2
-        room = self.context - count
+        settings = GenerationSettings(asked, self._generation_config)
+        reader = AnswerReader(self._tokenizer, settings.stop_strings, self._config.evaluation.think_end_token)
+        room = self.context - settings.max_new_tokens
         self._warn_of_cuts(sum(len(prompt) > room for prompt in prompts))
-        options: dict[str, Any] = {"temperature": 0.0}
-        if settings["do_sample"]:
-            options = {"temperature": settings.get("temperature") or 1.0}
-            options |= {"top_k": settings.get("top_k") or 0, "top_p": settings.get("top_p") or 1.0}
-
-        def has_stop(ids: list[int]) -> bool:
-            text = self._tokenizer.decode(ids)
-            return any(stop in text for stop in stops)
-
         cut = [prompt[-room:] for prompt in prompts]
-        completions = generate_in_batches(self._scorer, self._config, cut, [count] * len(cut), has_stop, **options)
-        return [postprocess_generated_text(self._tokenizer.decode(ids), stops, None) for ids, _ in completions]
+        counts = [settings.max_new_tokens] * len(cut)
+        completions = generate_in_batches(
+            self._scorer, self._config, cut, counts, reader.has_stopped, **settings.options
+        )
+        return [reader.answer(ids) for ids, _ in completions]
 
     def _warn_of_cuts(self, count: int) -> None:
         if count:
