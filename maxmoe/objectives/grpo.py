@@ -1,6 +1,7 @@
 """Group relative policy optimization (arXiv:2402.03300), with GSPO's ratio (arXiv:2507.18071) as a choice."""
 
 import functools
+import logging
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ import numpy as np
 
 from maxmoe.config import Config
 from maxmoe.data.prompt_dataset import PromptDataset
+from maxmoe.data.tokenizers import Tokenizer
 from maxmoe.errors import InputError
 from maxmoe.model.decoder import Decoder
 from maxmoe.objectives.feed import all_hosts
@@ -21,6 +23,9 @@ from maxmoe.objectives.rewards import RewardFunctions, RewardLog
 from maxmoe.objectives.rollouts import Actor, Rollouts, RolloutSource, columns_by_round
 from maxmoe.parallel import hosts
 from maxmoe.sampling.forward import routing_dtype
+from maxmoe.sampling.groups import GroupSampler
+
+logger = logging.getLogger(__name__)
 
 # One token on which sampler, trainer or reference differ wildly must not make the loss infinite.
 _LARGEST_LOG_RATIO = 20.0
@@ -112,7 +117,7 @@ class Grpo(Objective):
         return dataset
 
     def open_source(self, dataset: Any, declared: Rollouts, position: dict[str, Any] | None) -> RolloutSource:
-        self._actor = self._actor or Actor(self.config, self.present, dataset.encoder.tokenizer)
+        self._actor = self._actor or self._new_actor(dataset.encoder.tokenizer)
         settings = self.config.rl
         epochs_a_step = declared.lengths.size / (
             settings.num_generations * settings.num_iterations * self._training_prompts
@@ -125,7 +130,16 @@ class Grpo(Objective):
             )
             return self._reward_functions(samples, self._columns[dataset.is_training], state)
 
-        return RolloutSource(self.config, self._actor, score, dataset, declared, position)
+        return RolloutSource(settings, self._actor, score, dataset, declared, position)
+
+    def _new_actor(self, tokenizer: Tokenizer) -> Actor:
+        config = self.config
+        if config.sampling.decode_sampling_strategy == "greedy" and config.origin("decode_sampling_strategy").is_chosen:
+            logger.info("Rollouts are sampled: decode_sampling_strategy=greedy is taken as weighted.")
+        model = self.present().model
+        devices = list(model.context.layout.mesh.devices.flat)
+        sampler = GroupSampler(config, model=model, devices=devices, tokenizer=tokenizer)
+        return Actor(sampler, config.sampling, self.present, tokenizer)
 
     def close(self) -> None:
         self._actor = None  # Its sampler holds a copy of the weights.

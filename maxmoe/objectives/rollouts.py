@@ -1,6 +1,5 @@
 """GRPO's source of batches: it syncs the sampler, samples groups of completions, and has them scored."""
 
-import logging
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -10,7 +9,8 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from maxmoe import stopping
-from maxmoe.config import Config
+from maxmoe.config.sections.host import SamplingConfig
+from maxmoe.config.sections.tuning import GrpoConfig
 from maxmoe.data import packing
 from maxmoe.data.documents import with_context_marked
 from maxmoe.data.parts import Part
@@ -24,8 +24,6 @@ from maxmoe.objectives.rewards import RewardLog, advantages, total_rewards
 from maxmoe.parallel import hosts
 from maxmoe.sampling.choice import Strategy
 from maxmoe.sampling.groups import Completion, GroupSampler
-
-logger = logging.getLogger(__name__)
 
 _SHOWN_COMPLETIONS = 8
 _RECORDS_IN_ROUND = 512
@@ -45,26 +43,35 @@ class Rollouts(NamedTuple):
 
 
 class Actor:
-    """Keeps one sampler in step with the trainer, for the training prompts and the held-out ones alike."""
+    """Keeps one sampler in step with the trainer, for the training prompts and the held-out ones alike.
 
-    def __init__(self, config: Config, present: Callable[[], Present], tokenizer: Tokenizer) -> None:
+    The sampler must hold the trainer's present weights when it is passed in.
+    """
+
+    def __init__(
+        self, sampler: GroupSampler, settings: SamplingConfig, present: Callable[[], Present], tokenizer: Tokenizer
+    ) -> None:
+        self._sampler = sampler
         self._present = present
+        self._synced_step = present().step
         self._tokenizer = tokenizer
         self._padding_id = tokenizer.added_tokens.get(tokenizer.named_tokens.get("pad_token", ""))
+        self._seed = settings.decode_seed
         # Greedy completions of a prompt would all be the same, so that strategy also samples at this temperature.
-        temperature = config.sampling.decode_sampling_temperature
-        self._strategy = Strategy.of(config.sampling)._replace(temperature=temperature)
-        if config.sampling.decode_sampling_strategy == "greedy" and config.origin("decode_sampling_strategy").is_chosen:
-            logger.info("Rollouts are sampled: decode_sampling_strategy=greedy is taken as weighted.")
-        self._synced_step, _, model = present()
-        devices = list(model.context.layout.mesh.devices.flat)
-        self._sampler = GroupSampler(config, model=model, devices=devices, tokenizer=tokenizer)
+        self._strategy = Strategy.of(settings)._replace(temperature=settings.decode_sampling_temperature)
 
-    def complete(self, prompts: list[Prompt], rows: int, seed: int) -> list[Completion]:
+    @property
+    def runner_choices(self) -> dict[int, str]:
+        """The sampler's kernels, which `moe_runner=auto` picks by timing. Others would round and sample differently."""
+        return self._sampler.runner_choices
+
+    def complete(self, prompts: list[Prompt], rows: int, place: list[int]) -> list[Completion]:
+        """`place` tells this batch from all others of the run, and seeds it together with `decode_seed`."""
         step, _, model = self._present()
         if step != self._synced_step:
             self._sampler.sync_weights(model, only_trained=True)
             self._synced_step = step
+        seed = np.random.SeedSequence([self._seed, *place]).generate_state(1)[0]
         return self._sampler.sample_groups([x.ids for x in prompts], rows, self._strategy, seed)
 
     def as_sample(self, prompt: Prompt, completion: Completion) -> Sample:
@@ -88,21 +95,23 @@ class RolloutSource:
 
     def __init__(
         self,
-        config: Config,
+        settings: GrpoConfig,
         actor: Actor,
         score: Score,
         dataset: PromptDataset,
         declared: Rollouts,
         position: dict[str, Any] | None,
     ) -> None:
-        self._config = config
+        self._reward_names = settings.reward_functions
         self._actor = actor
+        if position:
+            actor.runner_choices.update(position.get("runners", []))
         self._score = score
         self._dataset = dataset
         self._declared = declared
         self._rows = declared.lengths.size
-        self._size = config.rl.num_generations
-        self._uses = config.rl.num_iterations if dataset.is_training else 1
+        self._size = settings.num_generations
+        self._uses = settings.num_iterations if dataset.is_training else 1
         self._progress = dataset.progress(position)
         self._prompts = dataset.prompts(position, self._rows // self._size)
         self._batch: Rollouts | None = None
@@ -127,8 +136,7 @@ class RolloutSource:
         if not self._uses_left:
             assert self._next is not None
             prompts, progress = self._next
-            words = [self._config.sampling.decode_seed, self._dataset.is_training, self._progress.rows]
-            completions = self._actor.complete(prompts, self._rows, np.random.SeedSequence(words).generate_state(1)[0])
+            completions = self._actor.complete(prompts, self._rows, [self._dataset.is_training, self._progress.rows])
             self._batch = self._scored([prompt for prompt in prompts for _ in range(self._size)], completions)
             self._progress = progress
             self._uses_left = self._uses
@@ -151,9 +159,9 @@ class RolloutSource:
             batch.lengths[row] = len(completion.ids)
             batch.is_cut[row] = not completion.has_ended
         batch.advantages[: len(rewards)] = advantages(total_rewards(rewards).reshape(-1, self._size)).ravel()
-        for name, of_function in zip(self._config.rl.reward_functions, rewards.T, strict=True):
+        for name, of_function in zip(self._reward_names, rewards.T, strict=True):
             batch.rewards[name][: len(rewards)] = of_function
-        batch = batch._replace(rows=packing.pack(runs, self._config.batch.max_target_length))
+        batch = batch._replace(rows=packing.pack(runs, batch.old_log_probs.shape[1]))
         return jax.tree.map(_on_devices, batch, self._declared)
 
     def _rewards(self, samples: list[Sample]) -> np.ndarray:
@@ -161,7 +169,7 @@ class RolloutSource:
         groups = np.arange(len(samples)).reshape(-1, self._size)
         rows = groups[jax.process_index() :: jax.process_count()].ravel().tolist()
         share = [samples[row] for row in rows]
-        rewards = np.zeros((len(samples), len(self._config.rl.reward_functions)))
+        rewards = np.zeros((len(samples), len(self._reward_names)))
         signal_number = np.zeros(1, np.int64)
 
         def score() -> None:
@@ -189,7 +197,8 @@ class RolloutSource:
         )
 
     def position(self) -> dict[str, Any]:
-        return self._dataset.position(self._progress) | {"uses_left": self._uses_left}
+        runners = sorted(self._actor.runner_choices.items())
+        return self._dataset.position(self._progress) | {"uses_left": self._uses_left, "runners": runners}
 
     def unfinished_batch(self) -> Rollouts | None:
         """The weights that sampled it are gone, so a checkpoint must hold it."""

@@ -12,6 +12,8 @@ import pytest
 
 import maxmoe
 from maxmoe import cli
+from maxmoe.kernels.runners import selection
+from maxmoe.kernels.runners.xla import run_xla
 from maxmoe.layers import weights
 from maxmoe.sampling.choice import Strategy
 from maxmoe.sampling.forward import Forward
@@ -116,6 +118,7 @@ def test_a_run_resumes_to_the_same_rollouts_also_within_a_batchs_iterations(caps
     keys = {"num_iterations": 2, "eval_interval": 8, "decode_sampling_temperature": 0.6}
     assert train("whole", steps=8, **keys) == 0
     output = capsys.readouterr().out
+    assert "taken as weighted" not in output
     line = r"step: 0, seconds: \S+, total_weights: \d+, reward: \S+, kl: 0.000, completion_length: \S+, cut_share"
     assert re.search(line, output)
     rollouts, whole = seen(), learning_figures("whole.jsonl")
@@ -139,6 +142,23 @@ def test_a_run_resumes_to_the_same_rollouts_also_within_a_batchs_iterations(caps
 
     shown = EventAccumulator("runs/whole/tensorboard").Reload().Tensors("rollouts/completions/text_summary")[0]
     assert f"Reward {sum(rollouts[0][1][0].encode()) % 7 - 3.1:.4g}" in shown.tensor_proto.string_val[0].decode()
+
+
+@pytest.mark.slow
+def test_a_resumed_run_keeps_its_runner_when_another_has_become_faster(monkeypatch):
+    used = []
+    winner = "first"
+
+    def runner(name):
+        return lambda *given: used.append(name) or run_xla(*given)
+
+    monkeypatch.setattr(selection, "candidates", lambda *_: {name: runner(name) for name in ("first", "second")})
+    monkeypatch.setattr(selection, "fastest", lambda *_: winner)
+    assert train("a", steps=1) == 0
+    used.clear()
+    winner = "second"
+    assert train("a", steps=2) == 0
+    assert set(used) == {"first"}
 
 
 @pytest.mark.slow
