@@ -4,7 +4,6 @@ A fingerprint is the checksum of a weight's values as rounded to bfloat16, so th
 which they are stored or read. It is taken as the weight is read, in whatever parts, with no further pass.
 """
 
-import json
 import math
 from collections import defaultdict
 from typing import Any
@@ -12,14 +11,13 @@ from typing import Any
 import jax
 import ml_dtypes
 import numpy as np
-from jax.experimental import multihost_utils
 
 from maxmoe.checkpoint.checksums import checksum_of_part
 from maxmoe.checkpoint.seeded import Seeded
 from maxmoe.checkpoint.source import Index, Overlay, Shapes, Source, matrices_in, whole
 from maxmoe.errors import InputError
 from maxmoe.migrations.records import is_old_fingerprint, old_fingerprint
-from maxmoe.parallel.hosts import largest_of_hosts
+from maxmoe.parallel.hosts import from_every_host
 
 
 class Fingerprinted:
@@ -65,7 +63,7 @@ class Fingerprinted:
 
     def settle(self) -> None:
         """Several hosts call this together, since none has read a whole weight."""
-        for of_host in _from_every_host(self._parts):
+        for of_host in from_every_host(self._parts):
             for name, parts in of_host.items():
                 self._parts[name] |= parts
         for name in sorted(self._parts):
@@ -99,10 +97,3 @@ def source_of(source: Source, name: str) -> Source:
     if isinstance(source, Overlay) and not (source.adds and name in source.names):
         return source_of(source.top if name in source.names else source.base, name)
     return source_of(source.base, name) if isinstance(source, Fingerprinted) else source
-
-
-def _from_every_host(value: Any) -> list[Any]:
-    text = json.dumps(value).encode()
-    longest = int(largest_of_hosts(np.array([len(text)], np.int64))[0])
-    texts = multihost_utils.process_allgather(np.frombuffer(text.ljust(longest), np.uint8))
-    return [json.loads(row.tobytes()) for row in np.asarray(texts)]

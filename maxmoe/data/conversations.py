@@ -268,10 +268,3 @@ def excerpt(value: Any) -> str:
 def functions_called(message: Message) -> list[dict[str, Any]]:
     """Gives the name and arguments of each call."""
     return [call["function"] for call in message.get("tool_calls", ())]
-
-
-def conversation_of(record: dict[str, Any], column: str) -> Conversation | None:
-    """The reader of format 1 looks for `records.conversation_of` here."""
-    from maxmoe.data import records
-
-    return records.conversation_of(record, column)

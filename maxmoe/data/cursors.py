@@ -6,7 +6,7 @@ and any length, and each token still comes once in each pass.
 
 import heapq
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -23,24 +23,54 @@ _WAITING_RECORDS = 128
 
 
 class Place(NamedTuple):
+    """How far a cursor has come in its part."""
+
     passes: int = 0  # The cursor has opened every passage of this many passes.
     opened: int = 0  # It has opened this many passages of the next.
     tokens: int = 0  # It has handed out this many, in all passes.
     seed: int | None = None  # It shuffles that next pass, and is None for the order of the files.
     unfinished: tuple[Any, ...] = ()  # These are opened and not handed out yet, each as a tag and a span.
+    # A part's number of tokens selects its shuffles. If that has changed during this pass, this is the earlier number.
+    shuffled_by: int | None = None
+
+    def pass_under_way(self, keeps_whole: bool) -> int:
+        """Gives the first pass of which something has not been handed out."""
+        if keeps_whole and self.unfinished:
+            return self.unfinished[0][0]
+        return self.passes - bool(self.unfinished and not self.opened)
+
+
+def _shuffle_key(part: Part, place: Place) -> int:
+    return scrambled(scrambled(scrambled(place.seed or 0) + place.passes) + (place.shuffled_by or part.tokens))
+
+
+def spans_at(part: Part, place: Place, turns: np.ndarray) -> list[Span | None]:
+    """Gives the passages that come at these turns of a place's pass. A record that no row can hold gives None."""
+    records = turns if place.seed is None else shuffled(turns, part.pass_size(place.passes), _shuffle_key(part, place))
+    numbers = part.passage_numbers(records, place.passes)
+    spans = part.passages(np.maximum(numbers, 0))
+    return [span if number >= 0 else None for number, span in zip(numbers.tolist(), spans, strict=True)]
 
 
 class Cursor:
+    """Opens a part's passages in the order of each pass. A subclass decides how they fill rows."""
+
     def __init__(self, part: Part, place: Place, length: int, seed: int | None, pass_limit: float) -> None:
         """A new `seed` counts from the next pass on, since the one under way must keep its order."""
-        self.part, self._length, self._next_seed, self._pass_limit = part, length, seed, pass_limit
-        self._passes, self._opened, self.tokens = place.passes, place.opened, place.tokens
+        self.part = part
+        self._length = length
+        self._next_seed = seed
+        self._pass_limit = pass_limit
+        self._passes = place.passes
+        self._opened = place.opened
+        self.tokens = place.tokens
         self._seed = place.seed if place.opened else seed
+        self._shuffled_by = place.shuffled_by if place.opened else None
         self._unfinished: list[tuple[int, int, int]] = [(tag, start, count) for tag, start, count in place.unfinished]
-        self._upcoming: list[Span] = []
+        self._upcoming: list[Span | None] = []
 
     def place(self) -> Place:
-        return Place(self._passes, self._opened, self.tokens, self._seed, tuple(self._unfinished))
+        return Place(self._passes, self._opened, self.tokens, self._seed, tuple(self._unfinished), self._shuffled_by)
 
     @property
     def tokens_left(self) -> float:
@@ -50,24 +80,22 @@ class Cursor:
         """Gives the next span of at most `room` tokens, or None if nothing fits. The part must have tokens left."""
         raise NotImplementedError
 
-    def _key(self) -> int:
-        """Selects the shuffle of this pass over this part."""
-        return scrambled(scrambled(scrambled(self._seed or 0) + self._passes) + self.part.tokens)
-
-    def _open(self) -> Span:
-        numbers = self.part.passages_of_pass(self._passes)
+    def _open(self) -> Span | None:
+        size = self.part.pass_size(self._passes)
         if not self._upcoming:
-            places = np.arange(self._opened, min(self._opened + _PASSAGES_AT_ONCE, len(numbers)))
-            order = places if self._seed is None else shuffled(places, len(numbers), self._key())
-            self._upcoming = self.part.passages(numbers.start + order)[::-1]
+            turns = np.arange(self._opened, min(self._opened + _PASSAGES_AT_ONCE, size))
+            self._upcoming = spans_at(self.part, self.place(), turns)[::-1]
         self._opened += 1
-        if self._opened == len(numbers):
-            self._passes, self._opened, self._seed = self._passes + 1, 0, self._next_seed
+        if self._opened == size:
+            self._passes += 1
+            self._opened = 0
+            self._seed = self._next_seed
+            self._shuffled_by = None
         return self._upcoming.pop()
 
 
 class TextCursor(Cursor):
-    """It cuts a passage wherever a row ends, so that rows are full.
+    """A cursor that cuts a passage wherever a row ends, so that rows are full.
 
     A batch that was one long stretch of a book would teach little. So the rest of a long passage waits, tagged with the
     count of tokens at which it is due, and other passages come between its rows. It stays in long strands rather than
@@ -80,7 +108,7 @@ class TextCursor(Cursor):
         if waiting and (ends_pass or waiting[0][0] <= self.tokens):
             _, start, count = heapq.heappop(waiting)
         else:
-            start, count = self._open()
+            start, count = cast(Span, self._open())  # Only records that are kept whole can be too long.
             if count > 2 * _ROWS_IN_A_STRAND * self._length and self._seed is not None:
                 start, count = self._first_strand(start, count)
         if count <= room:
@@ -93,7 +121,7 @@ class TextCursor(Cursor):
     def _first_strand(self, start: int, count: int) -> Span:
         """Cuts a passage into strands, and puts back all but one."""
         strands = min(count // (_ROWS_IN_A_STRAND * self._length), _MOST_STRANDS)
-        first = scrambled(self._key() + start) % strands
+        first = scrambled(_shuffle_key(self.part, self.place()) + start) % strands
         bounds = [start + count * number // strands for number in range(strands + 1)]
         spans = [(bounds[number], bounds[number + 1] - bounds[number]) for number in range(strands)]
         for span in spans[:first] + spans[first + 1 :]:
@@ -112,7 +140,7 @@ class TextCursor(Cursor):
 
 
 class WholeCursor(Cursor):
-    """It cuts only a record that no row can hold. To fill rows, it chooses among the next few records.
+    """A cursor that cuts only a record that no row can hold. To fill rows, it chooses among the next few records.
 
     Those wait, oldest first, each tagged with its pass. A row's first record is the oldest, so none waits for long.
     """
@@ -123,7 +151,9 @@ class WholeCursor(Cursor):
         while len(waiting) < _WAITING_RECORDS and (self._passes < self._pass_limit or not waiting):
             if waiting and self._passes > waiting[0][0] + 1:
                 break
-            waiting.append((self._passes, *self._open()))
+            tag = self._passes
+            if span := self._open():
+                waiting.append((tag, *span))
         number = 0 if room == self._length else self._best_fit(room)
         if number is None:
             return None

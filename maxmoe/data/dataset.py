@@ -5,18 +5,19 @@ import dataclasses
 import logging
 import math
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import grain
 import numpy as np
 
 from maxmoe.config import Config
-from maxmoe.data import corpus, format_1, packing, positions
+from maxmoe.data import corpus, packing, positions
 from maxmoe.data.batch import Batch
 from maxmoe.data.cursors import Place
 from maxmoe.data.held_out import HeldOutOrder
 from maxmoe.data.indexing import ALONE, Hosts
+from maxmoe.data.moved_places import indexed_again, moved_place
 from maxmoe.data.order import Order, Row, Rules
 from maxmoe.data.parts import Part
 from maxmoe.data.positions import Position
@@ -29,7 +30,7 @@ _PREFETCHED_BATCHES = 2
 
 @dataclasses.dataclass(frozen=True)
 class Progress:
-    """It says how far an iterator has come. Every host has the same."""
+    """How far an iterator has come. Every host has the same."""
 
     rows: int  # This many rows have been given, in all stages of the run.
     places: tuple[Place, ...]
@@ -41,13 +42,16 @@ class Progress:
 
 
 class Dataset:
-    """The sequence of rows depends on the config's data keys and the length alone. A batch is the next `rows`."""
+    """A training or evaluation set. Its rows depend on the data keys and the length alone, and not on `rows`."""
 
     def __init__(self, config: Config, rows: int, is_training: bool, hosts: Hosts = ALONE) -> None:
-        self._config, self.rows, self.is_training, self._hosts = config, rows, is_training, hosts
+        self.config = config
+        self.rows = rows
+        self.is_training = is_training
+        self.hosts = hosts
         self.encoder = corpus.encoder_of(config, is_training)
         self.parts = [] if config.data.dataset_type == "synthetic" else corpus.open_parts(config, self.encoder, hosts)
-        self._files = [[source.name, summary.checksum] for part in self.parts for source, summary in part.files]
+        self._files = [file for part in self.parts for file in part.named_checksums()]
         self._settings = positions.order_settings(config)
         self._settings[positions.MIXTURE] = [[part.weight, len(part.files)] for part in self.parts]
         self.tokenizes = any(self.encoder.tokenizes(source) for part in self.parts for source, _ in part.files)
@@ -56,7 +60,7 @@ class Dataset:
         self._named_parts = self.parts
         if self.parts and not is_training:  # Evaluation ignores the weights, and covers every part once.
             self.parts = [Part("evaluation", 1.0, [index for part in self.parts for index in part.indexes])]
-        self._keys = _distinct([part.key for part in self.parts])
+        self.keys = _distinct([part.key for part in self.parts])
         self._entries: dict[str, Any] = {}  # A position has one for each part of this stage and of earlier ones.
 
     def sets(self) -> dict[str, "Dataset"]:
@@ -68,7 +72,7 @@ class Dataset:
         return sets or {"synthetic": self}
 
     def _note_tokenizer(self) -> None:
-        config, tokenizer = self._config, self.encoder.tokenizer
+        config, tokenizer = self.config, self.encoder.tokenizer
         template = tokenizer.chat_template.encode() * config.data.use_sft
         self._settings[positions.TOKENIZER] = zlib.crc32(template, tokenizer.checksum)
         if config.data.use_sft:
@@ -82,7 +86,7 @@ class Dataset:
             )
 
     def describe(self) -> str:
-        config = self._config
+        config = self.config
         if not self.parts:
             return "synthetic, uniformly random tokens"
         name = config.data.grain_train_files if len(self.parts) > 1 else self.parts[0].name
@@ -99,7 +103,7 @@ class Dataset:
         """
         rows, progress = rows or self.rows, self.progress(position)
         own = range(rows) if own_rows is None else own_rows
-        batches = _Batches(self._config, self.is_training, self.parts, self._order(progress), progress.rows, rows, own)
+        batches = _Batches(self.config, self.is_training, self.parts, self._order(progress), progress.rows, rows, own)
         return grain.experimental.ThreadPrefetchDatasetIterator(batches, _PREFETCHED_BATCHES)
 
     def order(self, position: Position | None) -> Order:
@@ -107,10 +111,10 @@ class Dataset:
         return self._order(self.progress(position))
 
     def _order(self, progress: Progress) -> Order:
-        data = self._config.data
+        data = self.config.data
         seed = data.data_shuffle_seed if data.enable_data_shuffling else None
         pass_limit = math.inf if data.dataset_type == "builtin" else data.num_epoch
-        rules = Rules(self._config.batch.max_target_length, data.packing, seed, pass_limit)
+        rules = Rules(self.config.batch.max_target_length, data.packing, seed, pass_limit)
         if self.parts and not self.is_training:
             return HeldOutOrder(self.parts[0], rules)
         return Order(self.parts, rules, progress.places, progress.mixed)
@@ -122,63 +126,56 @@ class Dataset:
         if position is None or not self.can_resume(position):
             return Progress(0, (Place(),) * len(self.parts), (0,) * len(self.parts))
         self._entries = position["parts"]
-        for key, part in zip(self._keys, self.parts, strict=True):
-            if (origin := self._entries[key].get("format_1")) and part.short_pass is None:
-                format_1.reopen_unread(self._config, self.encoder, part, origin, self._hosts)
-        places = tuple(Place(**self._entries[key]["place"]) for key in self._keys)
+        places = tuple(Place(**self._entries[key]["place"]) for key in self.keys)
         return Progress(position["rows"], places, tuple(position["mixed"]))
 
-    def position(self, progress: Progress, largest_of_hosts: Callable[[np.ndarray], np.ndarray] = np.copy) -> Position:
-        """Gives what a checkpoint stores. Only format 1, where each host has its own streams, asks the other hosts."""
+    def position(self, progress: Progress) -> Position:
+        """Gives what a checkpoint stores."""
         entries = dict(self._entries)
-        for key, part, place in zip(self._keys, self.parts, progress.places, strict=True):
+        for key, part, place in zip(self.keys, self.parts, progress.places, strict=True):
             entries[key] = entries.get(key, {}) | {"name": part.name, "place": place._asdict()}
-            # Records that are kept whole may wait for one pass more.
-            if part.short_pass is not None and place.passes > part.short_pass + 2:
-                entries[key].pop("format_1", None)
-        mixture = [[key, part.weight] for key, part in zip(self._keys, self.parts, strict=True)]
+        mixture = [[key, part.weight] for key, part in zip(self.keys, self.parts, strict=True)]
         state = {"rows": progress.rows, "parts": entries, "mixture": mixture, "mixed": progress.mixed}
         return {"settings": self._settings, "files": self._files, **state}
 
-    def tokens_by_part(self, progress: Progress) -> list[int] | None:
+    def tokens_by_part(self, progress: Progress) -> list[int]:
         return list(progress.tokens_by_part)
 
-    def next_stage(self, saved: Position, saved_config: dict[str, Any]) -> Position:
+    def next_stage(self, saved: Position) -> Position:
         """Gives the position at which this data goes on from another run's. A part that both have keeps its place."""
-        if format_1.is_its_position(saved):
-            rows, entries = format_1.carry_over(
-                self._config, self.encoder, self.parts, saved, saved_config, self._hosts
-            )
-            self._entries = {key: entry for key, entry in zip(self._keys, entries, strict=True) if entry}
-        else:
-            rows, self._entries = saved["rows"], saved["parts"]
-            self._warn_of_lost_places(saved)
-        places = tuple(Place(**self._entries.get(key, {}).get("place", {})) for key in self._keys)
-        position = self.position(Progress(rows, places, (0,) * len(self.parts)))
+        self._entries = dict(saved["parts"])
+        self._follow_row_length(saved)
+        self._warn_of_lost_places(saved)
+        places = tuple(Place(**self._entries.get(key, {}).get("place", {})) for key in self.keys)
+        position = self.position(Progress(saved["rows"], places, (0,) * len(self.parts)))
         # Under other weights, no part has to make up for the past.
-        return position | {"mixed": saved["mixed"]} if position["mixture"] == saved.get("mixture") else position
+        return position | {"mixed": saved["mixed"]} if position["mixture"] == saved["mixture"] else position
+
+    def _follow_row_length(self, saved: Position) -> None:
+        """Conversations are cut to the length of a row, so a part may have had other ids in the earlier stage."""
+        length = saved["settings"]["max_target_length"]
+        if length == self.config.batch.max_target_length or self.encoder.field.kind not in ("messages", "ids"):
+            return
+        encoder = corpus.encoder_of(self.config.with_values(max_target_length=length), is_training=True)
+        names = {name for name, _ in saved["files"]}
+        for key, part in zip(self.keys, self.parts, strict=True):
+            if key not in self._entries and part.files[0][0].name in names:
+                earlier = indexed_again(part, encoder, self.config, self.hosts)
+                old_key = key.replace(part.key, earlier.key)
+                entry = self._entries.get(old_key)
+                if entry and (place := moved_place(Place(**entry["place"]), earlier, part)):
+                    self._entries[key] = self._entries.pop(old_key) | {"place": place._asdict()}
 
     def _warn_of_lost_places(self, saved: Position) -> None:
         names, checksums = {entry["name"] for entry in saved["parts"].values()}, {x for _, x in saved["files"]}
-        for key, part in zip(self._keys, self.parts, strict=True):
-            seems_known = part.name in names or any(summary.checksum in checksums for _, summary in part.files)
-            if seems_known and key not in saved["parts"]:
+        for key, part in zip(self.keys, self.parts, strict=True):
+            seems_known = part.name in names or any(x in checksums for _, x in part.named_checksums())
+            if seems_known and key not in self._entries:
                 logger.warning(
                     "%s starts from its beginning, so some data may come again: its files or their ids are not those "
                     "of a part of the earlier run. To add files, give them a part of their own.",
                     part.name,
                 )
-
-
-AnyDataset = Dataset | format_1.OldDataset
-
-
-def open_dataset(
-    config: Config, rows: int, is_training: bool, position: Position | None, hosts: Hosts = ALONE
-) -> AnyDataset:
-    """A run that resumes from `position` keeps the order of data that it began with."""
-    is_old = position is not None and format_1.is_its_position(position)
-    return (format_1.OldDataset if is_old else Dataset)(config, rows, is_training, hosts)
 
 
 def _distinct(keys: list[str]) -> list[str]:
@@ -187,7 +184,7 @@ def _distinct(keys: list[str]) -> list[str]:
 
 
 class _Batches(grain.DatasetIterator):
-    """It ends on every host at the same batch, which is the only one with empty rows."""
+    """An iterator that ends on every host at the same batch, which is the only one with empty rows."""
 
     def __init__(
         self,

@@ -1,5 +1,6 @@
 """One part of a mixture: the passages and ids of all its files, each numbered through."""
 
+import itertools
 import json
 import zlib
 from collections import Counter
@@ -13,18 +14,25 @@ from maxmoe.data.indexing import REMOTE_THREADS, in_threads
 
 
 class Part:
+    """The indexed files of one part. A pass goes over its records, each of which is a passage unless it is too long."""
+
     def __init__(self, name: str, weight: float, indexes: list[Index]) -> None:
-        self.name, self.weight, self.indexes = name, weight, indexes
+        self.name = name
+        self.weight = weight
+        self.indexes = indexes
         self.files = [(source, own) for x in indexes for source, own in zip(x.sources, x.summaries, strict=True)]
         summaries = [summary for _, summary in self.files]
         self.tokens = sum(summary.tokens for summary in summaries)
         self.context_tokens = sum(summary.context_tokens for summary in summaries)
         self.passage_count = sum(summary.passages for summary in summaries)
+        firsts = itertools.accumulate((x.passages + len(x.skipped.too_long) for x in summaries), initial=0)
+        too_long = [first + at for x, first in zip(summaries, firsts, strict=False) for at in x.skipped.too_long]
+        self._too_long = np.array(too_long, np.int64)
         # An answer is of little use without its question, so such records are not cut to fill a row.
-        self.keeps_whole = any(summary.lengths for summary in summaries)
+        self.keeps_whole = bool(too_long) or any(summary.lengths for summary in summaries)
         # A part is known by its content, since its files may be moved or renamed.
-        self.key = f"{zlib.crc32(json.dumps([x.checksum for x in summaries]).encode()):08x}-{self.tokens}"
-        self.short_pass: int | None = None
+        self.key = f"{zlib.crc32(json.dumps([x for _, x in self.named_checksums()]).encode()):08x}-{self.tokens}"
+        self._short_pass: int | None = None
         self._number(indexes)
 
     def _number(self, indexes: list[Index]) -> None:
@@ -34,14 +42,32 @@ class Part:
         self._threads = REMOTE_THREADS if any(index.is_remote for index in indexes) else 1
 
     def shorten_pass(self, number: int, unread: Index) -> None:
-        """Lets one pass go over other passages: those that a run in an earlier format has not read."""
-        self.short_pass = number
+        """Lets one pass go over the passages of `unread`, in place of the part's own."""
+        self._short_pass = number
         self._number([*self.indexes, unread])
 
-    def passages_of_pass(self, number: int) -> range:
-        if number == self.short_pass:
-            return range(self.passage_count, int(self._first_passages[-1]))
-        return range(self.passage_count)
+    def pass_size(self, number: int) -> int:
+        """Records that are too long keep their turns, so that the order does not depend on the length of a row."""
+        if number == self._short_pass:
+            return int(self._first_passages[-1]) - self.passage_count
+        return self.passage_count + len(self._too_long)
+
+    def passage_numbers(self, records: np.ndarray, pass_number: int = -1) -> np.ndarray:
+        """Gives the passage of each of these records of a pass, or -1 for one that is too long."""
+        if pass_number == self._short_pass:
+            return self.passage_count + records
+        before = self._too_long.searchsorted(records)
+        return np.where(self._too_long.searchsorted(records, side="right") > before, -1, records - before)
+
+    def record_numbers(self, passages: np.ndarray) -> np.ndarray:
+        return passages + (self._too_long - np.arange(len(self._too_long))).searchsorted(passages, side="right")
+
+    def named_checksums(self) -> list[list[Any]]:
+        """Gives each file's name, and a checksum of all in it that decides the order."""
+        return [
+            [source.name, summary.checksum ^ zlib.crc32(np.array(summary.skipped.too_long, "<i8").tobytes())]
+            for source, summary in self.files
+        ]
 
     def lengths(self) -> Counter[int]:
         """Counts the records of each length in tokens, among those that are kept whole."""

@@ -5,11 +5,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from maxmoe.data.batch import Batch
-from maxmoe.data.dataset import AnyDataset
+from maxmoe.data.dataset import Dataset
 from maxmoe.data.indexing import Hosts
 from maxmoe.errors import InputError, RunError
-from maxmoe.parallel.hosts import after_long_work, largest_of_hosts
+from maxmoe.parallel.hosts import after_long_work
 
 
 def all_hosts() -> Hosts:
@@ -23,8 +22,8 @@ class Feed:
     It carries whatever fields a batch has. They all share the micro-batches, rows and sharding of those in `declared`.
     """
 
-    def __init__(self, dataset: AnyDataset, declared: Any, position: dict[str, Any] | None = None) -> None:
-        self._dataset: Any = dataset
+    def __init__(self, dataset: Dataset, declared: Any, position: dict[str, Any] | None = None) -> None:
+        self._dataset = dataset
         self._field = jax.tree.leaves(declared)[0]
         micro_batches, rows = self._field.shape[:2]
         places = self._field.sharding.addressable_devices_indices_map(self._field.shape).values()
@@ -47,13 +46,10 @@ class Feed:
         return self._next is not None
 
     def take(self) -> Any:
-        """Gives the next global batch. In format 1 one host's data can end first, and it then adds padding."""
-        if (batch := self._next) is None:
-            batch = Batch(*np.zeros((len(Batch._fields), len(self._rows), self._field.shape[2]), np.int32))
-        else:
-            self._advance()
-        if (tokens := self._dataset.tokens_by_part(self._state)) is not None:
-            self.metrics = {"data/tokens_by_part": tokens}
+        """Gives the next global batch, which `has_data` must have promised."""
+        batch = self._next
+        self._advance()
+        self.metrics = {"data/tokens_by_part": self._dataset.tokens_by_part(self._state)}
         return jax.tree.map(self._on_devices, batch)
 
     def _on_devices(self, own_rows: np.ndarray) -> jax.Array:
@@ -66,8 +62,8 @@ class Feed:
         return jax.make_array_from_callback((micro_batches, rows, *own_rows.shape[1:]), self._field.sharding, shard)
 
     def position(self) -> dict[str, Any]:
-        """Gives the position before the next batch. All hosts must call this together."""
-        return self._dataset.position(self._state, largest_of_hosts)
+        """Gives the position before the next batch."""
+        return self._dataset.position(self._state)
 
     def close(self) -> None:
         self._batches.close()

@@ -105,7 +105,7 @@ class Grpo(Objective):
                 "Make per_device_batch_size x gradient_accumulation_steps x devices a multiple of that."
             )
 
-    def open_dataset(self, rows: int, is_training: bool, position: dict[str, Any] | None = None) -> PromptDataset:
+    def open_dataset(self, rows: int, is_training: bool) -> PromptDataset:
         functions = self._reward_functions  # A fault in their file is found before anything is indexed or compiled.
         dataset = PromptDataset(self.config, rows, is_training, all_hosts())
         names = "; ".join(part.name for part in dataset.parts)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from maxmoe.config import Config
 from maxmoe.data.batch import Batch
-from maxmoe.data.dataset import AnyDataset, open_dataset
+from maxmoe.data.dataset import Dataset
 from maxmoe.errors import InputError, RunError
 from maxmoe.model.decoder import Decoder
 from maxmoe.model.schedule import StackStats
@@ -104,11 +104,11 @@ class Objective(abc.ABC):
     def check_batch(self, rows: int) -> None:  # noqa: B027
         """Raises InputError if a step cannot have this many rows."""
 
-    def open_dataset(self, rows: int, is_training: bool, position: dict[str, Any] | None = None) -> AnyDataset:
-        """A run that resumes passes its saved `position`, which tells the format whose order of data it keeps."""
-        return open_dataset(self.config, rows, is_training, position, all_hosts())
+    def open_dataset(self, rows: int, is_training: bool) -> Dataset:
+        """Opens the training or the evaluation data, for batches of this many rows."""
+        return Dataset(self.config, rows, is_training, all_hosts())
 
-    def open_source(self, dataset: AnyDataset, declared: Any, position: dict[str, Any] | None) -> BatchSource:
+    def open_source(self, dataset: Dataset, declared: Any, position: dict[str, Any] | None) -> BatchSource:
         """`declared` is the batch, with leading axes of micro-batches and rows on each field of `declare_row`."""
         return Feed(dataset, declared, position)
 

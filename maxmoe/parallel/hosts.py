@@ -1,6 +1,7 @@
 """Several processes as one job: joining it, and agreeing on what to do next."""
 
 import itertools
+import json
 import logging
 import os
 from collections.abc import Callable
@@ -70,6 +71,14 @@ def largest_of_hosts(values: np.ndarray) -> np.ndarray:
     if jax.process_count() == 1:
         return values
     return np.array(multihost_utils.process_allgather(values.view(np.int32))).view(np.int64).max(axis=0)
+
+
+def from_every_host(value: Any) -> list[Any]:
+    """Gives each host's value, which travels as JSON."""
+    text = json.dumps(value).encode()
+    longest = int(largest_of_hosts(np.array([len(text)], np.int64))[0])
+    texts = multihost_utils.process_allgather(np.frombuffer(text.ljust(longest), np.uint8))
+    return [json.loads(row.tobytes()) for row in np.asarray(texts)]
 
 
 def on_every_host(action: Callable[[], T], *more_kinds: type[Exception]) -> T:

@@ -52,10 +52,7 @@ def count_steps(config: Config, order: Order | None, pacing: Pacing, step: int, 
     if resumed and resumed.steps_fit_data and all(resumed.config[key] == present[key] for key in _DURATION_KEYS):
         return resumed.config["steps"]
     if order is None:
-        raise InputError(
-            "steps=-1 cannot tell how long this run's data lasts. Give steps a number. A run that was saved in format "
-            "1 can also start a new stage with load_full_state_path."
-        )
+        raise InputError("steps=-1 cannot tell how long this run's data lasts. Give steps a number.")
     estimate = outlook.look_ahead(order).rows
     is_countable = estimate <= _MOST_PACKED_ROWS or (order.has_full_rows and estimate < math.inf)
     if not is_countable or pacing.walk(step, rows=estimate)[0] > _MOST_STEPS:

@@ -278,7 +278,7 @@ class Run:
         if not self.eval_set or not self.eval_step or self.evaluated_step == self.step:
             return
         self._catch_up()
-        # A run that keeps the order of format 1 has one set, and so may an objective with data of its own.
+        # An objective with data of its own may have just one set.
         sets = self.eval_set.sets() if hasattr(self.eval_set, "sets") else {"evaluation": self.eval_set}
         losses = [SetLoss(name, *self._held_out_loss(self.eval_step, dataset)) for name, dataset in sets.items()]
         for hook in self.hooks:

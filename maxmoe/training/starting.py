@@ -14,10 +14,10 @@ from maxmoe.config import Config
 from maxmoe.config.sections.host import step_ranges
 from maxmoe.data import positions
 from maxmoe.data.dataset import Dataset
-from maxmoe.data.format_1 import OldDataset
 from maxmoe.errors import InputError
 from maxmoe.layers import weights
 from maxmoe.loading.unused_keys import refuse_unused_keys
+from maxmoe.migrations.positions import migrate_position
 from maxmoe.parallel import hosts
 from maxmoe.paths import as_path
 from maxmoe.planning.size import measure
@@ -37,7 +37,7 @@ logger = logging.getLogger(__name__)
 
 
 class Start:
-    """It does all that can refuse the config, before anything is compiled or overwritten."""
+    """The start of a run. It does all that can refuse the config, before anything is compiled or overwritten."""
 
     def __init__(self, config: Config, steps: Steps, cleanup: ExitStack) -> None:
         self.config, self._steps, self._cleanup = config, steps, cleanup
@@ -83,9 +83,8 @@ class Start:
                     f"load_full_state_path={name} is this run's own checkpoint. To go back to it, use a new run_name."
                 )
             earlier_stage = None if own else hosts.on_every_host(lambda: Checkpoint(step_folder(name)))
-        position = own.data_position if own else None  # It tells which format's order of data the run keeps.
-        self.train_set = objective.open_dataset(rows, True, position)
-        self.eval_set = objective.open_dataset(rows, False, position) if config.evaluation.eval_interval > 0 else None
+        self.train_set = objective.open_dataset(rows, True)
+        self.eval_set = objective.open_dataset(rows, False) if config.evaluation.eval_interval > 0 else None
         return earlier_stage
 
     def _take_folder(self) -> None:
@@ -95,7 +94,7 @@ class Start:
     def _resume_from(self, checkpoint: Checkpoint) -> TrainState:
         changes.check_same_run(checkpoint, self.config, self._steps.global_batch)
         changes.check_same_trainable_set(checkpoint, sum(self._steps.trainable, ()))
-        self._plan(checkpoint, checkpoint.data_position, is_own=True)
+        self._plan(checkpoint, self._position_after(checkpoint, is_own=True), is_own=True)
         self.frozen_record, declared = checkpoint.frozen_record, weights.named_weights(self._steps.model)
         # A checkpoint that lists no frozen weights holds them all.
         self._saved_names = [x for x in declared if not (declared[x].info.is_frozen and checkpoint.frozen)]
@@ -119,10 +118,7 @@ class Start:
     def _go_on_from(self, checkpoint: Checkpoint) -> TrainState:
         changes.check_next_stage(checkpoint, self.config)
         changes.check_same_trainable_set(checkpoint, sum(self._steps.trainable, ()))
-        position = checkpoint.data_position
-        if isinstance(self.train_set, Dataset) and positions.is_of_dataset(position):
-            position = self.train_set.next_stage(position, checkpoint.config)
-        self._plan(checkpoint, position)
+        self._plan(checkpoint, self._position_after(checkpoint, is_own=False))
         if self._order is not None and self._order.has_ended:
             raise InputError(
                 f"{self._order.parts[self._order.first_to_end()].name} has had its num_epoch={self.config.num_epoch} "
@@ -135,6 +131,15 @@ class Start:
             )
         logger.info("Weights, optimizer state and data position: from %s", checkpoint.path)
         return self._steps.with_frozen_models(self._restore(checkpoint, self._starting_weights()), checkpoint)
+
+    def _position_after(self, checkpoint: Checkpoint, is_own: bool) -> dict[str, Any]:
+        """Gives the position in this run's data. That of an objective with a source of its own stays as it is."""
+        if not (isinstance(self.train_set, Dataset) and positions.is_of_dataset(checkpoint.data_position)):
+            return checkpoint.data_position
+        position = migrate_position(checkpoint.facts, self.train_set, is_own)
+        if jax.process_count() > 1:  # Hosts with indexes on their own disks may have found different ones.
+            position = hosts.from_every_host(position)[0]
+        return position if is_own else self.train_set.next_stage(position)
 
     def _plan(self, checkpoint: Checkpoint | None, position: dict[str, Any] | None, is_own: bool = False) -> None:
         """This can refuse a checkpoint, and so comes before any of its arrays is read."""
@@ -150,9 +155,13 @@ class Start:
                 self.position = None
             self._order = dataset.order(self.position) if isinstance(dataset, Dataset) and dataset.parts else None
         self.steps_fit_data = duration.ends_with_data(config, self._order, self.pacing, self.step, checkpoint)
+        resumed = checkpoint if is_own else None
+        if resumed and self._order and self.position and self.position["files"] != resumed.data_position["files"]:
+            # The position has moved to other ids, so steps that were counted from the data are counted again.
+            self.steps_fit_data |= resumed.steps_fit_data and resumed.config["steps"] == config.run.steps
+            resumed = None
         self._end_step = duration.default_end(config)
         if self.steps_fit_data:
-            resumed = checkpoint if is_own else None
             self._end_step = duration.count_steps(config, self._order, self.pacing, self.step, resumed)
             if not self._end_step:
                 raise InputError("skip_data_steps passes over all of the data.")
@@ -170,8 +179,6 @@ class Start:
             logger.info("Ramp-up: %s", ", ".join(f"{x.rows} rows from step {x.first_step}" for x in self.pacing.phases))
         if self.steps_fit_data:
             logger.info("Steps:   %d, which end with the data", config.run.steps)
-        if isinstance(self.train_set, OldDataset):
-            self.train_set.warn_of_faults()
-        elif self._order is not None and self.step < config.run.steps:
+        if self._order is not None and self.step < config.run.steps:
             duration.report(config, self._order, self.pacing, self.step, self.steps_fit_data)
         changes.warn_of_steps_at_rate_zero(config, self.step)

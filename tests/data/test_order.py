@@ -4,6 +4,7 @@ Every id of a corpus here is different, and tells its part, so a batch shows exa
 """
 
 import itertools
+import re
 import tracemalloc
 from collections import Counter
 from contextlib import closing
@@ -91,7 +92,7 @@ def test_each_token_comes_once_in_each_pass_through_any_changes_of_shape(folder,
     for shape, count in [*stages, (last, None)]:
         keys = {"packing": data.draw(st.booleans()), "data_shuffle_seed": data.draw(st.integers(0, 1))}
         source = corpus.open(folder, *shape, num_epoch=epochs, **keys)
-        position = position and source.next_stage(position, {})
+        position = position and source.next_stage(position)
         rows_left = source.order(position).rows_left()
         batches, position = read_and_save(source, count, position)
         given += batches
@@ -130,7 +131,7 @@ def test_rows_are_the_same_on_any_hosts_at_any_batch_size_and_after_resuming(fol
     _, position = read_and_save(source, done)
     again = corpus.open(folder, *shape, num_epoch=2)
     np.testing.assert_equal(read(again, 40 - done, position=position), whole[done:])
-    np.testing.assert_equal(read(again, 40 - done, position=again.next_stage(position, {})), whole[done:])
+    np.testing.assert_equal(read(again, 40 - done, position=again.next_stage(position)), whole[done:])
 
 
 @given(corpus=corpora(is_whole=False), shape=shapes)
@@ -180,7 +181,7 @@ def test_one_long_text_is_read_from_all_over_and_still_has_long_stretches_for_a_
     assert min(map(np.count_nonzero, tenths)) >= 4
     assert np.abs(np.sum(tenths[200:], axis=0) / 1600 - 0.1).max() < 0.05
     longer = corpus.open(folder, 16, 512)
-    batches = read(longer, 5, position=longer.next_stage(position, {}))
+    batches = read(longer, 5, position=longer.next_stage(position))
     assert np.mean([batch.positions for batch in batches]) > 0.75 * 256
 
 
@@ -243,14 +244,14 @@ def test_a_part_that_stays_or_returns_goes_on_from_its_place_under_new_weights(f
     corpus, given, position = Corpus([[5] * 400] * 3, [1, 1, 1], is_whole=False), [], None
     for parts, weights in (([0, 1], [1, 1, 0]), ([2, 1], [0, 1, 4]), ([0, 1, 2], [3, 1, 1])):
         source = corpus._replace(weights=weights).open(folder, 5, 10, parts)
-        batches, position = read_and_save(source, 10, position and source.next_stage(position, {}))
+        batches, position = read_and_save(source, 10, position and source.next_stage(position))
         assert [len(by_part(batches, part)) for part in range(3)] == [500 * x // sum(weights) for x in weights]
         given += targets(batches)
     assert len(set(given)) == len(given) == 1500
     assert "from its beginning" not in caplog.text
 
     longer = Corpus([[5] * 401], [1], is_whole=False).open(folder, 5, 10)
-    longer.next_stage(position, {})
+    longer.next_stage(position)
     assert "0.jsonl starts from its beginning" in caplog.text
 
 
@@ -258,7 +259,7 @@ def test_a_few_conversations_fill_a_large_batch_and_rows_that_cannot_be_filled_g
     def opened(lengths, rows):
         source = Corpus([lengths], [1], is_whole=True).open(folder, rows, 2048, num_epoch=3)
         ahead = outlook.look_ahead(source.order(None))
-        outlook.warn_of_padding(source._config, ahead, rows)
+        outlook.warn_of_padding(source.config, ahead, rows)
         return source, ahead
 
     source, ahead = opened(np.random.default_rng(0).integers(100, 1500, 200).tolist(), 128)
@@ -268,3 +269,20 @@ def test_a_few_conversations_fill_a_large_batch_and_rows_that_cannot_be_filled_g
     assert "padding" not in caplog.text
     opened([1200] * 9, 128)
     assert "Rows are only 59% full" in caplog.text and "only 27 rows for a batch of 128" in caplog.text
+
+
+@pytest.mark.parametrize(("length", "later"), [(48, 160), (160, 48), (48, 80)])
+def test_conversations_keep_their_place_in_a_stage_that_cuts_them_elsewhere(length, later, caplog):
+    def conversation(number):
+        turns = ["?" * (3 if number % 7 else 70), f"<{number}>", *["And?", "So." * 8] * (number % 3 == 0)]
+        return {"messages": [{"role": ("user", "assistant")[x % 2], "content": text} for x, text in enumerate(turns)]}
+
+    def numbers(batches):
+        return [int(x) for x in re.findall(rb"<(\d+)>", bytes(x for x in targets(batches) if x < 256))]
+
+    name = write("a.jsonl", lines(map(conversation, range(200))))
+    before, position = read_and_save(dataset(name, use_sft=True, max_target_length=length), 4)
+    source = dataset(name, use_sft=True, max_target_length=later)
+    given = numbers(before + read(source, position=source.next_stage(position)))
+    assert len(given) == len(set(given)) and set(given) >= {number for number in range(200) if number % 7}
+    assert "from its beginning" not in caplog.text

@@ -144,7 +144,7 @@ def test_hosts_share_the_indexing_and_a_bad_record_on_one_is_exit_2_on_both(star
 
 
 @pytest.mark.slow
-def test_a_run_in_format_1_goes_on_over_two_hosts_whose_streams_end_apart(start_hosts):
+def test_two_hosts_migrate_a_run_of_format_1_as_one_does(start_hosts):
     shutil.copytree(FIXTURES / "format_1", ".", dirs_exist_ok=True)
     shutil.copytree(FIXTURES / "format_1", "alone")
     command = ["runs/saved/config.yml", "jax_cache_dir=", "steps=1000", "num_epoch=2"]
@@ -155,7 +155,6 @@ def test_a_run_in_format_1_goes_on_over_two_hosts_whose_streams_end_apart(start_
         assert cli.run(["train", *command]) == 0
     expected = learning_figures("alone/metrics.jsonl")
     assert learning_figures("metrics.jsonl") == [pytest.approx(line, rel=1e-3) for line in expected]
-    assert [line["learning/total_weights"] for line in expected[-2:]] == [12, 9]  # The second row is padding.
 
 
 @pytest.mark.slow

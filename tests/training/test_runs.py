@@ -18,12 +18,10 @@ import orbax.checkpoint as ocp
 import pytest
 
 import maxmoe
-from maxmoe import cli
 from maxmoe.layers import weights
 from maxmoe.objectives.feed import Feed
 from scripts.benchmarks.killing import kill_until_done
 from tests.support import (
-    FIXTURES,
     learning_figures,
     read_metrics,
     run_command,
@@ -248,14 +246,6 @@ def test_a_stalled_step_prints_every_stack(monkeypatch, capfd):
     assert train(steps=1, stalled_step_seconds=0.1, enable_checkpointing=False) == 0
     errors = capfd.readouterr().err
     assert "in _take_steps" in errors and errors.count("Thread 0x") > 1
-
-
-def test_a_checkpoint_of_format_version_1_opens_and_goes_on():
-    """It was saved by: python -m maxmoe.train config.yml steps=3, in its folder. Never remake it."""
-    shutil.copytree(FIXTURES / "format_1", ".", dirs_exist_ok=True)
-    assert cli.run(["train", "runs/saved/config.yml", "steps=5", "jax_cache_dir="]) == 0
-    for ours, theirs in zip(learning_figures("metrics.jsonl"), learning_figures("five_steps.jsonl"), strict=True):
-        assert {name: ours[name] for name in theirs} == pytest.approx(theirs, rel=1e-4)  # Newer metrics are left out.
 
 
 def test_a_loss_that_is_not_finite_stops_the_run_unsaved(capsys):

@@ -184,19 +184,6 @@ def test_a_cool_down_branched_from_a_constant_rate_equals_a_run_that_had_it_plan
 
 
 @pytest.mark.slow
-def test_a_run_in_format_1_is_warned_and_starts_a_stage_in_the_new_order(capsys):
-    shutil.copytree(FIXTURES / "format_1", ".", dirs_exist_ok=True)
-    old = ["train", "runs/saved/config.yml", "jax_cache_dir="]
-    assert cli.run([*old, "steps=4"]) == 0
-    assert "a mixture can drift from its weights" in capsys.readouterr().out
-    new = ["run_name=new", "metrics_file=new.jsonl", "load_full_state_path=runs/saved/checkpoints/4"]
-    for steps in (5, 6):
-        assert cli.run([*old, *new, f"steps={steps}"]) == 0
-    assert "drift" not in capsys.readouterr().out
-    assert column("data/tokens_by_part", "new.jsonl") == [[12, 12]] * 2
-
-
-@pytest.mark.slow
 def test_a_checkpoint_of_format_version_2_opens_and_goes_on():
     """It was saved by: python -m maxmoe.train config.yml steps=3, in its folder. Never remake it."""
     shutil.copytree(FIXTURES / "format_2", ".", dirs_exist_ok=True)

@@ -1,14 +1,14 @@
-"""Data and settings whose batches in format 1 are kept in fixtures/format_1_batches.json.
+"""Data and settings of runs in format 1, with what such runs have read in fixtures/format_1_reads.json.
 
-That file was made by running this module in an empty folder, with the package of commit eca202e on PYTHONPATH. It must
-never be made again.
+That file was made by running this module in an empty folder, with the package of commit eca202e on PYTHONPATH. So was
+format_1_batches.json, which has each run's position after five batches. Neither is ever made again.
 """
 
 import gzip
 import itertools
 import json
 import struct
-import zlib
+from collections import Counter
 from contextlib import closing
 from pathlib import Path
 
@@ -16,7 +16,7 @@ import numpy as np
 
 import maxmoe
 
-ROWS, SAVED_AFTER = 3, 5
+ROWS = 3
 REWRITING = (
     "{% for m in messages %}[{{ m.role }}]{{ m.content if loop.last else (m.content or '').split('</think>')[-1] }}"
     "{{ m.tool_calls | join }}{{ tools | length if tools }}</s>\n{% endfor %}"
@@ -43,8 +43,7 @@ CASES = {
 
 
 def config_of(case, **keys):
-    own = {"dataset_type": "grain", "max_target_length": 16, "eval_interval": 1} | CASES[case]
-    return maxmoe.load_config(**own | {"grain_eval_files": own.get("grain_train_files", "")} | keys)
+    return maxmoe.load_config(**{"dataset_type": "grain", "max_target_length": 16} | CASES[case] | keys)
 
 
 def write_files():
@@ -94,31 +93,24 @@ def write_files():
     np.save("large.npy", np.arange(140_000) % 251)
 
 
-def checksums(batches):
-    """A batch of format 1 had no loss_mask, and held a target that is only context as ~id."""
-    fields = ([x.inputs, np.maximum(x.targets, ~x.targets), x.positions, x.segment_ids, x.in_loss] for x in batches)
-    return [zlib.crc32(np.int32(own).tobytes()) for own in fields]
-
-
-def record(make_dataset, case):
-    config = config_of(case)
-    training = make_dataset(config, ROWS, True)
+def record(training, count):
+    """Gives the position after some batches, and their targets: as text for conversations, and otherwise counted."""
     with closing(training.batches()) as batches:
-        first = checksums(itertools.islice(batches, SAVED_AFTER))
+        given = list(itertools.islice(batches, count))
         position = training.position(batches.get_state())
-        rest = checksums(itertools.islice(batches, 300))
-    with closing(make_dataset(config, ROWS, False).batches()) as batches:
-        evaluation = checksums(itertools.islice(batches, 300))
-    sequences = {"first": first, "rest": rest, "evaluation": evaluation}
-    return {"position": position} | {name: summary(own) for name, own in sequences.items()}
-
-
-def summary(own_checksums):
-    return [len(own_checksums), zlib.crc32(json.dumps(own_checksums).encode())]
+    # A target that is only context was held as ~id.
+    rows = np.concatenate([np.where(x.segment_ids, np.maximum(x.targets, ~x.targets), -1) for x in given], axis=1)
+    targets = rows[rows >= 0].tolist()
+    if position["settings"]["use_sft"]:
+        return {"position": position, "text": bytes(x for x in targets if x < 256).decode(errors="ignore")}
+    return {"position": position, "targets": dict(sorted(Counter(targets).items()))}
 
 
 if __name__ == "__main__":
     from maxmoe.data.dataset import Dataset
 
     write_files()
-    print("{\n" + ",\n".join(f"{json.dumps(case)}: {json.dumps(record(Dataset, case))}" for case in CASES) + "\n}")
+    counts = {case: (5, 12 if "use_sft" in keys else 23) for case, keys in CASES.items() if case != "synthetic"}
+    counts["a mixture"] += (110,)
+    reads = {case: [record(Dataset(config_of(case), ROWS, True), x) for x in counts[case]] for case in counts}
+    print("{\n" + ",\n".join(f"{json.dumps(case)}: {json.dumps(reads[case])}" for case in reads) + "\n}")

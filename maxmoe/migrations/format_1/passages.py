@@ -13,7 +13,6 @@ import numpy as np
 
 from maxmoe.config import Config
 from maxmoe.data import files
-from maxmoe.data.conversations import Conversation
 from maxmoe.data.documents import CONTEXT_BIT, IGNORED_LABEL, Field, with_context_marked
 from maxmoe.data.encoding import Chunk, Encoder, Skipped, token_chunks, whole_chunks
 from maxmoe.data.formats.base import DataFile, RecordFile
@@ -23,17 +22,19 @@ from maxmoe.data.index import FileSummary, Index
 from maxmoe.errors import InputError
 
 _MOST_PARTS_OF_A_RECORD = 64
-_CONTEXT_BYTES, _SEARCHED_BYTES = 64, 256
+_CONTEXT_BYTES = 64
+_SEARCHED_BYTES = 256
 _GOOD_CUTS = (re.compile(rb"(?<=\S) (?=\S)"), re.compile(rb"(?<=\n)\S"))
 _CHARACTER_START = re.compile(rb"[^\x80-\xbf]|\Z")
 
 
 class Unpacker(Encoder):
-    """It stores each document as it is, since passages are cut before they are tokenized."""
+    """An encoder that stores each document as it is, since passages are cut before they are tokenized."""
 
     def __init__(self, config: Config, field: Field, holds_ids: bool) -> None:
         super().__init__(config, field)
-        self.is_for_conversations, self.dtype = False, np.dtype("<u4" if holds_ids else "u1")
+        self.is_for_conversations = False
+        self.dtype = np.dtype("<u4" if holds_ids else "u1")
 
     def identity(self, file: DataFile) -> list[Any]:
         return ["format 1", self.field.column, self.field.kind, self.field.vocab_size]
@@ -54,7 +55,7 @@ class Unpacker(Encoder):
         try:
             record = file.parsed(stored)
             value = record[self.field.column]
-            if self.field.kind == "ids":  # The labels are kept for a later stage, and are ignored until then.
+            if self.field.kind == "ids":  # Format 1 ignored the labels, which count from now on.
                 ids, labels = self.field.ids(value, self.field.column), record.get("labels")
                 has_labels = isinstance(labels, list) and len(labels) == len(ids)
                 return with_context_marked(ids, np.array(labels) != IGNORED_LABEL) if has_labels else ids
@@ -69,7 +70,7 @@ class Unpacker(Encoder):
 
 
 class DocumentIndex(Index):
-    """Its table holds the end of each document, and its checksums are those that format 1 saved."""
+    """An index whose table holds the end of each document, and whose checksums are those that format 1 saved."""
 
     def _entries(self, bounds: np.ndarray) -> np.ndarray:
         return bounds[1:]
@@ -99,7 +100,9 @@ class DocumentIndex(Index):
 
 
 class Piece(NamedTuple):
-    content: Any  # It is text, an array of ids, or a Conversation.
+    """A document, or a part of one."""
+
+    content: Any  # It is text, or an array of ids.
     before: Any = None  # This is the end of what precedes it in its document, if anything does.
     is_last: bool = True
 
@@ -108,22 +111,19 @@ class Documents:
     """One file. Its size counts bytes of text, or ids, and one more for each document. A conversation counts as one."""
 
     def __init__(self, index: DocumentIndex, number: int) -> None:
-        self._index, self._number, self.source, self.summary = (
-            index,
-            number,
-            index.sources[number],
-            index.summaries[number],
-        )
+        self._index = index
+        self._number = number
+        self.source = index.sources[number]
+        self.summary = index.summaries[number]
         self.holds_ids = is_of_ids(self.source)
-        self._has_messages = self.source.field.kind == "messages"
-        self.size = self.summary.passages + (0 if self._has_messages else self.summary.ids)
+        self.size = self.summary.passages + (0 if self.source.field.kind == "messages" else self.summary.ids)
 
     @functools.cached_property
     def _bounds(self) -> np.ndarray:
         return self._index.bounds(self._number)
 
     def _size_before(self, document: int) -> int:
-        return document + (0 if self._has_messages else int(self._bounds[document] - self._bounds[0]))
+        return document + int(self._bounds[document] - self._bounds[0])
 
     def _read(self, document: int, start: int = 0, end: int | None = None) -> Any:
         first, last = (int(bound) for bound in self._bounds[document : document + 2])
@@ -135,14 +135,10 @@ class Documents:
         starts, counts = self._bounds[first:end], np.diff(self._bounds[first : end + 1])
         stored = iter(self._index.ids(starts[counts > 0], counts[counts > 0]) if counts.any() else ())
         for values in (next(stored) if count else np.zeros(0, "u1") for count in counts):
-            if self._has_messages:
-                parsed = json.loads(values.tobytes())
-                yield Piece(Conversation(*parsed) if isinstance(parsed[0], list) else Conversation(parsed))
-            else:
-                yield Piece(values.astype(np.uint32) if self.holds_ids else values.tobytes().decode())
+            yield Piece(values.astype(np.uint32) if self.holds_ids else values.tobytes().decode())
 
     def passage(self, number: int, size: int) -> list[Piece]:
-        """It can be empty, where a document is cut into fewer parts than its size allows."""
+        """Gives text or ids. The list can be empty, where a document is cut into fewer parts than its size allows."""
         (first, start), (last, end) = (self._cut(place * size, size) for place in (number, number + 1))
         if first == last:
             return [self._part(first, start, end, size)] if start < end else []
@@ -188,15 +184,18 @@ class Passages:
     """The passages of several files, as one sequence."""
 
     def __init__(self, sources: list[Documents], size: int) -> None:
-        self.sources, self._size = sources, size
+        self.sources = sources
+        self._size = size
         self._starts = [0, *itertools.accumulate(-(-source.size // size) for source in sources)]
 
     def __len__(self) -> int:
         return self._starts[-1]
 
-    def file_of(self, index: int) -> int:
-        return bisect.bisect_right(self._starts, index) - 1
+    def locate(self, index: int) -> tuple[int, int]:
+        """Gives the number of a passage's file, and its own number in that file."""
+        file = bisect.bisect_right(self._starts, index) - 1
+        return file, index - self._starts[file]
 
     def __getitem__(self, index: int) -> list[Piece]:
-        number = self.file_of(index)
-        return self.sources[number].passage(index - self._starts[number], self._size)
+        file, number = self.locate(index)
+        return self.sources[file].passage(number, self._size)

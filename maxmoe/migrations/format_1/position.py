@@ -1,0 +1,109 @@
+"""Turns the streams of format 1 into a place for each part, whose first pass goes over what they have not read."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from maxmoe.config import Config
+from maxmoe.data import indexing, selection
+from maxmoe.data.cursors import Place
+from maxmoe.data.dataset import Dataset
+from maxmoe.data.parts import Part
+from maxmoe.data.positions import Position, can_resume, order_settings
+from maxmoe.errors import InputError
+from maxmoe.migrations.format_1.order import OldOrder
+from maxmoe.migrations.format_1.unread import index_of_unread
+
+logger = logging.getLogger(__name__)
+
+_ORIGIN = "format_1"  # Under this name, a part's entry in a position keeps what is needed to find its unread data.
+# These keys of the old run are needed to find its passages again.
+_OLD_KEYS = (
+    *("dataset_type", "grain_train_files", "grain_file_type", "hf_path", "hf_name", "hf_data_dir", "hf_train_files"),
+    *("train_split", "max_target_length", "packing", "enable_data_shuffling", "data_shuffle_seed", "add_bos"),
+    *("add_eos", "train_data_columns", "tokenize_train_data", "use_sft", "chat_template"),
+)
+
+
+def from_streams(dataset: Dataset, saved: Position, saved_keys: dict[str, Any], is_same_run: bool) -> Position:
+    """Gives a position in `dataset`. A run's own data must be unchanged, and a new stage may have any other."""
+    config = dataset.config
+    position = dataset.position(dataset.progress(None))
+    if saved_keys["dataset_type"] == "synthetic":
+        position["rows"] = saved["streams"]["0"][0]
+    if not (saved["files"] and dataset.parts):
+        if is_same_run:
+            can_resume(saved, order_settings(config), position["files"])
+        return position
+    if not is_same_run and not {name for name, _ in saved["files"]} & {name for name, _ in position["files"]}:
+        return position
+    keys = config.to_dict() if is_same_run else saved_keys
+    origin = {"position": saved, "keys": {key: keys[key] for key in _OLD_KEYS}}
+    try:
+        order = _old_order(config, origin, dataset.hosts)
+    except InputError as error:
+        if is_same_run:
+            raise
+        logger.warning("The data starts from its beginning, since the earlier run's cannot be opened. %s", error)
+        return position
+    if not order.is_same_data:
+        return position
+    old_paths = [{selection.real_path(file.source.path) for file in part.sources} for part in order.parts]
+    taken: set[int] = set()  # Two parts may have the same files.
+    for part, entry in zip(dataset.parts, position["parts"].values(), strict=True):
+        paths = {selection.real_path(source.path) for source, _ in part.files}
+        matches = [number for number, old in enumerate(old_paths) if paths <= old]
+        if not matches or order.field.kind != dataset.encoder.field.kind:
+            if any(paths & old for old in old_paths):
+                logger.warning("%s starts from its beginning, since it is no part of the earlier run.", part.name)
+            continue
+        match = min(matches, key=lambda number: (number in taken, len(old_paths[number])))
+        taken.add(match)
+        passes = order.unread(match)[0]
+        of_part = origin | {"part": match, "passes": passes}
+        tokens = _shorten_pass(dataset, part, of_part, lambda: order)
+        entry["place"] = Place(passes=passes - bool(tokens), tokens=passes * part.tokens - tokens)._asdict()
+        entry |= {_ORIGIN: of_part} if tokens else {}
+    return position
+
+
+def reopen_unread(dataset: Dataset, position: Position) -> None:
+    """Gives each part whose position descends from format 1 its short pass again, or notes that it is past."""
+    parts = dict(zip(dataset.keys, dataset.parts, strict=True))
+    for key, entry in position["parts"].items():
+        if not (origin := entry.get(_ORIGIN)):
+            continue
+        place = Place(**entry["place"])
+        if place.passes > origin["passes"] + 1:  # Records that are kept whole may wait for one pass more.
+            del entry[_ORIGIN]
+        elif key not in parts and (namesakes := [part for part in dataset.parts if part.name == entry["name"]]):
+            # Its ids have changed since. Only a place in the part's own passages can follow them.
+            passes = place.pass_under_way(namesakes[0].keeps_whole)
+            if passes < origin["passes"]:
+                logger.warning("%s has other ids by now, so its pass %d starts again.", entry["name"], passes + 1)
+                entry["place"] = Place(passes=passes, tokens=passes * namesakes[0].tokens)._asdict()
+            del entry[_ORIGIN]
+        elif key in parts:
+            _shorten_pass(dataset, parts[key], origin, lambda x=origin: _old_order(dataset.config, x, indexing.ALONE))  # type: ignore[misc]
+
+
+def _shorten_pass(dataset: Dataset, part: Part, origin: dict[str, Any], open_order: Callable[[], OldOrder]) -> int:
+    """Lets the part's pass go over what the old run has not read, and returns the tokens in that."""
+    index = index_of_unread(dataset.config, dataset.encoder, part, origin, open_order)
+    indexing.prepare([index], dataset.config, dataset.hosts)
+    if tokens := index.summaries[0].tokens:
+        part.shorten_pass(origin["passes"] - 1, index)
+    return tokens
+
+
+def _old_order(config: Config, origin: dict[str, Any], hosts: indexing.Hosts) -> OldOrder:
+    """The files are looked for where the old run had them, and then where the present config has them."""
+    old_config = config.with_values(**origin["keys"])
+    try:
+        return OldOrder(old_config, origin["position"], hosts)
+    except InputError as error:
+        moved = old_config.with_values(grain_train_files=config.data.grain_train_files)
+        try:
+            return OldOrder(moved, origin["position"], hosts)
+        except InputError:
+            raise error from None
