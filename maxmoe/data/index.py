@@ -30,7 +30,7 @@ from maxmoe.faults import Missing
 
 logger = logging.getLogger(__name__)
 
-_VERSION = 5
+_VERSION = 6
 _COUNT_BITS = 19  # An entry of the table holds a passage's first id above these bits, and its tokens in them.
 _KEPT_IN_MEMORY_BYTES = 64 << 10
 LARGE_FILE_BYTES = 1 << 20  # Such a file has an index to itself, which copies no ids that are stored already.
@@ -42,7 +42,6 @@ class FileSummary:
     """What an index has found in one file. A document of n ids has n - 1 tokens to predict, which "tokens" counts."""
 
     checksum: int = 0  # It is of the ids and the ends of documents, so it is the same however a file is saved.
-    content: int = 0  # This is the checksum of the file as it is stored.
     ids: int = 0
     passages: int = 0
     tokens: int = 0
@@ -143,7 +142,6 @@ class Index:
             summary.passages += len(entries)
             summary.tokens += int(tokens.sum())
         summary.checksum = checksum_of_ids << 32 | checksum_of_ends
-        summary.content = source.content_checksum()
         if self._encoder.is_for_conversations or summary.context_tokens:
             summary.lengths = [list(pair) for pair in sorted(lengths.items())]
         return summary

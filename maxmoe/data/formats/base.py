@@ -3,7 +3,6 @@
 import codecs
 import io
 import os
-import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -26,14 +25,6 @@ class DataFile:
 
     def current_stamp(self) -> files.Stamp:
         return files.stamp(self.path)
-
-    def content_checksum(self) -> int:
-        """Identifies what the file holds, however its records are read and tokenized. It is 0 if only the ids do."""
-        stream = files.open_file(self.path, lambda _: None)
-        checksum = 0
-        while block := stream.read(1 << 20):
-            checksum = zlib.crc32(block, checksum)
-        return checksum
 
     @property
     def identity(self) -> list[Any]:

@@ -53,9 +53,6 @@ class HfDataset(RecordFile):
     def current_stamp(self) -> files.Stamp:
         return files.Stamp(self._size, self._fingerprint)
 
-    def content_checksum(self) -> int:
-        return 0
-
     @property
     def identity(self) -> list[Any]:
         return [type(self).__name__, self.path, self._fingerprint]

@@ -17,9 +17,6 @@ class SpellingTask(RecordFile):
     def current_stamp(self) -> files.Stamp:
         return files.Stamp(0, None)
 
-    def content_checksum(self) -> int:
-        return 0
-
     def stored(self, advance: files.Advance) -> Iterator[tuple[int, Any]]:
         for number, letters in enumerate(itertools.permutations(_LETTERS, 3), 1):
             if (number % _HELD_OUT_SHARE == 0) == (self.field.split == "eval"):

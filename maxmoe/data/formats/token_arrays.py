@@ -42,9 +42,6 @@ class TokenFile(DataFile):
     def layout(self) -> Layout:
         raise NotImplementedError
 
-    def content_checksum(self) -> int:
-        return 0
-
     def lengths(self) -> np.ndarray:
         """Gives the number of ids in each document."""
         raise NotImplementedError

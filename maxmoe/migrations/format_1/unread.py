@@ -42,9 +42,6 @@ class _Unread(RecordFile):
     def current_stamp(self) -> files.Stamp:
         return files.Stamp(sum(source.stamp.size for source, _ in self._part.files), self._part.key)
 
-    def content_checksum(self) -> int:
-        return 0
-
     @property
     def identity(self) -> list[Any]:
         return [self._part.key, json.dumps(self._origin, sort_keys=True)]
