@@ -54,6 +54,7 @@ class ChatTemplate:
             compiled(source)
         self._tokenizer = tokenizer
         self._markers = {number: token for token, number in tokenizer.added_tokens.items() if token.strip()}
+        self._is_marker = np.isin(np.arange(tokenizer.vocab_size), list(self._markers))
         self._words = frozenset(re.findall(r"\w+", " ".join(self._sources.values())))
         if unread := self.unread(variables or {}):
             raise InputError(f"The chat template does not take {unread[0]}. Remove it from chat_template_kwargs.")
@@ -128,7 +129,7 @@ class ChatTemplate:
         # A turn may grow once it is the last, so each that might fit is tried, from the latest back.
         ends = sorted((rendering.words_ends | rendering.name_ends).items(), key=lambda item: item[1])
         ends = [(turn, end) for turn, end in ends if _is_trained_answer(conversation.messages[turn])]
-        places = self._token_places(rendering.text, ids, [end for _, end in ends])
+        places = self._token_places(rendering.text, ids, encoded.ids, [end for _, end in ends])
         for turn in reversed([turn for (turn, _), place in zip(ends, places, strict=True) if place <= most_ids]):
             shorter = self._encode(setup, conversation.up_to(turn + 1), answers_only)[0]
             if len(shorter.ids) <= most_ids:
@@ -142,27 +143,20 @@ class ChatTemplate:
         text = rendering.text + setup.turns.missing_closer(conversation)
         spans = _weighted_spans(setup.turns, rendering, answers_only, len(text))
         ids = self._tokenizer.encode_with_specials(text)
-        places = self._token_places(text, ids, [bound for start, end, _ in spans for bound in (start, end)])
+        id_array = np.fromiter(ids, np.int32, len(ids))
+        places = self._token_places(text, ids, id_array, [bound for start, end, _ in spans for bound in (start, end)])
         is_trained = np.zeros(len(ids), bool) if answers_only else np.ones(len(ids), bool)
         for start, end, (_, _, weight) in zip(places[::2], places[1::2], spans, strict=True):
             is_trained[start:end] = weight
-        return Encoded(np.array(ids, np.int32), is_trained, len(ids), rendering.drops_trained_reasoning), rendering, ids
+        return Encoded(id_array, is_trained, len(ids), rendering.drops_trained_reasoning), rendering, ids
 
-    def _token_places(self, text: str, ids: list[int], bounds: list[int]) -> list[int]:
+    def _token_places(self, text: str, ids: list[int], id_array: np.ndarray, bounds: list[int]) -> list[int]:
         """Counts the tokens that lie wholly before each of the bounds, which are in order.
 
         No token reaches over a marker, so only the text from the last marker to a bound is tokenized again. Where the
         previous bound is nearer and lies between two tokens, that is tried first.
         """
-        markers = {x: self._markers[x] for x in self._markers.keys() & set(ids)}
-        markers = {number: token for number, token in markers.items() if text.count(token) == ids.count(number)}
-        anchors = []  # Each is a marker's place in the text, and among the ids.
-        searched = 0
-        for place in [place for place, number in enumerate(ids) if number in markers]:
-            token = markers[ids[place]]
-            searched = text.find(token, searched) + len(token)
-            anchors.append((searched - len(token), place))
-        anchors.reverse()
+        anchors = self._anchors(text, id_array)[::-1]
         places = []
         marker = clean_bound = (0, 0)
         for bound in bounds:
@@ -171,7 +165,7 @@ class ChatTemplate:
             for start, first in (max(marker, clean_bound), marker, (0, 0)):
                 encode = self._short_ids if bound - start <= _SHORT_TEXT else self._tokenizer.encode_with_specials
                 alone = encode(text[start:bound])
-                if alone[:1] == ids[first : first + bool(alone)]:
+                if not alone or alone[0] in ids[first : first + 1]:
                     break
             if ids[first : first + len(alone)] == alone:
                 clean_bound = (bound, first + len(alone))
@@ -179,6 +173,20 @@ class ChatTemplate:
             else:
                 places.append(self._tokens_within(ids, first, alone))
         return places
+
+    def _anchors(self, text: str, ids: np.ndarray) -> list[tuple[int, int]]:
+        """Gives each marker's place in the text and among the ids, of those that are as many in both."""
+        (places,) = self._is_marker.take(ids).nonzero()
+        tokens = [self._markers[number] for number in ids.take(places).tolist()]
+        sure = {token for token in set(tokens) if text.count(token) == tokens.count(token)}
+        anchors = []
+        searched = 0
+        for token, place in zip(tokens, places.tolist(), strict=True):
+            if token in sure:
+                start = text.find(token, searched)
+                anchors.append((start, place))
+                searched = start + len(token)
+        return anchors
 
     def _tokens_within(self, ids: list[int], first: int, alone: list[int]) -> int:
         """A text can end in other tokens alone than it has in the whole, as when one token takes two line ends."""

@@ -71,7 +71,7 @@ def _to_json(value: Any, **options: Any) -> str:
 def compiled(source: str) -> jinja2.Template:
     environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
     environment.filters |= {"tojson": _to_json, "generated": lambda text: _OPEN + text + _CLOSE}
-    environment.globals |= {"raise_exception": _refuse, "strftime_now": _TODAY.strftime}
+    environment.globals |= {"raise_exception": _refuse, "strftime_now": functools.lru_cache(_TODAY.strftime)}
     source = _GENERATION_TAG.sub(lambda tag: tag[1] + ("endfilter" if tag[2] else "filter generated") + tag[3], source)
     try:
         template = environment.from_string(source)
