@@ -23,6 +23,8 @@ _STRONGEST_DECAY = -20.0
 
 
 class Tokens(NamedTuple):
+    """The delta rule's inputs for each token."""
+
     query_BLHK: jax.Array
     key_BLHK: jax.Array
     value_BLHGV: jax.Array
@@ -81,6 +83,18 @@ def in_chunks(
 def multiply_adds(key_size: int, value_size: int) -> int:
     """Counts those of one token and one head of values in the recurrence: two reads of the state, and one write."""
     return 3 * key_size * value_size
+
+
+def backward_bytes(key_size: int, value_size: int, item_bytes: int, lanes: int) -> tuple[int, int]:
+    """Counts what `in_chunks` keeps for its backward pass, and the gradients that are alive beside that at the peak.
+
+    Both are for one token and one head of values. Each array's last axis is padded to a multiple of `lanes`.
+    """
+    key, value, square = (-(-size // lanes) * lanes for size in (key_size, value_size, CHUNK))
+    state = key_size * value // CHUNK
+    # A chunk's first state is kept in float32 and twice as an operand. Of its squares, three are operands too.
+    kept = state * (4 + 2 * item_bytes) + square * (5 * 4 + 3 * item_bytes) + (4 * key + 3 * value) * item_bytes
+    return kept, 4 * (2 * state + 4 * value)
 
 
 def _chunked(x_BL: jax.Array, chunk: int) -> jax.Array:

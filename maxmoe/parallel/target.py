@@ -71,6 +71,11 @@ class Target(NamedTuple):
         return self.known_chip.hbm_bytes if self.known_chip else None
 
     @property
+    def lanes(self) -> int:
+        """In memory, an array's last axis is padded to a multiple of this."""
+        return 128 if self.platform == "tpu" else 1
+
+    @property
     def has_ragged_all_to_all(self) -> bool:
         return not self.is_host
 

@@ -32,8 +32,6 @@ Entries = tuple[jax.Array, ...]
 # Attention of one query for each row over kept keys and values.
 Attend = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
 
-_LANES = 128
-
 
 def split_heads(x: jax.Array, size: int) -> jax.Array:
     return x.reshape(*x.shape[:-1], -1, size)
@@ -188,12 +186,21 @@ class Attention(Mixer):
         query_heads = config.heads.base_num_query_heads // shards
         key_heads = heads_on_a_shard(getattr(config, cls.key_heads_key), layout)
         # The kernel's arrays have a head as their last axis, which a TPU pads to whole lanes.
-        lanes = _LANES if layout.target.uses_libtpu else 1
+        lanes = layout.target.lanes
         key, value = (-(-size // lanes) * lanes * item_bytes for size in (sizes.key, sizes.value))
         saved = {name: size * item_bytes for name, size in cls.compressed_sizes(config.heads).items()}
         saved |= {"query_proj": query_heads * key, "key_proj": key_heads * key}
         saved |= {"value_proj": key_heads * value, "context": query_heads * value}
-        keys_and_values, row_statistics = key_heads * (key + value), query_heads * lanes * 4
+        if config.heads.gated_attention:
+            saved["gate and gated"] = 2 * saved["context"]
+        if config.heads.use_qk_norm:
+            saved["before the norms"] = saved["query_proj"] + saved["key_proj"]
+        keys_and_values = key_heads * (key + value)
+        row_statistics = query_heads * lanes * 4
+        if config.kernels.attention == "dot_product":  # It holds all scores in float32, and again as operands.
+            keys_seen = config.batch.max_target_length // (layout.size(layout.context_axes) if has_ring(layout) else 1)
+            saved["scores"] = query_heads * keys_seen * (4 + item_bytes + 4 * bool(config.heads.attn_logits_soft_cap))
+            row_statistics += saved["scores"]
         own, received = saved["query_proj"] + saved["context"], key_heads * (sizes.key + sizes.value) * item_bytes
         cached = saved.get("kv_wa_proj", received)  # MLA's latent stands for all its heads.
         is_balanced = bool(layout.context_axes) and layout.config.context_parallel_load_balance

@@ -198,23 +198,26 @@ class GatedDeltaNet(Mixer):
 
     @classmethod
     def footprint(cls, config: Config, layout: Layout, item_bytes: int) -> Footprint:
-        heads, shards = config.heads, layout.size(layout.tensor_axes)
-        key_size, value_size, value_heads = (
-            heads.gdn_key_head_dim,
-            heads.gdn_value_head_dim,
-            heads.gdn_num_value_heads // shards,
-        )
+        heads = config.heads
+        key_size, value_size = heads.gdn_key_head_dim, heads.gdn_value_head_dim
+        value_heads = heads.gdn_num_value_heads // layout.size(layout.tensor_axes)
         keys = heads_on_a_shard(heads.gdn_num_key_heads, layout) * key_size * item_bytes
         values = value_heads * value_size * item_bytes
-        state = key_size * (value_size + key_size * bool(layout.context_axes))
-        # Each chunk keeps its first state, a few square matrices, and a few vectors for each token.
-        in_chunks = value_heads * 4 * (state // delta_rule.CHUNK + 4 * delta_rule.CHUNK + 2 * (key_size + value_size))
         saved = dict(zip((*_PROJECTIONS, "context"), (keys, keys, values, values), strict=True))
-        saved |= {"convolved and gate": 2 * (keys + values), "chunks": in_chunks}
-        tokens_of_a_shard = config.batch.max_target_length // layout.size(layout.context_axes)
-        received = value_heads * state * 4 // tokens_of_a_shard
+        saved |= {"convolved": 2 * keys + values, "gate, normed and gated": 3 * values}
+
+        # Across shards the values are wider by the key size, and their outputs are kept in float32.
+        width = value_size + key_size * bool(layout.context_axes)
+        kept, gradients = delta_rule.backward_bytes(key_size, width, item_bytes, layout.target.lanes)
+        kept += 4 * width * bool(layout.context_axes)
+        length = config.batch.max_target_length // layout.size(layout.context_axes)
+        padded = length + -length % min(delta_rule.CHUNK, length)
+        saved["chunks"] = value_heads * kept * padded // length
+        working = sum(saved.values()) + value_heads * gradients * padded // length
+
+        received = value_heads * key_size * width * 4 // length
         cached = -(-value_heads * key_size * value_size * 4 // config.batch.max_target_length)
-        return Footprint(saved, 2 * sum(saved.values()), gathered=received, received=received, cached=cached)
+        return Footprint(saved, working, gathered=received, received=received, cached=cached)
 
 
 @recomputed
