@@ -4,7 +4,7 @@ import logging
 import re
 import zlib
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -24,23 +24,29 @@ _ROWS_AT_ONCE = 256  # Of a tensor. A transposed copy of so few stays in the cac
 
 
 class HfModel:
+    """A source of the weights in a Hugging Face folder. A tensor that is missing, extra or misshapen is refused."""
+
     def __init__(self, config: Config, shapes: Shapes) -> None:
         folder = config.model_folder
-        self._config, self._shapes, self._tensors = config, shapes, TensorFiles(folder)
+        self._config = config
+        self._shapes = shapes
+        self._tensors = TensorFiles(folder)
         theirs = folder.read_json("config.json")
         family = family_of(theirs.get("model_type")).as_stored(self._tensors.shapes)
         experts = UPCYCLED if config.hub.upcycle else family.experts
         self._places: dict[str, list[Place]] = defaultdict(list)
         for place in family.places(config, shapes, experts):
             self._places[place.weight].append(place)
-        expected = {place.tensor: place.tensor_shape for own in self._places.values() for place in own}
+        embedding = self._places["embedding"][0].tensor
+        if "head" in shapes and _HEAD not in self._tensors.shapes and family.read(theirs)["logits_via_embedding"]:
+            self._places["head"] = [self._places["head"][0]._replace(tensor=embedding)]  # The config unties them.
+        expected = {place.tensor: place.tensor_shape for places in self._places.values() for place in places}
         left_out = self._left_out(family, family.prediction_depths(theirs))
         stored = {
             name: shape
             for name, shape in self._tensors.shapes.items()
             if name in expected or (all(shape) and not _NOT_WEIGHTS.search(name) and not name.startswith(left_out))
         }
-        embedding = self._places["embedding"][0].tensor
         if config.model.logits_via_embedding and _HEAD in stored and stored[_HEAD] == stored.get(embedding):
             self._check_tied(embedding, rows=stored.pop(_HEAD)[0])
         check_shapes(f"hf_model_path={folder.name}", stored, expected)
@@ -72,23 +78,7 @@ class HfModel:
     def read(self, name: str, index: Index, out: np.ndarray) -> None:
         if name not in self._places:
             out[...] = self._new_router(name)[index]
-        for place in self._places.get(name, ()):
-            leading = list(zip(place.at, index, strict=False))
-            if all(part.start <= at < part.stop for at, part in leading):
-                self._read_place(place, index[len(leading) :], out[tuple(at - part.start for at, part in leading)])
-
-    def _read_place(self, place: Place, index: Index, out: np.ndarray) -> None:
-        """Reads the part `index` of one layer's or one expert's weight."""
-        columns = place.columns
-        if isinstance(columns, slice):
-            columns = range(place.tensor_shape[len(place.tensor_at) if place.is_transposed else -1])[columns]
-        positions = [*(range(part.start, part.stop) for part in index[:-1]), columns[index[-1]]]
-        if place.is_transposed:
-            positions, out = positions[::-1], out.T
-        step = _ROWS_AT_ONCE if place.is_transposed or not place.tensor_at else len(out)
-        for start in range(0, len(out), step):
-            parts = map(_as_index, (positions[0][start : start + step], *positions[1:]))
-            out[start : start + step] = self._tensors.read(place.tensor, (*place.tensor_at, *parts))
+        read_places(self._tensors, self._places.get(name, ()), index, out)
 
     def _new_router(self, name: str) -> np.ndarray:
         """Equal experts give the same result under any router. A random one sends them different tokens."""
@@ -97,6 +87,25 @@ class HfModel:
             return np.zeros(shape, np.float32)
         generator = np.random.default_rng([self._config.run.init_weights_seed, zlib.crc32(name.encode())])
         return generator.standard_normal(shape, np.float32) * shape[-2] ** -0.5
+
+
+def read_places(tensors: TensorFiles, places: Iterable[Place], index: Index, out: np.ndarray) -> None:
+    """Fills `out`, the part `index` of a weight, wherever one of that weight's `places` covers it."""
+    for place in places:
+        leading = list(zip(place.at, index, strict=False))
+        if all(part.start <= at < part.stop for at, part in leading):
+            _read_place(tensors, place, index[len(leading) :], out[tuple(at - part.start for at, part in leading)])
+
+
+def _read_place(tensors: TensorFiles, place: Place, index: Index, out: np.ndarray) -> None:
+    """Reads the part `index` of one layer's or one expert's weight."""
+    positions = [*(range(part.start, part.stop) for part in index[:-1]), place.column_numbers[index[-1]]]
+    if place.is_transposed:
+        positions, out = positions[::-1], out.T
+    step = _ROWS_AT_ONCE if place.is_transposed or not place.tensor_at else len(out)
+    for start in range(0, len(out), step):
+        parts = map(_as_index, (positions[0][start : start + step], *positions[1:]))
+        out[start : start + step] = tensors.read(place.tensor, (*place.tensor_at, *parts))
 
 
 def _as_index(positions: Sequence[int]) -> slice | list[int]:

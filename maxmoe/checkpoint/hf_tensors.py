@@ -36,9 +36,10 @@ class _Stored(NamedTuple):
 
 
 class TensorFiles:
-    """`shapes` and `read` show each tensor as it would be stored unquantized."""
+    """The safetensors files of a model or an adapter. `shapes` and `read` show each tensor as if unquantized."""
 
     def __init__(self, folder: ModelFolder, only_file: str = "") -> None:
+        self._block = _block_size(folder)  # It refuses an unknown format, before any tensors are downloaded.
         self._stored: dict[str, _Stored] = {}
         path = folder.find(only_file) if only_file else None  # Such as an adapter's, in place of a model's files.
         files = dict.fromkeys(read_header(path)[0], only_file) if path else folder.tensor_files()
@@ -49,7 +50,6 @@ class TensorFiles:
                     f"{folder.name} lacks {file_name}, which holds {listed[0]} and {len(listed) - 1} more."
                 )
             self._add_file(path, listed)
-        self._block = _block_size(folder)
         self._decoders: dict[str, Any] = {}
         self.shapes: Shapes = {name: stored.shape for name, stored in self._stored.items()}
         for name in self._stored:
@@ -105,6 +105,9 @@ class TensorFiles:
         """`index` has a number for each leading axis, and slices for the last one or two. In a matrix, one of those
         may be a list of positions."""
         return self._decoders[name](name, index) if name in self._decoders else self._mapped(name)[index]
+
+    def is_float32(self, name: str) -> bool:
+        return name in self._stored and self._stored[name].dtype == np.float32
 
     def _mapped(self, name: str) -> np.ndarray:
         """Mapped for this read alone, so that its pages leave this process with the result."""

@@ -188,6 +188,14 @@ def test_a_setting_that_cannot_be_honoured_is_refused_by_name(name, settings, me
         find_weights(family_config(edited(name, **settings)))
 
 
+def test_an_unknown_quantization_is_refused_before_any_tensors_are_downloaded(hub):
+    folder = edited("llama", quantization_config={"quant_method": "awq"})
+    hub.publish("some/model", {name: (folder / name).read_bytes() for name in ("config.json", "model.safetensors")})
+    with pytest.raises(InputError, match="quant_method=awq"):
+        find_weights(family_config("llama", hf_model_path="some/model"))
+    assert [file.name for file in Path("hub cache").glob("*/snapshots/*/*")] == ["config.json"]
+
+
 def test_an_announced_prediction_layer_that_the_files_lack_is_dropped(caplog):
     caplog.set_level("INFO", "maxmoe")
     assert family_config(edited("deepseek_v3", num_nextn_predict_layers=1)).mtp_num_layers == 0
