@@ -38,7 +38,7 @@ def check_adapter_scale(model: Decoder, config: Config) -> None:
 
 
 def without_adapters(config: Config) -> Config:
-    return config.replace(enable_lora=False)
+    return config.with_values(enable_lora=False)
 
 
 def adapter_shapes(config: Config) -> Shapes:

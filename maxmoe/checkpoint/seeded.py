@@ -22,7 +22,7 @@ class Seeded:
 
     def __init__(self, config: Config) -> None:
         self.seed, self._weight_dtype = config.run.init_weights_seed, jnp.dtype(config.numerics.weight_dtype)
-        self._declared = weights.named_weights(declare_shapes(config.replace(lora_weight_qtype="")))
+        self._declared = weights.named_weights(declare_shapes(config.with_values(lora_weight_qtype="")))
         self._run = functools.lru_cache(2)(self._draw_run)
 
     def describe(self) -> str:

@@ -74,7 +74,7 @@ class DeepSeek(WithSharedExperts):
 
     def as_exported(self, config: Config) -> Config:
         """vLLM's DeepSeek always rotates neighbouring pairs, and never ties its head."""
-        return config.replace(rope_interleave=True, logits_via_embedding=False)
+        return config.with_values(rope_interleave=True, logits_via_embedding=False)
 
     def write(self, config: Config) -> Settings:
         theirs, rope = super().write(config), config.rope

@@ -21,11 +21,14 @@ from maxmoe.families.rope import read_rope, write_rope_scaling
 from maxmoe.families.settings import REQUIRED, Key, Settings, allow_only, look_up
 
 _MOST_LAYERS = 10_000
-_ROUTER_TENSORS = {"kernel": "weight", "logit_bias": "bias", "bias": "e_score_correction_bias"}
+ROUTER_TENSORS = {"kernel": "weight", "logit_bias": "bias", "bias": "e_score_correction_bias"}
 
 
 class Family:
-    """A subclass fills in the tables, and overrides a method where its models have a quirk."""
+    """One `model_type` of transformers: how its config.json maps to our keys, and its tensors to our weights.
+
+    A subclass fills in the tables, and overrides a method where its models have a quirk.
+    """
 
     model_type: str
     architecture: str
@@ -117,6 +120,8 @@ class Family:
     experts: Experts = SeparateExperts()  # As the family is published.
     experts_in_memory: FusedExperts = FusedExperts()  # As transformers holds them. Some folders have this form too.
     packed_formats: tuple[str, ...] = ("fp8_block", "nvfp4")  # The quantized files that engines read of it.
+    # The weights whose names end so stay in float32 in every export, since their last digits matter.
+    float32_weights: tuple[str, ...] = ("router/bias",)
     # Tensors that start so are no part of the model here, as a vision tower's are not. Training leaves them out, and
     # an export copies them, with these settings and files, from hf_model_path.
     carried_tensors: tuple[str, ...] = ()
@@ -184,7 +189,7 @@ class Family:
                 if part == "bias" and experts.selection_bias:
                     yield transposed(weight, at, prefix + experts.selection_bias, shape)
                 elif experts.router:
-                    yield transposed(weight, at, f"{prefix}{experts.router}.{_ROUTER_TENSORS[part]}", shape)
+                    yield transposed(weight, at, f"{prefix}{experts.router}.{ROUTER_TENSORS[part]}", shape)
             elif module not in modules:
                 raise InputError(f"A {self.model_type} model has no tensor for {weight}.")
             elif isinstance(theirs := modules[module], Outputs):

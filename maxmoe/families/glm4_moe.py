@@ -36,7 +36,7 @@ class Glm4Moe(WithPredictionLayers, WithSharedExperts):
 
     def as_exported(self, config: Config) -> Config:
         """vLLM's GLM never ties its head."""
-        return config.replace(logits_via_embedding=False)
+        return config.with_values(logits_via_embedding=False)
 
     def vllm_differences(self, config: Config) -> Iterator[str]:
         return self.empty_shared_expert_in_vllm(config)

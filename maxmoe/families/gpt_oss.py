@@ -44,14 +44,14 @@ class GptOss(Family):
         """vLLM's gpt-oss always has attention's biases, a head of its own, and YaRN, which is idle at factor 1."""
         rope = config.rope
         if rope.rope_type == "default" and rope.rope_linear_scaling_factor == 1:
-            config = config.replace(
+            config = config.with_values(
                 rope_type="yarn",
                 rope_factor=1,
                 original_max_position_embeddings=rope.max_position_embeddings,
                 rope_attention_scaling=True,
                 rope_attention_factor=-1,
             )
-        return config.replace(attention_bias=True, attention_out_bias=True, logits_via_embedding=False)
+        return config.with_values(attention_bias=True, attention_out_bias=True, logits_via_embedding=False)
 
     def write(self, config: Config) -> Settings:
         return super().write(config) | {

@@ -39,6 +39,7 @@ class MiniMaxM2(Family):
     rope_theta, rotary_share = 5e6, 1.0
     experts = dataclasses.replace(Mixtral.experts, selection_bias="block_sparse_moe.e_score_correction_bias")
     experts_in_memory = FusedExperts(selection_bias="mlp.e_score_correction_bias")
+    float32_weights = ("router/bias", "router/kernel")
 
     def read(self, theirs: Settings) -> Settings:
         if set(theirs.get("attn_type_list") or ()) - {1}:

@@ -18,6 +18,12 @@ class Place(NamedTuple):
     tensor_at: tuple[int, ...] = ()
     columns: slice | Sequence[int] = slice(None)
 
+    @property
+    def column_numbers(self) -> Sequence[int]:
+        """For each of the weight's outputs, the tensor's."""
+        outputs = self.tensor_shape[len(self.tensor_at) if self.is_transposed else -1]
+        return range(outputs)[self.columns] if isinstance(self.columns, slice) else self.columns
+
 
 class Outputs(NamedTuple):
     """A projection of ours as some of the outputs of one of their modules, which fuses several or orders them anew."""

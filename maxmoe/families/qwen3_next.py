@@ -51,6 +51,8 @@ class Qwen3Next(WithGatedSharedExpert):
     fixed = {"use_qk_norm": True, "gated_attention": True, "zero_centered_norms": True}
     allowed = {**WithGatedSharedExpert.allowed, "attn_output_gate": (True,), "layer_scale": (False,)}
     rotary_share = 0.25
+    modules = {**WithGatedSharedExpert.modules, "attention/out_norm": "linear_attn.norm"}
+    float32_weights = ("attention/log_decay_rate", "attention/time_step_bias", "attention/out_norm")
     parameters = {"attention/time_step_bias": "linear_attn.dt_bias", "attention/log_decay_rate": "linear_attn.A_log"}
     carried_tensors: tuple[str, ...] = ("mtp.",)  # A prediction layer of another design than ours.
 
@@ -81,7 +83,6 @@ class Qwen3Next(WithGatedSharedExpert):
             **self.modules,
             **self.delta_net_inputs(config),
             **fused("linear_attn.conv1d", {f"{name}_conv": size for name, size in delta_net_sizes(config).items()}),
-            "attention/out_norm": "linear_attn.norm",
             "attention/out": "linear_attn.out_proj",
         }
 

@@ -9,7 +9,7 @@ from maxmoe.config import Config
 from maxmoe.config.idle import keys_without_effect
 from maxmoe.config.schema import ARCHITECTURE_KEYS
 from maxmoe.errors import InputError
-from maxmoe.families import FAMILIES, Family
+from maxmoe.families import FAMILIES, Family, family_of
 from maxmoe.families.names import module_and_kind
 from maxmoe.families.settings import dense_layers, has_routing_groups
 from maxmoe.settings import base_config
@@ -25,6 +25,8 @@ _NOT_COMPARED = {
 
 
 class Translation(NamedTuple):
+    """A config as a model of transformers."""
+
     family: Family
     settings: dict[str, Any]  # Of config.json.
     loaded: Config  # What those settings load as. Where it differs from the original, the weights make up for it.
@@ -38,7 +40,7 @@ def translate(config: Config, origin: Family | None = None) -> Translation:
         wanted = family.as_exported(config)
         settings = family.write(wanted)
         depths = family.prediction_depths(settings)
-        loaded = base_config().replace(**family.read(settings), mtp_num_layers=depths)
+        loaded = base_config().with_values(**family.read(settings), mtp_num_layers=depths)
         misses[family.model_type] = [*_differences(wanted, loaded), *family.obstacles(wanted)]
         if not misses[family.model_type]:
             return Translation(family, settings, loaded)
@@ -46,6 +48,28 @@ def translate(config: Config, origin: Family | None = None) -> Translation:
     raise InputError(
         f"transformers has no family for this model. The nearest, {nearest}, cannot have {', '.join(misses[nearest])}."
     )
+
+
+def origin_family(config: Config) -> Family | None:
+    """Gives the family of `hf_model_path`, or None if there is no such folder."""
+    if not config.hub.hf_model_path:
+        return None
+    try:
+        return family_of(config.model_folder.read_json("config.json").get("model_type"))
+    except InputError:  # A run outlives its folder. Whoever needs its weights or its tokenizer reports the loss.
+        return None
+
+
+def differs_from_published(config: Config) -> bool:
+    """Says whether keys have changed the function that the config.json of `hf_model_path` describes, or there is none.
+
+    A head that has been untied does not count, since it starts as the embedding.
+    """
+    if (family := origin_family(config)) is None:
+        return True
+    keys = family.read(config.model_folder.read_json("config.json"))
+    published = base_config().with_values(**keys | {"logits_via_embedding": config.model.logits_via_embedding})
+    return bool(_differences(config, published)) or config.rope.rope_interleave != published.rope.rope_interleave
 
 
 def pair_order(config: Config, translation: Translation, weight: str, outputs: int) -> np.ndarray | None:

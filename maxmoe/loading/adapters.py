@@ -7,7 +7,7 @@ from typing import Any
 from maxmoe.errors import InputError
 from maxmoe.families.peft import PeftSettings
 from maxmoe.hub import ModelFolder
-from maxmoe.paths import as_path, read_if_present
+from maxmoe.paths import as_path, read_bytes, read_if_present
 from maxmoe.settings.defaults import flatten, parse_or
 from maxmoe.settings.sources import SECRET_KEY, Layer, Setting
 
@@ -21,7 +21,8 @@ def without_idle_adapter_keys(layers: list[Layer]) -> list[Layer]:
     is_named_later = adapter and adapter.value and not adapter.from_file and switch and switch.from_file
     if not is_named_later or parse_or(True, "enable_lora", given):
         return layers
-    idle = ("enable_lora", *_KEYS)
+    has_mask = parse_or((), "trainable_parameters_mask", given)
+    idle = ("enable_lora", "lora_dropout", *_KEYS, *(() if has_mask else ("trainable_parameters_mask",)))
     return [{key: x for key, x in layer.items() if not (key in idle and x.from_file)} for layer in layers]
 
 
@@ -32,10 +33,32 @@ def implied_by_adapter(base: Layer, given: Layer) -> Layer:
         return {}
     found: dict[str, Any] = {"enable_lora": True}
     if not given.keys() >= set(_KEYS):
-        found |= (
-            _of_checkpoint(name) or PeftSettings(ModelFolder(name, parse_or("", SECRET_KEY, base | given))).as_keys()
-        )
+        found |= _of_checkpoint(name) or _of_peft_folder(name, base | given)
     return {key: Setting(value, f"the adapter in {name}") for key, value in found.items()}
+
+
+def _of_peft_folder(name: str, settings: Layer) -> dict[str, Any]:
+    """An adapter that was trained under another chat template than its model's brings that template along."""
+    token = parse_or("", SECRET_KEY, settings)
+    folder = ModelFolder(name, token)
+    keys = PeftSettings(folder).as_keys()
+    model = ModelFolder(parse_or("", "hf_model_path", settings), token, parse_or("", "hf_revision", settings))
+    if (template := _chat_template(folder)) and model.name and template != _chat_template(model):
+        keys["chat_template"] = template
+    return keys
+
+
+def _chat_template(folder: ModelFolder) -> str:
+    """Gives the default template of a folder's tokenizer, or empty text."""
+    file = folder.find("chat_template.jinja")
+    stated = (
+        read_bytes(file).decode("utf-8-sig", "replace")
+        if file
+        else folder.read_json("tokenizer_config.json").get("chat_template")
+    )
+    if isinstance(stated, list):
+        stated = next((x.get("template") for x in stated if isinstance(x, dict) and x.get("name") == "default"), "")
+    return stated.replace("\r\n", "\n") if isinstance(stated, str) else ""
 
 
 def _of_checkpoint(name: str) -> dict[str, Any]:

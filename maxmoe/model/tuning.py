@@ -17,6 +17,7 @@ from maxmoe.parallel.layout import Layout
 from maxmoe.quant.formats import Format
 from maxmoe.quant.frozen import pack, packed_format
 
+_ROUTER = "router/kernel"
 _MAXTEXT_NAMES = {
     "gate": "wi_0",
     "up": "wi_1",
@@ -67,13 +68,14 @@ def adapter_scale(config: Config) -> float:
 
 
 def _targets(model: Decoder, config: Config) -> set[str]:
-    """Any matrix within a layer can have an adapter, but the router. By default only the large ones get one."""
+    """Any matrix within a layer can have an adapter. By default only the large ones get one, and the router gets one
+    only from a pattern that spells out its name."""
     matrices = {
         name: weight
         for name, weight in weights.named_weights(model).items()
         if weight.info.axes[0] == "layers"
         and (weight.info.is_matrix or (weight.ndim == 3 and "exp" not in weight.info.axes))
-        and "/router/" not in name
+        and (not name.endswith(_ROUTER) or _ROUTER in config.lora.lora_module_path)
     }
     if not config.lora.lora_module_path:
         return {name for name, weight in matrices.items() if weight.info.is_matrix}
@@ -82,7 +84,7 @@ def _targets(model: Decoder, config: Config) -> set[str]:
     if not chosen:
         raise InputError(
             f"lora_module_path={pattern.pattern} matches no matrix that can have an adapter. "
-            f"They are: {', '.join(matrices)}."
+            f"They are: {', '.join(matrices)}. For the router, spell out {_ROUTER}."
         )
     return chosen
 

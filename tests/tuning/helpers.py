@@ -1,23 +1,36 @@
 """Adapters that matter, and a model's logits with given weights."""
 
+import hashlib
+import json
 import zlib
+from pathlib import Path
 
 import numpy as np
+from safetensors.numpy import load_file
 
-from maxmoe.checkpoint.adapters import adapter_shapes, merged, weight_shapes, without_adapters
+from maxmoe.checkpoint.adapters import merged, weight_shapes, without_adapters
 from maxmoe.checkpoint.source import Overlay, read_part, whole
 from maxmoe.checkpoint.weights import find_weights
 from maxmoe.exporting.command import write_export
+from maxmoe.layers import weights
+from maxmoe.model.declaring import declare_shapes
 from tests.support import family_config
 
 LORA = {"enable_lora": True, "lora_rank": 2, "lora_alpha": 3}
+# The keys of the adapters that PEFT has been given.
+EXPORTED = {
+    "default": {},
+    "narrow": {"lora_module_path": "attention/(key|out)|dense_layers/mlp/up|experts/down", "lora_dropout": 0.1},
+    "everything": {"lora_module_path": ".|router/kernel", "trainable_parameters_mask": ["norm$|embedding|head"]},
+}
 
 
 class RandomAdapters:
-    """A source in which, unlike in a new adapter, B is not 0."""
+    """A source of all that a config trains. Unlike in a new adapter, B is not 0."""
 
     def __init__(self, config):
-        self.shapes = adapter_shapes(config)
+        declared = weights.named_weights(declare_shapes(config))
+        self.shapes = {name: weight.shape for name, weight in declared.items() if not weight.info.is_frozen}
 
     def describe(self):
         return "random adapters"
@@ -36,8 +49,16 @@ def merged_weights(config, source=None):
     return {name: read_part(source, name, whole(shape), np.float32) for name, shape in shapes.items()}
 
 
-def export_random_adapters(family, folder):
+def export_random_adapters(family, folder, variant="default"):
     """scripts/fixtures/peft_adapters.py calls this too, and records what PEFT makes of the folder."""
-    config = family_config(family, **LORA, export_format="peft", export_path=str(folder))
+    config = family_config(family, **LORA | EXPORTED[variant], export_format="peft", export_path=str(folder))
     write_export(config, with_random_adapters(config))
     return config
+
+
+def summary_of(folder):
+    """What PEFT reads of an exported folder, but for the place of its base model."""
+    settings = json.loads(Path(folder, "adapter_config.json").read_text())
+    tensors = sorted(load_file(Path(folder, "adapter_model.safetensors")).items())
+    content = b"".join(f"{name}{x.shape}".encode() + x.tobytes() for name, x in tensors)
+    return settings | {"base_model_name_or_path": None, "tensors": hashlib.sha256(content).hexdigest()}

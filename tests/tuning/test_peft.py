@@ -1,12 +1,14 @@
 """Adapters both ways, against what scripts/fixtures/peft_adapters.py recorded of PEFT."""
 
 import json
+import shlex
 import shutil
 from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
+import yaml
 from safetensors.numpy import load_file, save_file
 
 import maxmoe
@@ -24,8 +26,16 @@ from tests.support import (
     family_config,
     from_transformers,
     small_config,
+    stored_weights,
 )
-from tests.tuning.helpers import LORA, export_random_adapters, merged_weights, with_random_adapters
+from tests.tuning.helpers import (
+    EXPORTED,
+    LORA,
+    export_random_adapters,
+    merged_weights,
+    summary_of,
+    with_random_adapters,
+)
 
 ADAPTED = sorted(path.name for path in (FIXTURES / "peft").iterdir())
 TENSORS, SETTINGS = "adapter_model.safetensors", "adapter_config.json"
@@ -44,28 +54,54 @@ def test_every_family_that_transformers_has_is_recorded():
     assert set(FAMILIES) - set(ADAPTED) == {"kimi_k2"}
 
 
+def unpacked(name):
+    shutil.unpack_archive(FIXTURES / "peft" / name / "settings.tar.xz", ".", filter="data")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ADAPTED)
-def test_pefts_adapter_gives_pefts_logits_and_ours_gives_them_in_peft(name):
-    expected, tokens = np.load(FIXTURES / "peft" / name / "expected.npz"), from_transformers(name)["tokens"][:1]
-    config = family_config(name, lora_restore_path=FIXTURES / "peft" / name, lora_module_path=".", lora_rank=3)
-    model = maxmoe.load_model(config)
-    assert np.abs(expected["logits"] - from_transformers(name)["logits"][:1]).max() > 0.05
-    np.testing.assert_allclose(model.logits(tokens), expected["logits"], atol=1e-4)
+def test_pefts_adapters_give_pefts_logits_and_ours_give_them_by_each_way_of_loading(name):
+    tokens, plain = (from_transformers(name)[key][:1] for key in ("tokens", "logits"))
+    keys = {"lora_module_path": ".|router/kernel", "lora_rank": 4, "lora_alpha": 6, "logits_via_embedding": False}
+    model = maxmoe.load_model(family_config(name, lora_restore_path=FIXTURES / "peft" / name, **keys))
+    declared = weights.values(model)
 
-    ours = export_random_adapters(name, "ours")
-    tensors = load_file(Path("ours", TENSORS))
-    assert sorted(tensors) == expected["names_of_ours"].tolist()
-    np.testing.assert_array_equal(
-        np.concatenate([tensors[x].ravel() for x in sorted(tensors)]), expected["values_of_ours"]
-    )
-    settings = json.loads(Path("ours", SETTINGS).read_text())
-    assert settings | {"base_model_name_or_path": None} == json.loads(str(expected["settings_of_ours"]))
-    # The model that is compiled already takes the merged weights, beside adapters of 0.
-    zeros = {name: np.zeros(x.shape, x.dtype) for name, x in weights.values(model).items()}
-    in_one = merged_weights(ours, with_random_adapters(ours))
-    arrays = {name: jax.device_put(x, weights.values(model)[name].sharding) for name, x in (zeros | in_one).items()}
-    np.testing.assert_allclose(weights.with_values(model, arrays).logits(tokens), expected["logits_of_ours"], atol=1e-4)
+    def last_logits(arrays):
+        """The model that is compiled already takes merged weights, beside adapters of 0."""
+        arrays = (
+            {x: np.zeros(like.shape, like.dtype) for x, like in declared.items()}
+            | {"head": arrays["embedding"].T}
+            | arrays
+        )
+        placed = {x: jax.device_put(array, declared[x].sharding) for x, array in arrays.items()}
+        return weights.with_values(model, placed).logits(tokens)[0, -3:]
+
+    def check(found, expected, label):
+        assert np.abs(expected - plain[0, -len(expected) :]).max() > 0.01, label
+        np.testing.assert_allclose(found, expected, atol=1e-4, rtol=0, err_msg=label)
+
+    check(model.logits(tokens)[0], np.load(FIXTURES / "peft" / name / "expected.npz")["logits"][0], "unmerged")
+    unpacked(name)
+    for folder in sorted(Path("theirs").iterdir()):
+        config = family_config(name, lora_restore_path=folder)  # The folder gives every other key.
+        check(last_logits(merged_weights(config)), np.load(folder / "logits.npy"), str(folder))
+        if folder.name == "all_linear":  # It reaches the router, and the other small matrices.
+            check(
+                last_logits(stored_weights(family_config(name, lora_restore_path=folder, **keys))),
+                np.load(folder / "logits.npy"),
+                "unmerged",
+            )
+
+    for variant in EXPORTED:
+        config = export_random_adapters(name, variant, variant)
+        assert summary_of(variant) == json.loads(Path("ours", variant, "summary.json").read_text())
+        found, ways = (
+            last_logits(merged_weights(config, with_random_adapters(config))),
+            np.load(f"ours/{variant}/logits.npz"),
+        )
+        assert {"PeftModel", "AutoPeftModelForCausalLM", "load_adapter", "from_pretrained", "pipeline"} <= set(ways)
+        for way, expected in ways.items():
+            check(found, expected, f"{variant} by {way}")
 
 
 @pytest.mark.slow
@@ -147,6 +183,24 @@ def test_experts_that_an_older_peft_or_transformers_saved_are_the_same():
     assert_trees_close(merged_weights(before_5), expected, 1e-6)
 
 
+def test_an_adapter_that_would_change_nothing_is_not_exported():
+    config = family_config("mixtral", **LORA, export_format="peft", export_path="out")
+    with pytest.raises(InputError, match="The adapters change nothing"):
+        write_export(config, find_weights(config))
+
+
+def test_the_model_card_gives_the_base_model_and_the_command_that_serves_expert_adapters(hub):
+    original = FIXTURES / "families/qwen3_moe"
+    hub.publish("some/model", {name: (original / name).read_bytes() for name in ("config.json", "model.safetensors")})
+    config = family_config("qwen3_moe", **LORA, hf_model_path="some/model", export_format="peft", export_path="out")
+    write_export(config, with_random_adapters(config))
+    _, metadata, text = Path("out/README.md").read_text().split("---\n")
+    assert {"base_model": "some/model", "library_name": "peft"}.items() <= yaml.safe_load(metadata).items()
+    words = shlex.split(text.partition("```sh")[2].partition("```")[0])
+    assert words[:3] == ["vllm", "serve", "some/model"] and "--enable-mixed-moe-lora-format" in words
+    assert json.loads(words[words.index("--lora-modules") + 1])["is_3d_lora_weight"]
+
+
 def test_a_path_that_holds_no_adapter_is_named():
     Path("empty").mkdir()
     with pytest.raises(InputError, match=r"empty has neither PEFT's adapter_config\.json nor a checkpoint's"):
@@ -175,8 +229,8 @@ def test_a_folder_that_is_not_plain_lora_for_this_model_is_refused(change, messa
 def test_no_part_of_an_adapter_is_dropped():
     with pytest.raises(InputError, match=r"adapts model.layers.0.mlp.experts.*Name it in lora_module_path"):
         find_weights(edited("mixtral").replace(lora_module_path="attention"))
-    config = small_config(**LORA, trainable_parameters_mask=["final_norm"], export_format="peft", export_path="out")
-    with pytest.raises(InputError, match="has trained final_norm too"):
+    config = small_config(**LORA, trainable_parameters_mask=["router"], export_format="peft", export_path="out")
+    with pytest.raises(InputError, match="has trained moe_layers/router/[a-z]+ too"):
         write_export(config, with_random_adapters(config))
     with pytest.raises(InputError, match="enable_lora is false"):
         write_export(without_adapters(config), None)

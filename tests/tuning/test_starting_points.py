@@ -115,15 +115,26 @@ def export(**keys):
     return cli.run(["export", "base.yml", *arguments({"hf_model_path": "base", "export_path": "out"} | keys)])
 
 
-def test_an_export_of_adapters_loses_nothing_in_silence(capsys):
-    assert export(lora_restore_path=step_of("norms"), export_format="peft") == 2
-    assert "has trained final_norm too" in capsys.readouterr().err
+def test_an_adapter_does_not_replace_the_folder_that_it_is_read_from(capsys):
     assert export(lora_restore_path="adapter", export_path="adapter") == 2
     assert "the one that is being read" in capsys.readouterr().err
-    assert export(lora_restore_path="adapter", run_name="full", export_format="peft") == 0
-    assert json.loads(Path("out/adapter_config.json").read_text())["base_model_name_or_path"] is None
-    assert export(lora_restore_path=step_of("first"), export_format="peft") == 0
-    assert json.loads(Path("out/adapter_config.json").read_text())["base_model_name_or_path"] == "base"
+
+
+@pytest.mark.parametrize(
+    ("keys", "base"),
+    [
+        ({"lora_restore_path": step_of("first")}, "base"),
+        ({"lora_restore_path": step_of("norms")}, "out/base_model"),
+        ({"lora_restore_path": "adapter", "run_name": "full"}, "out/base_model"),
+    ],
+)
+def test_an_exported_adapter_names_a_model_on_which_it_is_whole(keys, base):
+    assert export(**keys, export_format="peft", dtype="float32") == 0
+    named = json.loads(Path("out/adapter_config.json").read_text())["base_model_name_or_path"]
+    assert named == str(Path(base).resolve())
+    assert export(**keys, export_format="float32", export_path="merged") == 0
+    apart = maxmoe.load_config(hf_model_path=named, lora_restore_path="out")
+    assert_trees_close(merged_weights(apart), stored_weights(maxmoe.load_config(hf_model_path="merged")), 1e-6)
 
 
 @pytest.mark.parametrize("keys", [{"lora_alpha": 0}, {"enable_lora": False}])
