@@ -4,6 +4,7 @@ import logging
 import math
 import os
 import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,27 +13,29 @@ import ml_dtypes
 import numpy as np
 from rich.progress import track
 
-from maxmoe.checkpoint.adapters import merged, without_adapters
+from maxmoe.checkpoint.adapters import as_packed, merged, without_adapters
+from maxmoe.checkpoint.choice import require_checkpoint
 from maxmoe.checkpoint.provenance import as_trained
 from maxmoe.checkpoint.seeded import Seeded
 from maxmoe.checkpoint.source import Source
-from maxmoe.checkpoint.weights import find_weights, log_origin, require_checkpoint
+from maxmoe.checkpoint.weights import find_weights, log_origin
 from maxmoe.config import Config
 from maxmoe.errors import InputError
 from maxmoe.exporting import quantized
 from maxmoe.exporting.calibration import largest_inputs
-from maxmoe.exporting.engines import warn_of_differences, with_true_context
+from maxmoe.exporting.engines import check_engines, with_true_context, with_usable_prediction_layers
 from maxmoe.exporting.folder import Shards, check_replaceable, staged, write_json
-from maxmoe.exporting.origin import Carried, origin_family
-from maxmoe.exporting.peft import PeftWriter
+from maxmoe.exporting.origin import Carried
+from maxmoe.exporting.peft import BASE_FOLDER, PeftWriter
 from maxmoe.exporting.tensors import TensorMaker
 from maxmoe.exporting.tokenizer_files import write_tokenizer
-from maxmoe.families.to_hf import translate
-from maxmoe.paths import is_remote
+from maxmoe.families.to_hf import origin_family, translate
+from maxmoe.paths import is_remote, make_folder
 from maxmoe.planning.report import short_bytes
 
 logger = logging.getLogger(__name__)
 
+_PROGRESS_SECONDS = 30  # Between two lines of progress in a log.
 # For each MoE layer, by its stack and its place there, the largest input of gate and up, and that of down.
 _Inputs = dict[tuple[str, int], tuple[float, float]]
 
@@ -40,52 +43,82 @@ _Inputs = dict[tuple[str, int], tuple[float, float]]
 def export(config: Config) -> int:
     jax.config.update("jax_platforms", "cpu")  # It leaves the accelerators to the run.
     _target(config)  # A bad path is reported before a missing checkpoint.
-    for key in filter(lambda key: getattr(config, key), ("moe_quant", "dense_quant")):
-        logger.warning("%s is the sampler's. The export has export_format=%s.", key, config.hub.export_format)
+    _refuse_samplers_format(config)
+    require_checkpoint(config)
+    config = as_trained(config)
     write_export(config, _source(config))
     return 0
 
 
+def _refuse_samplers_format(config: Config) -> None:
+    """On the command line it is a wish for packed files. In a file, it is there for `decode` or for GRPO."""
+    for key in ("moe_quant", "dense_quant"):
+        if getattr(config, key) and config.origin(key).is_direct and not config.origin("export_format").is_direct:
+            raise InputError(
+                f"{key} is the sampler's format, and does not reach an export. "
+                "Choose that with export_format, such as export_format=fp8_block."
+            )
+
+
 def write_export(config: Config, source: Source) -> None:
-    """Writes the adapters alone or the whole model, as `export_format` says."""
+    """Writes the adapters or the whole model, as `export_format` says."""
     target = _target(config)
     log_origin(source, config)
-    if config.hub.export_format != "peft":
-        _write_whole(without_adapters(with_true_context(as_trained(config))), merged(source, config), target)
-        return
-    writer = PeftWriter(config, source)
     with staged(target) as folder:
-        size = writer.write(folder)
-    logger.info("Wrote %s: adapters of rank %d for PEFT, %s", target, config.lora.lora_rank, short_bytes(size))
+        if config.hub.export_format == "peft":
+            contents = _write_adapters(config, source, folder, target)
+        else:
+            contents = _write_model(config, merged(source, config), folder)
+    logger.info("Wrote %s: %s", target, contents)
 
 
-def _write_whole(config: Config, source: Source, target: Path) -> None:
+def _write_adapters(config: Config, source: Source, folder: Path, target: Path) -> str:
+    """Fills `folder`, which will become `target`, and describes what it holds."""
+    writer = PeftWriter(config, source)
+    write_tokenizer(config, folder)
+    contents = f"adapters of rank {config.lora.lora_rank} for PEFT, {short_bytes(writer.write(folder, target))}"
+    if not writer.needs_base:
+        return contents
+    logger.info("The adapters go on a model that is not hf_model_path's, so that is written to %s too.", BASE_FOLDER)
+    plain = config.with_values(
+        export_format="float32" if config.numerics.dtype == "float32" else "bf16", mtp_num_layers=0
+    )
+    make_folder(folder / BASE_FOLDER)
+    return f"{contents}, and in {BASE_FOLDER} {_write_model(plain, as_packed(source, config), folder / BASE_FOLDER)}"
+
+
+def _write_model(config: Config, source: Source, folder: Path) -> str:
+    """Writes the model without adapters, and describes it."""
+    config = without_adapters(with_usable_prediction_layers(with_true_context(config)))
     format = config.hub.export_format
     origin = origin_family(config)
     family, settings, loaded = translation = translate(config, origin)
     quantized.check_format(format, family, config)
     if config.objective.mtp_num_layers > loaded.objective.mtp_num_layers:
         logger.info("A %s model has no multi-token prediction, so those layers are left out.", family.model_type)
-    warn_of_differences(config, translation)
+    check_engines(config, translation)
+    carried = Carried(config, origin, family)
+    settings = carried.complete(settings, folder) | write_tokenizer(config, folder)
     inputs = _calibrate(config, source) if format == "nvfp4" else {}
 
-    maker, carried = TensorMaker(config, translation, source), Carried(config, origin, family)
-    dtype = np.dtype(np.float32 if format == "float32" else ml_dtypes.bfloat16)
-    with staged(target) as folder:
-        settings = carried.complete(settings, folder) | write_tokenizer(config, folder)
-        shards = Shards(folder, config.hub.export_shard_bytes)
-        for name in _with_progress([*maker.places, *carried.shapes]):
-            if name in carried.shapes:
-                shards.make_room(math.prod(carried.shapes[name]) * dtype.itemsize)
-                shards.add({name: carried.read(name, dtype)})
-            elif quantized.is_packed(format, maker.places[name][0]):
-                _add_packed(shards, maker, name, format, inputs)
-            else:
-                _add_plain(shards, maker, name, dtype)
-        shards.finish()
-        settings |= quantized.announce(format, _plain_modules(maker, carried, format), folder)
-        write_json(folder / "config.json", settings | {"dtype": dtype.name, "torch_dtype": dtype.name})
-    logger.info("Wrote %s: a %s model in %s, %s", target, family.model_type, format, short_bytes(shards.total_bytes))
+    maker = TensorMaker(config, translation, source)
+    shards = Shards(folder, config.hub.export_shard_bytes)
+    usual_dtype = np.dtype(np.float32 if format == "float32" else ml_dtypes.bfloat16)
+    for name in _with_progress([*maker.places, *carried.shapes]):
+        dtype = np.dtype(np.float32) if name in carried.float32_tensors else usual_dtype
+        if name in carried.shapes:
+            shards.make_room(math.prod(carried.shapes[name]) * dtype.itemsize)
+            shards.add({name: carried.read(name, dtype)})
+        elif quantized.is_packed(format, place := maker.places[name][0]):
+            _add_packed(shards, maker, name, format, inputs)
+        else:
+            dtype = np.dtype(np.float32) if place.weight.endswith(family.float32_weights) else dtype
+            shards.make_room(math.prod(place.tensor_shape) * dtype.itemsize)
+            shards.add({name: maker.make(name, dtype)})
+    shards.finish()
+    settings |= quantized.announce(format, _plain_modules(maker, carried, format), folder)
+    write_json(folder / "config.json", settings | {"dtype": usual_dtype.name, "torch_dtype": usual_dtype.name})
+    return f"a {family.model_type} model in {format}, {short_bytes(shards.total_bytes)}"
 
 
 def _target(config: Config) -> Path:
@@ -101,7 +134,6 @@ def _target(config: Config) -> Path:
 
 
 def _source(config: Config) -> Source:
-    require_checkpoint(config)
     if (source := find_weights(config)) is None or isinstance(source, Seeded):
         raise InputError(
             f"There are no weights to export: {config.directory} has no checkpoint. "
@@ -117,20 +149,14 @@ def _calibrate(config: Config, source: Source) -> _Inputs:
 
 def _with_progress(names: list[str]) -> Iterator[str]:
     if sys.stdout.isatty():
-        yield from track(names, "Exporting")
+        yield from track(names, "Exporting", transient=True)
         return
+    last_line = time.monotonic()
     for done, name in enumerate(names, 1):
         yield name
-        if done * 10 // len(names) > (done - 1) * 10 // len(names):
+        if time.monotonic() - last_line >= _PROGRESS_SECONDS:
+            last_line = time.monotonic()
             logger.info("Exported %d of %d tensors", done, len(names))
-
-
-def _add_plain(shards: Shards, maker: TensorMaker, name: str, dtype: np.dtype) -> None:
-    place = maker.places[name][0]
-    if place.weight.endswith("router/bias"):  # Routing can turn on its last digits, so it is published in float32.
-        dtype = np.dtype(np.float32)
-    shards.make_room(math.prod(place.tensor_shape) * dtype.itemsize)
-    shards.add({name: maker.make(name, dtype)})
 
 
 def _add_packed(shards: Shards, maker: TensorMaker, name: str, format: str, inputs: _Inputs) -> None:

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from maxmoe.checkpoint.provenance import trained_length
 from maxmoe.config import Config
 from maxmoe.config.idle import keys_without_effect
+from maxmoe.errors import InputError
 from maxmoe.families.settings import dense_layers
-from maxmoe.families.to_hf import Translation
+from maxmoe.families.to_hf import Translation, differs_from_published
 from maxmoe.settings import base_config
 
 logger = logging.getLogger(__name__)
@@ -26,27 +27,42 @@ def with_true_context(config: Config) -> Config:
         context: int | None = math.ceil(rope.original_max_position_embeddings * rope.rope_factor)
     else:
         context = trained_length(config)
-    shortened = config.replace(max_position_embeddings=context or rope.max_position_embeddings)
+    shortened = config.with_values(max_position_embeddings=context or rope.max_position_embeddings)
     if shortened == config or shortened.rope.latent_score_scale != rope.latent_score_scale:
         return config
     logger.info("The export announces a context of %d tokens. For another, set max_position_embeddings.", context)
     return shortened
 
 
-def warn_of_differences(config: Config, translation: Translation) -> None:
-    """Names each engine that will not compute what was trained. The family has been checked against transformers'
-    reading of its settings, so most of these are about vLLM, whose models are written apart."""
+def with_usable_prediction_layers(config: Config) -> Config:
+    """Leaves out prediction layers that have learnt another input than engines give them. No change of their weights
+    makes up for that, and the model's text does not depend on them."""
+    if config.objective.mtp_norm_main_hidden_state or not config.objective.mtp_num_layers:
+        return config
+    logger.warning(
+        "The prediction layers are left out. They were trained with mtp_norm_main_hidden_state=false, and transformers "
+        "and vLLM would give them the hidden state after the final norm."
+    )
+    return config.with_values(mtp_num_layers=0)
+
+
+def check_engines(config: Config, translation: Translation) -> None:
+    """Refuses an export that no engine would run as it was trained, and warns of one that only transformers will.
+
+    The family has been checked against transformers' reading of its settings. vLLM's models are written apart.
+    """
     family, _, loaded = translation
-    for difference in (*family.vllm_differences(loaded), *_vllm_differences(loaded, config.hub.export_format)):
+    format = config.hub.export_format
+    for difference in (*family.vllm_differences(loaded), *_vllm_differences(loaded, format)):
+        # A published model differs in the same way under vLLM, so its export is as right as the original.
+        if format == "nvfp4" and differs_from_published(config):
+            raise InputError(
+                f"export_format=nvfp4 is for vLLM, which would not run this model as it was trained: it {difference}. "
+                "Export it as bf16, for transformers."
+            )
         logger.warning("vLLM will not run this model as it was trained: it %s.", difference)
-    if config.hub.export_format == "nvfp4":
-        logger.warning("transformers does not read ModelOpt's NVFP4 files. They are for vLLM and its like.")
-    if loaded.objective.mtp_num_layers and not config.objective.mtp_norm_main_hidden_state:
-        logger.warning(
-            "vLLM and transformers give multi-token prediction the hidden state after the final norm, and this model "
-            "was trained with mtp_norm_main_hidden_state=false. Their text is the same, but they will accept fewer "
-            "of its drafts."
-        )
+    if format == "nvfp4":
+        logger.info("These NVFP4 files are for vLLM and its like. transformers does not read them.")
 
 
 def _vllm_differences(loaded: Config, format: str) -> Iterator[str]:

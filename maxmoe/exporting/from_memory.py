@@ -9,6 +9,7 @@ import numpy as np
 from maxmoe import faults
 from maxmoe.checkpoint.adapters import check_adapter_scale, shapes_of, weight_shapes
 from maxmoe.checkpoint.packed import widened_layer
+from maxmoe.checkpoint.provenance import as_trained
 from maxmoe.checkpoint.source import Index, check_shapes
 from maxmoe.config import Config
 from maxmoe.errors import InputError
@@ -57,4 +58,4 @@ def save_model(model: Decoder, config: Config, folder: str | os.PathLike[str], e
     faults.reset()
     check_adapter_scale(model, config)
     # Experts that are packed have been rounded already.
-    write_export(config.replace(lora_weight_qtype=""), InMemory(model))
+    write_export(as_trained(config).with_values(lora_weight_qtype=""), InMemory(model))

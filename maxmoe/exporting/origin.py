@@ -1,6 +1,7 @@
 """What an export takes over from the Hugging Face folder that the model started from."""
 
 import logging
+import math
 from pathlib import Path
 from typing import Any
 
@@ -10,34 +11,44 @@ from maxmoe.checkpoint.hf_tensors import TensorFiles
 from maxmoe.config import Config
 from maxmoe.errors import InputError
 from maxmoe.exporting.folder import copy_files
-from maxmoe.families import Family, family_of
+from maxmoe.families import Family
 
 logger = logging.getLogger(__name__)
 
 
-def origin_family(config: Config) -> Family | None:
-    if not config.hub.hf_model_path:
-        return None
-    try:
-        return family_of(config.model_folder.read_json("config.json").get("model_type"))
-    except InputError:  # A run outlives its folder. If the tokenizer is there too, writing that reports the loss.
-        return None
-
-
 class Carried:
-    """The tensors, settings and files that are no part of the text model, such as a vision tower's. They pass as they
-    are."""
+    """What an export takes over from `hf_model_path`: the tensors, settings and files that are no part of the text
+    model, such as a vision tower's, and the names of the tensors that its publisher keeps in float32."""
 
     def __init__(self, config: Config, origin: Family | None, exported: Family) -> None:
         self.shapes: dict[str, tuple[int, ...]] = {}
-        self._folder, self._family = config.model_folder, None
-        if origin is None or not origin.carried_tensors:
-            return
+        self.float32_tensors: set[str] = set()
+        self._folder = config.model_folder
+        self._family: Family | None = None
         if origin is not exported:
-            logger.warning("A %s model has no place for the other tensors of hf_model_path.", exported.model_type)
+            if origin and origin.carried_tensors:
+                logger.warning(
+                    "The changed model exports as %s, which has no place for the tensors %s* of hf_model_path. "
+                    "The text model is whole.",
+                    exported.model_type,
+                    "* and ".join(origin.carried_tensors),
+                )
             return
-        self._family, self._files = origin, TensorFiles(self._folder)
-        self.shapes = {name: x for name, x in self._files.shapes.items() if name.startswith(origin.carried_tensors)}
+        if origin.carried_tensors:
+            self._family = origin
+        elif self._folder.is_on_the_hub:
+            return  # The family names the usual float32 weights, and no model is downloaded to find any others.
+        try:
+            self._files = TensorFiles(self._folder)
+        except InputError:
+            if origin.carried_tensors:
+                raise
+            return  # A run that holds all of its weights outlives those that it started from.
+        shapes = self._files.shapes
+        self.shapes = {name: shape for name, shape in shapes.items() if name.startswith(origin.carried_tensors)}
+        # In a model that is float32 throughout, the type says nothing about any one tensor.
+        if not self._files.is_float32(max(shapes, key=lambda name: math.prod(shapes[name]))):
+            self.float32_tensors = set(filter(self._files.is_float32, shapes))
 
     def complete(self, settings: dict[str, Any], target: Path) -> dict[str, Any]:
         """Copies the files, and gives the settings with those that are carried."""

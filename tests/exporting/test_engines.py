@@ -15,13 +15,12 @@ from hypothesis import strategies as st
 
 import maxmoe
 from maxmoe import cli
-from maxmoe.checkpoint.checksums import record_checksum
-from maxmoe.checkpoint.provenance import keep_mtp_input
 from maxmoe.data import tokenizers as our_tokenizers
-from maxmoe.exporting.engines import warn_of_differences
+from maxmoe.errors import InputError
+from maxmoe.exporting.engines import check_engines
 from maxmoe.families.to_hf import translate
 from maxmoe.settings.sources import presets
-from tests.exporting.helpers import export, saved_run, written
+from tests.exporting.helpers import export, saved_run, tensors, written
 from tests.support import FEWEST_WEIGHTS, FIXTURES, SMALL, arguments
 
 TINY = SMALL | FEWEST_WEIGHTS
@@ -72,7 +71,7 @@ def test_deepseek_and_gpt_oss_are_written_in_the_one_form_that_vllm_reads():
 def warnings_for(caplog, **keys):
     config = maxmoe.load_config(**keys)
     caplog.clear()
-    warn_of_differences(config, translate(config))
+    check_engines(config, translate(config))
     return caplog.messages
 
 
@@ -87,38 +86,49 @@ GPT_OSS, QWEN = {"model_name": "gpt-oss-20b"}, {"model_name": "qwen3-30b-a3b"}
 
 
 @pytest.mark.parametrize(
-    ("keys", "engine", "reason"),
+    ("keys", "reason"),
     [
-        ({"rope_linear_scaling_factor": 2}, "vLLM", "for YaRN"),
-        ({"rope_type": "llama3.1"}, "vLLM", "for YaRN"),
-        ({"rope_type": "yarn", "rope_truncate": False}, "vLLM", "rope_truncate=false"),
-        ({"rope_type": "yarn", "rope_factor": 2}, "vLLM", "only 8192 positions"),
+        ({"rope_linear_scaling_factor": 2}, "for YaRN"),
+        ({"rope_type": "llama3.1"}, "for YaRN"),
+        ({"rope_type": "yarn", "rope_truncate": False}, "rope_truncate=false"),
+        ({"rope_type": "yarn", "rope_factor": 2}, "only 8192 positions"),
         (
             {"rope_type": "yarn", "rope_factor": 1, "rope_attention_factor": 2, "max_position_embeddings": 64},
-            "vLLM",
             "rope_attention_factor",
         ),
-        ({"attention_bias": True}, "vLLM", "attention_bias=true"),
-        ({"normalization_layer_epsilon": 1e-5}, "vLLM", "inner norms"),
-        ({"shared_experts": 0}, "vLLM", "width 0"),
-        ({"export_format": "fp8_block"}, "vLLM", "128 divides q_lora_rank"),
-        ({"export_format": "nvfp4"}, "transformers", "NVFP4"),
-        ({"mtp_num_layers": 1}, "vLLM and transformers", "mtp_norm_main_hidden_state=false"),
-        (GPT_OSS | {"rope_type": "default", "rope_linear_scaling_factor": 2}, "vLLM", "but YaRN"),
-        (GPT_OSS | {"rope_attention_scaling": False}, "vLLM", "sines and cosines"),
-        (GPT_OSS | {"sliding_window_pattern": [False, True]}, "vLLM", "even layers"),
-        (GPT_OSS | {"mlp_activations_limit": 5}, "vLLM", "mlp_activations_limit=7"),
-        (QWEN | {"attention_bias": True}, "vLLM", "attention's output"),
+        ({"attention_bias": True}, "attention_bias=true"),
+        ({"normalization_layer_epsilon": 1e-5}, "inner norms"),
+        ({"shared_experts": 0}, "width 0"),
+        ({"export_format": "fp8_block"}, "128 divides q_lora_rank"),
+        (GPT_OSS | {"rope_type": "default", "rope_linear_scaling_factor": 2}, "but YaRN"),
+        (GPT_OSS | {"rope_attention_scaling": False}, "sines and cosines"),
+        (GPT_OSS | {"sliding_window_pattern": [False, True]}, "even layers"),
+        (GPT_OSS | {"mlp_activations_limit": 5}, "mlp_activations_limit=7"),
+        (QWEN | {"attention_bias": True}, "attention's output"),
         (
             QWEN | {"num_experts": 1, "sliding_window_size": 9, "sliding_window_pattern": [False, True]},
-            "vLLM",
             "unless all have one",
         ),
     ],
 )
-def test_what_an_engine_would_misread_is_named(keys, engine, reason, caplog):
+def test_what_vllm_would_misread_is_named(keys, reason, caplog):
     (warning,) = warnings_for(caplog, **keys)
-    assert warning.startswith(engine) and reason in warning
+    assert warning.startswith("vLLM") and reason in warning
+
+
+def test_a_format_that_only_vllm_reads_is_refused_where_vllm_would_misread_the_model(caplog):
+    assert not warnings_for(caplog, export_format="nvfp4")
+    with pytest.raises(InputError, match=r"nvfp4 is for vLLM.*attention_bias=true"):
+        warnings_for(caplog, export_format="nvfp4", attention_bias=True)
+
+
+@pytest.mark.parametrize("is_normed", [False, True])
+def test_prediction_layers_are_exported_only_if_engines_give_them_the_input_that_they_learnt(is_normed):
+    keys = SMALL | {"mtp_num_layers": 1}
+    saved_run(**keys, mtp_norm_main_hidden_state=is_normed)
+    assert export(**keys) == 0  # The checkpoint knows.
+    assert written()["num_nextn_predict_layers"] == is_normed
+    assert ("model.layers.3.eh_proj.weight" in tensors("out")) == is_normed
 
 
 @pytest.mark.parametrize(
@@ -139,7 +149,7 @@ def test_a_shorter_stage_keeps_the_earlier_ones_context_and_an_imported_model_it
     saved_run(**TINY | {"max_target_length": 128}, run_name="first")
     saved_run(**TINY, run_name="second", load_parameters_path="runs/first/checkpoints/1")
     assert (export(**TINY, run_name="second"), written()["max_position_embeddings"]) == (0, 128)
-    imported = {"hf_model_path": FIXTURES / "families/llama", "max_target_length": 16}
+    imported = {"hf_model_path": FIXTURES / "families/llama", "max_target_length": 16, "run_name": "imported"}
     saved_run(**imported)
     assert (export(**imported), written()["max_position_embeddings"]) == (0, 512)
 
@@ -167,6 +177,7 @@ def test_a_model_that_was_tuned_on_a_template_stops_at_the_end_of_its_turn(capsy
     keys = base_model()
     assert (export(**keys), written()["eos_token_id"]) == (0, 3)
     tuning = {"use_sft": True, "chat_template": CHATML, "dataset_type": "grain", "grain_train_files": "chats.jsonl"}
+    keys |= {"run_name": "tuned"}
     saved_run(always_end_the_turn, **keys, **tuning)
 
     # Neither command is told of the tuning. The checkpoint knows.
@@ -179,14 +190,3 @@ def test_a_model_that_was_tuned_on_a_template_stops_at_the_end_of_its_turn(capsy
     assert cli.run(["decode", "base.yml", *arguments(asked)]) == 0
     assert [line.split("\t")[0] for line in capsys.readouterr().out.splitlines() if "\t" in line] == ["5"]
     assert len(loads) == 1
-
-
-def test_a_run_whose_record_lacks_the_norm_before_prediction_goes_on_without_it(caplog):
-    config, _ = saved_run(hf_model_path=FIXTURES / "mtp")
-    assert keep_mtp_input(config).mtp_norm_main_hidden_state
-    file = Path(config.directory, "checkpoints/1/run/metadata")
-    record = json.loads(file.read_text())
-    del record["config"]["mtp_norm_main_hidden_state"]
-    file.write_text(json.dumps(record | {"checksum": record_checksum(record)}))
-    assert keep_mtp_input(config) == config.replace(mtp_norm_main_hidden_state=False)
-    assert "goes on so" in caplog.text

@@ -14,6 +14,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
 import maxmoe
+from maxmoe import cli
 from maxmoe.checkpoint.weights import find_weights, weight_shapes
 from maxmoe.config.schema import ARCHITECTURE_KEYS
 from maxmoe.data.tokenizers import load_tokenizer
@@ -57,8 +58,8 @@ def test_a_round_trip_is_exact(name):
 def test_a_vision_tower_passes_through_a_run_with_its_settings_and_files(capsys):
     origin = Path(shutil.copytree(FIXTURES / "families/qwen3_5_moe", "origin"))
     (origin / "preprocessor_config.json").write_text('{"patch_size": 2}')
-    saved_run(hf_model_path=origin)
-    assert export(hf_model_path=origin) == 0
+    saved_run(hf_model_path=origin, run_name="tuned")
+    assert export(hf_model_path=origin, run_name="tuned") == 0
     found, given = tensors("out"), tensors(origin)
     vision = [name for name in given if name.startswith("model.visual.")]
     assert vision and all(np.array_equal(found[name], given[name]) for name in vision)
@@ -116,6 +117,39 @@ def test_a_run_exports_in_bf16_with_its_prediction_layer_and_tokenizer():
     tokenizer, text = load_tokenizer(loaded), "".join(map(chr, range(300)))
     assert list(tokenizer.encode([text])[0]) == list(text.encode())
     assert (tokenizer.specials, loaded.eos_token_ids) == ({"<s>": 256, "</s>": 257}, (257,))
+
+
+def float32_tensors(folder):
+    return {name: x for name, x in tensors(folder).items() if x.dtype == np.float32}
+
+
+def test_tensors_that_are_published_in_float32_stay_so():
+    origin = Path(shutil.copytree(FIXTURES / "families/qwen3_5_moe", "origin"))
+    assert export(hf_model_path=origin, export_format="bf16") == 0
+    usual = ("A_log", "dt_bias", "linear_attn.norm.weight")
+    np.testing.assert_equal(float32_tensors("out"), {x: y for x, y in tensors(origin).items() if x.endswith(usual)})
+
+    # This publisher has also kept the routers, and a norm of the vision tower.
+    kept = (*usual, "mlp.gate.weight", "visual.merger.norm.weight")
+    mixed = {x: y if x.endswith(kept) else y.astype(ml_dtypes.bfloat16) for x, y in tensors(origin).items()}
+    assert all(any(name.endswith(end) for name in mixed) for end in kept)
+    save_file(mixed, origin / "model.safetensors")
+    assert export(hf_model_path=origin, export_format="bf16") == 0
+    np.testing.assert_equal(float32_tensors("out"), float32_tensors(origin))
+
+
+def test_a_small_export_prints_no_progress(capsys):
+    assert export(hf_model_path=FIXTURES / "families/mixtral") == 0
+    weights_line, tokenizer_line, result_line = capsys.readouterr().out.splitlines()
+    assert "Weights: from" in weights_line and "no tokenizer" in tokenizer_line and "Wrote" in result_line
+
+
+def test_the_samplers_format_is_not_taken_for_the_exports(capsys):
+    line = [f"hf_model_path={FIXTURES / 'families/mixtral'}", "export_path=out"]
+    assert cli.run(["export", "base.yml", *line, "moe_quant=w4a16"]) == 2
+    assert "Choose that with export_format" in capsys.readouterr().err
+    Path("for_decode.yml").write_text("moe_quant: w4a16")
+    assert cli.run(["export", "for_decode.yml", *line]) == 0
 
 
 @pytest.mark.parametrize(
