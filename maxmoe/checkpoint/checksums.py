@@ -75,7 +75,7 @@ def _checksum_on_host(array: np.ndarray, factors: list[np.ndarray] | None) -> in
         return int(bits.sum(dtype=np.uint32))
     *leading, last = factors or [np.ones(1, np.uint32)]
     rows = bits.reshape(math.prod(bits.shape[:-1]), len(last))
-    sums = np.empty(len(rows), np.uint32)
+    sums: np.ndarray = np.empty(len(rows), np.uint32)
     step = max(_BLOCK_ELEMENTS // max(len(last), 1), 1)
     for first in range(0, len(rows), step):
         sums[first : first + step] = np.einsum("ij,j->i", _folded(rows[first : first + step]), last)

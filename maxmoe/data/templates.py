@@ -51,7 +51,7 @@ class _Sandbox(sandbox.ImmutableSandboxedEnvironment):
                 pass
         return super().getattr(obj, attribute)
 
-    def call(self, context: runtime.Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: runtime.Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if type(function) is not types.BuiltinMethodType:
             return super().call(context, function, *args, **kwargs)
         kwargs.pop("_loop_vars", None)
@@ -64,7 +64,8 @@ def _refuse(reason: str) -> NoReturn:
 
 
 def _to_json(value: Any, **options: Any) -> str:
-    return str(value) if isinstance(value, JsonText) else json.dumps(value, **{"ensure_ascii": False} | options)
+    options.setdefault("ensure_ascii", False)
+    return str(value) if isinstance(value, JsonText) else json.dumps(value, **options)
 
 
 @functools.lru_cache(8)

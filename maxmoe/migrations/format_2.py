@@ -97,7 +97,7 @@ def _new_place(dataset: Dataset, number: int, place: Place, earlier: Part | None
         is_trusted = is_same_run and not dataset.config.data.skip_bad_records
         moved = place if (earlier.passage_count == part.passage_count if earlier else is_trusted) else None
     else:
-        moved = earlier and moved_place(place, earlier, part)
+        moved = moved_place(place, earlier, part) if earlier else None
     if moved:
         logger.info("%s is read differently since this run was saved, and goes on from the same record.", part.name)
     if moved or not is_same_run:

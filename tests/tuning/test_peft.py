@@ -230,7 +230,7 @@ def test_no_part_of_an_adapter_is_dropped():
     with pytest.raises(InputError, match=r"adapts model.layers.0.mlp.experts.*Name it in lora_module_path"):
         find_weights(edited("mixtral").replace(lora_module_path="attention"))
     config = small_config(**LORA, trainable_parameters_mask=["router"], export_format="peft", export_path="out")
-    with pytest.raises(InputError, match="has trained moe_layers/router/[a-z]+ too"):
+    with pytest.raises(InputError, match=r"has trained moe_layers/router/[a-z]+ too"):
         write_export(config, with_random_adapters(config))
     with pytest.raises(InputError, match="enable_lora is false"):
         write_export(without_adapters(config), None)

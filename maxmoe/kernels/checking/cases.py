@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from maxmoe.config.attention_shape import AttentionShape
 from maxmoe.config.sections.architecture import MlpConfig
 from maxmoe.config.sections.step import NumericsConfig
+from maxmoe.config.specs.mixers import AttentionShape
 from maxmoe.kernels.attention.kernel import AttentionKernel
 from maxmoe.kernels.attention.visibility import Visibility
 from maxmoe.kernels.attention.xla import XlaAttention
@@ -28,7 +28,7 @@ from maxmoe.quant.scaled import Scaled
 class ExpertShape(NamedTuple):
     """One device's share of a layer's experts."""
 
-    count: int
+    groups: int  # The number of experts.
     width: int  # Of a token.
     hidden_size: int
     rows: int  # For all of them together, in one pass.
@@ -71,8 +71,8 @@ def matmul_trial(
     limits = _limits(target)
     dtype = numerics.dtype
     recipe = choose_recipe(numerics)
-    groups = min(experts.count, limits.groups)
-    m = groups * int(np.clip(experts.rows // experts.count, 16, limits.rows_in_a_group))
+    groups = min(experts.groups, limits.groups)
+    m = groups * int(np.clip(experts.rows // experts.groups, 16, limits.rows_in_a_group))
     k, n = (experts.width, experts.hidden_size) if projection == "wi" else (experts.hidden_size, experts.width)
     sizes = skewed_sizes(m, groups)
 
@@ -146,7 +146,7 @@ def runner_trial(
     name: str, runner: Runner, shape: ExpertShape, mlp: MlpConfig, format: str, dtype: str, target: Target
 ) -> Trial:
     """Tries the sampler's experts, on as few rows as decoding has."""
-    groups = min(shape.count, 8)
+    groups = min(shape.groups, 8)
     rows = 8 * groups
     width, size = shape.width, shape.hidden_size
     quant_format = QUANT_FORMATS[format]

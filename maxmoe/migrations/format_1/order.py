@@ -67,7 +67,7 @@ class OldOrder:
 
     def unread(self, part: int) -> tuple[int, list[tuple[int, int, int]]]:
         """Gives the passes that a part has begun, and what they lack: each pass and passage, with its tokens read."""
-        turns = [grain.MapDataset.range(2**40).map(lambda turn, x=x: (x, turn)) for x in range(len(self.parts))]  # type: ignore[misc]
+        turns = [grain.MapDataset.range(2**40).map(lambda turn, x=x: (x, turn)) for x in range(len(self.parts))]
         mixed = grain.MapDataset.mix(turns, self._shares) if len(turns) > 1 else turns[0]
         indexes = [index for index, _ in self._streams.values()]
         # A part's turns count its passages in the order of the run. None marks one that has been read to its end.
