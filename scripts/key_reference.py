@@ -7,7 +7,7 @@ import typing
 from pathlib import Path
 
 from maxmoe.config.fields import show_limit
-from maxmoe.config.schema import section_of_key, sections
+from maxmoe.config.schema import Config
 from maxmoe.settings.sources import BASE
 
 PAGE = Path(__file__).resolve().parents[1] / "docs/keys.md"
@@ -37,12 +37,16 @@ def limit_of(key: str) -> float | None:
         inner = [*schema.get("anyOf", []), *([schema["items"]] if "items" in schema else [])]
         return own + [limit for part in inner for limit in maxima(part)]
 
-    return min(maxima(_schema(section_of_key()[key])[key]), default=None) if key in section_of_key() else None
+    return (
+        min(maxima(_schema(Config.section_of_key()[key])[key]), default=None)
+        if key in Config.section_of_key()
+        else None
+    )
 
 
 @functools.cache
 def _schema(section: str) -> dict[str, typing.Any]:
-    return sections()[section].model_json_schema()["properties"]
+    return Config.sections()[section].model_json_schema()["properties"]
 
 
 def page() -> str:
@@ -56,8 +60,8 @@ def page() -> str:
         elif entry := re.fullmatch(r"(\w+): ?(.*?)(?: +# (.*))?", line):
             key, default, meaning = entry.groups("")
             kind = (
-                type_name(sections()[section_of_key()[key]].model_fields[key].annotation)
-                if key in section_of_key()
+                type_name(Config.sections()[Config.section_of_key()[key]].model_fields[key].annotation)
+                if key in Config.section_of_key()
                 else "boolean"
             )
             meaning = re.sub(r"([*<])", r"\\\1", " ".join([*above, meaning]).strip())

@@ -1,5 +1,6 @@
 """The model and its losses from the papers' formulas: float64 NumPy, one document and one token at a time."""
 
+import functools
 import math
 
 import numpy as np
@@ -93,43 +94,70 @@ def under(weights, prefix):
     return {name.removeprefix(prefix): value for name, value in weights.items() if name.startswith(prefix)}
 
 
-def block(config, w, x, routed):
+def feed_forward(config, w, x, routed):
     """Appends each token's scores and experts to `routed`."""
-    x = x + attention(config, under(w, "attention/"), norm(config, x, w["attention_norm"]))
-    normed = norm(config, x, w["mlp_norm"])
-    if "mlp/gate" in w:
-        x = x + mlp(normed, w["mlp/gate"], w["mlp/up"], w["mlp/down"])
-    for index, token in enumerate(normed if "router/kernel" in w else []):
+    output = mlp(x, w["mlp/gate"], w["mlp/up"], w["mlp/down"]) if "mlp/gate" in w else np.zeros_like(x)
+    for index, token in enumerate(x if "router/kernel" in w else []):
         logits = token @ w["router/kernel"]
         scores = 1 / (1 + np.exp(-logits)) if config.routed_score_func == "sigmoid" else softmax(logits)
         experts, expert_weights = choose(config, scores, w.get("router/bias", 0))
         routed.append((scores, experts, logits))
         for expert, weight in zip(experts, expert_weights, strict=True):
-            x[index] += weight * mlp(token, *(w[f"experts/{name}"][expert] for name in ("gate", "up", "down")))
+            output[index] += weight * mlp(token, *(w[f"experts/{name}"][expert] for name in ("gate", "up", "down")))
+    return output
+
+
+def connect(w, x, half):
+    """The plain residual path. A test of another replaces this and `through_layers`."""
+    return x + half(x)
+
+
+def through_layers(w, x, layers):
+    return layers(x)
+
+
+def block(config, w, x, routed):
+    """A layer has the halves and the norms for which it has weights."""
+
+    def half(name, x):
+        normed = norm(config, x, w[f"{name}_norm"])
+        y = (
+            feed_forward(config, w, normed, routed)
+            if name == "mlp"
+            else attention(config, under(w, f"{name}/"), normed)
+        )
+        return norm(config, y, w[f"{name}_output_norm"]) if f"{name}_output_norm" in w else y
+
+    for name in ("attention", "mlp"):
+        if f"{name}_norm" in w:
+            x = connect(under(w, f"{name}_connection/"), x, functools.partial(half, name))
     return x
 
 
-def stack(config, weights, name, x, routed):
-    stacked = under(weights, f"{name}/")
-    for layer in range(len(stacked.get("mlp_norm", []))):
-        x = block(
-            config, {key: value[layer] for key, value in stacked.items()}, x, routed.setdefault((name, layer), [])
-        )
+def run_layers(config, weights, layers, routed, x):
+    for layer in layers:
+        w = {key: value[layer.place] for key, value in under(weights, f"{layer.stack}/").items()}
+        x = block(config, w, x, routed.setdefault((layer.stack, layer.place), []))
     return x
 
 
 def logits_by_depth(config, weights, tokens, routed):
     """Depth k predicts tokens[i + k + 1] from tokens[: i + k + 1]."""
-    hidden = weights["embedding"][tokens]
-    for name in ("dense_layers", "moe_layers"):
-        hidden = stack(config, weights, name, hidden, routed)
-    yield norm(config, hidden, weights["final_norm"]) @ weights["head"]
+
+    def run(prefix, layers, x):
+        in_order = functools.partial(run_layers, config, weights, layers, routed)
+        hidden = through_layers(under(weights, f"{prefix}residual/"), x, in_order)
+        return hidden, norm(config, hidden, weights[f"{prefix}final_norm"])
+
+    hidden, normed = run("", config.spec.layers, weights["embedding"][tokens])
+    yield normed @ weights["head"]
     for depth in range(1, min(config.mtp_num_layers + 1, len(tokens))):
         w = under(weights, f"mtp/{depth - 1}/")
         embedded = norm(config, weights["embedding"][tokens[depth:]], w["embedding_norm"])
-        merged = np.hstack([embedded, norm(config, hidden[:-1], w["hidden_norm"])]) @ w["merge"]
-        hidden = stack(config, weights, f"mtp/{depth - 1}/layers", merged, routed)
-        yield norm(config, hidden, w["final_norm"]) @ weights["head"]
+        earlier = normed if config.mtp_norm_main_hidden_state else hidden
+        merged = np.hstack([embedded, norm(config, earlier[:-1], w["hidden_norm"])]) @ w["merge"]
+        hidden, normed = run(f"mtp/{depth - 1}/", [config.spec.prediction_layers[depth - 1]], merged)
+        yield normed @ weights["head"]
 
 
 def balance_loss(config, routed):

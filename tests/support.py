@@ -18,6 +18,7 @@ from maxmoe.data.batch import Batch
 from maxmoe.parallel import runtime
 from maxmoe.parallel.mesh import build_mesh
 from maxmoe.training.step import Steps
+from tests import reference
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -95,6 +96,35 @@ def gradients(**overrides):
     """The loss terms and raw gradients of `random_weights` on `packed_batch`."""
     steps, function = gradient_function(**overrides)
     return function(random_weights(steps), packed_batch())
+
+
+def assert_follows_the_reference(**overrides):
+    """The loss is the NumPy reference's, and so is its slope along a random direction of each trained weight."""
+    steps = small_steps(**overrides)
+    arrays = random_weights(steps)
+    batch = packed_batch()
+    terms, gradients = jax.device_get(jax.jit(steps.gradients)(arrays, shaped(steps, batch)))
+
+    def loss(arrays):
+        return reference.losses(steps.config, arrays, batch)[0]["loss"]
+
+    expected = loss(arrays)
+    np.testing.assert_allclose(terms.loss, expected, rtol=1e-5)
+    generator = np.random.default_rng(2)  # With the weights' own seed, each direction would only scale its weight.
+    for name, gradient in gradients.items():
+        direction = generator.normal(size=gradient.shape)
+        slope = (loss(arrays | {name: arrays[name] + 1e-7 * direction}) - expected) / 1e-7
+        assert abs(slope) > 1e-6, f"{name} does not change the loss"
+        np.testing.assert_allclose(np.vdot(gradient, direction), slope, rtol=2e-3, atol=2e-5, err_msg=name)
+
+
+def assert_samples_as_it_scores(config, model):
+    """The sampler's cached passes give the log-probabilities of the model's pass over whole rows."""
+    prompts = [[256, *b"3 squ"], [256, 49]]
+    texts, scores = maxmoe.Sampler(config, model=model).generate(prompts, 5, logprobs=True)
+    for prompt, text, score in zip(prompts, texts, scores, strict=True):
+        log_probs = jax.nn.log_softmax(model.logits([(prompt + text + [0] * 16)[:16]])[0, len(prompt) - 1 :])
+        np.testing.assert_allclose(score, log_probs[np.arange(len(text)), np.array(text)], atol=1e-4)
 
 
 def assert_trees_close(actual, expected, tolerance=2e-5):

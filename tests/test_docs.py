@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from maxmoe.config.schema import section_of_key
+from maxmoe.config.schema import Config
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -36,7 +36,7 @@ def test_the_readme_lists_every_page():
 
 def test_every_key_has_a_meaning_in_full_sentences():
     rows = re.findall(r"^\| `(\w+)` \|.*\| (.*) \|$", (ROOT / "docs/keys.md").read_text(), re.MULTILINE)
-    assert {key for key, _ in rows} >= section_of_key().keys()
+    assert {key for key, _ in rows} >= Config.section_of_key().keys()
 
     def is_sentence(text):
         """A fragment such as "Or SEQ_MINOR" or "0: off" is short, or starts with a value."""

@@ -13,7 +13,7 @@ import pytest
 
 import maxmoe
 from maxmoe import cli
-from maxmoe.config.schema import section_of_key
+from maxmoe.config.schema import Config
 from tests.support import arguments
 
 ROOT = Path(__file__).parents[1]
@@ -86,4 +86,4 @@ def test_every_command_that_cannot_run_here_has_only_keys_that_exist():
     scripts = [block for text in PAGES.values() for block in blocks(text, "console")]
     commands = re.findall(r"python -m maxmoe\.\w+ (.*)", "".join(scripts).replace("\\\n", " "))
     keys = {word.partition("=")[0] for line in commands for word in shlex.split(line, comments=True) if "=" in word}
-    assert len(commands) > 3 and keys - section_of_key().keys() == set()
+    assert len(commands) > 3 and keys - Config.section_of_key().keys() == set()

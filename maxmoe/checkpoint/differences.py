@@ -68,7 +68,7 @@ def _changed_keys(checkpoint: Checkpoint, config: Config) -> list[str]:
     as_saved = config.with_values(max_position_embeddings=saved["max_position_embeddings"])
     if as_saved.rope.latent_score_scale == config.rope.latent_score_scale:
         idle.add("max_position_embeddings")  # Then it is only what export announces.
-    if not config.objective.mtp_num_layers:
+    if not config.mtp.mtp_num_layers:
         idle.add("mtp_norm_main_hidden_state")
     keys = (*ARCHITECTURE_KEYS, "mtp_num_layers", "mtp_norm_main_hidden_state")
     return [key for key in keys if saved[key] != present[key] and key not in idle]

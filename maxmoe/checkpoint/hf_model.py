@@ -53,7 +53,7 @@ class HfModel:
 
     def _left_out(self, family: Family, announced_depths: int) -> tuple[str, ...]:
         """Gives the beginnings of the names that the files may hold beyond the model, and logs those that they do."""
-        layers, depths = self._config.model.base_num_decoder_layers, self._config.objective.mtp_num_layers
+        layers, depths = self._config.model.base_num_decoder_layers, self._config.mtp.mtp_num_layers
         unused = tuple(family.prediction_prefix(layers, depth) for depth in range(depths, announced_depths))
         if any(name.startswith(unused) for name in self._tensors.shapes):
             logger.info("With mtp_num_layers=%d, the files' further prediction layers are left out.", depths)

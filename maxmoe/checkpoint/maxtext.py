@@ -55,7 +55,7 @@ class MaxTextCheckpoint:
             raise InputError(f"Cannot read the Orbax checkpoint {folder}: {error}") from None
         self._arrays = OrbaxArrays(folder, metadata.get("use_ocdbt", True), metadata.get("use_zarr3", False))
         self._stored = {_ROOTS.sub("", path): self._arrays.open(path) for path in paths if _ROOTS.match(path)}
-        if not config.objective.mtp_num_layers and any(name.startswith("mtp_block.") for name in self._stored):
+        if not config.mtp.mtp_num_layers and any(name.startswith("mtp_block.") for name in self._stored):
             logger.info("With mtp_num_layers=0, the checkpoint's prediction layers are left out.")
             self._stored = {name: array for name, array in self._stored.items() if not name.startswith("mtp_block.")}
         self._is_scanned = not any(re.match(r"decoder\.\w*layers[_.]\d", name) for name in self._stored)
@@ -79,7 +79,7 @@ class MaxTextCheckpoint:
                 return [(prefix + _PREDICTION[inner], shape)]
             array, own = self._in_layer(inner.removeprefix("layers/"), shape[1:], is_moe=True)
             return [(f"{prefix}transformer_layer.{array}", own)]
-        array, own = self._in_layer(inner, shape[1:], is_moe=self._config.layer_plan.stacks[stack][0].spec.is_moe)
+        array, own = self._in_layer(inner, shape[1:], is_moe=self._config.spec.stacks[stack][0].spec.is_moe)
         stack = stack if self._has_latent else "layers"
         if not self._is_scanned:
             return [(f"decoder.{stack}_{layer}.{array}", own) for layer in range(shape[0])]

@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 def check(config: Config) -> int:
     """Returns 1 if any kernel is wrong, even though training would go on with the next."""
-    check_writable("report_file", config.report_file)
+    check_writable("report_file", config.compiling.report_file)
     mesh = build_mesh(config.mesh, runtime.start(config))
     layout = Layout(mesh, config.mesh, Target.of(mesh.devices.flat[0]))
     software = _software(layout.target)
@@ -45,7 +45,7 @@ def check(config: Config) -> int:
     kernels = [{key: _as_json(value) for key, value in finding._asdict().items()} for finding in findings]
     if jax.process_index() == 0:
         report = {"passed": passed, "kernels": kernels, "device": layout.target.device_kind, "software": software}
-        write_report(config.report_file, report)
+        write_report(config.compiling.report_file, report)
     return 0 if passed else 1
 
 

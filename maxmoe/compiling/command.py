@@ -43,7 +43,7 @@ def train_compile(config: Config) -> int:
     for key in ("report_file", "compiled_trainstep_file"):
         check_writable(key, getattr(config.compiling, key))
     steps = steps_for_topology(config)
-    size, target = measure(steps.model, config), steps.layout.target
+    size, target = measure(steps.model, config.batch.max_target_length), steps.layout.target
     log_summary(config, steps, size)
     capacity = target.memory_bytes
     report: dict[str, Any] = {

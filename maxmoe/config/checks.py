@@ -5,8 +5,9 @@ import os
 import re
 from collections.abc import Iterator, Set
 
-from maxmoe.config.mixers import MIXERS, Conflict
-from maxmoe.config.schema import Config, config_error
+from maxmoe.config.conditions import Conflict
+from maxmoe.config.groups import config_error
+from maxmoe.config.schema import Config
 from maxmoe.config.sections.step import MESH_AXES, MeshConfig, size_key
 from maxmoe.config.support import unsupported
 from maxmoe.config.tuning_checks import tuning_conflicts
@@ -49,8 +50,8 @@ def conflicts(config: Config, changed: Set[str], logical_axes: Set[str]) -> Iter
 
 
 def _model_conflicts(config: Config) -> Iterator[Conflict]:
-    for name in config.heads.mixers:
-        yield from MIXERS[name].conflicts(config)
+    for mixer in dict.fromkeys(layer.spec.mixer for layer in config.spec.all_layers):
+        yield from mixer.conflicts() if mixer else ()
     if config.rope.rope_type == "yarn" and config.rope.beta_fast < config.rope.beta_slow:
         yield ("beta_fast", "beta_slow"), "beta_fast must be the larger."
     if (
@@ -58,7 +59,7 @@ def _model_conflicts(config: Config) -> Iterator[Conflict]:
         and config.rope.llama3_high_freq_factor <= config.rope.llama3_low_freq_factor
     ):
         yield ("llama3_high_freq_factor", "llama3_low_freq_factor"), "the first must be the larger."
-    if config.objective.mtp_num_layers >= config.batch.max_target_length:
+    if config.mtp.mtp_num_layers >= config.batch.max_target_length:
         yield ("mtp_num_layers", "max_target_length"), "a row is too short to predict that far ahead."
 
 

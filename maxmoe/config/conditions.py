@@ -8,6 +8,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+# The keys that cannot have their values together, and why.
+Conflict = tuple[tuple[str, ...], str]
+
 
 @dataclass(frozen=True)
 class Applies:

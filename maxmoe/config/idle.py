@@ -4,13 +4,13 @@ from collections import defaultdict
 from collections.abc import Set
 
 from maxmoe.config.conditions import Applies
-from maxmoe.config.schema import ARCHITECTURE_KEYS, Config, section_of_key, sections
+from maxmoe.config.schema import ARCHITECTURE_KEYS, Config
 from maxmoe.config.sections.step import SplashConfig, TileConfig
 
 
 def failed_causes(config: Config, key: str) -> list[str]:
     """Lists the keys whose values leave `key` without effect."""
-    section = sections()[section_of_key()[key]]
+    section = Config.sections()[Config.section_of_key()[key]]
     own = [note for note in section.model_fields[key].metadata if isinstance(note, Applies)]
     return [condition.cause_in(config) for condition in (*section.applies, *own) if not condition.holds(config)]
 
@@ -18,7 +18,7 @@ def failed_causes(config: Config, key: str) -> list[str]:
 def idle_keys(config: Config, changed: Set[str]) -> str:
     """Names the changed keys that do nothing in this config, each with the setting that is the reason."""
     by_cause = defaultdict(list)
-    for key in filter(changed.__contains__, section_of_key()):
+    for key in filter(changed.__contains__, Config.section_of_key()):
         if causes := [cause for cause in failed_causes(config, key) if cause != key]:
             by_cause[causes[0]].append(key)
     return "; ".join(f"{', '.join(keys)} (with {cause}={getattr(config, cause)})" for cause, keys in by_cause.items())

@@ -7,8 +7,10 @@ from collections import deque
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from maxmoe.config.layer_plan import Layer, LayerSpec, periods
-from maxmoe.config.schema import Config
+from maxmoe.config.groups import ModelSettings
+from maxmoe.config.sections.step import PipelineConfig
+from maxmoe.config.specs.layer import LayerSpec
+from maxmoe.config.specs.model import Layer, periods
 from maxmoe.errors import InputError
 
 EMPTY = -1  # A slot that holds no layer.
@@ -143,14 +145,18 @@ def _filled(places: list[int], length: int) -> list[int]:
     return places + [EMPTY] * (length - len(places))
 
 
-@functools.lru_cache(maxsize=32)
-def plan_pipeline(config: Config, stages: int) -> PipelinePlan:
+def plan_pipeline(config: ModelSettings, stages: int) -> PipelinePlan:
     """`stages` is the size of the mesh axis, which only the devices can tell if a key leaves it at -1."""
-    keys, layers = config.pipeline, config.layer_plan.layers
+    leading_dense = config.moe.first_num_dense_layers if config.moe_layer_count else 0
+    return _plan(config.spec.layers, leading_dense, config.pipeline, stages)
+
+
+@functools.lru_cache(maxsize=32)
+def _plan(layers: tuple[Layer, ...], leading_dense: int, keys: PipelineConfig, stages: int) -> PipelinePlan:
     micro_batches = stages if keys.num_pipeline_microbatches == -1 else keys.num_pipeline_microbatches
     if micro_batches % stages:
         raise InputError(f"num_pipeline_microbatches={micro_batches} must be a multiple of the {stages} stages.")
-    count = _count_pipelined(config, stages)
+    count = _count_pipelined(layers, leading_dense, keys, stages)
     outside, inside = layers[: len(layers) - count], layers[len(layers) - count :]
 
     def plan(repeats: int) -> PipelinePlan:
@@ -170,14 +176,12 @@ def plan_pipeline(config: Config, stages: int) -> PipelinePlan:
     return min(plans, key=lambda plan: len(plan.passes) * sum(map(len, plan.slots.values())))
 
 
-def _count_pipelined(config: Config, stages: int) -> int:
+def _count_pipelined(layers: tuple[Layer, ...], leading_dense: int, keys: PipelineConfig, stages: int) -> int:
     """As in MaxText, the dense layers with which a model such as DeepSeek-V3 begins stay outside unless asked for."""
-    keys, layers = config.pipeline, config.layer_plan.layers
     if keys.pipeline_parallel_layers > len(layers):
         raise InputError(
             f"pipeline_parallel_layers={keys.pipeline_parallel_layers} is more than the model's {len(layers)} layers."
         )
-    leading_dense = config.moe.first_num_dense_layers if config.moe_layer_count else 0
     is_asked = keys.pipeline_parallel_layers != -1
     counts = [keys.pipeline_parallel_layers] if is_asked else [len(layers) - leading_dense, len(layers)]
     if keys.num_layers_per_pipeline_stage == -1:

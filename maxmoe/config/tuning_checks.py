@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from maxmoe.config.mixers import Conflict
+from maxmoe.config.conditions import Conflict
 from maxmoe.config.schema import Config
 
 

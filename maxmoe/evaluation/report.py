@@ -52,7 +52,7 @@ def write_outputs(config: Config, sets: list[SetResult], tasks: TaskResults) -> 
     def figures(result: SetResult) -> dict[str, Any]:
         return {"loss": result.loss, "tokens": result.tokens, "bits_per_byte": result.bits_per_byte}
 
-    name, layers = config.compiling.report_file, [x.number for x in config.layer_plan.layers if x.spec.is_moe]
+    name, layers = config.compiling.report_file, [x.number for x in config.spec.layers if x.spec.is_moe]
     by_set = [{"name": x.name, **figures(x), "bytes": x.text_bytes, "expert_load": x.counts_LE.tolist()} for x in sets]
     report = figures(joined("", sets)) | {"moe_layers": layers, "sets": by_set, "tasks": tasks}
     write_report(name, without_nan(report))

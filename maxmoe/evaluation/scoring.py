@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from maxmoe.config.layer_plan import Layer, LayerSpec
+from maxmoe.config.specs.layer import LayerSpec
+from maxmoe.config.specs.model import Layer
 from maxmoe.errors import RunError
 from maxmoe.evaluation.packing import Continuation, Rows, pack
 from maxmoe.kernels.gmm.backend import Backend, Product, add_group_bias
 from maxmoe.kernels.runners.fused import FusedExperts, Runner, with_change
-from maxmoe.layers import weights
 from maxmoe.layers.context import Sequences
 from maxmoe.layers.mixers.mixer import AuxiliaryLosses
 from maxmoe.layers.moe.exchange import ExpertRows
@@ -23,7 +23,7 @@ from maxmoe.parallel.collectives import gather, own_part
 from maxmoe.progress import with_progress
 from maxmoe.quant.formats import Packed
 from maxmoe.quant.scaled import Scaled
-from maxmoe.sampling.forward import ROWS
+from maxmoe.sampling.forward import ROWS, filled
 from maxmoe.sampling.sampler import Sampler, bucket
 
 _HIDDEN = jax.P(None, ("data", "expert", "tensor"))
@@ -82,7 +82,7 @@ class Scorer(Sampler):
         return max(1, min(int(most // length), bucket(math.ceil(tokens / self.shards / length))))
 
     def score(self, rows: Rows, length: int) -> Scores:
-        arrays, layers = self._weights.arrays, self._forward.model.plan.layers
+        arrays, layers = self._weights.arrays, self._forward.model.spec.layers
         # The runners are made for a few rows an expert. For so many, training's grouped matmul is faster.
         is_plain = self._format in ("bf16", "float32") and self._config.sampling.moe_runner == "auto"
         runner, sharding = (
@@ -90,23 +90,32 @@ class Scorer(Sampler):
             jax.NamedSharding(self._layout.mesh, ROWS),
         )
         rows = Rows(*(jax.make_array_from_callback(x.shape, sharding, x.__getitem__) for x in rows))
-        hidden, counts = self._embed(arrays["embedding"], rows.inputs), []
+        outer = {name: arrays[name] for name in self._outer_specs}
+        hidden = self._embed(outer, rows.inputs)
+        counts = []
         for layer in layers:
             prefix = f"{layer.stack}/{layer.place}/"
             own = {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
             first_alike = next(x for x in layers if (x.stack, x.spec) == (layer.stack, layer.spec))
             hidden, counts_E = self._layer(first_alike, runner, length, own, hidden, rows)
             counts += [counts_E] if layer.spec.is_moe else []
-        log_probs, is_greedy = self._head({name: arrays[name] for name in ("final_norm", "head")}, hidden, rows)
+        log_probs, is_greedy = self._head(outer, hidden, rows)
         counts_LE = np.array(jax.device_get(counts), np.int64).reshape(-1, self._config.moe.num_experts)
         return Scores(np.asarray(log_probs), np.asarray(is_greedy), counts_LE)
 
     @functools.cached_property
-    def _embed(self) -> Any:
-        def on_device(table: jax.Array, inputs_1T: jax.Array) -> jax.Array:
-            return self._forward.model.scale_embedding(table[own_part(inputs_1T, 1, self._layout.tensor_axes)])
+    def _outer_specs(self) -> dict[str, jax.P]:
+        """Says how the weights outside the layers are split."""
+        stacks = self._forward.model.spec.stacks
+        return {name: spec for name, spec in self._weights.specs.items() if name.partition("/")[0] not in stacks}
 
-        return jax.jit(self._layout.per_device(on_device, (self._weights.specs["embedding"], ROWS), _HIDDEN))
+    @functools.cached_property
+    def _embed(self) -> Any:
+        def on_device(arrays: dict[str, jax.Array], inputs_1T: jax.Array) -> jax.Array:
+            tokens = own_part(inputs_1T, 1, self._layout.tensor_axes)
+            return filled(self._forward.model, arrays).first_stream(tokens, needs_gradient=False)
+
+        return jax.jit(self._layout.per_device(on_device, (self._outer_specs, ROWS), _HIDDEN))
 
     @functools.cached_property
     def _layer(self) -> Any:
@@ -122,8 +131,7 @@ class Scorer(Sampler):
     def _layer_on_device(
         self, layer: Layer, runner: Runner | None, length: int, own: Any, x_1TD: jax.Array, rows: Rows
     ) -> tuple[jax.Array, jax.Array | None]:
-        stack = self._forward.model.stacks[layer.stack]
-        block = weights.with_values(stack, {name: own.get(name) for name in weights.values(stack)})
+        block = filled(self._forward.model.stacks[layer.stack], own)
         positions_BL, segment_ids_BL = (x.reshape(-1, length) for x in (rows.positions, rows.segment_ids))
         in_rows = Sequences(segment_ids_BL != 0, positions_BL, segment_ids_BL)
         is_routed_1T = (rows.segment_ids != 0) & (rows.originals == jnp.arange(rows.originals.size))
@@ -162,19 +170,19 @@ class Scorer(Sampler):
 
     @functools.cached_property
     def _head(self) -> Any:
-        specs = {name: self._weights.specs[name] for name in ("final_norm", "head")}
-        run = self._layout.per_device(self._head_on_device, (specs, _HIDDEN, ROWS), ROWS)
+        run = self._layout.per_device(self._head_on_device, (self._outer_specs, _HIDDEN, ROWS), ROWS)
         return jax.jit(run, out_shardings=self._layout.sharding(()))
 
     def _head_on_device(self, arrays: dict[str, jax.Array], x_1TD: jax.Array, rows: Rows) -> tuple[jax.Array, ...]:
         """Makes logits only where there is a target, and for a few targets at a time."""
-        hidden_TD = gather(x_1TD, ((), self._layout.tensor_axes))[0]
+        model = filled(self._forward.model, arrays)
+        hidden_TD = gather(model.last_hidden_state(x_1TD), ((), self._layout.tensor_axes))[0]
         size = min(_TARGETS_AT_ONCE, len(hidden_TD))
 
         def score_part(part: jax.Array, results: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             start = jnp.minimum(part * size, len(hidden_TD) - size)
             places, targets = (jax.lax.dynamic_slice(x[0], [start], [size]) for x in (rows.scored_places, rows.targets))
-            logits = self._forward.logits(arrays, hidden_TD[places])
+            logits = model.lm_head.logits(hidden_TD[places])
             log_probs = logits[jnp.arange(size), targets] - jax.nn.logsumexp(logits, axis=-1)
             new = jnp.where(targets >= 0, log_probs, 0), logits.argmax(axis=-1) == targets
             return tuple(

@@ -77,7 +77,7 @@ class OnTrainingMesh:
         model, batch = weights.with_values(self._model, arrays), Batch(*(field[0] for field in batches))
         hidden, stats = model.hidden_states(batch.inputs, batch.positions, batch.segment_ids)
         nats = -jnp.sum(model.target_log_probs(hidden, batch.targets), where=batch.in_loss)
-        counts = [routed.counts_E[layer.place] for layer in model.plan.layers if (routed := stats[layer.stack].router)]
+        counts = [routed.counts_E[layer.place] for layer in model.spec.layers if (routed := stats[layer.stack].router)]
         counts_LE = jnp.array(counts, int).reshape(-1, self._experts)
         totals = Totals(nats, batch.in_loss.sum(), jnp.sum(batch.segment_ids != 0), counts_LE)
         return jax.lax.psum(totals, self._layout.axes)

@@ -3,6 +3,7 @@
 import functools
 import logging
 from contextlib import closing
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ import numpy as np
 
 from maxmoe.checkpoint.source import Source, read_part, whole
 from maxmoe.config import Config
-from maxmoe.config.layer_plan import Layer
+from maxmoe.config.specs.model import Layer
 from maxmoe.data import packing
 from maxmoe.data.batch import Batch
 from maxmoe.data.dataset import Dataset
@@ -22,7 +23,6 @@ from maxmoe.layers.context import Sequences
 from maxmoe.layers.moe.exchange import ExpertRows
 from maxmoe.model.block import Block
 from maxmoe.model.declaring import declare_for_inference
-from maxmoe.model.walk import walk
 
 logger = logging.getLogger(__name__)
 
@@ -35,20 +35,25 @@ def largest_inputs(config: Config, source: Source) -> list[tuple[float, float]]:
     model = declare_for_inference(config, np.array(jax.local_devices()[:1]).reshape(1, 1, 1))
     sequences = Sequences(batch.segment_ids != 0, batch.positions, batch.segment_ids)
 
-    def read(name: str, weight: jax.ShapeDtypeStruct, *at: int) -> np.ndarray:
-        return read_part(source, name, whole(weight.shape, at), weight.dtype).reshape(weight.shape[len(at) :])
+    def read(name: str, weight: Any, *at: int) -> Any:
+        part = read_part(source, name, whole(weight.shape, at), weight.dtype)
+        return weight.replace(jnp.asarray(part.reshape(weight.shape[len(at) :])))
 
     def read_block(layer: Layer) -> Block:
         stack = model.stacks[layer.stack]
-        declared = weights.values(stack).items()
-        return weights.with_values(stack, {name: read(f"{layer.stack}/{name}", x, layer.place) for name, x in declared})
+        return weights.map_weights(lambda name, weight: read(f"{layer.stack}/{name}", weight, layer.place), stack)
 
-    def visit(x_BLD: jax.Array, layer: Layer, block: Block) -> tuple[jax.Array, list[float]]:
-        x_BLD, largest = _run_layer(block, layer, x_BLD, sequences)
-        return x_BLD, [float(value) for value in largest]  # Waiting here keeps one layer's weights in memory.
+    def read_if_first(name: str, weight: Any) -> Any:
+        return read(name, weight) if name.startswith(("embedding", "residual/")) else weight
 
-    embedded = model.scale_embedding(jnp.asarray(read("embedding", weights.values(model)["embedding"])[batch.inputs]))
-    return [(largest[0], largest[1]) for largest in walk(model.plan.layers, read_block, visit, embedded)[1] if largest]
+    stream = weights.map_weights(read_if_first, model).first_stream(batch.inputs, needs_gradient=False)
+    found = []
+    for layer in model.spec.layers:
+        stream, largest = _run_layer(read_block(layer), layer, stream, sequences)
+        stream.block_until_ready()  # Waiting here keeps one layer's weights in memory at a time.
+        if largest:
+            found.append((float(largest[0]), float(largest[1])))
+    return found
 
 
 def _first_batch(config: Config) -> Batch:
@@ -67,7 +72,7 @@ def _run_layer(block: Block, layer: Layer, x_BLD: jax.Array, sequences: Sequence
     largest = []
 
     def measuring_experts(work: ExpertRows) -> jax.Array:
-        for inputs in (work.rows_MD, swiglu(block.experts.config, *block.experts.gate_and_up(work))):
+        for inputs in (work.rows_MD, swiglu(block.experts.settings, *block.experts.gate_and_up(work))):
             largest.append(jnp.abs(without_spare_rows(inputs, work.sizes_G)).max())
         return block.experts(work)
 

@@ -94,7 +94,7 @@ def _write_model(config: Config, source: Source, folder: Path) -> str:
     origin = origin_family(config)
     family, settings, loaded = translation = translate(config, origin)
     quantized.check_format(format, family, config)
-    if config.objective.mtp_num_layers > loaded.objective.mtp_num_layers:
+    if config.mtp.mtp_num_layers > loaded.mtp.mtp_num_layers:
         logger.info("A %s model has no multi-token prediction, so those layers are left out.", family.model_type)
     check_engines(config, translation)
     carried = Carried(config, origin, family)
@@ -143,7 +143,7 @@ def _source(config: Config) -> Source:
 
 
 def _calibrate(config: Config, source: Source) -> _Inputs:
-    layers = [(layer.stack, layer.place) for layer in config.layer_plan.layers if layer.spec.is_moe]
+    layers = [(layer.stack, layer.place) for layer in config.spec.layers if layer.spec.is_moe]
     return dict(zip(layers, largest_inputs(config, source), strict=True))
 
 

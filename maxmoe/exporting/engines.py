@@ -37,7 +37,7 @@ def with_true_context(config: Config) -> Config:
 def with_usable_prediction_layers(config: Config) -> Config:
     """Leaves out prediction layers that have learnt another input than engines give them. No change of their weights
     makes up for that, and the model's text does not depend on them."""
-    if config.objective.mtp_norm_main_hidden_state or not config.objective.mtp_num_layers:
+    if config.mtp.mtp_norm_main_hidden_state or not config.mtp.mtp_num_layers:
         return config
     logger.warning(
         "The prediction layers are left out. They were trained with mtp_norm_main_hidden_state=false, and transformers "

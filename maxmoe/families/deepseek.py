@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator, Mapping
 
 from maxmoe.config import Config
-from maxmoe.config.layer_plan import LayerSpec
 from maxmoe.config.sections.architecture import RopeConfig
+from maxmoe.config.specs.layer import LayerSpec
 from maxmoe.families.family import Family
 from maxmoe.families.names import Outputs, Place, Shape
 from maxmoe.families.rope import yarn_temperature

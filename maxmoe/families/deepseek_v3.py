@@ -20,14 +20,14 @@ class WithPredictionLayers(Family):
     }
 
     def write(self, config: Config) -> Settings:
-        return super().write(config) | {"num_nextn_predict_layers": config.objective.mtp_num_layers}
+        return super().write(config) | {"num_nextn_predict_layers": config.mtp.mtp_num_layers}
 
     def exported_places(self, config: Config, shapes: Mapping[str, Shape]) -> Iterator[Place]:
         """DeepSeek's files repeat the embedding and the head in each prediction layer, and engines read them there."""
         places = list(super().exported_places(config, shapes))
         outer = {place.weight: place for place in places if not place.at}
         yield from places
-        for depth in range(config.objective.mtp_num_layers):
+        for depth in range(config.mtp.mtp_num_layers):
             prefix = self.prediction_prefix(config.model.base_num_decoder_layers, depth)
             yield outer["embedding"]._replace(tensor=f"{prefix}embed_tokens.weight")
             yield outer.get("head", outer["embedding"])._replace(tensor=f"{prefix}shared_head.head.weight")

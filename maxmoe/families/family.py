@@ -5,7 +5,8 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Self
 
 from maxmoe.config import Config
-from maxmoe.config.layer_plan import Layer, LayerSpec
+from maxmoe.config.specs.layer import LayerSpec
+from maxmoe.config.specs.model import Layer
 from maxmoe.errors import InputError
 from maxmoe.families.names import (
     Experts,
@@ -145,7 +146,7 @@ class Family:
 
     def places(self, config: Config, shapes: Mapping[str, Shape], experts: Experts) -> Iterator[Place]:
         """Says where each weight in `shapes` lies. Import and export both follow this."""
-        plan = config.layer_plan
+        plan = config.spec
         if plan.prediction_layers and not self.prediction_modules:
             raise InputError(f"A {self.model_type} model has no multi-token prediction. Set mtp_num_layers=0.")
         for weight, shape in shapes.items():

@@ -31,7 +31,7 @@ class Glm4MoeLite(DeepSeekV3):
 
     def write(self, config: Config) -> Settings:
         """transformers reads only this list, and vLLM only first_k_dense_replace."""
-        kinds = ["sparse" if layer.spec.is_moe else "dense" for layer in config.layer_plan.layers]
+        kinds = ["sparse" if layer.spec.is_moe else "dense" for layer in config.spec.layers]
         return super().write(config) | {"mlp_layer_types": kinds}
 
     def vllm_differences(self, config: Config) -> Iterator[str]:

@@ -72,7 +72,7 @@ class GptOss(Family):
             yield "reads no scaling of gpt-oss's RoPE but YaRN"
         elif not math.isclose(rope.rotary_gain, yarn_temperature(rope.rope_factor)):
             yield "scales sines and cosines as rope_attention_scaling=true does, whatever was set"
-        slides = [layer.spec.window > 0 for layer in config.layer_plan.layers]
+        slides = [layer.spec.window > 0 for layer in config.spec.layers]
         is_alternating = slides == [layer % 2 == 0 for layer in range(len(slides))]
         if not (is_alternating or all(slides) or heads.sliding_window_size >= rope.max_position_embeddings):
             yield "gives the window to the even layers, whatever sliding_window_pattern says"

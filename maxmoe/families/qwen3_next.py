@@ -4,7 +4,8 @@ import itertools
 from collections.abc import Iterator, Mapping
 
 from maxmoe.config import Config
-from maxmoe.config.layer_plan import LayerSpec
+from maxmoe.config.specs.layer import LayerSpec
+from maxmoe.config.specs.mixers import DeltaNetSpec
 from maxmoe.errors import InputError
 from maxmoe.families.names import Outputs
 from maxmoe.families.qwen2_moe import WithGatedSharedExpert
@@ -66,8 +67,8 @@ class Qwen3Next(WithGatedSharedExpert):
         return ours | {"mixer_pattern": [_MIXERS[kind] for kind in shortest_period(kinds)]}
 
     def write(self, config: Config) -> Settings:
-        mixers = (layer.spec.mixer for layer in config.layer_plan.layers)
-        kinds = ["linear_attention" if mixer == DELTA_NET else "full_attention" for mixer in mixers]
+        mixers = (layer.spec.mixer for layer in config.spec.layers)
+        kinds = ["linear_attention" if isinstance(mixer, DeltaNetSpec) else "full_attention" for mixer in mixers]
         return super().write(config) | {"layer_types": kinds}
 
     def vllm_differences(self, config: Config) -> Iterator[str]:
@@ -75,7 +76,7 @@ class Qwen3Next(WithGatedSharedExpert):
             yield "has no place for attention_bias=true"
 
     def layer_modules(self, config: Config, spec: LayerSpec) -> Mapping[str, str | Outputs]:
-        if spec.mixer != DELTA_NET:  # Each head's gate follows its query.
+        if not isinstance(spec.mixer, DeltaNetSpec):  # Each head's gate follows its query.
             heads = config.heads.base_num_query_heads
             sizes = dict.fromkeys(["query", "gate"], heads * config.heads.head_dim)
             return {**self.modules, **fused("self_attn.q_proj", sizes, groups=heads)}

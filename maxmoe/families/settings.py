@@ -62,7 +62,7 @@ def has_routing_groups(config: Config) -> bool:
 
 
 def dense_layers(config: Config) -> list[int]:
-    return [layer.number for layer in config.layer_plan.layers if not layer.spec.is_moe]
+    return [layer.number for layer in config.spec.layers if not layer.spec.is_moe]
 
 
 def as_dense_layers(numbers: list[int]) -> Settings:

@@ -8,6 +8,7 @@ import numpy as np
 from maxmoe.config import Config
 from maxmoe.config.idle import keys_without_effect
 from maxmoe.config.schema import ARCHITECTURE_KEYS
+from maxmoe.config.specs.mixers import AttentionSpec
 from maxmoe.errors import InputError
 from maxmoe.families import FAMILIES, Family, family_of
 from maxmoe.families.names import module_and_kind
@@ -78,11 +79,12 @@ def pair_order(config: Config, translation: Translation, weight: str, outputs: i
     if config.rope.rope_interleave == translation.loaded.rope.rope_interleave:
         return None
     # Another mixer's queries and keys have the same names, and are not rotated.
-    stacks = {x.stack for x in config.layer_plan.all_layers if x.spec.mixer == config.heads.attention_type}
-    rotated = {f"{stack}/{x}": at for stack in stacks for x, at in translation.family.rotated_outputs(config).items()}
+    mixers = {x.stack: x.spec.mixer for x in config.spec.all_layers if isinstance(x.spec.mixer, AttentionSpec)}
+    in_a_head = translation.family.rotated_outputs(config).items()
+    rotated = {f"{stack}/{x}": (*at, mixer.sizes.rotary) for stack, mixer in mixers.items() for x, at in in_a_head}
     if (module := module_and_kind(weight)[0]) not in rotated:
         return None
-    (head_size, first), rotary_size = rotated[module], config.heads.rotary_size
+    head_size, first, rotary_size = rotated[module]
     our_pairs = np.arange(rotary_size).reshape((-1, 2) if config.rope.rope_interleave else (2, -1))
     order = np.arange(outputs).reshape(-1, head_size)
     order[:, first : first + rotary_size] = order[:, first + our_pairs.T.ravel()]
@@ -101,16 +103,16 @@ def _differences(wanted: Config, loaded: Config) -> list[str]:
 
 def _function(config: Config) -> dict[str, Any]:
     """Gives a summary that is equal for two configs whose weights can compute the same."""
-    moe, specs = config.moe, [layer.spec for layer in config.layer_plan.layers]
+    moe, specs = config.moe, [layer.spec for layer in config.spec.layers]
     idle = keys_without_effect(config)
     found = {key: getattr(config, key) for key in ARCHITECTURE_KEYS if key not in _NOT_COMPARED | idle}
     found["sliding_window_size"] = [spec.window for spec in specs]
-    found["mixer_pattern"] = [spec.mixer for spec in specs]
+    found["mixer_pattern"] = [spec.mixer and spec.mixer.name for spec in specs]
     found["rope_attention_factor"] = round(config.rope.rotary_gain, 12)
     found["mscale"] = 1.0 if "mscale" in idle else round(config.rope.latent_score_scale, 12)
     if "head_dim" not in idle:
         found["attention_multiplier"] = round(config.heads.score_scale, 12)
-        found["partial_rotary_factor"] = config.heads.head_sizes("global").rotary / config.heads.head_dim
+        found["partial_rotary_factor"] = config.heads.rotary_size / config.heads.head_dim
     found["dense layers"] = dense_layers(config)
     if found["dense layers"]:
         found["base_mlp_dim"] = config.model.base_mlp_dim

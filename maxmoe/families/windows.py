@@ -25,4 +25,4 @@ def by_layer(theirs: Settings, size: int | None, slides_by_default: Callable[[in
 
 
 def layer_types(config: Config) -> list[str]:
-    return [SLIDING if layer.spec.window else FULL for layer in config.layer_plan.layers]
+    return [SLIDING if layer.spec.window else FULL for layer in config.spec.layers]

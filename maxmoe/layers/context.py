@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import jax
 
-from maxmoe.config.layer_plan import Layer
+from maxmoe.config.sections.step import DispatchConfig, MemoryConfig, ObjectiveConfig
+from maxmoe.config.specs.model import Layer
 from maxmoe.kernels.attention.selection import AttentionKernels
 from maxmoe.kernels.gmm.selection import Backends
 from maxmoe.kernels.passes.selection import passes_beside
@@ -17,7 +18,10 @@ from maxmoe.quant.recipes import Recipe
 
 @dataclass(frozen=True)
 class Context:
-    """Fixed when the model is built."""
+    """How a model's layers are computed: on which devices, in which type and by which kernels.
+
+    It is fixed when the model is built. What the layers compute is in their specs.
+    """
 
     layout: Layout
     dtype: str
@@ -25,6 +29,12 @@ class Context:
     backends: Backends
     recipe: Recipe | None
     attention: AttentionKernels
+    memory: MemoryConfig
+    dispatch: DispatchConfig
+    objective: ObjectiveConfig  # The routers compute only the statistics that its losses need.
+    replays_routing: bool  # Routers then use the experts that a sampler chose, where a batch has those.
+    reports_logits: bool  # Attention then reports its largest logits, for QK-Clip.
+    uses_iota_embed: bool  # Tokens are then embedded by a product with one-hot rows, and not by a gather.
 
     @property
     def passes(self) -> Passes:

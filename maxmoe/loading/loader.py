@@ -9,9 +9,10 @@ from typing import Any, NamedTuple, Self, cast
 from pydantic import PrivateAttr
 
 from maxmoe.config import checks
+from maxmoe.config.groups import config_error
 from maxmoe.config.idle import idle_keys
 from maxmoe.config.origins import Origin
-from maxmoe.config.schema import ARCHITECTURE_KEYS, Config, config_error, section_of_key
+from maxmoe.config.schema import ARCHITECTURE_KEYS, Config
 from maxmoe.config.sections.architecture import MoeConfig
 from maxmoe.config.values import is_nothing
 from maxmoe.loading import maxtext, model
@@ -53,7 +54,7 @@ class LoadedConfig(Config):
     _request: _Request = PrivateAttr(_Request([], []))
 
     def replace(self, **keys: Any) -> Self:
-        if keys.keys() <= section_of_key().keys() - _KEYS_WITH_CONSEQUENCES:
+        if keys.keys() <= Config.section_of_key().keys() - _KEYS_WITH_CONSEQUENCES:
             return super().replace(**keys)
         return cast(Self, _resolve(self._request.with_keys(keys, Origin.KEYWORD), [], checks_combinations=False))
 
@@ -109,7 +110,7 @@ def _resolve(request: _Request, problems: list[str], checks_combinations: bool =
     config, faults = validate(settings, fallback)
     problems += [f"{settings[key].describe(key)}: {fault}." for key, fault in faults.items()]
 
-    changed = {key for key in section_of_key() if getattr(config, key) != getattr(defaults, key)}
+    changed = {key for key in Config.section_of_key() if getattr(config, key) != getattr(defaults, key)}
     preset_keys = flatten(model_layers).keys() - (MoeConfig.model_fields.keys() if config.hub.upcycle else set())
     contradicted = [key for key in ARCHITECTURE_KEYS if key in changed and key in preset_keys]
     is_model_named = "model_name" in given or bool(config.hub.hf_model_path)

@@ -4,8 +4,8 @@ Such a config still loads, so that `plan` and `train_compile` take any of MaxTex
 """
 
 from maxmoe.config import Config
+from maxmoe.config.groups import config_error
 from maxmoe.config.idle import failed_causes
-from maxmoe.config.schema import config_error, section_of_key
 from maxmoe.settings import preset_config
 
 # An unused key of these sections would have changed what is learnt. Those of the others only tune speed, memory and
@@ -42,7 +42,11 @@ def refuse_unused_keys(config: Config) -> None:
     """Refuses training with a key whose switch the user never set. A switch that is turned off on purpose stands."""
     refuse_unread_data(config)
     defaults = preset_config(config.run.model_name)
-    keys = [key for key, section in section_of_key().items() if section in _LEARNING_SECTIONS or key in _LEARNING_KEYS]
+    keys = [
+        key
+        for key, section in Config.section_of_key().items()
+        if section in _LEARNING_SECTIONS or key in _LEARNING_KEYS
+    ]
     problems = [
         f"{key}={getattr(config, key)} has no effect with {cause}={getattr(config, cause)}. "
         f"Set {cause}, or leave {key} out."

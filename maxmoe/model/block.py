@@ -1,4 +1,4 @@
-"""The one transformer block, as four stages that each pass a record to the next."""
+"""The block that computes one layer, in four stages that each pass a record to the next."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -8,17 +8,18 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
-from maxmoe.config import Config
-from maxmoe.config.layer_plan import Layer, LayerSpec
-from maxmoe.layers.basic import rms_norm, scaled
+from maxmoe.config.mixers import imported
+from maxmoe.config.specs.layer import LayerSpec
+from maxmoe.config.specs.model import Layer
+from maxmoe.layers.basic import rms_norm
 from maxmoe.layers.context import Context, Sequences
-from maxmoe.layers.mixers import mixer_class
-from maxmoe.layers.mixers.mixer import MAX_LOGITS, AuxiliaryLosses
+from maxmoe.layers.mixers.mixer import MAX_LOGITS, AuxiliaryLosses, Mixer
 from maxmoe.layers.mlp import Mlp
 from maxmoe.layers.moe.exchange import CombineIndices, ExpertRows, choose_exchange
 from maxmoe.layers.moe.experts import Experts
 from maxmoe.layers.moe.router import Router, RouterStats, TopK
-from maxmoe.layers.weights import WeightInfo, declare, norm_scale
+from maxmoe.layers.residual import Connection, Pending
+from maxmoe.layers.weights import WeightInfo, declare, norm_scale, scale_of
 from maxmoe.parallel.collectives import Split, gather, scatter_sum
 
 EXCHANGE_SCOPE = "token_exchange"  # This marks its operations in profiles and compiled programs.
@@ -29,59 +30,90 @@ ExpertsCall = Callable[[ExpertRows], jax.Array]
 
 
 class LayerStats(NamedTuple):
-    """Sums over one device's tokens, which add up across devices and micro-batches."""
+    """A layer's sums over one device's tokens, which add up across devices and micro-batches."""
 
     losses: AuxiliaryLosses
-    router: RouterStats | None = None  # This is None in a dense block.
+    router: RouterStats | None = None  # This is None in a layer without experts.
     max_logits_H: jax.Array | None = None  # Under QK-Clip. It is no sum, but a maximum that is at least 0.
 
 
 class Mixed(NamedTuple):
-    residual_BLD: jax.Array
-    normed_BLD: jax.Array
-    top_k: TopK | None  # This is None in a dense block, as is all that follows from it.
+    """The result of `Block.mix`."""
+
+    pending: Pending
+    normed_BLD: jax.Array | None  # This is the input of the feed-forward half, if the layer has one.
+    top_k: TopK | None  # This is None in a layer without experts, as is all that follows from it.
     stats: LayerStats
 
 
 class Dispatched(NamedTuple):
-    residual_BLD: jax.Array
-    normed_BLD: jax.Array
+    """The result of `Block.dispatch`."""
+
+    pending: Pending
+    normed_BLD: jax.Array | None
     work: ExpertRows | None
     indices: CombineIndices
 
 
 class Computed(NamedTuple):
-    residual_BLD: jax.Array  # The dense MLP or the shared experts have been added to it.
-    results_MD: jax.Array | None
-    indices: CombineIndices
+    """The result of `Block.compute`. With only `pending`, it stands for a layer that has nothing left to add."""
+
+    pending: Pending
+    results_MD: jax.Array | None = None
+    indices: CombineIndices = None
+    # Only under a norm on the half's output, the dense MLP's output waits here for the experts', with that norm.
+    dense_BLD: jax.Array | None = None
+    norm_scale_D: jax.Array | None = None
 
 
 class Block(nnx.Module):
-    """`mix` and `compute` are arithmetic. `dispatch` and `combine` only move tokens.
+    """The weights and the computation of one layer, or with a leading axis on each weight, of a stack of layers.
 
-    Under tensor parallelism each half of the block gathers its peers' tokens, computes its own heads or its own
+    `mix` and `compute` are arithmetic, and `dispatch` and `combine` move tokens, so a schedule can overlap the two
+    kinds. Under tensor parallelism each half of the block gathers its peers' tokens, computes its own heads or its own
     share of the MLP for all of them, and reduce-scatters the result.
     """
 
-    def __init__(self, context: Context, config: Config, spec: LayerSpec) -> None:
-        """Only what shapes the weights is read from `spec`, since a stack's layers share one block."""
-        self.context, self.is_moe = context, spec.is_moe
-        self.pieces, self.memory = config.dispatch.num_moe_token_chunks if spec.is_moe else 1, config.memory
-        self.residual_multiplier, self.shared_gate = config.model.residual_multiplier, nnx.data(None)
-        width, moe = config.model.base_emb_dim, config.moe
-        self.attention_norm = norm_scale(width, config.model.zero_centered_norms)
-        self.attention = mixer_class(spec.mixer)(context, config)  # Checkpoints have every mixer under this name.
-        self.mlp_norm = norm_scale(width, config.model.zero_centered_norms)
-        dense_size = config.model.base_mlp_dim
-        if spec.is_moe:
-            self.router = Router(config, context.layout.length_axes)
-            self.exchange = choose_exchange(config.dispatch, moe.num_experts, context.layout, context.passes)
-            self.experts = Experts(context, config.mlp, moe.num_experts, width, config.expert_size)
-            dense_size = moe.shared_size(config.expert_size)
-            if dense_size and moe.gated_shared_expert:
-                info = WeightInfo(("embed_router", None), mean=0, std=width**-0.5, is_precise=True)
-                self.shared_gate = declare((width, 1), info)
-        self.mlp = Mlp(context, config.mlp, width, dense_size) if dense_size else None
+    # These are the names of its weights in checkpoints, where every kind of mixer is called attention. A layer has only
+    # those that its spec asks for.
+    attention: Mixer
+    attention_norm: nnx.Param
+    attention_output_norm: nnx.Param
+    attention_connection: Connection
+    mlp: Mlp
+    shared_gate: nnx.Param
+    router: Router
+    experts: Experts
+    mlp_norm: nnx.Param
+    mlp_output_norm: nnx.Param
+    mlp_connection: Connection
+
+    def __init__(self, context: Context, spec: LayerSpec) -> None:
+        """The layers of a stack may differ in `window` and `rope`, so `mix` takes those from the layer that it runs."""
+        self.context = context
+        self.spec = spec
+        if spec.mixer:
+            self._declare_half("attention")
+            self.attention = imported(spec.mixer.implementation)(context, spec.mixer)
+        if spec.has_feed_forward:
+            self._declare_half("mlp")
+        if spec.mlp:
+            self.mlp = Mlp(context, spec.mlp, spec.width)
+        if spec.mlp and spec.mlp.has_output_gate:
+            info = WeightInfo(("embed_router", None), mean=0, std=spec.width**-0.5, is_precise=True)
+            self.shared_gate = declare((spec.width, 1), info)
+        if spec.experts:
+            self.router = Router(context, spec.experts, spec.width)
+            self.exchange = choose_exchange(context.dispatch, spec.experts.count, context.layout, context.passes)
+            self.experts = Experts(context, spec.experts, spec.width)
+
+    def _declare_half(self, half: str) -> None:
+        spec = self.spec
+        connection = imported(spec.residual.implementation).connection
+        setattr(self, f"{half}_connection", connection(self.context, spec.residual, spec.width))
+        setattr(self, f"{half}_norm", norm_scale(spec.width, spec.norms.is_zero_centered))
+        if spec.norms.on_outputs:
+            setattr(self, f"{half}_output_norm", norm_scale(spec.width, spec.norms.is_zero_centered))
 
     @property
     def _tensor_split(self) -> Split:
@@ -89,57 +121,86 @@ class Block(nnx.Module):
 
     def __call__(
         self,
-        x_BLD: jax.Array,
+        stream: jax.Array,
         sequences: Sequences,
         layer: Layer,
         mixer: MixerCall | None = None,
         experts: ExpertsCall | None = None,
     ) -> tuple[jax.Array, LayerStats]:
-        dispatched, stats = self.dispatch(self.mix(x_BLD, sequences, layer, mixer))
+        """Runs the four stages in order. `mixer` and `experts`, if given, stand in for the block's own."""
+        dispatched, stats = self.dispatch(self.mix(stream, sequences, layer, mixer))
         return self.combine(self.compute(dispatched, experts)), stats
 
-    def mix(self, x_BLD: jax.Array, sequences: Sequences, layer: Layer, mixer: MixerCall | None = None) -> Mixed:
+    def mix(self, stream: jax.Array, sequences: Sequences, layer: Layer, mixer: MixerCall | None = None) -> Mixed:
         """Runs the mixer, and then the router on its result."""
-        normed = gather(rms_norm(self.context, x_BLD, self.attention_norm), self._tensor_split)
-        mixed, losses = (mixer or self.attention)(normed, sequences, layer.spec)
-        residual = self._added(x_BLD, checkpoint_name(scatter_sum(mixed, self._tensor_split), "out_proj"))
-        normed = rms_norm(self.context, residual, self.mlp_norm)
-        stats = LayerStats({name: x for name, x in losses.items() if name != MAX_LOGITS}, None, losses.get(MAX_LOGITS))
-        if not self.is_moe:
-            return Mixed(residual, normed, None, stats)
+        stats = LayerStats({})
+        if self.spec.mixer:
+            stream, stats = self._run_mixer(stream, sequences, layer.spec, mixer or self.attention)
+        if not self.spec.has_feed_forward:
+            return Mixed(Pending(stream), None, None, stats)
+        x_BLD, pending = self.mlp_connection.read(stream)
+        normed = rms_norm(self.context, x_BLD, self.mlp_norm)
+        if not self.spec.experts:
+            return Mixed(pending, normed, None, stats)
         top_k, routed = self.router(normed, sequences.is_token_BL, sequences.sampled_experts_of(layer))
-        return Mixed(residual, normed, top_k, stats._replace(router=routed))
+        return Mixed(pending, normed, top_k, stats._replace(router=routed))
+
+    def _run_mixer(
+        self, stream: jax.Array, sequences: Sequences, spec: LayerSpec, mixer: MixerCall
+    ) -> tuple[jax.Array, LayerStats]:
+        x_BLD, pending = self.attention_connection.read(stream)
+        normed = gather(rms_norm(self.context, x_BLD, self.attention_norm), self._tensor_split)
+        partial_sum, reported = mixer(normed, sequences, spec)
+        output = checkpoint_name(scatter_sum(partial_sum, self._tensor_split), "out_proj")
+        if spec.norms.on_outputs:
+            output = rms_norm(self.context, output, self.attention_output_norm)
+        losses = {name: loss for name, loss in reported.items() if name != MAX_LOGITS}
+        return self.attention_connection.write(pending, output), LayerStats(losses, None, reported.get(MAX_LOGITS))
 
     def dispatch(self, mixed: Mixed) -> tuple[Dispatched, LayerStats]:
-        residual, normed, top_k, stats = mixed
+        """Sends each token to the rows of its experts. The statistics now also count the choices that found no row."""
+        pending, normed, top_k, stats = mixed
         normed, top_k = jax.tree.map(lambda x: gather(x, self._tensor_split), (normed, top_k))
-        if top_k is None or stats.router is None:
-            return Dispatched(residual, normed, None, None), stats
+        if normed is None or top_k is None or stats.router is None:
+            return Dispatched(pending, normed, None, None), stats
         with jax.named_scope(EXCHANGE_SCOPE):
             work, indices = self.exchange.dispatch(normed, top_k)
         tensor_axes = self.context.layout.tensor_axes  # Peers along these drop the same rows.
         dropped = work.dropped * (jax.lax.axis_index(tensor_axes) == 0) if tensor_axes else work.dropped
         routed = stats.router._replace(dropped=stats.router.dropped + dropped)
-        return Dispatched(residual, normed, work, indices), stats._replace(router=routed)
+        return Dispatched(pending, normed, work, indices), stats._replace(router=routed)
 
     def compute(self, dispatched: Dispatched, experts: ExpertsCall | None = None) -> Computed:
-        residual, normed, work, indices = dispatched
-        if self.mlp is not None:
-            output = self.mlp(normed)
-            if self.shared_gate is not None:
-                logits = jnp.dot(normed.astype(jnp.float32), self.shared_gate[...], precision="highest")
-                output = (output * jax.nn.sigmoid(logits)).astype(output.dtype)
-            residual = self._added(residual, scatter_sum(output, self._tensor_split))
-        return Computed(residual, None if work is None else (experts or self.experts)(work), indices)
+        """Runs the dense MLP on the device's tokens, and the experts on their rows."""
+        pending, normed, work, indices = dispatched
+        if normed is None:
+            return Computed(pending)
+        dense = self._run_mlp(normed) if self.spec.mlp else None
+        if dense is not None and not self.spec.norms.on_outputs:
+            pending = pending._replace(stream=self.mlp_connection.write(pending, dense))
+        results = None if work is None else (experts or self.experts)(work)
+        if self.spec.norms.on_outputs:
+            return Computed(pending, results, indices, dense, scale_of(self.mlp_output_norm))
+        return Computed(pending, results, indices)
+
+    def _run_mlp(self, normed_BLD: jax.Array) -> jax.Array:
+        output = self.mlp(normed_BLD)
+        if self.spec.mlp and self.spec.mlp.has_output_gate:
+            logits = jnp.dot(normed_BLD.astype(jnp.float32), self.shared_gate[...], precision="highest")
+            output = (output * jax.nn.sigmoid(logits)).astype(output.dtype)
+        return scatter_sum(output, self._tensor_split)
 
     def combine(self, computed: Computed) -> jax.Array:
-        """It reads no weight, so any layer's block can finish any other's work."""
-        residual, results, indices = computed
-        if results is None:
-            return residual
-        with jax.named_scope(EXCHANGE_SCOPE):
-            summed = self.exchange.combine(results, indices).reshape(len(residual), -1, residual.shape[2])
-        return self._added(residual, scatter_sum(summed, self._tensor_split))
+        """Returns the experts' outputs to their tokens, and adds them to the residual stream.
 
-    def _added(self, residual_BLD: jax.Array, branch_BLD: jax.Array) -> jax.Array:
-        return residual_BLD + scaled(branch_BLD, self.residual_multiplier)
+        It reads no weight, so any block with the same kind of experts can finish this layer's work.
+        """
+        pending, results, indices, output, norm = computed
+        if results is not None:
+            with jax.named_scope(EXCHANGE_SCOPE):
+                summed = self.exchange.combine(results, indices).reshape(len(pending.stream), -1, self.spec.width)
+            routed = scatter_sum(summed, self._tensor_split)
+            output = routed if output is None else output + routed
+        if output is None:
+            return pending.stream
+        return self.mlp_connection.write(pending, output if norm is None else rms_norm(self.context, output, norm))

@@ -1,5 +1,6 @@
 """From a config and devices to a model: its kernels and shardings, and then its first weights."""
 
+import dataclasses
 import functools
 import logging
 import math
@@ -12,7 +13,9 @@ from jax.sharding import AbstractMesh, Mesh
 
 from maxmoe.config import Config
 from maxmoe.config.checks import refuse_conflicts
+from maxmoe.config.groups import ModelSettings
 from maxmoe.config.idle import keys_for_a_tpu
+from maxmoe.config.specs.model import ModelSpec
 from maxmoe.kernels.attention.selection import AttentionKernels
 from maxmoe.kernels.gmm.selection import Backends, choose_backends
 from maxmoe.kernels.gmm.xla import XlaBackend
@@ -23,7 +26,7 @@ from maxmoe.model.slots import drawn_into_slots, with_slots
 from maxmoe.model.tuning import check_packed_layout, for_tuning
 from maxmoe.parallel.layout import STAGE, TENSOR_PARALLEL, Layout
 from maxmoe.parallel.target import HOST, Target
-from maxmoe.quant.recipes import choose_recipe
+from maxmoe.quant.recipes import Recipe, choose_recipe
 from maxmoe.settings import base_config
 from maxmoe.settings.defaults import logical_axes
 
@@ -38,18 +41,21 @@ def declare_model(config: Config, mesh: Mesh) -> Decoder:
     target = Target.of(mesh.devices.flat[0])
     if not target.uses_libtpu and (idle := keys_for_a_tpu(config, base_config(), interprets=target.is_host)):
         logger.info("These keys have an effect only on a TPU: %s", ", ".join(idle))
-    model = _declare(config, mesh)
+    model = _declare(config, config.spec, mesh)
     _report_replicated(model, model.context.layout)
     return model
 
 
-def declare_for_inference(config: Config, devices: np.ndarray) -> Decoder:
-    """On devices of [data, expert, tensor]. Its weights need no gathering and no cast, and it drops no token."""
+def declare_for_inference(config: ModelSettings, devices: np.ndarray, unties_head: bool = False) -> Decoder:
+    """Declares the model on devices of [data, expert, tensor], with no prediction layers.
+
+    Its weights need no gathering and no cast, and it drops no token. `unties_head` gives a tied head its own matrix.
+    """
     rules = {"activation_batch": ["data", "expert"], "exp": ["expert"]} | {name: ["tensor"] for name in TENSOR_PARALLEL}
     base = base_config()
     plain = config.model_copy(
-        update={name: getattr(base, name) for name in ("mesh", "dispatch", "objective", "tiles")}
-    ).replace(
+        update={name: getattr(base, name) for name in ("mesh", "dispatch", "objective", "mtp", "tiles")}
+    ).with_values(
         logical_axis_rules=list(rules.items()),
         use_ring_of_experts=True,
         quantization="",
@@ -58,7 +64,8 @@ def declare_for_inference(config: Config, devices: np.ndarray) -> Decoder:
         megablox=True,
         use_tokamax_gmm=False,
     )
-    model = _declare(plain, Mesh(devices, ("data", "expert", "tensor")))
+    spec = dataclasses.replace(plain.spec, has_tied_head=False) if unties_head else plain.spec
+    model = _declare(plain, spec, Mesh(devices, ("data", "expert", "tensor")))
 
     def in_compute_type(_: str, weight: nnx.Variable) -> nnx.Variable:
         return weight.replace(
@@ -68,29 +75,45 @@ def declare_for_inference(config: Config, devices: np.ndarray) -> Decoder:
     return weights.map_weights(in_compute_type, model)
 
 
-def _declare(config: Config, mesh: Mesh) -> Decoder:
+def _declare(config: ModelSettings, spec: ModelSpec, mesh: Mesh) -> Decoder:
     layout = Layout.of(config, mesh, Target.of(mesh.devices.flat[0]))
-    target, numerics = layout.target, config.numerics
-    context = Context(
-        layout,
-        numerics.dtype,
-        config.model.normalization_layer_epsilon,
-        choose_backends(config.kernels, config.tiles, numerics.quantization, target, numerics.dtype),
-        choose_recipe(numerics),
-        AttentionKernels(target, config.kernels, config.splash, numerics.dtype),
-    )
-    check_packed_layout(config, layout)
-    return weights.placed(with_slots(for_tuning(Decoder(context, config), config)), layout)
+    numerics = config.numerics
+    backends = choose_backends(config.kernels, config.tiles, numerics.quantization, layout.target, numerics.dtype)
+    model = Decoder(_context(config, layout, backends, choose_recipe(numerics)), spec)
+    check_layout(model, config, layout)
+    return weights.placed(with_slots(for_tuning(model, config)), layout)
 
 
-def declare_shapes(config: Config) -> Decoder:
-    """The model's shapes and types, with no devices, and without the seconds that choosing kernels takes."""
+def declare_shapes(config: ModelSettings) -> Decoder:
+    """Gives the model's shapes and types, with no devices, and without the seconds that choosing kernels takes."""
     axes = config.mesh.mesh_axes
     layout = Layout(AbstractMesh((1,) * len(axes), axes), config.mesh, HOST)
-    backends = Backends(*[XlaBackend()] * 4)
-    attention = AttentionKernels(HOST, config.kernels, config.splash, config.numerics.dtype)
-    context = Context(layout, config.numerics.dtype, 0.0, backends, None, attention)
-    return for_tuning(Decoder(context, config), config)
+    context = _context(config, layout, Backends(*[XlaBackend()] * 4), recipe=None)
+    return for_tuning(Decoder(context, config.spec), config)
+
+
+def _context(config: ModelSettings, layout: Layout, backends: Backends, recipe: Recipe | None) -> Context:
+    return Context(
+        layout=layout,
+        dtype=config.numerics.dtype,
+        norm_epsilon=config.spec.norm_epsilon,
+        backends=backends,
+        recipe=recipe,
+        attention=AttentionKernels(layout.target, config.kernels, config.splash, config.numerics.dtype),
+        memory=config.memory,
+        dispatch=config.dispatch,
+        objective=config.objective,
+        replays_routing=config.rl.routing_replay,
+        reports_logits=config.optimizer.use_qk_clip,
+        uses_iota_embed=config.kernels.use_iota_embed,
+    )
+
+
+def check_layout(model: Decoder, config: ModelSettings, layout: Layout) -> None:
+    """Raises InputError if the layout cannot split one of the model's mixers, or its packed experts."""
+    for mixer in model.mixers.values():
+        mixer.check_layout(layout, config.batch.max_target_length)
+    check_packed_layout(config, layout)
 
 
 def _report_replicated(model: Decoder, layout: Layout) -> None:

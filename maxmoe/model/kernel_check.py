@@ -6,14 +6,12 @@ import jax
 from jax.sharding import Mesh
 
 from maxmoe.config import Config
-from maxmoe.config.attention_shape import AttentionShape
 from maxmoe.kernels.attention.ring import has_ring
 from maxmoe.kernels.attention.selection import AttentionKernels
 from maxmoe.kernels.checking.cases import ExpertShape
 from maxmoe.kernels.checking.check import attention_check, matmul_check, run_checks
 from maxmoe.kernels.checking.trial import Finding
 from maxmoe.kernels.gmm.selection import MatmulChoice
-from maxmoe.layers.mixers import mixer_class
 from maxmoe.parallel.layout import Layout
 from maxmoe.parallel.target import Target
 
@@ -22,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 def check_before_training(config: Config, mesh: Mesh) -> None:
     """Checks an accelerator's kernels. A run calls this on every host, before it declares its model."""
-    if config.kernel_check and not Target.of(mesh.devices.flat[0]).is_host:
+    if config.compiling.kernel_check and not Target.of(mesh.devices.flat[0]).is_host:
         findings = check_kernels(config, mesh)
         if findings and all(finding.passed for finding in findings):
             worst = max(finding.relative_error for finding in findings)
@@ -40,7 +38,7 @@ def check_kernels(config: Config, mesh: Mesh) -> list[Finding]:
     kernels = AttentionKernels(layout.target, config.kernels, config.splash, numerics.dtype)
     needs_tiles = has_ring(layout) or config.optimizer.use_qk_clip
     length = config.batch.max_target_length
-    checks += [attention_check(kernels, shape, length, needs_tiles) for shape in attention_shapes(config)]
+    checks += [attention_check(kernels, shape, length, needs_tiles) for shape in config.spec.attention_shapes]
     with jax.default_device(mesh.local_devices[0]):
         return run_checks(checks)
 
@@ -48,15 +46,8 @@ def check_kernels(config: Config, mesh: Mesh) -> list[Finding]:
 def expert_shape(config: Config, layout: Layout) -> ExpertShape:
     tokens = config.batch.per_device_batch_size * config.batch.max_target_length
     return ExpertShape(
-        count=config.moe.num_experts // layout.size(layout.expert_axes),
+        groups=config.moe.num_experts // layout.size(layout.expert_axes),
         width=config.model.base_emb_dim,
         hidden_size=config.expert_size // layout.size(layout.tensor_axes),
         rows=int(tokens * config.moe.num_experts_per_tok),
     )
-
-
-def attention_shapes(config: Config) -> list[AttentionShape]:
-    """Lists the different shapes of attention among the model's layers."""
-    specs = [layer.spec for layer in config.layer_plan.all_layers]
-    shapes = {mixer_class(spec.mixer).attention_shape(config.heads, spec.window) for spec in specs}
-    return sorted(shape for shape in shapes if shape)

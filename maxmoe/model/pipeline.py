@@ -14,9 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
-from maxmoe.config.layer_plan import Layer
 from maxmoe.config.pipeline_plan import EMPTY, Pass, PipelinePlan
 from maxmoe.config.sections.step import REMAT_TENSORS, MemoryConfig
+from maxmoe.config.specs.model import Layer
 from maxmoe.kernels.gmm.backend import InStack
 from maxmoe.layers.context import Sequences
 from maxmoe.layers.weights import gathered
@@ -47,12 +47,12 @@ class _Turn(NamedTuple):
 
 
 def run_pipeline(
-    plan: PipelinePlan, stacks: Stacks, x_BLD: jax.Array, sequences: Sequences
+    plan: PipelinePlan, stacks: Stacks, stream: jax.Array, sequences: Sequences
 ) -> tuple[jax.Array, StackStats]:
     """Takes and gives a device's own rows, as `run_layers` does. Its statistics are 0 for other stages' layers."""
-    x_BLD, outside = run_layers(plan.outside, outside_stacks(plan, stacks), x_BLD, sequences)
-    x_BLD, inside = through_stages(plan, stacks, run_layer, x_BLD, sequences)
-    return x_BLD, in_sequence(outside, inside)
+    stream, outside = run_layers(plan.outside, outside_stacks(plan, stacks), stream, sequences)
+    stream, inside = through_stages(plan, stacks, run_layer, stream, sequences)
+    return stream, in_sequence(outside, inside)
 
 
 def outside_stacks(plan: PipelinePlan, stacks: Stacks) -> Stacks:
@@ -60,11 +60,11 @@ def outside_stacks(plan: PipelinePlan, stacks: Stacks) -> Stacks:
 
     def outside(name: str) -> Block:
         if name not in plan.slots:
-            return stacks.by_name[name]
+            return stacks[name]
         count = plan.outside_slots(name)
-        return jax.tree.map(lambda own: jax.lax.all_gather(own[:count], STAGE, tiled=True), stacks.by_name[name])
+        return jax.tree.map(lambda own: jax.lax.all_gather(own[:count], STAGE, tiled=True), stacks[name])
 
-    return stacks._replace(by_name={name: outside(name) for name in dict.fromkeys(x.stack for x in plan.outside)})
+    return {name: outside(name) for name in dict.fromkeys(layer.stack for layer in plan.outside)}
 
 
 def through_stages(
@@ -89,14 +89,15 @@ class _Stage:
 
     def __init__(self, plan: PipelinePlan, stacks: Stacks, run: RunLayer, sequences: Sequences) -> None:
         self._run, self._sequences, self._kinds = run, sequences, _kinds(plan)
-        own = {name: stacks.by_name[name] for name in plan.slots}
+        own = {name: stacks[name] for name in plan.slots}
         if plan.gathers_once:
             own = {name: gathered(stack, stack.context.dtype, with_experts=True) for name, stack in own.items()}
         self._stacks = jax.lax.stop_gradient(own)  # Their gradients go to the next.
         self._precise = jax.tree.map(lambda x: x.astype(jnp.float32) if x.dtype == jnp.bfloat16 else x, own)
         self._origins = {name: experts_in_place(stack, 0) for name, stack in self._stacks.items()}
         self._places = {name: np.array([x.place for x in plan.layers if x.stack == name]) for name in plan.slots}
-        self.take_turn = rematerialized(self._take_turn, stacks.memory, in_loop=True, **self._placements(stacks.memory))
+        memory = stacks[plan.layers[0].stack].context.memory
+        self.take_turn = rematerialized(self._take_turn, memory, in_loop=True, **self._placements(memory))
 
     def _placements(self, memory: MemoryConfig) -> dict[str, str]:
         """XLA cannot offload from within a switch, so a layer's input is kept before it, under a name of its own."""

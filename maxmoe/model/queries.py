@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from maxmoe.config.layer_plan import Layer
+from maxmoe.config.specs.model import Layer
 from maxmoe.layers import weights
 from maxmoe.layers.context import Sequences
 from maxmoe.layers.moe.router import TopK
 from maxmoe.model.block import Block, LayerStats
 from maxmoe.model.pipeline import outside_stacks, through_stages
-from maxmoe.model.walk import Stacks, walk
+from maxmoe.model.walk import walk
 from maxmoe.parallel.layout import partition_spec
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ def checked(model: "Decoder", tokens: ArrayLike, segment_ids: ArrayLike | None =
 def logits(model: "Decoder", tokens: jax.Array, segment_ids: jax.Array) -> jax.Array:
     def on_device(local: "Decoder", *rows: jax.Array) -> jax.Array:
         hidden, _ = local.hidden_states(*rows)
-        return jnp.dot(*local.head_operands(hidden, local.final_norm), preferred_element_type=jnp.float32)
+        return jnp.dot(*local.lm_head.operands(hidden), preferred_element_type=jnp.float32)
 
     return _by_token(model, on_device, tokens, *_documents(segment_ids))
 
@@ -60,8 +60,10 @@ def token_logprobs(model: "Decoder", tokens: jax.Array, segment_ids: jax.Array) 
 @jax.jit
 def routing(model: "Decoder", tokens: jax.Array, segment_ids: jax.Array) -> TopK:
     def on_device(local: "Decoder", tokens: jax.Array, *places: jax.Array) -> TopK:
-        layout, stacks = local.context.layout, Stacks(local.stacks, local.memory)
-        sequences, routed = Sequences.of(layout, *places), [layer for layer in local.plan.layers if layer.spec.is_moe]
+        layout = local.context.layout
+        stacks = local.stacks
+        sequences = Sequences.of(layout, *places)
+        routed = local.spec.moe_layers
 
         def run(layer: Layer, stored: Block, carry: Any, sequences: Sequences, _: Any = None) -> tuple[Any, LayerStats]:
             """The choices travel with their tokens, and so also come back from a pipeline's other stages."""
@@ -75,13 +77,13 @@ def routing(model: "Decoder", tokens: jax.Array, segment_ids: jax.Array) -> TopK
         def visit(carry: Any, layer: Layer, stored: Block) -> tuple[Any, LayerStats]:
             return run(layer, stored, carry, sequences)
 
-        shape = (*tokens.shape, len(routed), local.stacks[routed[0].stack].router.config.num_experts_per_tok)
-        carry = local.embed(tokens), TopK(jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.float32))
+        shape = (*tokens.shape, len(routed), local.stacks[routed[0].stack].router.spec.top_k)
+        carry = local.first_stream(tokens), TopK(jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.float32))
         if pipeline := layout.pipeline:
             carry, _ = walk(pipeline.outside, outside_stacks(pipeline, stacks), visit, carry)
             (_, choices), _ = through_stages(pipeline, stacks, run, carry, sequences)
         else:
-            (_, choices), _ = walk(local.plan.layers, stacks, visit, carry)
+            (_, choices), _ = walk(local.spec.layers, stacks, visit, carry)
         return choices
 
     return jax.tree.map(lambda x: jnp.moveaxis(x, 2, 0), _by_token(model, on_device, tokens, *_documents(segment_ids)))

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from maxmoe.config import Config
+from maxmoe.config.groups import ModelSettings
 from maxmoe.errors import InputError
 from maxmoe.layers import weights
 from maxmoe.layers.tuned import Adapted, PackedMatrices
@@ -35,7 +35,7 @@ def regular_expression(key: str, pattern: str) -> re.Pattern[str]:
         raise InputError(f"{key}: {pattern} is not a regular expression: {error}.") from None
 
 
-def for_tuning(model: Decoder, config: Config) -> Decoder:
+def for_tuning(model: Decoder, config: ModelSettings) -> Decoder:
     """It also gives every weight its stored type, since that depends on whether the weight trains."""
     lora = config.lora
     if lora.enable_lora and not lora.lora_rank:
@@ -63,11 +63,11 @@ def for_tuning(model: Decoder, config: Config) -> Decoder:
     return weights.map_weights(tune, model)
 
 
-def adapter_scale(config: Config) -> float:
+def adapter_scale(config: ModelSettings) -> float:
     return config.lora.lora_alpha / config.lora.lora_rank if config.lora.lora_alpha else 1.0
 
 
-def _targets(model: Decoder, config: Config) -> set[str]:
+def _targets(model: Decoder, config: ModelSettings) -> set[str]:
     """Any matrix within a layer can have an adapter. By default only the large ones get one, and the router gets one
     only from a pattern that spells out its name."""
     matrices = {
@@ -112,7 +112,7 @@ def _adapter(weight: Any, rank: int) -> tuple[Any, Any]:
     return weights.declare((*leading, inputs, rank), a), weights.declare((*leading, rank, outputs), b)
 
 
-def _packed(name: str, weight: Any, format: Format, config: Config) -> PackedMatrices:
+def _packed(name: str, weight: Any, format: Format, config: ModelSettings) -> PackedMatrices:
     key = f"lora_weight_qtype={config.lora.lora_weight_qtype}"
     if not weight.info.is_frozen:
         raise InputError(f"{key} packs {name}, which then cannot train. Take it out of trainable_parameters_mask.")
@@ -138,7 +138,7 @@ def _packed(name: str, weight: Any, format: Format, config: Config) -> PackedMat
     return PackedMatrices(values, field(parts.scales, 0), field(parts.matrix_scale, 0), format, declared)
 
 
-def check_packed_layout(config: Config, layout: Layout) -> None:
+def check_packed_layout(config: ModelSettings, layout: Layout) -> None:
     """Under tensor parallelism a device widens its own share of each expert, so that must hold whole blocks."""
     format, shards = packed_format(config.lora), layout.size(layout.tensor_axes)
     if not (format and config.moe_layer_count and shards > 1):

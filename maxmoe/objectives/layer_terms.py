@@ -22,7 +22,7 @@ class BatchSize(NamedTuple):
     def of(cls, config: Config, segment_ids: jax.Array, *of_predictions: jax.Array) -> "BatchSize":
         """`of_predictions` holds the segment ids at each depth of multi-token prediction that is run."""
         routings = config.moe_layer_count * jnp.sum(segment_ids != 0, dtype=jnp.float32)
-        for layer, further in zip(config.layer_plan.prediction_layers, of_predictions, strict=False):
+        for layer, further in zip(config.spec.prediction_layers, of_predictions, strict=False):
             routings += layer.spec.is_moe * jnp.sum(further != 0, dtype=jnp.float32)
         return cls(jnp.maximum(jnp.any(segment_ids != 0, axis=-1).sum(), 1), jnp.maximum(routings, 1))
 

@@ -8,7 +8,6 @@ from flax import nnx
 
 from maxmoe.data.batch import Batch
 from maxmoe.errors import InputError
-from maxmoe.kernels.cross_entropy import CrossEntropy
 from maxmoe.layers.context import Sequences
 from maxmoe.model.decoder import Decoder
 from maxmoe.objectives.layer_terms import BatchSize
@@ -28,7 +27,7 @@ class NextToken(Objective):
     def prepare(self, batch: Batch) -> list[Batch]:
         """Gives a batch for each depth of prediction. Each is the one before it, moved on by a token."""
         depths = [batch]
-        for _ in range(self.config.objective.mtp_num_layers):
+        for _ in range(self.config.mtp.mtp_num_layers):
             last = depths[-1]
             next_segment_ids = _shifted_left(last.segment_ids)
             within_segment = jnp.where(next_segment_ids == last.segment_ids, next_segment_ids, 0)
@@ -59,7 +58,7 @@ class NextToken(Objective):
             stats = stats | of_depth
             norm = module.final_norm
             depth_loss, _ = self._cross_entropy(model, hidden, norm, further, tokens)
-            mtp_loss += settings.mtp_loss_scaling_factor / settings.mtp_num_layers * depth_loss
+            mtp_loss += settings.mtp_loss_scaling_factor / len(model.mtp) * depth_loss
 
         metrics = {"lm_loss": lm_loss, "z_loss": z_loss, "mtp_loss": mtp_loss, "total_weights": batch.in_loss.sum()}
         terms = self.with_layer_terms(lm_loss + mtp_loss + sum(extra.values()), metrics, stats, denominators.size)
@@ -85,10 +84,8 @@ class NextToken(Objective):
         self, model: Decoder, hidden: jax.Array, norm: nnx.Param, batch: Batch, tokens: jax.Array, z_loss: float = 0.0
     ) -> tuple[jax.Array, jax.Array]:
         """Gives this device's share of the mean loss, z-loss included, and its share of that z-loss alone."""
-        normed, head = model.head_operands(hidden, norm)
-        weights = batch.in_loss.reshape(-1) / jnp.maximum(tokens, 1)
-        cross_entropy = CrossEntropy(model.context.backends.head, z_loss, model.head_parts(len(weights)))
-        return cross_entropy(normed.reshape(len(weights), -1), head, batch.targets.reshape(-1), weights)
+        weights = batch.in_loss / jnp.maximum(tokens, 1)
+        return model.lm_head._replace(norm=norm).cross_entropy(hidden, batch.targets, weights, z_loss)
 
 
 def _extra_means(by_token: dict[str, jax.Array], batch: Batch, targets: jax.Array) -> dict[str, jax.Array]:

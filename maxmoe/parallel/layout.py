@@ -13,7 +13,7 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from maxmoe.config import Config
+from maxmoe.config.groups import ModelSettings
 from maxmoe.config.pipeline_plan import PipelinePlan, Slots, plan_pipeline
 from maxmoe.config.sections.step import BatchConfig, MeshConfig
 from maxmoe.errors import InputError
@@ -39,7 +39,7 @@ class Layout:
     pipeline: PipelinePlan | None = None
 
     @classmethod
-    def of(cls, config: Config, mesh: Mesh | AbstractMesh, target: Target) -> "Layout":
+    def of(cls, config: ModelSettings, mesh: Mesh | AbstractMesh, target: Target) -> "Layout":
         stages = mesh.shape.get(STAGE, 1)
         return cls(mesh, config.mesh, target, plan_pipeline(config, stages) if stages > 1 else None)
 

@@ -11,8 +11,7 @@ from maxmoe.config import Config
 from maxmoe.config.pipeline_plan import PipelinePlan, plan_pipeline
 from maxmoe.config.sections.step import MeshConfig
 from maxmoe.layers.weights import named_weights
-from maxmoe.model.declaring import declare_shapes
-from maxmoe.model.tuning import check_packed_layout
+from maxmoe.model.declaring import check_layout, declare_shapes
 from maxmoe.parallel.layout import STAGE, Layout
 from maxmoe.parallel.mesh import resolve_sizes
 from maxmoe.parallel.target import Target
@@ -66,8 +65,10 @@ class Planner:
 
     def __init__(self, config: Config, target: Target, slice_devices: int, slices: int) -> None:
         self.config, self.target, self.slice_devices, self.slices = config, target, slice_devices, slices
-        model = declare_shapes(config)
-        self.size, self._params = measure(model, config), named_weights(model, nnx.Param)
+        self._model = declare_shapes(config)
+        self._params = named_weights(self._model, nnx.Param)
+        self._mixers = self._model.mixers
+        self.size = measure(self._model, config.batch.max_target_length)
         self._schedules: dict[Hashable, tuple[PipelinePlan | None, list[Turn]]] = {}
         self._placements: dict[Hashable, list[Weight]] = {}
 
@@ -83,19 +84,19 @@ class Planner:
         sizes = tuple(size * dcn[axis] for axis, size in zip(axes, ici, strict=True))
         pipeline, turns = self._schedule(config, sizes[axes.index(STAGE)] if STAGE in axes else 1)
         layout = Layout(AbstractMesh(sizes, axes), config.mesh, self.target, pipeline)
-        return Estimate(DeviceShapes(config, layout, dcn, self._placed(config, layout), turns))
+        return Estimate(DeviceShapes(config, layout, dcn, self._placed(config, layout), turns, self._mixers))
 
     # The next two take most of an estimate's time, and many layouts of a search share their results.
 
     def _schedule(self, config: Config, stages: int) -> tuple[PipelinePlan | None, list[Turn]]:
         if (key := (stages, config.pipeline)) not in self._schedules:
             pipeline = plan_pipeline(config, stages) if stages > 1 else None
-            self._schedules[key] = pipeline, turns_of(config.layer_plan, pipeline)
+            self._schedules[key] = pipeline, turns_of(config.spec, pipeline)
         return self._schedules[key]
 
     def _placed(self, config: Config, layout: Layout) -> list[Weight]:
         slots = tuple(map(len, layout.pipeline.slots.values())) if layout.pipeline else ()
         if (key := (layout.mesh.axis_sizes, slots, config.mesh.shard_exp_on_fsdp)) not in self._placements:
-            check_packed_layout(config, layout)
+            check_layout(self._model, config, layout)
             self._placements[key] = [Weight.of(name, x, config, layout) for name, x in self._params.items()]
         return self._placements[key]

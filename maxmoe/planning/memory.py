@@ -94,7 +94,7 @@ def _pipeline_bytes(shapes: DeviceShapes) -> int:
     weights once. It then sums their gradients whole and in float32, before their shards need any room."""
     if not (pipeline := shapes.layout.pipeline):
         return 0
-    inbox = pipeline.stages * shapes.tokens * shapes.token_bytes
+    inbox = pipeline.stages * shapes.tokens * shapes.stream_bytes
     own = list(filter(shapes.is_gathered_once, shapes.weights))
     gathered = sum(x.entries * x.shards * (shapes.item + _FLOAT32 * x.trains) for x in own)
     return inbox + gathered - sum(x.stored_bytes for x in own if x.trains)
@@ -148,14 +148,16 @@ def _beside_the_loop_bytes(shapes: DeviceShapes) -> int:
 
 class _Layer:
     def __init__(self, shapes: DeviceShapes, layer: LayerShapes) -> None:
-        config, self.shapes, self.layer = shapes.config, shapes, layer
-        mlp = config.moe.shared_size(config.expert_size) if layer.spec.is_moe else config.model.base_mlp_dim
+        self.shapes = shapes
+        self.layer = layer
+        mlp = layer.spec.mlp.size if layer.spec.mlp else 0
+        expert_size = layer.spec.experts.size if layer.spec.experts else 0
         self.pieces = layer.pieces
         # The size of one array of each kind that a layer makes.
-        self.stream = layer.tokens * shapes.token_bytes
+        self.stream = layer.tokens * shapes.stream_bytes
         self.dense_hidden = layer.shared_tokens * mlp // shapes.tensor * shapes.item
         self.routed = layer.expert_rows * shapes.token_bytes
-        self.routed_hidden = layer.expert_rows * config.expert_size // shapes.tensor * shapes.item
+        self.routed_hidden = layer.expert_rows * expert_size // shapes.tensor * shapes.item
         self.in_mixer = {name: layer.shared_tokens * size for name, size in layer.mixer.saved.items()}
         self.other_shards = layer.shared_tokens * layer.mixer.gathered * (shapes.context - 1)
         # The weights' gradients are made from the rows, the hidden activation, and the gradients of three results.

@@ -48,5 +48,5 @@ def cache_bytes(shapes: DeviceShapes) -> int:
     rows = config.batch.per_device_batch_size * config.batch.gradient_accumulation_steps * _grid(shapes)["tensor"]
     # Each prompt's own state is still there while it is copied to the rows of its group.
     rows = math.ceil(rows) + math.ceil(rows / config.rl.num_generations)
-    for_each_token = sum(shapes.mixers[layer.spec.mixer].cached for layer in config.layer_plan.layers)
+    for_each_token = sum(shapes.footprint(layer).cached for layer in config.spec.layers)
     return rows * config.batch.max_target_length * for_each_token

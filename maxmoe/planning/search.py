@@ -13,7 +13,6 @@ from typing import Any
 
 from maxmoe.config import Config
 from maxmoe.config.checks import refuse_conflicts
-from maxmoe.config.schema import section_of_key
 from maxmoe.config.sections.step import MESH_AXES, size_key
 from maxmoe.errors import InputError
 from maxmoe.planning.compilers import habits_of
@@ -67,7 +66,7 @@ def _with(config: Config, keys: Keys) -> Config:
     """Does what `Config.replace` does without its checks of each value, which would take most of a search's time."""
     by_section: dict[str, Keys] = defaultdict(dict)
     for key, value in keys.items():
-        by_section[section_of_key()[key]][key] = value
+        by_section[Config.section_of_key()[key]][key] = value
     sections = {name: getattr(config, name).model_copy(update=own) for name, own in by_section.items()}
     return config.model_copy(update=sections)
 

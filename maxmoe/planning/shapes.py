@@ -8,10 +8,10 @@ from typing import NamedTuple
 from flax import nnx
 
 from maxmoe.config import Config
-from maxmoe.config.layer_plan import Layer, LayerPlan, LayerSpec, periods
 from maxmoe.config.pipeline_plan import PipelinePlan
-from maxmoe.layers.mixers import mixer_class
-from maxmoe.layers.mixers.mixer import Footprint
+from maxmoe.config.specs.layer import LayerSpec
+from maxmoe.config.specs.model import Layer, ModelSpec, periods
+from maxmoe.layers.mixers.mixer import Footprint, Mixer
 from maxmoe.layers.moe.exchange import Buffers
 from maxmoe.layers.weights import WeightInfo
 from maxmoe.parallel.collectives import MeshAxes, Split
@@ -90,6 +90,7 @@ class LayerShapes(NamedTuple):
     spec: LayerSpec
     weights: list[Weight]
     mixer: Footprint
+    mixing: float  # The mixer's multiply-adds for a token, beyond the products with its matrices.
     tokens: int  # Between layers.
     shared_tokens: int  # Within one, where tensor-parallel peers share theirs.
     choices: int  # Of experts, by those tokens.
@@ -105,7 +106,7 @@ class Turn(NamedTuple):
     is_pipelined: bool = False
 
 
-def turns_of(plan: LayerPlan, pipeline: PipelinePlan | None) -> list[Turn]:
+def turns_of(plan: ModelSpec, pipeline: PipelinePlan | None) -> list[Turn]:
     """A plain loop runs a period of layers in each turn. A pipeline's runs one layer, also in the bubble."""
     runs = [pipeline.outside if pipeline else plan.layers, *([layer] for layer in plan.prediction_layers)]
     turns = [Turn(period.layers, period.repeats) for run in runs for period in periods(run)]
@@ -127,7 +128,13 @@ class DeviceShapes:
     """Raises InputError if the layout cannot split this model or batch. `dcn` gives each axis's size across slices."""
 
     def __init__(
-        self, config: Config, layout: Layout, dcn: dict[str, int], weights: list[Weight], turns: list[Turn]
+        self,
+        config: Config,
+        layout: Layout,
+        dcn: dict[str, int],
+        weights: list[Weight],
+        turns: list[Turn],
+        mixers: dict[str, Mixer],
     ) -> None:
         self.config, self.layout, self.dcn, self.weights = config, layout, dcn, weights
         self.habits = habits_of(layout.target, config)
@@ -141,7 +148,8 @@ class DeviceShapes:
         self.operand_item = 1 if config.numerics.quantization else self.item
         self.recomputes = config.memory.remat_policy != "none"
         self.has_reference = config.dpo.use_dpo or (config.rl.use_grpo and config.rl.grpo_beta > 0)
-        self.mixers = {name: self._footprint(name) for name in config.heads.mixers}
+        self.stream_bytes = self.token_bytes * config.spec.residual.streams
+        self._mixers = mixers
         self.loops = [
             Loop([self._layer(x, turn) for x in turn.layers], turn.times, turn.is_pipelined) for turn in turns
         ]
@@ -154,21 +162,24 @@ class DeviceShapes:
         pipeline = self.layout.pipeline
         return pipeline is not None and pipeline.gathers_once and weight.stack in pipeline.slots
 
-    def _footprint(self, name: str) -> Footprint:
-        mixer_class(name).check_layout(self.config, self.layout)
-        return mixer_class(name).footprint(self.config, self.layout, self.item)
+    def footprint(self, layer: Layer) -> Footprint:
+        mixer = self._mixers.get(layer.stack)
+        return mixer.footprint(self.layout, self.config.batch.max_target_length, self.item) if mixer else Footprint({})
 
     def _layer(self, layer: Layer, turn: Turn) -> LayerShapes:
         config, pipeline, rows = self.config, self.layout.pipeline, self.rows
         if pipeline and turn.is_pipelined:
             rows = rows * pipeline.stages // pipeline.micro_batches
-        top_k = config.moe.num_experts_per_tok * layer.spec.is_moe
+        experts = layer.spec.experts
+        top_k = experts.router.top_k if experts else 0
+        mixer = self._mixers.get(layer.stack)
         splits, pieces = self.layout.batch_splits, config.dispatch.num_moe_token_chunks if layer.spec.is_moe else 1
-        buffers = Buffers(config.dispatch, config.moe.num_experts, self.expert_shards, self.context)
+        buffers = Buffers(config.dispatch, experts.count if experts else 1, self.expert_shards, self.context)
         return LayerShapes(
             layer.spec,
             [weight for weight in self.weights if weight.stack == layer.stack],
-            self.mixers[layer.spec.mixer],
+            self.footprint(layer),
+            mixing=mixer.multiply_adds(config.batch.max_target_length, layer.spec.window) if mixer else 0.0,
             tokens=rows * self.length // self.tensor,
             shared_tokens=rows * self.length,
             choices=rows * self.length * top_k,

@@ -7,7 +7,6 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from maxmoe.layers.mixers import mixer_class
 from maxmoe.model.remat import placements
 from maxmoe.planning import traffic
 from maxmoe.planning.shapes import DeviceShapes, LayerShapes
@@ -88,7 +87,7 @@ def _layer_seconds(shapes: DeviceShapes, layer: LayerShapes) -> float:
 def _mixing_seconds(shapes: DeviceShapes, layer: LayerShapes) -> float:
     config, spec = shapes.config, layer.spec
     passes = 3 + shapes.has_reference + (placements(config.memory)["context"] == "remat")
-    multiply_adds = passes * layer.shared_tokens * mixer_class(spec.mixer).multiply_adds(config, spec) / shapes.tensor
+    multiply_adds = passes * layer.shared_tokens * layer.mixing / shapes.tensor
     # All wait for the last shard of a row, whose queries see the most keys.
     is_uneven = not config.mesh.context_parallel_load_balance and not spec.window
     busiest = (2 * shapes.context - 1) / shapes.context if is_uneven else 1
@@ -102,7 +101,7 @@ def _weight_bytes(layer: LayerShapes, reads: int) -> int:
 
 def _head_seconds(shapes: DeviceShapes) -> float:
     config = shapes.config
-    passes = 3 * (1 + config.objective.mtp_num_layers) + shapes.has_reference
+    passes = 3 * (1 + config.mtp.mtp_num_layers) + shapes.has_reference
     multiply_adds = passes * shapes.tokens * config.model.vocab_size * config.model.base_emb_dim
     return 2 * multiply_adds / shapes.layout.target.chip.bf16_flops
 

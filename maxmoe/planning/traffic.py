@@ -24,7 +24,7 @@ def in_a_turn(shapes: DeviceShapes, loop: Loop) -> list[Transfer]:
             transfers += _gathers(shapes, layer.weights, forwards=1 + shapes.recomputes + shapes.has_reference)
         if pipeline and loop.is_pipeline:  # A micro-batch moves on after each chunk.
             moves = (2 + shapes.has_reference) / pipeline.depth
-            transfers.append(Transfer("stage", moves * layer.tokens * shapes.token_bytes))
+            transfers.append(Transfer("stage", moves * layer.tokens * shapes.stream_bytes))
     return transfers
 
 
@@ -34,7 +34,7 @@ def outside_the_loops(shapes: DeviceShapes) -> list[Transfer]:
     transfers = _gathers(shapes, [weight for weight in shapes.weights if not weight.stack], forwards)
     if pipeline := shapes.layout.pipeline:
         # Each pass gathers the rows of all stages, and scatters their results.
-        other_rows = (pipeline.stages - 1) * shapes.tokens * shapes.token_bytes
+        other_rows = (pipeline.stages - 1) * shapes.tokens * shapes.stream_bytes
         transfers.append(Transfer("stage", 2 * (forwards + 1) * other_rows))
     for weight in filter(shapes.is_gathered_once, shapes.weights):
         gathers = _gathers(shapes, [weight._replace(travel_item=shapes.item)], forwards)
@@ -87,7 +87,7 @@ def _of_activations(shapes: DeviceShapes, layer: LayerShapes) -> Iterator[Transf
         received = (2 * passes + shapes.recomputes) * from_each_peer * (shards - 1) * row
         yield Transfer("expert", received, is_hidden=layout.batch_splits > 1, is_all_to_all=not is_ring)
     if layout.tensor_axes:  # A gather and a reduce-scatter around each half of a block, and one for shared experts.
-        has_shared_experts = layer.spec.is_moe and config.moe.shared_experts > 0
+        has_shared_experts = layer.spec.is_moe and layer.spec.mlp is not None
         collectives = passes * (4 + has_shared_experts) + 3 * shapes.recomputes
         yield Transfer("tensor", collectives * layer.tokens * (shapes.tensor - 1) * row)
     if layout.context_axes:

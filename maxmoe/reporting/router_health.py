@@ -74,7 +74,8 @@ class RouterHealth:
             "Routing has collapsed in %d of %d MoE layers. In layer %d, %d of %d experts got less than %.0f%% of an "
             "even share in steps %d to %d. Raise load_balance_loss_weight, or routed_bias_update_rate with "
             "routed_bias=true. router_z_loss_weight and a lower learning_rate also help.%s",
-            *(np.sum(starved >= enough), len(starved), self._layers[starved.argmax()], starved.max(), moe.num_experts),
+            *(np.sum(starved >= enough), len(starved), self._layers[int(starved.argmax())]),
+            *(starved.max(), moe.num_experts),
             *(100 * STARVED_SHARE, self._window_start, step),
             " If the router is frozen, also name it in trainable_parameters_mask." * self._freezes_weights,
         )

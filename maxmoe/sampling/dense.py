@@ -52,6 +52,7 @@ class PackedMatrix:
 
     weights_1NK: Packed
     format: DenseFormat = dataclasses.field(metadata={"static": True})
+    ndim = 2
 
     @classmethod
     def of(cls, matrix_KN: jax.Array, format: DenseFormat, shared_along: MeshAxes) -> "PackedMatrix":

@@ -11,23 +11,18 @@ import jax
 import jax.numpy as jnp
 
 from maxmoe.config import Config
-from maxmoe.config.layer_plan import Layer, LayerSpec
-from maxmoe.kernels.gmm.backend import Product, one_group
+from maxmoe.config.specs.model import Layer
 from maxmoe.kernels.runners.cpu import CpuRunner
 from maxmoe.kernels.runners.fused import Adapters, FusedExperts, Runner, run_experts
 from maxmoe.layers import weights
-from maxmoe.layers.basic import rms_norm
 from maxmoe.layers.context import Sequences
 from maxmoe.layers.mixers.attention import Attention
 from maxmoe.layers.mixers.mixer import AuxiliaryLosses, Mixer, State
 from maxmoe.layers.moe.exchange import ExpertRows
-from maxmoe.layers.moe.router import TopK
 from maxmoe.model.block import Block
 from maxmoe.model.decoder import Decoder
-from maxmoe.model.walk import walk
 from maxmoe.parallel.collectives import gather, own_part
 from maxmoe.quant.formats import QuantFormat
-from maxmoe.quant.scaled import Scaled
 
 Cache = list[State]  # Each layer's mixer has one.
 # A pass gives its result, the new cache, and if asked each token's experts, as [rows, length, MoE layers, top-k].
@@ -108,44 +103,39 @@ class Forward:
         return run_experts(runner, self._format, self._config.mlp, fused, *rows, adapters)
 
     def _layers(self, runner: Runner, arrays: Any, tokens_BL: jax.Array, sequences: Sequences, mix: _Mix) -> Pass:
-        axes, stacks = self._layout.tensor_axes, self.model.stacks
+        axes = self._layout.tensor_axes
         own_tokens, own_is_token = (own_part(x.reshape(1, -1), 1, axes) for x in (tokens_BL, sequences.is_token_BL))
         flat_sequences = sequences._replace(is_token_BL=own_is_token)  # The router reads this field alone.
+        model = filled(self.model, arrays)
+        cache: Cache = [None] * len(model.spec.layers)
 
-        def block_of(layer: Layer) -> Block:
-            stack, prefix = stacks[layer.stack], f"{layer.stack}/{layer.place}"
-            return weights.with_values(stack, {name: arrays.get(f"{prefix}/{name}") for name in weights.values(stack)})
-
-        def visit(x_1TD: jax.Array, layer: Layer, block: Block) -> tuple[jax.Array, tuple[State, TopK | None]]:
-            states = []
-
-            def mixer(
-                flat_1TD: jax.Array, _sequences: Sequences, _spec: LayerSpec
-            ) -> tuple[jax.Array, AuxiliaryLosses]:
-                mixed, state = mix(layer, block.attention, flat_1TD.reshape(*tokens_BL.shape, -1))
-                states.append(state)
-                return mixed.reshape(flat_1TD.shape), {}
-
-            fused = arrays.get(f"{layer.stack}/{layer.place}/experts")
-            experts = functools.partial(self.experts, runner, fused, block=block)
-            mixed = block.mix(x_1TD, flat_sequences, layer, mixer)
-            return block.combine(block.compute(block.dispatch(mixed)[0], experts)), (states[0], mixed.top_k)
+        def run_mixer(layer: Layer, block: Block, flat_1TD: jax.Array, *_: Any) -> tuple[jax.Array, AuxiliaryLosses]:
+            mixed, cache[layer.number] = mix(layer, block.attention, flat_1TD.reshape(*tokens_BL.shape, -1))
+            return mixed.reshape(flat_1TD.shape), {}
 
         def by_row(flat: jax.Array) -> jax.Array:
             return gather(flat, ((), axes)).reshape(*tokens_BL.shape, *flat.shape[2:])
 
-        embedded = self.model.scale_embedding(arrays["embedding"][own_tokens])
-        hidden, outputs = walk(self.model.plan.layers, block_of, visit, embedded)
-        chosen = [top_k.experts for _, top_k in outputs if top_k is not None and self._gives_routing]
-        experts = by_row(jnp.stack(chosen, axis=2)).astype(routing_dtype(self._config)) if chosen else None
-        return by_row(hidden), [state for state, _ in outputs], experts
+        stream = model.first_stream(own_tokens, needs_gradient=False)
+        chosen = []
+        for layer in model.spec.layers:
+            prefix = f"{layer.stack}/{layer.place}/"
+            block = filled(self.model.stacks[layer.stack], arrays, prefix)
+            mixed = block.mix(stream, flat_sequences, layer, functools.partial(run_mixer, layer, block))
+            experts = functools.partial(self.experts, runner, arrays.get(f"{prefix}experts"), block=block)
+            stream = block.combine(block.compute(block.dispatch(mixed)[0], experts))
+            if mixed.top_k is not None and self._gives_routing:
+                chosen.append(mixed.top_k.experts)
+        routing = by_row(jnp.stack(chosen, axis=2)).astype(routing_dtype(self._config)) if chosen else None
+        return by_row(model.last_hidden_state(stream)), cache, routing
 
     def logits(self, arrays: Any, hidden_BD: jax.Array) -> jax.Array:
-        context = self.model.context
-        normed = rms_norm(context, hidden_BD, arrays["final_norm"])
-        return context.backends.head.multiply(
-            Product.FWD, Scaled(normed), Scaled(arrays["head"][None]), one_group(normed), jnp.float32
-        )
+        return filled(self.model, arrays).lm_head.logits(hidden_BD)
+
+
+def filled(module: weights.Tree, arrays: dict[str, Any], prefix: str = "") -> weights.Tree:
+    """Gives a declared module with the sampler's arrays. A weight that is not among them is left empty."""
+    return weights.map_weights(lambda name, weight: weight.replace(arrays.get(prefix + name)), module)
 
 
 def routing_dtype(config: Config) -> Any:

@@ -84,10 +84,10 @@ class Sampler:
         self._format = expert_format(config)
         self._calls = 0
         kv_heads = math.lcm(config.heads.base_num_kv_heads, grid.shape[2])
-        untied = config.with_values(logits_via_embedding=False, base_num_kv_heads=kv_heads)
+        widened = config.with_values(base_num_kv_heads=kv_heads)
         if config.heads.base_num_query_heads % grid.shape[2]:
             raise InputError(f"ici_tensor_parallelism={grid.shape[2]} must divide base_num_query_heads.")
-        declared = declare_for_inference(untied, grid)
+        declared = declare_for_inference(widened, grid, unties_head=True)
         self._layout = declared.context.layout
         self._shapes = weight_shapes(config)
         self._runners = selection.candidates(config.sampling.moe_runner, self._format, self._layout.target)
@@ -97,7 +97,7 @@ class Sampler:
             read_packed(declared)
         self._weights = SamplerWeights(config, self._shapes, declared, self._format, dense)
         formats = operand_formats(config)
-        self._forward = Forward(untied, declared, formats, self._weights.specs, self.gives_routing, cpu_kernels)
+        self._forward = Forward(widened, declared, formats, self._weights.specs, self.gives_routing, cpu_kernels)
         self._ends = stop_ids(config, tokenizer)
         if model is not None:
             self.sync_weights(model)
@@ -252,7 +252,7 @@ class Sampler:
         config = self._config
         layout = self._layout
         rows = max(1, tokens * config.moe.num_experts_per_tok // layout.size(["data", "expert"]))
-        stack = next(layer.stack for layer in config.layer_plan.layers if layer.spec.is_moe)
+        stack = next(layer.stack for layer in config.spec.layers if layer.spec.is_moe)
         fused = self._weights.arrays[f"{stack}/0/experts"]
         trials = {name: functools.partial(self._trial(runner, rows), fused) for name, runner in self._runners.items()}
         shapes = jax.tree.map(jnp.shape, fused)

@@ -77,9 +77,10 @@ class SamplerWeights:
         self.is_whole = False
         self._entries: dict[str, _Entry] = {}
         declared = weights.values(model)
-        for name in ("embedding", "final_norm", "head"):
-            self._add(name, name, (), declared[name], self._converter(name, declared[name]))
-        for stack, layers in model.plan.stacks.items():
+        for name, array in declared.items():
+            if name.partition("/")[0] not in model.spec.stacks:
+                self._add(name, name, (), array, self._converter(name, array))
+        for stack, layers in model.spec.stacks.items():
             own = {name: _one_layer(array) for name, array in declared.items() if name.startswith(f"{stack}/")}
             self._add_stack(stack, len(layers), own, format)
 
@@ -129,9 +130,6 @@ class SamplerWeights:
         is_tied = config.model.logits_via_embedding
         if name == "head" and is_tied:
             return "embedding", whole(target.shape[::-1]), jit(jnp.transpose)
-        offset, logit_scale = float(config.model.zero_centered_norms), config.model.logit_scale
-        if name == "final_norm" and (offset or logit_scale != 1):  # The sampler multiplies by it as it stands.
-            return name, target, jit(lambda weight: (weight + offset) * logit_scale)
         heads, size = config.heads.base_num_kv_heads, config.heads.head_dim
         if (copies := target.shape[-1] // self._shapes[name][-1]) > 1:  # Only keys and values are wider here.
             leading = target.shape[:-1]

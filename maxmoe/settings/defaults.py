@@ -10,7 +10,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from maxmoe.config import values
 from maxmoe.config.fields import faults_by_key
-from maxmoe.config.schema import Config, section_of_key, sections
+from maxmoe.config.schema import Config
 from maxmoe.settings import sources
 from maxmoe.settings.sources import Layer
 
@@ -21,7 +21,9 @@ RULES, OVERRIDE_RULES = "logical_axis_rules", "override_logical_axis_rules"
 def parse(key: str, layer: Layer) -> Any:
     """Gives one key's value in its own type, and raises ValueError if it has none."""
     annotation: Any = (
-        sections()[section_of_key()[key]].model_fields[key].annotation if key in section_of_key() else bool
+        Config.sections()[Config.section_of_key()[key]].model_fields[key].annotation
+        if key in Config.section_of_key()
+        else bool
     )
     return _adapter(annotation).validate_python(values.prepare(layer[key].value, annotation))
 
@@ -73,7 +75,7 @@ def validate(settings: Layer, fallback: Layer) -> tuple[Config, dict[str, str]]:
     """Gives the config, with `fallback` in place of bad values so that checking can go on, and each bad key's fault."""
     parts = {}
     faults: dict[str, str] = {}
-    for name, section in sections().items():
+    for name, section in Config.sections().items():
         given = {key: settings[key].value for key in section.model_fields}
         try:
             parts[name] = section(**given)

@@ -41,7 +41,9 @@ def default_end(config: Config) -> int:
     """Gives the step at which the run ends. Unless `steps` was given, no step follows the end of the schedule."""
     scheduled = config.schedule.learning_rate_schedule_steps
     if scheduled != -1 and (config.run.steps == -1 or config.origin("steps") is Origin.DEFAULT):
-        is_cut_short = config.run.steps != -1 and (config.run.steps < scheduled or config.compiled_trainstep_file)
+        is_cut_short = config.run.steps != -1 and (
+            config.run.steps < scheduled or config.compiling.compiled_trainstep_file
+        )
         return config.run.steps if is_cut_short else scheduled
     return config.run.steps
 

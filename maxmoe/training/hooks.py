@@ -89,4 +89,4 @@ def open_writers(config: Config, first_step: int, loss_unit: str, cleanup: ExitS
 
 
 def _moe_layers(config: Config) -> list[int]:
-    return [layer.number for layer in config.layer_plan.all_layers if layer.spec.is_moe]
+    return [layer.number for layer in config.spec.all_layers if layer.spec.is_moe]

@@ -30,11 +30,10 @@ class QkClip:
         self._threshold = threshold
         self._layout = model.context.layout
         self._declared = named_weights(model)
-        stacks = model.stacks | {depth.layer.stack: depth.layers for depth in model.mtp}
         self._shares = {
             (stack, f"{stack}/attention/{weight}"): powers
-            for stack, block in stacks.items()
-            for weight, powers in block.attention.logit_shares().items()
+            for stack, mixer in model.mixers.items()
+            for weight, powers in mixer.logit_shares().items()
         }
         if not self._shares:
             raise InputError("use_qk_clip bounds the logits of softmax attention, and this model has none.")

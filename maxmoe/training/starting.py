@@ -43,7 +43,7 @@ class Start:
         self.config, self._steps, self._cleanup = config, steps, cleanup
         refuse_unused_keys(config)
         hosts.on_first_host(lambda: claims.check_outputs(config))
-        self.size = measure(steps.model, config)
+        self.size = measure(steps.model, config.batch.max_target_length)
         guards.check_host_memory("the model with its optimizer", guards.bytes_of(steps.state) // jax.process_count())
         earlier_stage = self._open_datasets()
         log_summary(config, steps, self.size, data=self.train_set.describe(), output=config.directory)
@@ -121,7 +121,8 @@ class Start:
         self._plan(checkpoint, self._position_after(checkpoint, is_own=False))
         if self._order is not None and self._order.has_ended:
             raise InputError(
-                f"{self._order.parts[self._order.first_to_end()].name} has had its num_epoch={self.config.num_epoch} "
+                f"{self._order.parts[self._order.first_to_end()].name} has had its "
+                f"num_epoch={self.config.data.num_epoch} "
                 "passes in the earlier run. Raise num_epoch, or take it out of the mixture."
             )
         if self._end_step <= self.step:

@@ -135,7 +135,7 @@ class Steps:
             "param_norm": param_norm,
             "current_learning_rate": rate,
         }
-        routed = [layer for layer in self.model.plan.all_layers if layer.stack in terms.counts]
+        routed = [layer for layer in self.model.spec.all_layers if layer.stack in terms.counts]
         counts = jnp.array([terms.counts[x.stack][x.place] for x in routed], int).reshape(-1, config.moe.num_experts)
         metrics = {f"learning/{name}": value for name, value in scalars.items()} | {"expert_counts": counts}
         if terms.by_token is not None:

@@ -7,8 +7,6 @@ from maxmoe.checkpoint.adapters import shapes_of
 from maxmoe.config import Config
 from maxmoe.config.sections.tuning import LoraConfig
 from maxmoe.layers import weights
-from maxmoe.layers.mixers import mixer_class
-from maxmoe.model.kernel_check import attention_shapes
 from maxmoe.parallel.target import Target
 from maxmoe.planning.report import short_bytes, short_count
 from maxmoe.planning.size import ModelSize
@@ -40,7 +38,7 @@ def log_summary(config: Config, steps: Steps, size: ModelSize, **more_lines: str
     model, moe, context = config.model, config.moe, steps.model.context
     experts = f", {moe.num_experts_per_tok} of {moe.num_experts} experts" if config.moe_layer_count else ""
     precision = " and ".join(filter(None, [context.dtype, config.numerics.quantization]))
-    kernels = sorted({context.attention.for_shape(shape).describe() for shape in attention_shapes(config)})
+    kernels = sorted({context.attention.for_shape(shape).describe() for shape in config.spec.attention_shapes})
     attention = f", with {' and '.join(kernels)} attention" if kernels else ""
     lines = {
         "model": f"{config.run.model_name}, {model.base_num_decoder_layers} layers{experts}, "
@@ -51,7 +49,7 @@ def log_summary(config: Config, steps: Steps, size: ModelSize, **more_lines: str
         "kernel": f"{context.backends.wi.describe()}{attention}, in {precision}",
         "batch": f"{steps.global_batch} x {config.batch.max_target_length} tokens a step",
     }
-    notes = (mixer_class(name).kernel_note for name in dict.fromkeys(config.heads.mixers))
+    notes = dict.fromkeys(mixer.kernel_note for mixer in steps.model.mixers.values())
     lines["kernel"] = ". ".join([lines["kernel"], *filter(None, notes)])
     if peak := peak_tflops(config, steps.layout.target):
         lines["peak"] = f"{peak:,.0f} TFLOP/s a device, for dense products on the {steps.layout.target.device_kind}"

@@ -54,7 +54,7 @@ def training(peer: str, dtype: str, rounds: int) -> None:
 def one_layer(dtype: str) -> None:
     """Times the forward and backward pass of one mixer, on the same tokens in two shapes."""
     config = maxmoe.load_config(**MODEL, dtype=dtype)
-    layer = config.layer_plan.layers[0]
+    layer = config.spec.layers[0]
     stored = jax.tree.map(lambda weight: weight[0], maxmoe.load_model(config).stacks[layer.stack].attention)
 
     def total(arrays: dict[str, jax.Array], x: jax.Array, segment_ids: jax.Array) -> jax.Array:

@@ -112,22 +112,11 @@ def test_weights_of_another_architecture_are_refused_unless_the_change_was_asked
 
 
 def test_a_run_under_way_and_its_heirs_keep_their_routers_balance_and_their_prediction_input():
-    resumed = for_training(
-        load(
-            "pretraining.yml model_name=deepseek3-671b n_routing_groups=-1 first_num_dense_layers=1 num_experts_per_tok=2"
-        )
-    )
-    tuned = for_training(
-        load(
-            "dpo.yml run_name=new model_name=deepseek3-671b n_routing_groups=-1 first_num_dense_layers=1 num_experts_per_tok=2"
-        )
-    )
+    preset = "model_name=deepseek3-671b n_routing_groups=-1 first_num_dense_layers=1 num_experts_per_tok=2"
+    resumed = for_training(load(f"pretraining.yml {preset}"))
+    tuned = for_training(load(f"dpo.yml run_name=new {preset}"))
     for config in (resumed, tuned):
         assert (config.routed_bias_update_rate, config.load_balance_loss_weight) == (1e-3, 0)
         assert not config.mtp_norm_main_hidden_state
-    new = for_training(
-        load(
-            "pretraining.yml run_name=new model_name=deepseek3-671b n_routing_groups=-1 first_num_dense_layers=1 num_experts_per_tok=2"
-        )
-    )
+    new = for_training(load(f"pretraining.yml run_name=new {preset}"))
     assert (new.load_balance_loss_weight, new.mtp_norm_main_hidden_state) == (1e-4, True)

@@ -12,7 +12,7 @@ import pytest
 
 import maxmoe
 from maxmoe.checkpoint.writer import CheckpointWriter
-from maxmoe.config.schema import section_of_key
+from maxmoe.config.schema import Config
 from maxmoe.kernels.attention.splash import SplashAttention
 from maxmoe.kernels.attention.visibility import Visibility
 from maxmoe.layers import rope, weights
@@ -28,7 +28,9 @@ from tests.support import small_config
 
 def test_every_key_is_named_in_some_test():
     text = "".join(path.read_text() for path in Path(__file__).parents[1].rglob("*.py"))
-    keys = [key for key in section_of_key() if not re.match(r"w[io]_tile_", key)]  # Their tests spell them by parts.
+    keys = [
+        key for key in Config.section_of_key() if not re.match(r"w[io]_tile_", key)
+    ]  # Their tests spell them by parts.
     assert [key for key in keys if not re.search(rf"\b{key}\b", text)] == []
 
 

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from maxmoe.config.schema import section_of_key
+from maxmoe.config.schema import Config
 from maxmoe.errors import InputError
 from maxmoe.settings import base_config
 from scripts.key_reference import limit_of, page
@@ -16,7 +16,7 @@ NUMBERS = re.findall(r"^\| `(\w+)` \| (?:integer|number)", page(), re.MULTILINE)
 
 
 def test_every_number_has_a_limit_and_is_refused_past_it():
-    assert len(NUMBERS) > 130 and set(NUMBERS) <= section_of_key().keys()
+    assert len(NUMBERS) > 130 and set(NUMBERS) <= Config.section_of_key().keys()
     assert [key for key in NUMBERS if limit_of(key) is None] == []
     for key in NUMBERS:
         for past in (2 * limit_of(key), "1e99", "1e999999999"):

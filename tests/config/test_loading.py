@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from maxmoe.config.schema import section_of_key
+from maxmoe.config.schema import Config
 from maxmoe.errors import InputError
 from maxmoe.loading import config_from_arguments, load_config
 from maxmoe.settings import sources
@@ -28,7 +28,7 @@ def error_of(path="base.yml", *arguments):
 
 
 def test_base_yml_and_the_schema_have_the_same_keys():
-    assert sources.read_file(sources.BASE).keys() - section_of_key().keys() == {"override_model_config"}
+    assert sources.read_file(sources.BASE).keys() - Config.section_of_key().keys() == {"override_model_config"}
 
 
 @pytest.mark.parametrize("name", ["base.yml", "configs/quickstart.yml", "smoke.yml"])
@@ -262,7 +262,7 @@ def test_a_preset_file_as_the_config_points_to_model_name():
 
 def test_the_key_reference_is_up_to_date_and_whole():
     assert key_reference.PAGE.read_text() == key_reference.page(), "Run scripts/key_reference.py"
-    assert all(f"| `{key}` |" in key_reference.page() for key in section_of_key())
+    assert all(f"| `{key}` |" in key_reference.page() for key in Config.section_of_key())
 
 
 def test_template_variables_keep_their_types_from_every_place_and_through_a_saved_config():

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import maxmoe
-from maxmoe.config.schema import section_of_key
+from maxmoe.config.schema import Config
 from maxmoe.errors import InputError
 from maxmoe.loading import config_from_arguments, maxtext
 from maxmoe.loading.arguments import split_config
@@ -69,7 +69,7 @@ def test_what_we_lack_is_named(line, message):
 def test_no_key_of_maxtexts_is_taken_for_a_typo():
     lacking = (
         maxtext.all_keys()
-        - {*section_of_key(), *maxtext.WITHOUT_EFFECT, *maxtext.OTHER_SPELLINGS}
+        - {*Config.section_of_key(), *maxtext.WITHOUT_EFFECT, *maxtext.OTHER_SPELLINGS}
         - set(maxtext.NESTED)
     )
     lacking -= {"override_model_config"}

@@ -36,11 +36,11 @@ def test_every_micro_batch_meets_every_layer_once_and_in_order(model, layers, st
             number, met = held[stage]
             assert layer is None or layer.spec == together.spec
             inboxes[(stage + together.ends_tick) % stages][places[stage]] = number, (*met, layer) if layer else met
-    assert inboxes[0] == [(number, config.layer_plan.layers) for number in range(plan.micro_batches)]
+    assert inboxes[0] == [(number, config.spec.layers) for number in range(plan.micro_batches)]
 
     for stack, slots in plan.slots.items():
         assert sorted(set(slots) - {EMPTY}) == list(range(len(slots) - slots.count(EMPTY)))
-        assert max(slots) + 1 == len(config.layer_plan.stacks[stack]) and len(slots) % stages == 0
+        assert max(slots) + 1 == len(config.spec.stacks[stack]) and len(slots) % stages == 0
     for index, chunk in enumerate(plan.chunks):  # Each layer is stored by the stage that runs it.
         assert all(
             plan.slots[x.stack].index(x.place) * stages // len(plan.slots[x.stack]) == index % stages for x in chunk

@@ -2,7 +2,7 @@ import jax
 import numpy as np
 
 import maxmoe
-from maxmoe.config.attention_shape import AttentionShape
+from maxmoe.config.specs.mixers import AttentionShape
 from maxmoe.kernels.attention.selection import AttentionKernels
 from maxmoe.kernels.attention.visibility import Visibility
 from maxmoe.parallel.target import HOST

@@ -19,6 +19,7 @@ MODELS = {
         "topk_routing_group": 2,
         "num_experts_per_tok": 3,
         "mtp_num_layers": 2,
+        "mtp_norm_main_hidden_state": False,
         "first_num_dense_layers": 0,
         "base_num_decoder_layers": 1,
         "num_vocab_tiling": 3,

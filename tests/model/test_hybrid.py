@@ -76,7 +76,7 @@ def test_the_summary_says_what_computes_the_delta_net(caplog):
 
 def test_dense_layers_may_lie_anywhere():
     config = small_config(base_num_decoder_layers=5, mlp_only_layers=[2, 4])
-    assert [layer.spec.is_moe for layer in config.layer_plan.layers] == [False, True, False, True, False]
+    assert [layer.spec.is_moe for layer in config.spec.layers] == [False, True, False, True, False]
     assert config.moe_layer_count == 2
 
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from maxmoe.checkpoint.source import Overlay, read_part, whole
-from maxmoe.config.layer_plan import periods
+from maxmoe.config.specs.model import periods
 from maxmoe.kernels.attention.kernel import AttentionKernel
 from maxmoe.kernels.log_probs import target_log_probs
 from maxmoe.layers import weights
@@ -16,13 +16,13 @@ from tests.support import assert_trees_close, small_steps
 
 
 def shape_of(config):
-    return [(len(period.layers), period.repeats) for period in periods(config.layer_plan.layers)]
+    return [(len(period.layers), period.repeats) for period in periods(config.spec.layers)]
 
 
 def test_the_published_models_are_one_or_two_loops():
     assert shape_of(preset_config("deepseek3-671b")) == [(1, 3), (1, 58)]
     assert shape_of(preset_config("gpt-oss-120b")) == [(2, 18)]
-    assert [layer.spec.window for layer in preset_config("gpt-oss-120b").layer_plan.layers[:3]] == [128, 0, 128]
+    assert [layer.spec.window for layer in preset_config("gpt-oss-120b").spec.layers[:3]] == [128, 0, 128]
     assert shape_of(base_config().replace(base_num_decoder_layers=50, mixer_pattern="mla,mla,mla,global")) == [
         (4, 12),
         (1, 2),
@@ -38,9 +38,7 @@ def test_the_published_models_are_one_or_two_loops():
 def test_periods_visit_each_layer_once_in_order_at_its_own_place(layers, dense, windows, mixers):
     keys = {"base_num_decoder_layers": layers, "first_num_dense_layers": dense, "num_experts": 2}
     plan = (
-        base_config()
-        .replace(**keys, sliding_window_size=4, sliding_window_pattern=windows, mixer_pattern=mixers)
-        .layer_plan
+        base_config().replace(**keys, sliding_window_size=4, sliding_window_pattern=windows, mixer_pattern=mixers).spec
     )
     visited = [
         (layer.spec, layer.stack, layer.place + repeat * sum(other.stack == layer.stack for other in period.layers))

@@ -1,49 +1,66 @@
-"""A mixer from outside the package, with a recurrent state: each token gets a fading sum of those before it."""
+"""A mixer from outside the package, with a head size of its own: each token gets a fading sum of those before it."""
 
 import json
+from dataclasses import dataclass
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 
 import maxmoe
 from maxmoe import cli
-from maxmoe.config.mixers import MIXERS, MixerKind
+from maxmoe.config.mixers import MIXERS
+from maxmoe.config.specs.mixers import MixerSpec
 from maxmoe.layers.basic import project
 from maxmoe.layers.mixers.mixer import Footprint, Mixer
 from maxmoe.layers.weights import matrix
-from tests.support import read_metrics
+from tests.support import assert_samples_as_it_scores, read_metrics
 from tests.training.runs import RUN, train, words, write_data
 
 
 class FadingSum(Mixer):
-    def __init__(self, context, config):
-        super().__init__(context, config)
-        self.out = matrix(config.base_emb_dim, config.base_emb_dim, ("heads", "embed_attn"))
+    def __init__(self, context, spec):
+        super().__init__(context, spec)
+        self.value = matrix(spec.width, spec.head_size, ("embed_attn", "kv_heads"))
+        self.out = matrix(spec.head_size, spec.width, ("heads", "embed_attn"))
 
     def sums(self, x, sequences, state):
         def add(state, token):
             x, position, is_token = token
             return (jnp.where(is_token, 0.5 * state * (position > 0) + x, state),) * 2
 
-        by_token = (x, sequences.positions_BL[..., None], sequences.is_token_BL[..., None])
+        values = project(self.context, x, self.value)
+        by_token = (values, sequences.positions_BL[..., None], sequences.is_token_BL[..., None])
         state, sums = jax.lax.scan(add, state, [field.swapaxes(0, 1) for field in by_token])
         return project(self.context, sums.swapaxes(0, 1), self.out), state
 
-    def __call__(self, x, sequences, spec):
-        mixed, _ = self.prefill(x, sequences, spec, capacity=0)
+    def __call__(self, x, sequences, layer):
+        mixed, _ = self.prefill(x, sequences, layer, capacity=0)
         return mixed, {"fading_loss": 1e-4 * jnp.sum(mixed**2, where=sequences.is_token_BL[..., None])}
 
-    def prefill(self, x, sequences, spec, capacity):
-        return self.sums(x, sequences, jnp.zeros_like(x[:, 0]))
+    def prefill(self, x, sequences, layer, capacity):
+        return self.sums(x, sequences, jnp.zeros((len(x), self.spec.head_size), x.dtype))
 
-    def step(self, x, sequences, spec, state):
+    def step(self, x, sequences, layer, state):
         return self.sums(x, sequences, state)
 
-    multiply_adds = classmethod(lambda cls, config, spec: config.base_emb_dim)
-    footprint = classmethod(lambda cls, config, layout, item: Footprint({"context": config.base_emb_dim * item}))
+    def multiply_adds(self, length, window):
+        return self.spec.head_size
+
+    def footprint(self, layout, length, item_bytes):
+        return Footprint({"context": self.spec.head_size * item_bytes})
+
+
+@dataclass(frozen=True)
+class FadingSpec(MixerSpec):
+    implementation = FadingSum
+
+    head_size: int
+
+    @classmethod
+    def read_keys(cls, keys, layer):
+        return {"head_size": 5 if layer == 0 else 11}
 
 
 HYBRID = {"mixer_pattern": "fading,mla", "base_num_decoder_layers": 4, "remat_policy": "full"}
@@ -51,7 +68,7 @@ HYBRID = {"mixer_pattern": "fading,mla", "base_num_decoder_layers": 4, "remat_po
 
 @pytest.fixture(autouse=True)
 def registered(monkeypatch):
-    monkeypatch.setitem(MIXERS, "fading", MixerKind(FadingSum))
+    monkeypatch.setitem(MIXERS, "fading", FadingSpec)
 
 
 @pytest.mark.slow
@@ -62,11 +79,11 @@ def test_it_trains_between_layers_of_attention_and_samples(tmp_path):
     assert last["eval/avg_loss"] < first["learning/lm_loss"] - 0.5
     assert first["learning/loss"] - first["learning/lm_loss"] == pytest.approx(first["learning/fading_loss"], rel=1e-3)
 
-    config, prompts = maxmoe.load_config(RUN / "config.yml", moe_runner="xla"), [[256, *b"3 squ"], [256, 49]]
-    model, (texts, scores) = maxmoe.load_model(config), maxmoe.Sampler(config).generate(prompts, 5, logprobs=True)
-    for prompt, text, score in zip(prompts, texts, scores, strict=True):
-        log_probs = jax.nn.log_softmax(model.logits([(prompt + text + [0] * 16)[:16]])[0, len(prompt) - 1 :])
-        np.testing.assert_allclose(score, log_probs[np.arange(len(text)), np.array(text)], atol=1e-4)
+    config = maxmoe.load_config(RUN / "config.yml", moe_runner="xla")
+    model = maxmoe.load_model(config)
+    assert model.fading_moe_layers.attention.out.shape == (1, 5, 16)
+    assert model.fading_moe_2_layers.attention.out.shape == (1, 11, 16)
+    assert_samples_as_it_scores(config, model)
 
 
 def test_plan_counts_its_weights_flops_and_saved_tensor():
@@ -79,7 +96,7 @@ def test_plan_counts_its_weights_flops_and_saved_tensor():
 
     dense, tokens = {"num_experts": 1, "remat_policy": "custom"}, 4 * 16
     plain, keeping = report(**dense), report(**dense, context="device")
-    matrices = 2 * (16 * 16 + 3 * 16 * 24) + 16 * 264
+    matrices = 2 * 16 * (5 + 11) + 2 * 3 * 16 * 24 + 16 * 264
     assert plain["total_params"] == matrices + 16 * 264 + 5 * 16
-    assert plain["flops_per_step"] == 6 * tokens * (matrices + 2 * 16)
-    assert keeping["hbm_bytes"] - plain["hbm_bytes"] == 2 * tokens * 16 * 4
+    assert plain["flops_per_step"] == 6 * tokens * (matrices + 5 + 11)
+    assert keeping["hbm_bytes"] - plain["hbm_bytes"] == tokens * (5 + 11) * 4

@@ -48,7 +48,7 @@ class Distillation(Objective):
 
 def log_probs(model, batch):
     hidden, stats = model.hidden_states(batch.inputs, batch.positions, batch.segment_ids)
-    normed, head = model.head_operands(hidden, model.final_norm)
+    normed, head = model.lm_head.operands(hidden)
     return jax.nn.log_softmax(normed @ head), stats
 
 

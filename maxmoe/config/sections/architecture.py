@@ -19,7 +19,6 @@ from maxmoe.config.fields import (
     Weight,
     at_most,
 )
-from maxmoe.config.mixers import MIXERS, HeadSizes
 
 Width = Annotated[Positive, at_most(2**20)]
 Heads = Annotated[Positive, at_most(2**16)]
@@ -100,20 +99,10 @@ class AttentionConfig(Section):
     def slides(self, layer: int) -> bool:
         return self.sliding_window_size > 0 and self.sliding_window_pattern[layer % len(self.sliding_window_pattern)]
 
-    def head_sizes(self, mixer: str = "") -> HeadSizes:
-        return MIXERS[mixer or self.attention_type].head_sizes(self)
-
     @property
     def rotary_size(self) -> int:
-        return self.head_sizes().rotary
-
-    @property
-    def key_size(self) -> int:
-        return self.head_sizes().key
-
-    @property
-    def value_size(self) -> int:
-        return self.head_sizes().value
+        """RoPE rotates this many of each head's elements in grouped-query attention."""
+        return int(self.head_dim * self.partial_rotary_factor)
 
 
 class RopeConfig(Section):
@@ -181,6 +170,9 @@ class MoeConfig(Section):
 
     def has_experts(self, layer: int) -> bool:
         return self.num_experts > 1 and layer >= self.first_num_dense_layers and layer not in self.mlp_only_layers
+
+    def expert_size(self, dense_size: int) -> int:
+        return dense_size if self.base_moe_mlp_dim == -1 else self.base_moe_mlp_dim
 
     def shared_size(self, expert_size: int) -> int:
         """Gives the width of the one MLP that the shared experts amount to."""

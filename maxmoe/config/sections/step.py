@@ -76,10 +76,15 @@ class ObjectiveConfig(Section):
     load_balance_scope: Annotated[Literal["sequence", "global"], WITH_EXPERTS, needs("load_balance_loss_weight")]
     router_z_loss_weight: Annotated[Weight, WITH_EXPERTS]
     z_loss_multiplier: Annotated[Weight, *NEXT_TOKEN]
-    mtp_num_layers: Annotated[Count, at_most(64)]
     mtp_loss_scaling_factor: Annotated[Weight, WITH_MTP, *NEXT_TOKEN]
-    mtp_norm_main_hidden_state: Annotated[bool, WITH_MTP]
     num_vocab_tiling: Positive
+
+
+class PredictionConfig(Section):
+    """The layers of multi-token prediction. A model computes the same logits with them and without."""
+
+    mtp_num_layers: Annotated[Count, at_most(64)]
+    mtp_norm_main_hidden_state: Annotated[bool, WITH_MTP]
 
 
 class NumericsConfig(Section):

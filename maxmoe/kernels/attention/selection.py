@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from maxmoe.config.attention_shape import AttentionShape
 from maxmoe.config.sections.step import KernelConfig, SplashConfig
+from maxmoe.config.specs.mixers import AttentionShape
 from maxmoe.errors import require
 from maxmoe.kernels.attention.cpu import CpuAttention
 from maxmoe.kernels.attention.kernel import AttentionKernel
@@ -25,10 +25,13 @@ class AttentionKernels:
     splash: SplashConfig
     dtype: str
 
+    @property
+    def holds_all_scores(self) -> bool:
+        return self.config.attention == "dot_product"
+
     def choice(self, shape: AttentionShape) -> "AttentionChoice":
-        holds_all_scores = self.config.attention == "dot_product"
         head_size = max(shape.key_size, shape.value_size)
-        return AttentionChoice(self.target, holds_all_scores, self.splash, self.dtype, head_size, shape.soft_cap)
+        return AttentionChoice(self.target, self.holds_all_scores, self.splash, self.dtype, head_size, shape.soft_cap)
 
     def for_shape(self, shape: AttentionShape) -> AttentionKernel:
         choice = self.choice(shape)

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import jax
 
-from maxmoe.config.attention_shape import AttentionShape
 from maxmoe.config.sections.step import NumericsConfig
+from maxmoe.config.specs.mixers import AttentionShape
 from maxmoe.kernels.attention.selection import AttentionKernels
 from maxmoe.kernels.checking.cases import ExpertShape, attention_trial, matmul_trial, multiplying
 from maxmoe.kernels.checking.tiles import tile_trial

@@ -3,16 +3,14 @@
 import functools
 import logging
 from collections.abc import Callable
-from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from maxmoe.config import Config
-from maxmoe.config.attention_shape import AttentionShape
-from maxmoe.config.layer_plan import LayerSpec
-from maxmoe.config.sections.architecture import AttentionConfig, RopeConfig
+from maxmoe.config.sections.architecture import RopeConfig
+from maxmoe.config.specs.layer import LayerSpec
+from maxmoe.config.specs.mixers import AttentionSpec
 from maxmoe.kernels.attention.ring import RingAttention, has_ring
 from maxmoe.kernels.attention.shards import balanced, unbalanced
 from maxmoe.kernels.attention.visibility import Visibility
@@ -38,90 +36,85 @@ def split_heads(x: jax.Array, size: int) -> jax.Array:
 
 
 class Attention(Mixer):
-    name: ClassVar[str]  # Its attention_type.
-    key_heads_key: ClassVar[str]  # The config's key that counts the heads of its keys and values.
+    """Softmax attention, from queries, keys and values to the output. A subclass makes those three from its input."""
 
-    def __init__(self, context: Context, config: Config) -> None:
-        super().__init__(context, config)
-        heads, width = config.heads, config.model.base_emb_dim
-        self.config, self.sizes = heads, heads.head_sizes(self.name)
-        self.out = matrix(heads.base_num_query_heads * self.sizes.value, width, ("heads", "embed_attn"))
-        self.out_bias = bias((width,), ("summed",), heads.attention_bias and heads.attention_out_bias)
-        self.sinks = bias((heads.base_num_query_heads,), ("q_heads",), heads.attention_sink)
-        results = heads.base_num_query_heads * self.sizes.value
-        self.gate = matrix(width, results, ("embed_attn", "q_heads")) if heads.gated_attention else None
-        self.gate_bias = bias((results,), ("q_heads",), heads.gated_attention and heads.attention_bias)
-        self.has_zero_centered_norms = config.model.zero_centered_norms
-        self.reports_logits = config.optimizer.use_qk_clip
-        self.declare_inputs(width)
+    spec: AttentionSpec
+    norms_queries_and_keys = False  # If so, the backward pass keeps them as they were before the norms too.
+
+    def __init__(self, context: Context, spec: AttentionSpec) -> None:
+        super().__init__(context, spec)
+        results = spec.query_heads * spec.sizes.value
+        self.out = matrix(results, spec.width, ("heads", "embed_attn"))
+        self.out_bias = bias((spec.width,), ("summed",), spec.has_output_bias)
+        self.sinks = bias((spec.query_heads,), ("q_heads",), spec.has_sinks)
+        self.gate = matrix(spec.width, results, ("embed_attn", "q_heads")) if spec.has_output_gate else None
+        self.gate_bias = bias((results,), ("q_heads",), spec.has_output_gate and spec.has_bias)
 
     # ---- What each kind supplies
-
-    def declare_inputs(self, width: int) -> None:
-        raise NotImplementedError
 
     def inputs(self, x_BLD: jax.Array, positions_BL: jax.Array, rotation: RopeConfig) -> tuple[jax.Array, Entries]:
         """Gives the scaled queries, and what keys and values are made from."""
         raise NotImplementedError
 
     def keys_and_values(self, entries: Entries) -> Entries:
+        """Expands the entries of whole rows into keys and values."""
         return entries
 
     def over_entries(self, attend: Attend, query_BLHK: jax.Array, entries: Entries) -> jax.Array:
+        """Attends from one new token in each row to the cached entries."""
         return attend(query_BLHK, *entries)
 
-    @classmethod
-    def compressed_sizes(cls, config: AttentionConfig) -> dict[str, int]:
+    def compressed_sizes(self) -> dict[str, int]:
         """Gives the width of each further tensor that it names for remat policies."""
         return {}
 
     # ---- Training and sampling
 
-    def __call__(self, x_BLD: jax.Array, sequences: Sequences, spec: LayerSpec) -> tuple[jax.Array, AuxiliaryLosses]:
-        visibility, positions_BL = self._visibility(sequences, spec), sequences.positions_BL
+    def __call__(self, x_BLD: jax.Array, sequences: Sequences, layer: LayerSpec) -> tuple[jax.Array, AuxiliaryLosses]:
+        visibility, positions_BL = self._visibility(sequences, layer), sequences.positions_BL
         axes = visibility.query_axes
         if visibility.is_balanced:  # The input is narrower than the queries, so it is what travels.
             x_BLD, positions_BL = balanced(x_BLD, axes), balanced(positions_BL, axes)
-        attended, peaks = self._over_rows(*self.inputs(x_BLD, positions_BL, spec.rope), visibility)
+        attended, peaks = self._over_rows(*self.inputs(x_BLD, positions_BL, layer.rope), visibility)
         output = self._output(attended, x_BLD)
         reported = {} if peaks is None else {MAX_LOGITS: self._max_logits(peaks, visibility)}
         return unbalanced(output, axes) if visibility.is_balanced else output, reported
 
     def prefill(
-        self, x_BLD: jax.Array, sequences: Sequences, spec: LayerSpec, capacity: int
+        self, x_BLD: jax.Array, sequences: Sequences, layer: LayerSpec, capacity: int
     ) -> tuple[jax.Array, Entries]:
-        query, entries = self.inputs(x_BLD, sequences.positions_BL, spec.rope)
+        query, entries = self.inputs(x_BLD, sequences.positions_BL, layer.rope)
         padding = [(0, 0), (0, capacity - x_BLD.shape[1]), (0, 0), (0, 0)]
         cache = tuple(jnp.pad(_as_bits(x), padding) for x in entries)
-        attended, _ = self._over_rows(query, entries, Visibility(sequences.segment_ids_BS, (), spec.window))
+        attended, _ = self._over_rows(query, entries, Visibility(sequences.segment_ids_BS, (), layer.window))
         return self._output(attended, x_BLD), cache
 
     def step(
         self,
         x_B1D: jax.Array,
         sequences: Sequences,
-        spec: LayerSpec,
+        layer: LayerSpec,
         state: Entries,
         kernel: Callable[..., jax.Array] | None = None,
     ) -> tuple[jax.Array, Entries]:
         """`kernel` stands in for `attend_once`, and reads the cache's bits where they lie."""
-        query, new = self.inputs(x_B1D, sequences.positions_BL, spec.rope)
+        query, new = self.inputs(x_B1D, sequences.positions_BL, layer.rope)
         rows, positions_B = jnp.arange(len(x_B1D)), sequences.positions_BL[:, 0]
         cache = tuple(kept.at[rows, positions_B].set(_as_bits(x[:, 0])) for kept, x in zip(state, new, strict=True))
-        first_seen = positions_B + 1 - spec.window if spec.window else jnp.zeros_like(positions_B)
+        first_seen = positions_B + 1 - layer.window if layer.window else jnp.zeros_like(positions_B)
         seen_B2 = jnp.stack([first_seen, positions_B + 1], axis=1)
 
         def over_seen(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
-            soft_cap = self.config.attn_logits_soft_cap
+            soft_cap = self.spec.soft_cap
             return (kernel or attend_once)(query[:, 0], key, value, seen_B2, self._sink_scores, soft_cap)[:, None]
 
         entries = cache if kernel else tuple(jax.lax.bitcast_convert_type(kept, query.dtype) for kept in cache)
         return self._output(self.over_entries(over_seen, query, entries), x_B1D), cache
 
-    def _visibility(self, sequences: Sequences, spec: LayerSpec) -> Visibility:
+    def _visibility(self, sequences: Sequences, layer: LayerSpec) -> Visibility:
         """Under a window all shards but the first have equal work already, and trading tokens would lighten none."""
         layout, ids, length = self.context.layout, sequences.segment_ids_BS, sequences.positions_BL.shape[1]
-        window = spec.window if spec.window < ids.shape[1] else 0
+        window = layer.window if layer.window < ids.shape[1] else 0
         wants_balance = bool(layout.context_axes) and layout.config.context_parallel_load_balance and not window
         return Visibility(ids, layout.context_axes, window, wants_balance and _can_balance(length))
 
@@ -130,7 +123,7 @@ class Attention(Mixer):
     ) -> tuple[jax.Array, jax.Array | None]:
         """Gives the results, and under QK-Clip each query's largest logit."""
         names, axes = ("query_proj", "key_proj", "value_proj"), visibility.query_axes
-        kernel = self.context.attention.for_shape(self.attention_shape(self.config, visibility.window))
+        kernel = self.context.attention.for_shape(self.spec.attention_shape(visibility.window))
         query, key, value = map(checkpoint_name, (query, *self.keys_and_values(entries)), names)
         if has_ring(self.context.layout):
             kernel = RingAttention(kernel, axes, visibility.window, visibility.is_balanced)
@@ -138,7 +131,7 @@ class Attention(Mixer):
             key, value = (
                 gather(unbalanced(x, axes) if visibility.is_balanced else x, ((), axes)) for x in (key, value)
             )
-        if self.reports_logits:
+        if self.context.reports_logits:
             out, peaks = kernel.with_peaks((query, key, value), visibility, self._sink_scores)
             return out, peaks
         return kernel(query, key, value, visibility, self._sink_scores), None
@@ -161,50 +154,38 @@ class Attention(Mixer):
 
     # ---- Planning
 
-    @classmethod
-    def attention_shape(cls, config: AttentionConfig, window: int) -> AttentionShape:
-        sizes = config.head_sizes(cls.name)
-        heads = config.base_num_query_heads, getattr(config, cls.key_heads_key)
-        return AttentionShape(
-            *heads, sizes.key, sizes.value, window, config.attention_sink, config.attn_logits_soft_cap
-        )
+    def check_layout(self, layout: Layout, length: int) -> None:
+        require_whole_heads("base_num_query_heads", self.spec.query_heads, layout)
 
-    @classmethod
-    def check_layout(cls, config: Config, layout: Layout) -> None:
-        require_whole_heads("base_num_query_heads", config.heads.base_num_query_heads, layout)
-
-    @classmethod
-    def multiply_adds(cls, config: Config, spec: LayerSpec) -> float:
-        sizes, length = config.heads.head_sizes(cls.name), config.batch.max_target_length
-        window = min(spec.window or length, length)
+    def multiply_adds(self, length: int, window: int) -> float:
+        window = min(window or length, length)
         mean_keys_seen = window * (1 - window / (2 * length))  # Without a window, that is half of the row.
-        return config.heads.base_num_query_heads * (sizes.key + sizes.value) * mean_keys_seen
+        return self.spec.query_heads * (self.spec.sizes.key + self.spec.sizes.value) * mean_keys_seen
 
-    @classmethod
-    def footprint(cls, config: Config, layout: Layout, item_bytes: int) -> Footprint:
-        sizes, shards = config.heads.head_sizes(cls.name), layout.size(layout.tensor_axes)
-        query_heads = config.heads.base_num_query_heads // shards
-        key_heads = heads_on_a_shard(getattr(config, cls.key_heads_key), layout)
+    def footprint(self, layout: Layout, length: int, item_bytes: int) -> Footprint:
+        sizes = self.spec.sizes
+        query_heads = self.spec.query_heads // layout.size(layout.tensor_axes)
+        key_heads = heads_on_a_shard(self.spec.key_heads, layout)
         # The kernel's arrays have a head as their last axis, which a TPU pads to whole lanes.
         lanes = layout.target.lanes
         key, value = (-(-size // lanes) * lanes * item_bytes for size in (sizes.key, sizes.value))
-        saved = {name: size * item_bytes for name, size in cls.compressed_sizes(config.heads).items()}
+        saved = {name: size * item_bytes for name, size in self.compressed_sizes().items()}
         saved |= {"query_proj": query_heads * key, "key_proj": key_heads * key}
         saved |= {"value_proj": key_heads * value, "context": query_heads * value}
-        if config.heads.gated_attention:
+        if self.spec.has_output_gate:
             saved["gate and gated"] = 2 * saved["context"]
-        if config.heads.use_qk_norm:
+        if self.norms_queries_and_keys:
             saved["before the norms"] = saved["query_proj"] + saved["key_proj"]
         keys_and_values = key_heads * (key + value)
         row_statistics = query_heads * lanes * 4
-        if config.kernels.attention == "dot_product":  # It holds all scores in float32, and again as operands.
-            keys_seen = config.batch.max_target_length // (layout.size(layout.context_axes) if has_ring(layout) else 1)
-            saved["scores"] = query_heads * keys_seen * (4 + item_bytes + 4 * bool(config.heads.attn_logits_soft_cap))
+        if self.context.attention.holds_all_scores:  # In float32, and again as operands.
+            keys_seen = length // (layout.size(layout.context_axes) if has_ring(layout) else 1)
+            saved["scores"] = query_heads * keys_seen * (4 + item_bytes + 4 * bool(self.spec.soft_cap))
             row_statistics += saved["scores"]
         own, received = saved["query_proj"] + saved["context"], key_heads * (sizes.key + sizes.value) * item_bytes
         cached = saved.get("kv_wa_proj", received)  # MLA's latent stands for all its heads.
         is_balanced = bool(layout.context_axes) and layout.config.context_parallel_load_balance
-        traded = config.model.base_emb_dim * item_bytes * is_balanced  # Half of the inputs, and half of the outputs.
+        traded = self.spec.width * item_bytes * is_balanced  # Half of the inputs, and half of the outputs.
         if has_ring(layout):
             # Besides its own block, it has one in use and one on its way, their gradients in float32, and the queries'.
             in_float32 = (saved["query_proj"] + 2 * keys_and_values) * 4 // item_bytes

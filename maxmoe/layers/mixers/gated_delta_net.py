@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
-from maxmoe.config import Config
-from maxmoe.config.layer_plan import LayerSpec
+from maxmoe.config.specs.layer import LayerSpec
+from maxmoe.config.specs.mixers import DeltaNetSpec
 from maxmoe.errors import InputError
 from maxmoe.kernels import delta_rule
 from maxmoe.kernels.delta_rule import Tokens
@@ -28,18 +28,24 @@ Projected = tuple[jax.Array, ...]  # Queries, keys and values before their convo
 
 
 class DeltaState(NamedTuple):
+    """What a sampler keeps of a text between two tokens."""
+
     recent: Projected  # Of the last tokens, which the convolution still sees.
     memory_BHGKV: jax.Array
 
 
 class GatedDeltaNet(Mixer):
-    kernel_note = "Gated DeltaNet runs in chunks of XLA's own products"
+    """Projects and convolves its input, and reads and writes a matrix of state for each head by the delta rule."""
 
-    def __init__(self, context: Context, config: Config) -> None:
-        super().__init__(context, config)
-        self.config = heads = config.heads
-        width, value_heads = config.model.base_emb_dim, heads.gdn_num_value_heads
-        keys, values = heads.gdn_num_key_heads * heads.gdn_key_head_dim, value_heads * heads.gdn_value_head_dim
+    kernel_note = "Gated DeltaNet runs in chunks of XLA's own products"
+    spec: DeltaNetSpec
+
+    def __init__(self, context: Context, spec: DeltaNetSpec) -> None:
+        super().__init__(context, spec)
+        width = spec.width
+        value_heads = spec.value_heads
+        keys = spec.key_heads * spec.key_size
+        values = value_heads * spec.value_size
 
         def for_heads(*shape: int, mean: float = 0.0, std: float) -> nnx.Param:
             axes = (*[None] * (len(shape) - 1), "kv_heads")
@@ -48,24 +54,23 @@ class GatedDeltaNet(Mixer):
         self.query, self.key, self.value, self.gate = (
             matrix(width, size, ("embed_attn", "kv_heads")) for size in (keys, keys, values, values)
         )
-        taps = heads.gdn_conv_kernel_dim
         self.query_conv, self.key_conv, self.value_conv = (
-            for_heads(taps, 1, size, std=taps**-0.5) for size in (keys, keys, values)
+            for_heads(spec.taps, 1, size, std=spec.taps**-0.5) for size in (keys, keys, values)
         )
         self.strength, self.time_step = (for_heads(width, value_heads, std=width**-0.5) for _ in range(2))
         # As in Mamba 2, steps start near 0.01 and rates near 5, so that heads remember from a few tokens to hundreds.
         self.time_step_bias = for_heads(value_heads, mean=-4.6, std=1.3)
         self.log_decay_rate = for_heads(value_heads, mean=1.7, std=0.7)
-        self.out_norm = norm_scale(heads.gdn_value_head_dim)  # It is never centred on zero.
+        self.out_norm = norm_scale(spec.value_size)  # It is never centred on zero.
         self.out = matrix(values, width, ("heads", "embed_attn"))
 
     # ---- Training and sampling
 
-    def __call__(self, x_BLD: jax.Array, sequences: Sequences, spec: LayerSpec) -> tuple[jax.Array, AuxiliaryLosses]:
+    def __call__(self, x_BLD: jax.Array, sequences: Sequences, layer: LayerSpec) -> tuple[jax.Array, AuxiliaryLosses]:
         return self._over_rows(x_BLD, sequences.segment_ids_BS)[0], {}
 
     def prefill(
-        self, x_BLD: jax.Array, sequences: Sequences, spec: LayerSpec, capacity: int
+        self, x_BLD: jax.Array, sequences: Sequences, layer: LayerSpec, capacity: int
     ) -> tuple[jax.Array, DeltaState]:
         mixed, (projected, memory) = self._over_rows(x_BLD, sequences.segment_ids_BS)
         # The rows now begin with the convolution's reach of zeros, so a prompt's last tokens start at its length.
@@ -73,7 +78,7 @@ class GatedDeltaNet(Mixer):
         return mixed, DeltaState(tuple(jnp.take_along_axis(x, last, axis=1) for x in projected), memory)
 
     def step(
-        self, x_B1D: jax.Array, sequences: Sequences, spec: LayerSpec, state: DeltaState
+        self, x_B1D: jax.Array, sequences: Sequences, layer: LayerSpec, state: DeltaState
     ) -> tuple[jax.Array, DeltaState]:
         pairs = zip(state.recent, self._project(x_B1D), strict=True)
         projected = tuple(jnp.concatenate(pair, axis=1) for pair in pairs)
@@ -84,7 +89,7 @@ class GatedDeltaNet(Mixer):
     @property
     def _reach(self) -> int:
         """The earlier tokens that the convolution sees."""
-        return self.config.gdn_conv_kernel_dim - 1
+        return self.spec.taps - 1
 
     def _over_rows(self, x_BLD: jax.Array, segment_ids_BS: jax.Array) -> tuple[jax.Array, DeltaState]:
         """Gives the output, the projections with those of the tokens just before, and the last state."""
@@ -114,10 +119,10 @@ class GatedDeltaNet(Mixer):
 
     def _tokens(self, x_BLD: jax.Array, projected: Projected, segment_ids: jax.Array) -> Tokens:
         """`projected` and `segment_ids` start the convolution's reach before the first token."""
-        config, (rows, length, _) = self.config, x_BLD.shape
+        rows, length, _ = x_BLD.shape
         kernels = (self.query_conv, self.key_conv, self.value_conv)
         query, key, value = (_convolved(x, w[...], segment_ids) for x, w in zip(projected, kernels, strict=True))
-        query, key = (own_heads(x, config.gdn_num_key_heads, self.context.layout) for x in (query, key))
+        query, key = (own_heads(x, self.spec.key_heads, self.context.layout) for x in (query, key))
         by_head = (rows, length, key.shape[2], -1)
 
         # These are too narrow to gain from 8 bits, and a decay's error would compound along the row.
@@ -126,9 +131,9 @@ class GatedDeltaNet(Mixer):
         log_decay = -jnp.exp(self.log_decay_rate[...]) * jax.nn.softplus(time_step + self.time_step_bias[...])
         is_token = (segment_ids[:, self._reach :] != 0)[..., None]  # Padding neither decays the state nor writes to it.
         return Tokens(
-            _with_length(query, config.gdn_key_head_dim**-0.5),
+            _with_length(query, self.spec.key_size**-0.5),
             _with_length(key, 1.0),
-            value.reshape(*by_head, config.gdn_value_head_dim),
+            value.reshape(*by_head, self.spec.value_size),
             jnp.where(is_token, log_decay, 0).reshape(by_head),
             jnp.where(is_token, jax.nn.sigmoid(strength), 0).reshape(by_head),
         )
@@ -140,7 +145,7 @@ class GatedDeltaNet(Mixer):
 
     def _empty_state(self, tokens: Tokens) -> jax.Array:
         rows, _, *heads, value_size = tokens.value_BLHGV.shape
-        return jnp.zeros((rows, *heads, self.config.gdn_key_head_dim, value_size))
+        return jnp.zeros((rows, *heads, self.spec.key_size, value_size))
 
     def _from_empty_state(self, tokens: Tokens, starts_BL: jax.Array) -> tuple[jax.Array, jax.Array]:
         return self._in_chunks(tokens, starts_BL, self._empty_state(tokens))
@@ -174,34 +179,27 @@ class GatedDeltaNet(Mixer):
 
     # ---- Planning
 
-    @classmethod
-    def check_layout(cls, config: Config, layout: Layout) -> None:
-        heads = config.heads
-        require_whole_heads("gdn_num_value_heads", heads.gdn_num_value_heads, layout)
+    def check_layout(self, layout: Layout, length: int) -> None:
+        require_whole_heads("gdn_num_value_heads", self.spec.value_heads, layout)
         shards = layout.size(layout.context_axes)
-        if shards > 1 and config.batch.max_target_length // shards < heads.gdn_conv_kernel_dim - 1:
+        if shards > 1 and length // shards < self._reach:
             raise InputError(
                 f"Context parallelism over {shards} devices leaves each fewer tokens than the convolution of "
-                f"gdn_conv_kernel_dim={heads.gdn_conv_kernel_dim} looks back."
+                f"gdn_conv_kernel_dim={self.spec.taps} looks back."
             )
 
-    @classmethod
-    def multiply_adds(cls, config: Config, spec: LayerSpec) -> float:
-        heads = config.heads
-        in_state = delta_rule.multiply_adds(heads.gdn_key_head_dim, heads.gdn_value_head_dim)
-        keys, values = (
-            heads.gdn_num_key_heads * heads.gdn_key_head_dim,
-            heads.gdn_num_value_heads * heads.gdn_value_head_dim,
-        )
-        in_gates = 2 * config.model.base_emb_dim
-        return heads.gdn_num_value_heads * (in_state + in_gates) + heads.gdn_conv_kernel_dim * (2 * keys + values)
+    def multiply_adds(self, length: int, window: int) -> float:
+        spec = self.spec
+        in_state = delta_rule.multiply_adds(spec.key_size, spec.value_size)
+        in_gates = 2 * spec.width
+        channels = 2 * spec.key_heads * spec.key_size + spec.value_heads * spec.value_size
+        return spec.value_heads * (in_state + in_gates) + spec.taps * channels
 
-    @classmethod
-    def footprint(cls, config: Config, layout: Layout, item_bytes: int) -> Footprint:
-        heads = config.heads
-        key_size, value_size = heads.gdn_key_head_dim, heads.gdn_value_head_dim
-        value_heads = heads.gdn_num_value_heads // layout.size(layout.tensor_axes)
-        keys = heads_on_a_shard(heads.gdn_num_key_heads, layout) * key_size * item_bytes
+    def footprint(self, layout: Layout, length: int, item_bytes: int) -> Footprint:
+        key_size = self.spec.key_size
+        value_size = self.spec.value_size
+        value_heads = self.spec.value_heads // layout.size(layout.tensor_axes)
+        keys = heads_on_a_shard(self.spec.key_heads, layout) * key_size * item_bytes
         values = value_heads * value_size * item_bytes
         saved = dict(zip((*_PROJECTIONS, "context"), (keys, keys, values, values), strict=True))
         saved |= {"convolved": 2 * keys + values, "gate, normed and gated": 3 * values}
@@ -210,13 +208,13 @@ class GatedDeltaNet(Mixer):
         width = value_size + key_size * bool(layout.context_axes)
         kept, gradients = delta_rule.backward_bytes(key_size, width, item_bytes, layout.target.lanes)
         kept += 4 * width * bool(layout.context_axes)
-        length = config.batch.max_target_length // layout.size(layout.context_axes)
-        padded = length + -length % min(delta_rule.CHUNK, length)
-        saved["chunks"] = value_heads * kept * padded // length
-        working = sum(saved.values()) + value_heads * gradients * padded // length
+        tokens = length // layout.size(layout.context_axes)
+        padded = tokens + -tokens % min(delta_rule.CHUNK, tokens)
+        saved["chunks"] = value_heads * kept * padded // tokens
+        working = sum(saved.values()) + value_heads * gradients * padded // tokens
 
-        received = value_heads * key_size * width * 4 // length
-        cached = -(-value_heads * key_size * value_size * 4 // config.batch.max_target_length)
+        received = value_heads * key_size * width * 4 // tokens
+        cached = -(-value_heads * key_size * value_size * 4 // length)
         return Footprint(saved, working, gathered=received, received=received, cached=cached)
 
 

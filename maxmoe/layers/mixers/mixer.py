@@ -6,10 +6,8 @@ import jax
 import numpy as np
 from flax import nnx
 
-from maxmoe.config import Config
-from maxmoe.config.attention_shape import AttentionShape
-from maxmoe.config.layer_plan import LayerSpec
-from maxmoe.config.sections.architecture import AttentionConfig
+from maxmoe.config.specs.layer import LayerSpec
+from maxmoe.config.specs.mixers import MixerSpec
 from maxmoe.errors import InputError
 from maxmoe.layers.context import Context, Sequences
 from maxmoe.parallel.layout import Layout
@@ -35,28 +33,30 @@ class Footprint(NamedTuple):
 
 
 class Mixer(nnx.Module):
-    """A mixer declares its weights in `__init__`, and runs inside shard_map on [rows, length, width].
+    """The half of a layer that lets tokens see one another. It runs inside shard_map, on [rows, length, width].
 
-    Under tensor parallelism it gets all of its peers' tokens, and returns its share of a sum over those peers.
+    A subclass declares its weights in `__init__`, from its spec alone. Each method also gets the spec of the layer that
+    it runs, for the window and RoPE. Under tensor parallelism a mixer gets all of its peers' tokens, and returns its
+    share of a sum over those peers.
     """
 
     kernel_note = ""  # For the start-up summary: what computes it, if that is not attention's kernel.
 
-    def __init__(self, context: Context, config: Config) -> None:
-        self.check_layout(config, context.layout)
+    def __init__(self, context: Context, spec: MixerSpec) -> None:
         self.context = context
+        self.spec = spec
 
-    def __call__(self, x_BLD: jax.Array, sequences: Sequences, spec: LayerSpec) -> tuple[jax.Array, AuxiliaryLosses]:
+    def __call__(self, x_BLD: jax.Array, sequences: Sequences, layer: LayerSpec) -> tuple[jax.Array, AuxiliaryLosses]:
         """Mixes packed rows. No token may see a later one, or one of another segment."""
         raise NotImplementedError
 
     def prefill(
-        self, x_BLD: jax.Array, sequences: Sequences, spec: LayerSpec, capacity: int
+        self, x_BLD: jax.Array, sequences: Sequences, layer: LayerSpec, capacity: int
     ) -> tuple[jax.Array, State]:
         """Mixes one prompt in each row, with padding after it. The state must serve up to `capacity` tokens."""
         raise NotImplementedError
 
-    def step(self, x_B1D: jax.Array, sequences: Sequences, spec: LayerSpec, state: State) -> tuple[jax.Array, State]:
+    def step(self, x_B1D: jax.Array, sequences: Sequences, layer: LayerSpec, state: State) -> tuple[jax.Array, State]:
         """Mixes one more token in each row."""
         raise NotImplementedError
 
@@ -68,22 +68,17 @@ class Mixer(nnx.Module):
         """
         return {}
 
-    @classmethod
-    def attention_shape(cls, config: AttentionConfig, window: int) -> AttentionShape | None:
-        """Gives the shape for which it needs an attention kernel, if it needs one."""
-        return None
+    # `plan` asks the last three about layouts other than the one in the mixer's context.
 
-    @classmethod
-    def multiply_adds(cls, config: Config, spec: LayerSpec) -> float:
-        """Counts those of one token's forward pass, beyond the products with its weight matrices."""
+    def multiply_adds(self, length: int, window: int) -> float:
+        """Counts those of one token's forward pass in a row of this length, beyond the products with its matrices."""
         raise NotImplementedError
 
-    @classmethod
-    def footprint(cls, config: Config, layout: Layout, item_bytes: int) -> Footprint:
+    def footprint(self, layout: Layout, length: int, item_bytes: int) -> Footprint:
+        """Gives its bytes for each token, where an element of an activation takes `item_bytes`."""
         raise NotImplementedError
 
-    @classmethod
-    def check_layout(cls, config: Config, layout: Layout) -> None:
+    def check_layout(self, layout: Layout, length: int) -> None:
         """Raises InputError if the mixer cannot be split this way. Unless it says otherwise, it needs whole rows."""
         if layout.length_axes:
-            raise InputError(f"{cls.__name__} does not support {layout.length_axes[0]} parallelism.")
+            raise InputError(f"{type(self).__name__} does not support {layout.length_axes[0]} parallelism.")

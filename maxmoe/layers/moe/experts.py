@@ -8,7 +8,7 @@ import jax
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
-from maxmoe.config.sections.architecture import MlpConfig
+from maxmoe.config.specs.layer import ExpertsSpec
 from maxmoe.kernels.gmm.api import Matmul, multiply
 from maxmoe.kernels.gmm.backend import Backend, InStack, add_group_bias, untuned, without_spare_rows
 from maxmoe.layers.basic import own_share, scaled
@@ -28,21 +28,24 @@ def _expert_matrices(count: int, inputs: int, outputs: int, axes: tuple[str, str
 
 
 class Experts(nnx.Module):
-    def __init__(self, context: Context, config: MlpConfig, count: int, width: int, hidden: int) -> None:
-        self.context, self.config = context, config
-        self.gate = _expert_matrices(count, width, hidden, ("embed_moe", "mlp_moe"))
-        self.up = _expert_matrices(count, width, hidden, ("embed_moe", "mlp_moe"))
-        self.down = _expert_matrices(count, hidden, width, ("mlp_moe", "embed_moe"))
-        self.gate_bias = bias((count, hidden), ("exp", "mlp_moe"), config.mlp_bias)
-        self.up_bias = bias((count, hidden), ("exp", "mlp_moe"), config.mlp_bias)
-        self.down_bias = bias((count, width), ("exp", "summed"), config.mlp_bias)
+    """A layer's routed experts. Calling it gives each row's output, already multiplied by the row's router weight."""
+
+    def __init__(self, context: Context, spec: ExpertsSpec, width: int) -> None:
+        self.context = context
+        self.settings = spec.settings
+        self.gate = _expert_matrices(spec.count, width, spec.size, ("embed_moe", "mlp_moe"))
+        self.up = _expert_matrices(spec.count, width, spec.size, ("embed_moe", "mlp_moe"))
+        self.down = _expert_matrices(spec.count, spec.size, width, ("mlp_moe", "embed_moe"))
+        self.gate_bias = bias((spec.count, spec.size), ("exp", "mlp_moe"), spec.settings.mlp_bias)
+        self.up_bias = bias((spec.count, spec.size), ("exp", "mlp_moe"), spec.settings.mlp_bias)
+        self.down_bias = bias((spec.count, width), ("exp", "summed"), spec.settings.mlp_bias)
 
     def __call__(self, work: ExpertRows, origin: InStack | None = None) -> jax.Array:
         weights_M1 = work.weights_M[:, None]
         if self.down_bias is not None:  # NaN in a spare row would reach the biases' gradients.
             weights_M1 = without_spare_rows(weights_M1, work.sizes_G)
         # Weighting before the down projection makes all that follows linear, so no backward pass needs its result.
-        hidden = self.context.passes.activate(self.config, *self.gate_and_up(work, origin), weights_M1)
+        hidden = self.context.passes.activate(self.settings, *self.gate_and_up(work, origin), weights_M1)
         (change,) = self.changes(hidden, ("down",), work.sizes_G, origin)
         results = self._product(hidden, "down", work.sizes_G, origin, change)
         if self.down_bias is None:

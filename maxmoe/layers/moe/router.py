@@ -9,11 +9,12 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 from jax.scipy.special import entr
 
-from maxmoe.config import Config
+from maxmoe.config.specs.layer import ExpertsSpec
 from maxmoe.kernels.passes.xla import recomputed
 from maxmoe.kernels.precise_product import precise_product
+from maxmoe.layers.context import Context
 from maxmoe.layers.weights import SelectionBias, WeightInfo, bias, declare
-from maxmoe.parallel.collectives import MeshAxes, gather, own_part
+from maxmoe.parallel.collectives import gather, own_part
 
 # Every remat policy keeps what has this name. A recomputed choice could break a near tie the other way, and the
 # backward pass would then pair rows with the wrong experts.
@@ -51,40 +52,45 @@ def expert_capacity(factor: float, length: int, top_k: int, num_experts: int) ->
 
 
 class Router(nnx.Module):
-    def __init__(self, config: Config, length_axes: MeshAxes) -> None:
-        self.config, self.dispatch, self.objective = config.moe, config.dispatch, config.objective
-        self.length_axes, self.replays = length_axes, config.rl.routing_replay
-        width, count = config.model.base_emb_dim, config.moe.num_experts
+    """Scores every expert for each token, and chooses the best ones."""
+
+    def __init__(self, context: Context, spec: ExpertsSpec, width: int) -> None:
+        self.context = context
+        self.spec = spec.router
+        self.expert_count = spec.count
         info = WeightInfo(("embed_router", None), mean=0, std=width**-0.5, is_precise=True, is_matrix=True)
-        self.kernel = declare((width, count), info)
-        self.logit_bias = bias((count,), (None,), config.moe.router_logit_bias)
-        if config.moe.routed_bias:
-            self.bias = declare((count,), WeightInfo((None,), 0, 0, is_precise=True), SelectionBias)
+        self.kernel = declare((width, spec.count), info)
+        self.logit_bias = bias((spec.count,), (None,), spec.router.has_logit_bias)
+        if spec.router.has_selection_bias:
+            self.bias = declare((spec.count,), WeightInfo((None,), 0, 0, is_precise=True), SelectionBias)
 
     def __call__(
         self, x_BLD: jax.Array, is_token_BL: jax.Array, sampled_BLK: jax.Array | None = None
     ) -> tuple[TopK, RouterStats]:
-        """`sampled_BLK` holds the experts that a sampler chose. Replayed, they still get this router's weights."""
-        config = self.config
+        """Gives each token's experts with their weights, and the statistics of this device's tokens.
+
+        `sampled_BLK` holds the experts that a sampler chose. If they are replayed, this router still weights them.
+        """
         logits = precise_product(x_BLD, self.kernel[...])
         if self.logit_bias is not None:
             logits += self.logit_bias[...]
-        scores = jax.nn.sigmoid(logits) if config.routed_score_func == "sigmoid" else jax.nn.softmax(logits)
+        scores = jax.nn.sigmoid(logits) if self.spec.score_function == "sigmoid" else jax.nn.softmax(logits)
 
-        experts, mismatched = self._select(jax.lax.stop_gradient(scores)), None
+        experts = self._select(jax.lax.stop_gradient(scores))
+        mismatched = None
         if sampled_BLK is not None:
-            is_also_own = jnp.any(sampled_BLK[..., :, None] == experts[..., None, :], axis=-1)
-            mismatched = jnp.sum(~is_also_own & is_token_BL[..., None])
-            experts = sampled_BLK.astype(experts.dtype) if self.replays else experts
-        experts = checkpoint_name(jnp.where(is_token_BL[..., None], experts, config.num_experts), ROUTING)
+            is_agreed = jnp.any(sampled_BLK[..., :, None] == experts[..., None, :], axis=-1)
+            mismatched = jnp.sum(~is_agreed & is_token_BL[..., None])
+            experts = sampled_BLK.astype(experts.dtype) if self.context.replays_routing else experts
+        experts = checkpoint_name(jnp.where(is_token_BL[..., None], experts, self.expert_count), ROUTING)
         weights = _pick(scores, experts)
-        if config.norm_topk_prob:
+        if self.spec.normalizes_weights:
             weights = _normalized(weights)
-        weights *= config.routed_scaling_factor
+        weights *= self.spec.weight_scale
 
-        served = self._within_capacity(experts) if self.dispatch.capacity_factor > 0 else experts
+        served = self._within_capacity(experts) if self.context.dispatch.capacity_factor > 0 else experts
         stats = RouterStats(
-            counts_E=count_choices(experts, config.num_experts, axis=(0, 1, 2)),
+            counts_E=count_choices(experts, self.expert_count, axis=(0, 1, 2)),
             balance_loss=jnp.zeros(()),
             dropped=jnp.sum(served != experts),
             entropy=jnp.sum(entr(_normalized(jax.lax.stop_gradient(scores))), where=is_token_BL[..., None]),
@@ -94,46 +100,53 @@ class Router(nnx.Module):
         return TopK(served, weights), self._with_balance(stats, scores, is_token_BL)
 
     def _z_loss(self, logits_BLE: jax.Array, is_token_BL: jax.Array) -> jax.Array:
-        """Follows equation 5 of ST-MoE (arXiv:2202.08906)."""
-        if not self.objective.router_z_loss_weight:
+        """Sums the router z-loss, by equation 5 of ST-MoE (arXiv:2202.08906)."""
+        if not self.context.objective.router_z_loss_weight:
             return jnp.zeros(())
         return jnp.sum(jax.nn.logsumexp(logits_BLE, axis=-1) ** 2, where=is_token_BL)
 
     def _within_capacity(self, experts_BLK: jax.Array) -> jax.Array:
-        """Each expert serves the first of each row's tokens, so what is dropped does not depend on the mesh."""
-        count, rows = self.config.num_experts, gather(experts_BLK, ((), self.length_axes))
-        capacity = expert_capacity(self.dispatch.capacity_factor, rows.shape[1], self.config.num_experts_per_tok, count)
-        arrivals_BLE = own_part(jnp.cumsum(count_choices(rows, count, axis=(2,)), axis=1), 1, self.length_axes)
+        """Drops the choices past each expert's capacity. It goes by whole rows, so the mesh makes no difference."""
+        count = self.expert_count
+        axes = self.context.layout.length_axes
+        rows = gather(experts_BLK, ((), axes))
+        capacity = expert_capacity(self.context.dispatch.capacity_factor, rows.shape[1], self.spec.top_k, count)
+        arrivals_BLE = own_part(jnp.cumsum(count_choices(rows, count, axis=(2,)), axis=1), 1, axes)
         return jnp.where(_pick(arrivals_BLE, experts_BLK) <= capacity, experts_BLK, count)
 
     def _select(self, scores: jax.Array) -> jax.Array:
-        config = self.config
-        if self.dispatch.use_random_routing:  # A hash of each score's bits is uniform, and new at every step.
+        spec = self.spec
+        if self.context.dispatch.use_random_routing:  # A hash of each score's bits is uniform, and new at every step.
             scrambled = jax.lax.bitcast_convert_type(scores, jnp.uint32) * jnp.uint32(0x9E3779B1)
-            return jax.lax.top_k((scrambled >> 8).astype(jnp.float32), config.num_experts_per_tok)[1]
-        if config.routed_bias:
+            return jax.lax.top_k((scrambled >> 8).astype(jnp.float32), spec.top_k)[1]
+        if spec.has_selection_bias:
             scores += self.bias[...]
-        if config.n_routing_groups > 1:
-            grouped = scores.reshape(*scores.shape[:-1], config.n_routing_groups, -1)
-            group_scores = jax.lax.top_k(grouped, min(config.routing_group_top_k, grouped.shape[-1]))[0].sum(axis=-1)
-            best_groups = jax.lax.top_k(group_scores, config.topk_routing_group)[1]
-            is_open = count_choices(best_groups, config.n_routing_groups, axis=(-2,)) > 0
+        if spec.groups > 1:
+            grouped = scores.reshape(*scores.shape[:-1], spec.groups, -1)
+            group_scores = jax.lax.top_k(grouped, min(spec.scores_per_group, grouped.shape[-1]))[0].sum(axis=-1)
+            best_groups = jax.lax.top_k(group_scores, spec.chosen_groups)[1]
+            is_open = count_choices(best_groups, spec.groups, axis=(-2,)) > 0
             scores = jnp.where(is_open[..., None], grouped, -jnp.inf).reshape(scores.shape)
-        return jax.lax.top_k(scores, config.num_experts_per_tok)[1]
+        return jax.lax.top_k(scores, spec.top_k)[1]
 
     def _with_balance(self, stats: RouterStats, scores_BLE: jax.Array, is_token_BL: jax.Array) -> RouterStats:
-        """Follows equations 17 to 20 of the paper, which count each token's best scores before bias and groups."""
-        if not self.objective.load_balance_loss_weight:
+        """Adds the sums of the load-balancing loss, by equations 17 to 20 of the DeepSeek-V3 report.
+
+        Those count each token's best scores before the selection bias and the groups.
+        """
+        objective = self.context.objective
+        if not objective.load_balance_loss_weight:
             return stats
-        experts, top_k = self.config.num_experts, self.config.num_experts_per_tok
-        best = jnp.where(is_token_BL[..., None], jax.lax.top_k(jax.lax.stop_gradient(scores_BLE), top_k)[1], experts)
-        counts_BE = count_choices(best, experts, axis=(1, 2))
+        best = jax.lax.top_k(jax.lax.stop_gradient(scores_BLE), self.spec.top_k)[1]
+        best = jnp.where(is_token_BL[..., None], best, self.expert_count)
+        counts_BE = count_choices(best, self.expert_count, axis=(1, 2))
         shares_BE = jnp.sum(_normalized(scores_BLE), axis=1, where=is_token_BL[..., None])
-        if self.objective.load_balance_scope == "global":
+        if objective.load_balance_scope == "global":
             return stats._replace(best_counts_E=counts_BE.sum(axis=0), shares_E=shares_BE.sum(axis=0))
-        counts_BE, tokens = jax.lax.psum((counts_BE, is_token_BL.sum(axis=1, keepdims=True)), self.length_axes)
+        tokens = is_token_BL.sum(axis=1, keepdims=True)
+        counts_BE, tokens = jax.lax.psum((counts_BE, tokens), self.context.layout.length_axes)
         tokens = jnp.maximum(tokens, 1)
-        load_BE = counts_BE * (experts / top_k) / tokens
+        load_BE = counts_BE * (self.expert_count / self.spec.top_k) / tokens
         return stats._replace(balance_loss=jnp.sum(load_BE * (shares_BE / tokens)))
 
 

@@ -1,0 +1,89 @@
+"""Turns the keys of the architecture into a model's spec."""
+
+import functools
+
+from maxmoe.config.mixers import MIXERS, imported
+from maxmoe.config.sections.architecture import AttentionConfig, MlpConfig, ModelConfig, MoeConfig, RopeConfig
+from maxmoe.config.sections.step import PredictionConfig
+from maxmoe.config.specs.layer import (
+    RESIDUAL_PATHS,
+    ExpertsSpec,
+    LayerSpec,
+    MlpSpec,
+    NormSpec,
+    ResidualSpec,
+    RouterSpec,
+)
+from maxmoe.config.specs.mixers import MixerSpec
+from maxmoe.config.specs.model import Layer, ModelSpec, into_stacks
+
+
+def model_spec(
+    model: ModelConfig, heads: AttentionConfig, rope: RopeConfig, mlp: MlpConfig, moe: MoeConfig, mtp: PredictionConfig
+) -> ModelSpec:
+    """The two tables are read outside the cache, since a program may add to them at any time."""
+    mixers = tuple(imported(MIXERS[name]) for name in heads.mixers)
+    residual = next(filter(None, (path.from_keys(model) for path in RESIDUAL_PATHS)))
+    return _model_spec(model, heads, rope, mlp, moe, mtp, mixers, residual)
+
+
+@functools.lru_cache(maxsize=32)
+def _model_spec(
+    model: ModelConfig,
+    heads: AttentionConfig,
+    rope: RopeConfig,
+    mlp: MlpConfig,
+    moe: MoeConfig,
+    mtp: PredictionConfig,
+    mixers: tuple[type[MixerSpec], ...],
+    residual: ResidualSpec,
+) -> ModelSpec:
+    count = model.base_num_decoder_layers
+    norms = NormSpec(model.zero_centered_norms)
+    dense = MlpSpec(model.base_mlp_dim, mlp)
+    experts = ExpertsSpec(moe.num_experts, moe.expert_size(model.base_mlp_dim), mlp, _router_spec(moe))
+    shared = MlpSpec(moe.shared_size(experts.size), mlp, moe.gated_shared_expert) if moe.shared_experts else None
+
+    def layer_spec(number: int) -> LayerSpec:
+        name = heads.mixers[number % len(mixers)]
+        kind = mixers[number % len(mixers)]
+        is_moe = moe.has_experts(min(number, count - 1))  # A prediction layer is like the model's last layer in this.
+        return LayerSpec(
+            width=model.base_emb_dim,
+            mixer=kind(name, model.base_emb_dim, model.zero_centered_norms, **kind.read_keys(heads, number)),
+            mlp=shared if is_moe else dense,
+            experts=experts if is_moe else None,
+            norms=norms,
+            residual=residual,
+            rope=rope,
+            window=heads.sliding_window_size if heads.slides(number) else 0,
+        )
+
+    depths = range(mtp.mtp_num_layers)
+    return ModelSpec(
+        width=model.base_emb_dim,
+        vocab_size=model.vocab_size,
+        norm_epsilon=model.normalization_layer_epsilon,
+        norms=norms,
+        residual=residual,
+        embedding_multiplier=model.embedding_multiplier,
+        has_tied_head=model.logits_via_embedding,
+        logit_scale=model.logit_scale,
+        layers=into_stacks(map(layer_spec, range(count)), main_mixer=heads.attention_type),
+        prediction_layers=tuple(Layer(count + x, layer_spec(count + x), f"mtp/{x}/layers", 0) for x in depths),
+        predicts_from_normed_state=mtp.mtp_norm_main_hidden_state,
+    )
+
+
+def _router_spec(moe: MoeConfig) -> RouterSpec:
+    return RouterSpec(
+        top_k=moe.num_experts_per_tok,
+        score_function=moe.routed_score_func,
+        normalizes_weights=moe.norm_topk_prob,
+        weight_scale=moe.routed_scaling_factor,
+        has_logit_bias=moe.router_logit_bias,
+        has_selection_bias=moe.routed_bias,
+        groups=max(moe.n_routing_groups, 1),
+        chosen_groups=max(moe.topk_routing_group, 1),
+        scores_per_group=moe.routing_group_top_k,
+    )

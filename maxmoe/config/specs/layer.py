@@ -1,0 +1,105 @@
+"""The spec of one layer: its mixer, its MLP, its experts, its norms and its residual path."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import ClassVar, Self
+
+from maxmoe.config.sections.architecture import MlpConfig, ModelConfig, RopeConfig
+from maxmoe.config.specs.mixers import MixerSpec
+
+
+@dataclass(frozen=True)
+class MlpSpec:
+    """A dense MLP. In a layer with experts, it is the shared experts."""
+
+    size: int  # The width of its hidden activation.
+    settings: MlpConfig  # Its biases and its activation function.
+    has_output_gate: bool = False  # A sigmoid of its input then scales each token's output.
+
+
+@dataclass(frozen=True)
+class RouterSpec:
+    """How a router chooses and weights each token's experts."""
+
+    top_k: int
+    score_function: str  # Either "softmax" or "sigmoid".
+    normalizes_weights: bool  # The weights of a token's experts then add up to `weight_scale`.
+    weight_scale: float
+    has_logit_bias: bool
+    has_selection_bias: bool
+    # With more than one group, a token chooses among the experts of its `chosen_groups` best groups. A group's score
+    # is the sum of its `scores_per_group` best experts' scores.
+    groups: int
+    chosen_groups: int
+    scores_per_group: int
+
+
+@dataclass(frozen=True)
+class ExpertsSpec:
+    """A layer's routed experts, and their router."""
+
+    count: int
+    size: int  # The width of one expert's hidden activation.
+    settings: MlpConfig
+    router: RouterSpec
+
+
+@dataclass(frozen=True)
+class NormSpec:
+    """A layer's RMS norms. Each half of the layer has one on its input."""
+
+    is_zero_centered: bool  # A norm then multiplies by 1 plus its weight.
+    on_outputs: bool = False  # Each half then also has a norm on its output, before that joins the residual stream.
+
+
+@dataclass(frozen=True)
+class ResidualSpec:
+    """The path on which each token's state passes from layer to layer. This class describes the plain sum.
+
+    Another path subclasses it, and goes into RESIDUAL_PATHS.
+    """
+
+    # A subclass of `ResidualPath`, or where to import one from, as "module:Class".
+    implementation: ClassVar[str | type] = "maxmoe.layers.residual:ResidualPath"
+
+    multiplier: float = 1.0  # It scales the output of each half of a layer.
+    streams: int = 1  # A token's state is this many vectors of the model's width.
+
+    @classmethod
+    def from_keys(cls, model: ModelConfig) -> Self | None:
+        """Gives the spec if the keys ask for this path, and otherwise None."""
+        return cls(model.residual_multiplier)
+
+
+# A model takes the first of these that its keys ask for.
+RESIDUAL_PATHS: list[type[ResidualSpec]] = [ResidualSpec]
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    """All that a layer is built from.
+
+    A layer has two halves. The first is the mixer. The second is the feed-forward half, whose output is the sum of the
+    dense MLP's and the experts'. Either half may be absent.
+    """
+
+    width: int
+    mixer: MixerSpec | None
+    mlp: MlpSpec | None
+    experts: ExpertsSpec | None
+    norms: NormSpec
+    residual: ResidualSpec
+    # The last two shape no weight, so layers that differ only in them share a stack.
+    rope: RopeConfig
+    window: int = 0  # A query sees this many keys, or all of them if it is 0.
+
+    @property
+    def is_moe(self) -> bool:
+        return self.experts is not None
+
+    @property
+    def has_feed_forward(self) -> bool:
+        return self.mlp is not None or self.experts is not None
+
+    def shares_a_stack_with(self, other: "LayerSpec") -> bool:
+        return dataclasses.replace(self, rope=other.rope, window=other.window) == other

@@ -1,0 +1,165 @@
+"""The specs of mixers. A mixer is the half of a layer that lets tokens see one another, such as attention."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+from maxmoe.config.conditions import Conflict
+from maxmoe.config.sections.architecture import AttentionConfig
+
+
+class HeadSizes(NamedTuple):
+    """The sizes of one head of softmax attention."""
+
+    key: int
+    value: int
+    rotary: int  # RoPE rotates this many of a key's elements.
+
+
+class AttentionShape(NamedTuple):
+    """The sizes and options of one layer's softmax attention, by which its kernel is chosen and checked."""
+
+    query_heads: int
+    key_heads: int  # These are the heads of keys and of values. Runs of query heads share one.
+    key_size: int
+    value_size: int
+    window: int = 0  # A query sees this many keys, or all of them if it is 0.
+    has_sinks: bool = False
+    soft_cap: float = 0.0  # Scores are capped by tanh at this value, unless it is 0.
+
+
+@dataclass(frozen=True)
+class MixerSpec:
+    """The sizes and settings of one layer's mixer. Each kind of mixer subclasses it, and has a row in MIXERS."""
+
+    # A subclass of `Mixer`, or where to import one from, as "module:Class".
+    implementation: ClassVar[str | type]
+
+    name: str  # Its name in MIXERS.
+    width: int
+    has_zero_centered_norms: bool
+
+    @classmethod
+    def read_keys(cls, keys: AttentionConfig, layer: int) -> dict[str, Any]:
+        """Gives the values of the subclass's own fields, for the layer with this number."""
+        return {}
+
+    def conflicts(self) -> Iterator[Conflict]:
+        """Names the keys whose values this mixer cannot have."""
+        yield from ()
+
+    def attention_shape(self, window: int) -> AttentionShape | None:
+        """Gives the shape for which the mixer needs an attention kernel, if it needs one."""
+        return None
+
+
+@dataclass(frozen=True)
+class AttentionSpec(MixerSpec):
+    """What every kind of softmax attention has."""
+
+    query_heads: int
+    key_heads: int  # The heads of keys and values that the attention kernel sees.
+    sizes: HeadSizes
+    soft_cap: float  # It bounds the scores, unless it is 0.
+    has_bias: bool
+    has_output_bias: bool
+    has_sinks: bool
+    has_output_gate: bool
+
+    @classmethod
+    def read_keys(cls, keys: AttentionConfig, layer: int) -> dict[str, Any]:
+        return {
+            "query_heads": keys.base_num_query_heads,
+            "soft_cap": keys.attn_logits_soft_cap,
+            "has_bias": keys.attention_bias,
+            "has_output_bias": keys.attention_bias and keys.attention_out_bias,
+            "has_sinks": keys.attention_sink,
+            "has_output_gate": keys.gated_attention,
+        }
+
+    def attention_shape(self, window: int) -> AttentionShape:
+        sizes = self.sizes
+        return AttentionShape(
+            self.query_heads, self.key_heads, sizes.key, sizes.value, window, self.has_sinks, self.soft_cap
+        )
+
+
+@dataclass(frozen=True)
+class GroupedQuerySpec(AttentionSpec):
+    """Attention in which runs of query heads share a head of keys and values."""
+
+    implementation = "maxmoe.layers.mixers.grouped_query:GroupedQueryAttention"
+
+    score_scale: float
+    qk_norm: str  # Queries and keys are normed by "head", as one "row" of all heads, or not at all if it is empty.
+    clip: float | None  # It bounds queries, keys and values.
+
+    @classmethod
+    def read_keys(cls, keys: AttentionConfig, layer: int) -> dict[str, Any]:
+        return super().read_keys(keys, layer) | {
+            "key_heads": keys.base_num_kv_heads,
+            "sizes": HeadSizes(keys.head_dim, keys.head_dim, keys.rotary_size),
+            "score_scale": keys.score_scale,
+            "qk_norm": ("row" if keys.qk_norm_across_heads else "head") if keys.use_qk_norm else "",
+            "clip": None if keys.clip_qkv == -1 else keys.clip_qkv,
+        }
+
+    def conflicts(self) -> Iterator[Conflict]:
+        if self.query_heads % self.key_heads:
+            yield ("base_num_query_heads", "base_num_kv_heads"), "query heads must be a multiple of KV heads."
+        rotary = self.sizes.rotary
+        if rotary == self.sizes.key and rotary % 2:
+            yield ("head_dim",), "RoPE rotates pairs, so this must be even."
+        elif rotary % 2 or not rotary:
+            yield ("partial_rotary_factor", "head_dim"), f"RoPE rotates pairs, and their product is {rotary}."
+
+
+@dataclass(frozen=True)
+class LatentSpec(AttentionSpec):
+    """DeepSeek's multi-head latent attention (MLA)."""
+
+    implementation = "maxmoe.layers.mixers.latent:LatentAttention"
+
+    query_rank: int  # Queries expand from a latent of this size, unless it is 0.
+    kv_rank: int
+
+    @classmethod
+    def read_keys(cls, keys: AttentionConfig, layer: int) -> dict[str, Any]:
+        rotary = keys.qk_rope_head_dim
+        return super().read_keys(keys, layer) | {
+            "key_heads": keys.base_num_query_heads,
+            "sizes": HeadSizes(keys.qk_nope_head_dim + rotary, keys.v_head_dim, rotary),
+            "query_rank": keys.q_lora_rank,
+            "kv_rank": keys.kv_lora_rank,
+        }
+
+    def conflicts(self) -> Iterator[Conflict]:
+        if self.sizes.rotary % 2:
+            yield ("qk_rope_head_dim",), "RoPE rotates pairs, so this must be even."
+
+
+@dataclass(frozen=True)
+class DeltaNetSpec(MixerSpec):
+    """Gated DeltaNet, a linear attention whose state has a fixed size."""
+
+    implementation = "maxmoe.layers.mixers.gated_delta_net:GatedDeltaNet"
+
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    taps: int  # The number of tokens that its convolution sees.
+
+    @classmethod
+    def read_keys(cls, keys: AttentionConfig, layer: int) -> dict[str, Any]:
+        return {
+            "key_heads": keys.gdn_num_key_heads,
+            "value_heads": keys.gdn_num_value_heads,
+            "key_size": keys.gdn_key_head_dim,
+            "value_size": keys.gdn_value_head_dim,
+            "taps": keys.gdn_conv_kernel_dim,
+        }
+
+    def conflicts(self) -> Iterator[Conflict]:
+        if self.value_heads % self.key_heads:
+            yield ("gdn_num_value_heads", "gdn_num_key_heads"), "value heads must be a multiple of key heads."

@@ -1,0 +1,58 @@
+"""The language-model head, which turns hidden states into logits. Training, sampling and prediction layers share it."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from maxmoe.kernels.cross_entropy import CrossEntropy, count_parts
+from maxmoe.kernels.gmm.backend import Product, one_group
+from maxmoe.kernels.log_probs import target_log_probs
+from maxmoe.layers import weights
+from maxmoe.layers.basic import rms_norm
+from maxmoe.layers.context import Context
+from maxmoe.quant.scaled import Scaled
+
+
+class Head(NamedTuple):
+    """A final norm and the matrix that follows it. It refers to the model's weights, and runs inside shard_map."""
+
+    context: Context
+    norm: nnx.Param
+    matrix: nnx.Param  # [width, vocabulary], or the embedding table if the head is tied to it.
+    is_tied: bool
+    logit_scale: float
+
+    def operands(self, hidden: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Gives the two arrays whose product is the logits."""
+        norm, matrix = weights.gathered((self.norm, self.matrix), self.context.dtype)
+        normed = rms_norm(self.context, hidden, weights.scale_of(norm) * self.logit_scale)
+        return normed, matrix[...].T if self.is_tied else matrix[...]
+
+    def logits(self, hidden_TD: jax.Array) -> jax.Array:
+        """Gives float32 [tokens, vocabulary], for sampling. It has no gradient."""
+        normed, matrix = self.operands(hidden_TD)
+        backend = self.context.backends.head
+        return backend.multiply(Product.FWD, Scaled(normed), Scaled(matrix[None]), one_group(normed), jnp.float32)
+
+    def log_probs(self, hidden_BLD: jax.Array, targets_BL: jax.Array, temperature: float = 1) -> jax.Array:
+        """Gives each target's log-probability in float32. It is differentiable, and never holds all logits."""
+        rows, matrix, parts = self._in_parts(hidden_BLD)
+        flat = target_log_probs(self.context.backends.head, parts, rows, matrix, targets_BL.ravel(), temperature)
+        return flat.reshape(targets_BL.shape)
+
+    def cross_entropy(
+        self, hidden_BLD: jax.Array, targets_BL: jax.Array, weights_BL: jax.Array, z_loss: float = 0.0
+    ) -> tuple[jax.Array, jax.Array]:
+        """Gives the weighted sum of the targets' losses with the z-loss included, and that of the z-loss alone."""
+        rows, matrix, parts = self._in_parts(hidden_BLD)
+        loss = CrossEntropy(self.context.backends.head, z_loss, parts)
+        return loss(rows, matrix, targets_BL.ravel(), weights_BL.ravel())
+
+    def _in_parts(self, hidden_BLD: jax.Array) -> tuple[jax.Array, jax.Array, int]:
+        """Gives the operands with one row for each token, and the number of parts in which to make their logits."""
+        normed, matrix = self.operands(hidden_BLD)
+        rows = normed.reshape(-1, normed.shape[-1])
+        platform = self.context.layout.target.platform
+        return rows, matrix, count_parts(len(rows), matrix.shape[1], platform, self.context.objective.num_vocab_tiling)
