@@ -7,13 +7,13 @@ from typing import Any
 # Imported on first use, so that `--help` and config errors do not wait for JAX.
 _HOMES = {
     "NextToken": "maxmoe.objectives.next_token",
-    "Sampler": "maxmoe.sampling.sampler",
-    "fit": "maxmoe.training.fitting",
+    "Sampler": "maxmoe.generation.sampler",
+    "fit": "maxmoe.commands.fit",
     "grouped_matmul": "maxmoe.kernels.gmm.api",
-    "load_config": "maxmoe.loading",
+    "load_config": "maxmoe.commands.loading.loader",
     "load_model": "maxmoe.checkpoint.weights",
-    "load_tokenizer": "maxmoe.sampling.text",
-    "save_model": "maxmoe.exporting.from_memory",
+    "load_tokenizer": "maxmoe.generation.text",
+    "save_model": "maxmoe.commands.save_model",
 }
 __all__ = list(_HOMES)
 

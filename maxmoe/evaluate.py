@@ -2,7 +2,7 @@
 
 import sys
 
-from maxmoe.cli import main
+from maxmoe.commands.cli import main
 
 if __name__ == "__main__":
     main(["evaluate", *sys.argv[1:]])

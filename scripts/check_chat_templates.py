@@ -20,9 +20,9 @@ import numpy as np
 import transformers
 
 import maxmoe
-from maxmoe.data.chat import ChatTemplate, end_of_turn_id
-from maxmoe.data.conversations import Conversation, conversation_of, functions_called
-from maxmoe.data.tokenizers import load_tokenizer
+from maxmoe.data.chat.template import ChatTemplate, end_of_turn_id
+from maxmoe.data.records.conversations import Conversation, conversation_of, functions_called
+from maxmoe.data.tokenization.tokenizers import load_tokenizer
 
 TODAY = datetime.datetime(2025, 1, 1)
 MARKER = re.compile(r"<[|\uff5c][^<>\s]+>|<\w+\|>|</?s>|</?think>|<(?:start|end)_of_turn>|\[/?[A-Z_]{4,}\]")

@@ -6,9 +6,9 @@ import types
 import typing
 from pathlib import Path
 
-from maxmoe.config.fields import show_limit
+from maxmoe.config.parsing.fields import show_limit
 from maxmoe.config.schema import Config
-from maxmoe.settings.sources import BASE
+from maxmoe.config.sources import BASE
 
 PAGE = Path(__file__).resolve().parents[1] / "docs/keys.md"
 HEADING = """# Keys

@@ -31,7 +31,7 @@ gc.set_threshold(50_000)  # As the command line does.
 import jax  # noqa: E402
 import pytest  # noqa: E402
 
-from maxmoe import faults  # noqa: E402
+from maxmoe.io import faults  # noqa: E402
 
 jax.devices()  # Starts with all 8, before a config can ask for fewer.
 with contextlib.suppress(ImportError):  # The accelerator tests run without it.

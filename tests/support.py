@@ -12,11 +12,11 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 import maxmoe
-from maxmoe.checkpoint.source import read_part, whole
 from maxmoe.checkpoint.weights import find_weights, weight_shapes
 from maxmoe.data.batch import Batch
-from maxmoe.parallel import runtime
+from maxmoe.model.sources.source import read_part, whole
 from maxmoe.parallel.mesh import build_mesh
+from maxmoe.parallel.process import runtime
 from maxmoe.training.step import Steps
 from tests import reference
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import maxmoe
-from maxmoe import cli
+from maxmoe.commands import cli
 from maxmoe.config.schema import Config
 from tests.support import arguments
 

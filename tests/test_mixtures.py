@@ -13,9 +13,9 @@ import numpy as np
 import pytest
 
 import maxmoe
-from maxmoe.checkpoint.seeded import Seeded
-from maxmoe.checkpoint.source import read_part, whole
 from maxmoe.checkpoint.weights import weight_shapes
+from maxmoe.model.sources.seeded import Seeded
+from maxmoe.model.sources.source import read_part, whole
 from tests.support import FAMILIES, family_config, saved_arrays
 
 ROWS, STEPS = 8, 2

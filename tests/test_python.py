@@ -14,8 +14,8 @@ import numpy as np
 import pytest
 
 import maxmoe
-from maxmoe import cli
-from maxmoe.errors import InputError
+from maxmoe.commands import cli
+from maxmoe.io.errors import InputError
 from tests.support import FEWEST_WEIGHTS, SMALL, arguments, family_config, learning_figures, read_metrics, small_config
 from tests.training import runs
 

@@ -9,7 +9,7 @@ import pytest
 
 WITH_A_WORKER = """
 import os, signal
-from maxmoe import stopping
+from maxmoe.io import stopping
 
 with stopping.handling_signals():
     if not (worker := os.fork()):
@@ -27,7 +27,7 @@ def test_ending_a_forked_worker_ends_only_that_worker():
 HANGING = """
 import re, sys, time
 from concurrent.futures import ThreadPoolExecutor
-from maxmoe import stopping
+from maxmoe.io import stopping
 
 stopping._REPEAT_SECONDS = stopping._SHUTDOWN_SECONDS = 0.02
 

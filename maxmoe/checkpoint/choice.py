@@ -4,13 +4,13 @@ from typing import Any, NamedTuple
 
 from etils import epath
 
-from maxmoe.checkpoint.store import Checkpoint, chosen_step, saved_steps, step_folder
-from maxmoe.config import Config
+from maxmoe.checkpoint.storage.store import Checkpoint, chosen_step, saved_steps, step_folder
+from maxmoe.config.defaults import base_config
 from maxmoe.config.origins import Origin
-from maxmoe.errors import InputError
-from maxmoe.hub import ModelFolder
-from maxmoe.paths import exists
-from maxmoe.settings import base_config
+from maxmoe.config.schema import Config
+from maxmoe.io.errors import InputError
+from maxmoe.io.hub import ModelFolder
+from maxmoe.io.paths import exists
 
 # The keys that name a whole model. Each outranks those after it.
 _MODEL_KEYS = ("load_full_state_path", "load_parameters_path", "hf_model_path")

@@ -2,15 +2,14 @@
 
 import logging
 
-from maxmoe.checkpoint.adapters import adapter_shapes
-from maxmoe.checkpoint.store import Checkpoint, step_folder
-from maxmoe.config import Config
-from maxmoe.config.idle import keys_without_effect
+from maxmoe.checkpoint.storage.store import Checkpoint, step_folder
+from maxmoe.config.checks.idle_keys import keys_without_effect
 from maxmoe.config.origins import Origin
-from maxmoe.config.schema import ARCHITECTURE_KEYS
-from maxmoe.errors import InputError
-from maxmoe.model.tuning import adapter_scale
-from maxmoe.paths import exists
+from maxmoe.config.schema import ARCHITECTURE_KEYS, Config
+from maxmoe.io.errors import InputError
+from maxmoe.io.paths import exists
+from maxmoe.model.lora.tuning import adapter_scale
+from maxmoe.model.sources.adapters import adapter_shapes
 
 logger = logging.getLogger(__name__)
 

@@ -12,12 +12,12 @@ import jax
 import ml_dtypes
 import numpy as np
 
-from maxmoe.checkpoint.checksums import checksum_of_part
-from maxmoe.checkpoint.seeded import Seeded
-from maxmoe.checkpoint.source import Index, Overlay, Shapes, Source, matrices_in, whole
-from maxmoe.errors import InputError
+from maxmoe.checkpoint.storage.checksums import checksum_of_part
+from maxmoe.io.errors import InputError
 from maxmoe.migrations.records import is_old_fingerprint, old_fingerprint
-from maxmoe.parallel.hosts import from_every_host
+from maxmoe.model.sources.seeded import Seeded
+from maxmoe.model.sources.source import Index, Overlay, Shapes, Source, matrices_in, whole
+from maxmoe.parallel.process.hosts import from_every_host
 
 
 class Fingerprinted:

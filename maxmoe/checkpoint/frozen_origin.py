@@ -4,9 +4,9 @@ import os
 from collections.abc import Collection
 from typing import Any
 
-from maxmoe.checkpoint.store import Checkpoint, step_folder
-from maxmoe.config import Config
-from maxmoe.paths import is_remote
+from maxmoe.checkpoint.storage.store import Checkpoint, step_folder
+from maxmoe.config.schema import Config
+from maxmoe.io.paths import is_remote
 
 _HUB_KEYS = ("hf_model_path", "hf_revision", "upcycle")
 _KEYS_OF_AN_EARLIER_RUN = ("load_parameters_path", "lora_restore_path")

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from etils import epath
 
-from maxmoe.checkpoint.orbax_arrays import OrbaxArrays
-from maxmoe.checkpoint.source import Index, Shapes, check_shapes
-from maxmoe.config import Config
-from maxmoe.errors import InputError
-from maxmoe.paths import read_bytes
+from maxmoe.checkpoint.storage.orbax_arrays import OrbaxArrays
+from maxmoe.config.schema import Config
+from maxmoe.io.errors import InputError
+from maxmoe.io.paths import read_bytes
+from maxmoe.model.sources.source import Index, Shapes, check_shapes
 
 logger = logging.getLogger(__name__)
 

@@ -3,14 +3,14 @@
 from typing import Any
 
 from maxmoe.checkpoint.choice import choose_weights
-from maxmoe.checkpoint.store import Checkpoint, is_checkpoint, newest_readable, step_folder
-from maxmoe.config import Config
+from maxmoe.checkpoint.storage.store import Checkpoint, is_checkpoint, newest_readable, step_folder
+from maxmoe.config.defaults import base_config
 from maxmoe.config.origins import Origin
+from maxmoe.config.schema import Config
 from maxmoe.config.sections.step import BALANCE_KEYS
-from maxmoe.data import positions
-from maxmoe.errors import InputError
-from maxmoe.paths import AnyPath, exists
-from maxmoe.settings import base_config
+from maxmoe.data.order import positions
+from maxmoe.io.errors import InputError
+from maxmoe.io.paths import AnyPath, exists
 
 Keys = dict[str, Any]
 

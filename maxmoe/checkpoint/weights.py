@@ -8,7 +8,6 @@ from typing import Any
 
 import jax
 
-from maxmoe.checkpoint.adapters import adapter_shapes, merged, weight_shapes, without_adapters
 from maxmoe.checkpoint.choice import choose_weights
 from maxmoe.checkpoint.choice import require_checkpoint as require_checkpoint
 from maxmoe.checkpoint.differences import (
@@ -20,22 +19,23 @@ from maxmoe.checkpoint.differences import (
 )
 from maxmoe.checkpoint.fingerprints import Fingerprinted, settle
 from maxmoe.checkpoint.frozen_origin import origin_to_record, present_origin
-from maxmoe.checkpoint.hf_model import HfModel
 from maxmoe.checkpoint.maxtext import MaxTextCheckpoint
-from maxmoe.checkpoint.packed import load_packed
-from maxmoe.checkpoint.peft import with_peft_folder
 from maxmoe.checkpoint.provenance import as_trained
-from maxmoe.checkpoint.seeded import Seeded
-from maxmoe.checkpoint.source import InSlots, Overlay, Source, check_shapes, load_array
-from maxmoe.checkpoint.store import Checkpoint, is_checkpoint, saved_steps, step_folder
-from maxmoe.config import Config
-from maxmoe.errors import InputError
-from maxmoe.layers import weights
+from maxmoe.checkpoint.storage.store import Checkpoint, is_checkpoint, saved_steps, step_folder
+from maxmoe.config.schema import Config
+from maxmoe.hf.read.adapters import with_peft_folder
+from maxmoe.hf.read.model import HfModel
+from maxmoe.io.errors import InputError
+from maxmoe.io.paths import as_path, exists
 from maxmoe.model.declaring import declare_model, declare_shapes, initialize
 from maxmoe.model.decoder import Decoder
-from maxmoe.parallel import hosts, runtime
+from maxmoe.model.layers import weights
+from maxmoe.model.sources.adapters import adapter_shapes, merged, weight_shapes, without_adapters
+from maxmoe.model.sources.packed import load_packed
+from maxmoe.model.sources.seeded import Seeded
+from maxmoe.model.sources.source import InSlots, Overlay, Source, check_shapes, load_array
 from maxmoe.parallel.mesh import build_mesh
-from maxmoe.paths import as_path, exists
+from maxmoe.parallel.process import hosts, runtime
 
 logger = logging.getLogger(__name__)
 

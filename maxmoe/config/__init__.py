@@ -1,5 +1,1 @@
-"""The keys: their types and limits, when each applies, and which combinations are impossible. Nothing imports JAX."""
-
-from maxmoe.config.schema import Config
-
-__all__ = ["Config"]
+"""The config: its keys, their defaults and checks, and the specs that follow from them. Nothing here imports JAX."""

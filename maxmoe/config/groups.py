@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any, Self, cast
 
 from pydantic import BaseModel, ConfigDict, PrivateAttr, ValidationError
 
-from maxmoe.config.fields import Section, faults_by_key
 from maxmoe.config.origins import Origin
+from maxmoe.config.parsing.fields import Section, faults_by_key
 from maxmoe.config.sections import architecture, step, tuning
 from maxmoe.config.specs.from_keys import model_spec
 from maxmoe.config.specs.model import ModelSpec
-from maxmoe.errors import InputError, did_you_mean
+from maxmoe.io.errors import InputError, did_you_mean
 
 
 class Group(BaseModel):

@@ -11,7 +11,7 @@ from maxmoe.config.groups import ModelSettings
 from maxmoe.config.sections.step import PipelineConfig
 from maxmoe.config.specs.layer import LayerSpec
 from maxmoe.config.specs.model import Layer, periods
-from maxmoe.errors import InputError
+from maxmoe.io.errors import InputError
 
 EMPTY = -1  # A slot that holds no layer.
 # The place of the layer in each slot of an array's leading axis, or None for an array that no pipeline has arranged.

@@ -4,11 +4,11 @@ import os
 from types import ModuleType
 from typing import Any, Self
 
-from maxmoe.config import yaml_text
 from maxmoe.config.groups import ModelSettings
 from maxmoe.config.origins import Origin
+from maxmoe.config.parsing import yaml_text
 from maxmoe.config.sections import architecture, host, step, tuning
-from maxmoe.hub import ModelFolder
+from maxmoe.io.hub import ModelFolder
 
 
 class Config(ModelSettings):

@@ -11,21 +11,22 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from maxmoe import paths
-from maxmoe.config import Config
-from maxmoe.config.file_types import FILE_TYPES
-from maxmoe.data import files, indexing, listing, selection
-from maxmoe.data.documents import PASSAGE_TOKENS, Field
-from maxmoe.data.encoding import Encoder
+from maxmoe.config.schema import Config
+from maxmoe.config.tables.file_types import FILE_TYPES
+from maxmoe.data.cache import indexing
+from maxmoe.data.cache.index import Index
+from maxmoe.data.cache.parts import Part
+from maxmoe.data.encoding.encoder import Encoder
+from maxmoe.data.encoding.pairs import PairEncoder, PairField
+from maxmoe.data.encoding.prompts import PromptEncoder, PromptField
 from maxmoe.data.formats.base import DataFile
 from maxmoe.data.formats.hf_dataset import HfDataset
 from maxmoe.data.formats.spelling_task import SpellingTask
 from maxmoe.data.formats.text import TextFile
-from maxmoe.data.index import Index
-from maxmoe.data.pairs import PairEncoder, PairField
-from maxmoe.data.parts import Part
-from maxmoe.data.prompts import PromptEncoder, PromptField
-from maxmoe.errors import InputError
+from maxmoe.data.records.documents import PASSAGE_TOKENS, Field
+from maxmoe.data.sources import files, listing, selection
+from maxmoe.io import paths
+from maxmoe.io.errors import InputError
 
 logger = logging.getLogger(__name__)
 

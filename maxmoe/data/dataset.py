@@ -11,16 +11,17 @@ from typing import Any
 import grain
 import numpy as np
 
-from maxmoe.config import Config
-from maxmoe.data import corpus, packing, positions
+from maxmoe.config.schema import Config
+from maxmoe.data import corpus, packing
 from maxmoe.data.batch import Batch
-from maxmoe.data.cursors import Place
-from maxmoe.data.held_out import HeldOutOrder
-from maxmoe.data.indexing import ALONE, Hosts
-from maxmoe.data.moved_places import indexed_again, moved_place
-from maxmoe.data.order import Order, Row, Rules
-from maxmoe.data.parts import Part
-from maxmoe.data.positions import Position
+from maxmoe.data.cache.indexing import ALONE, Hosts
+from maxmoe.data.cache.parts import Part
+from maxmoe.data.order import positions
+from maxmoe.data.order.cursors import Place
+from maxmoe.data.order.held_out import HeldOutOrder
+from maxmoe.data.order.moved_places import indexed_again, moved_place
+from maxmoe.data.order.positions import Position
+from maxmoe.data.order.rows import Order, Row, Rules
 from maxmoe.data.synthetic import random_ids, row_count
 
 logger = logging.getLogger(__name__)

@@ -3,9 +3,9 @@
 import numpy as np
 
 from maxmoe.data.batch import Batch
-from maxmoe.data.documents import CONTEXT_BIT, SEGMENT_BIT
-from maxmoe.data.order import Row
-from maxmoe.data.parts import Part
+from maxmoe.data.cache.parts import Part
+from maxmoe.data.order.rows import Row
+from maxmoe.data.records.documents import CONTEXT_BIT, SEGMENT_BIT
 
 
 def read_rows(parts: list[Part], rows: list[Row]) -> list[list[np.ndarray]]:

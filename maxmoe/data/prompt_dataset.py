@@ -7,11 +7,11 @@ from typing import Any, cast
 
 import numpy as np
 
+from maxmoe.data.cache.parts import Part
 from maxmoe.data.dataset import Dataset, Progress
-from maxmoe.data.order import Order, Rules
-from maxmoe.data.parts import Part
-from maxmoe.data.positions import Position
-from maxmoe.data.prompts import Prompt
+from maxmoe.data.encoding.prompts import Prompt
+from maxmoe.data.order.positions import Position
+from maxmoe.data.order.rows import Order, Rules
 
 
 @dataclasses.dataclass

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from maxmoe.config import Config
+from maxmoe.config.schema import Config
 
 _EVAL_BATCHES = 8
 _ENDLESS = 2**62

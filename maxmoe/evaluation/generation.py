@@ -4,8 +4,8 @@ from typing import Any
 
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 
-from maxmoe.data.tokenizers import Tokenizer
-from maxmoe.errors import InputError
+from maxmoe.data.tokenization.tokenizers import Tokenizer
+from maxmoe.io.errors import InputError
 
 _IMPLEMENTED = ("until", "max_gen_toks", "do_sample", "temperature", "top_k", "top_p", "repetition_penalty")
 _TRANSFORMERS_DEFAULTS = {"top_k": 50, "top_p": 1.0, "repetition_penalty": 1.0}

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from maxmoe.data.batch import Batch
-from maxmoe.data.turns import common_length
+from maxmoe.data.chat.turns import common_length
 
 
 class Continuation(NamedTuple):

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from maxmoe.config import Config
+from maxmoe.config.schema import Config
 from maxmoe.evaluation.sets import SetResult, joined
-from maxmoe.paths import as_path
+from maxmoe.io.paths import as_path
 from maxmoe.planning.report import write_report
-from maxmoe.reporting.metrics import max_load_ratios
-from maxmoe.reporting.metrics_file import without_nan
+from maxmoe.training.reporting.metrics import max_load_ratios
+from maxmoe.training.reporting.metrics_file import without_nan
 
 logger = logging.getLogger(__name__)
 
@@ -59,7 +59,7 @@ def write_outputs(config: Config, sets: list[SetResult], tasks: TaskResults) -> 
     if name:
         logger.info("Wrote %s", name)
     if sets and layers and config.reporting.enable_report:
-        from maxmoe.reporting import plot  # It is slow to import.
+        from maxmoe.training.reporting import plot  # It is slow to import.
 
         path = as_path(picture_path(config))
         plot.draw_loads({result.name: result.counts_LE for result in sets}, path, layers)

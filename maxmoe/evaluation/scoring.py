@@ -11,20 +11,20 @@ import numpy as np
 
 from maxmoe.config.specs.layer import LayerSpec
 from maxmoe.config.specs.model import Layer
-from maxmoe.errors import RunError
 from maxmoe.evaluation.packing import Continuation, Rows, pack
+from maxmoe.generation.forward import ROWS, filled
+from maxmoe.generation.sampler import Sampler, bucket
+from maxmoe.io.errors import RunError
+from maxmoe.io.progress import with_progress
 from maxmoe.kernels.gmm.backend import Backend, Product, add_group_bias
+from maxmoe.kernels.quant.formats import Packed
+from maxmoe.kernels.quant.scaled import Scaled
 from maxmoe.kernels.runners.fused import FusedExperts, Runner, with_change
-from maxmoe.layers.context import Sequences
-from maxmoe.layers.mixers.mixer import AuxiliaryLosses
-from maxmoe.layers.moe.exchange import ExpertRows
 from maxmoe.model.block import Block
+from maxmoe.model.layers.context import Sequences
+from maxmoe.model.layers.mixers.mixer import AuxiliaryLosses
+from maxmoe.model.layers.moe.exchange import ExpertRows
 from maxmoe.parallel.collectives import gather, own_part
-from maxmoe.progress import with_progress
-from maxmoe.quant.formats import Packed
-from maxmoe.quant.scaled import Scaled
-from maxmoe.sampling.forward import ROWS, filled
-from maxmoe.sampling.sampler import Sampler, bucket
 
 _HIDDEN = jax.P(None, ("data", "expert", "tensor"))
 _SHORTEST_ROW = 128

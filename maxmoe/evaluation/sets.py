@@ -10,18 +10,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from maxmoe.config import Config
+from maxmoe.config.schema import Config
 from maxmoe.data.batch import Batch
 from maxmoe.data.dataset import Dataset
-from maxmoe.data.held_out import predicted_bytes
+from maxmoe.data.order.held_out import predicted_bytes
 from maxmoe.evaluation.packing import Rows
 from maxmoe.evaluation.scoring import Scorer
-from maxmoe.layers import weights
+from maxmoe.io.progress import with_progress
 from maxmoe.model.decoder import Decoder
+from maxmoe.model.layers import weights
 from maxmoe.objectives.feed import Feed
-from maxmoe.parallel import hosts
 from maxmoe.parallel.layout import partition_spec
-from maxmoe.progress import with_progress
+from maxmoe.parallel.process import hosts
 
 
 class Totals(NamedTuple):

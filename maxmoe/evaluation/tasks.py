@@ -15,18 +15,18 @@ from lm_eval.defaults import DEFAULT_OTHER_SEED, DEFAULT_RANDOM_SEED
 from lm_eval.tasks import TaskManager
 from lm_eval.utils import get_rolling_token_windows, handle_non_serializable, make_disjoint_window
 
-from maxmoe import faults
-from maxmoe.config import Config
-from maxmoe.data.chat import ChatTemplate
-from maxmoe.data.conversations import Conversation
-from maxmoe.data.tokenizers import Tokenizer, has_tokenizer, load_tokenizer
-from maxmoe.errors import InputError, RunError, did_you_mean, first_line
+from maxmoe.config.schema import Config
+from maxmoe.data.chat.template import ChatTemplate
+from maxmoe.data.records.conversations import Conversation
+from maxmoe.data.tokenization.tokenizers import Tokenizer, has_tokenizer, load_tokenizer
 from maxmoe.evaluation.generation import AnswerReader, GenerationSettings
 from maxmoe.evaluation.packing import Continuation
 from maxmoe.evaluation.report import TaskResults
 from maxmoe.evaluation.scoring import Scorer
-from maxmoe.sampling.batches import generate_in_batches
-from maxmoe.sampling.limits import context_length
+from maxmoe.generation.batches import generate_in_batches
+from maxmoe.generation.limits import context_length
+from maxmoe.io import faults
+from maxmoe.io.errors import InputError, RunError, did_you_mean, first_line
 
 logger = logging.getLogger(__name__)
 

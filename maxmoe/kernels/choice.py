@@ -5,7 +5,7 @@ import logging
 from dataclasses import dataclass
 from typing import ClassVar
 
-from maxmoe.errors import InputError
+from maxmoe.io.errors import InputError
 from maxmoe.kernels.native import library
 from maxmoe.parallel.target import Target
 

@@ -11,9 +11,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from maxmoe.io.paths import as_path, written_whole
 from maxmoe.kernels.native import build
-from maxmoe.parallel.hosts import largest_of_hosts
-from maxmoe.paths import as_path, written_whole
+from maxmoe.parallel.process.hosts import largest_of_hosts
 
 
 def fastest_of(names: Sequence[str], measure: Callable[[], list[float]], case: Any) -> int:

@@ -7,8 +7,8 @@ import re
 import shlex
 from typing import Any, NamedTuple
 
-from maxmoe.config import Config
 from maxmoe.config.origins import Origin
+from maxmoe.config.schema import Config
 from maxmoe.config.sections.host import LaunchConfig
 
 CONFIG_FILE = "config.yml"

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from maxmoe.config import Config
+from maxmoe.config.schema import Config
 from maxmoe.launch.job import container_command, workload_name
 from maxmoe.launch.machines import Slice
 

@@ -12,9 +12,9 @@ import sys
 import tempfile
 import time
 
-from maxmoe import paths, stopping
-from maxmoe.config import Config
-from maxmoe.faults import attempt
+from maxmoe.config.schema import Config
+from maxmoe.io import paths, stopping
+from maxmoe.io.faults import attempt
 from maxmoe.launch.job import CONFIG_FILE, job_config, job_module
 
 logger = logging.getLogger(__name__)

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from maxmoe.errors import InputError
+from maxmoe.io.errors import InputError
 from maxmoe.parallel.hardware import parse_topology
 from maxmoe.parallel.target import Target
 

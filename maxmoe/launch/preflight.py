@@ -5,12 +5,12 @@ import os
 import re
 from pathlib import PurePosixPath
 
-from maxmoe.config import Config
-from maxmoe.config.support import unsupported
-from maxmoe.errors import InputError
+from maxmoe.config.schema import Config
+from maxmoe.config.tables.gmm_backends import unsupported
+from maxmoe.io.errors import InputError
 from maxmoe.launch.jobset import IMAGE_USER
 from maxmoe.launch.machines import Slice
-from maxmoe.parallel.runtime import platform_of
+from maxmoe.parallel.process.runtime import platform_of
 from maxmoe.planning.layouts import Planner, Verdict
 from maxmoe.planning.report import MEMORY_ADVICE, short_bytes, short_count, warn_if_past_pool
 

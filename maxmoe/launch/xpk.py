@@ -1,6 +1,6 @@
 """The command for Google's XPK, which queues the job on a cluster that it manages."""
 
-from maxmoe.config import Config
+from maxmoe.config.schema import Config
 from maxmoe.launch.job import container_command, workload_name
 from maxmoe.launch.machines import Slice
 

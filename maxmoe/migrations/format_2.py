@@ -7,17 +7,17 @@ import os
 import zlib
 from typing import Any
 
-from maxmoe import paths
-from maxmoe.data import indexing
-from maxmoe.data.cursors import Place
+from maxmoe.data.cache import indexing
+from maxmoe.data.cache.index import Index
+from maxmoe.data.cache.parts import Part
 from maxmoe.data.dataset import Dataset
-from maxmoe.data.encoding import Encoder
+from maxmoe.data.encoding.encoder import Encoder
 from maxmoe.data.formats.token_arrays import TokenFile
-from maxmoe.data.index import Index
-from maxmoe.data.moved_places import indexed_again, moved_place
-from maxmoe.data.parts import Part
-from maxmoe.data.positions import MIXTURE, TOKENIZER, Position
-from maxmoe.data.tokenizers import Tokenizer, load_tokenizer
+from maxmoe.data.order.cursors import Place
+from maxmoe.data.order.moved_places import indexed_again, moved_place
+from maxmoe.data.order.positions import MIXTURE, TOKENIZER, Position
+from maxmoe.data.tokenization.tokenizers import Tokenizer, load_tokenizer
+from maxmoe.io import paths
 
 logger = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ import copy
 from typing import Any
 
 from maxmoe.data.dataset import Dataset
-from maxmoe.data.positions import Position
+from maxmoe.data.order.positions import Position
 from maxmoe.migrations import format_2
 from maxmoe.migrations.format_1 import position as format_1
 

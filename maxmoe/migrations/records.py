@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from maxmoe.settings import base_config
+from maxmoe.config.defaults import base_config
 
 FORMAT_VERSION = 3
 

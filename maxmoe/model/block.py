@@ -8,18 +8,18 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
-from maxmoe.config.mixers import imported
 from maxmoe.config.specs.layer import LayerSpec
 from maxmoe.config.specs.model import Layer
-from maxmoe.layers.basic import rms_norm
-from maxmoe.layers.context import Context, Sequences
-from maxmoe.layers.mixers.mixer import MAX_LOGITS, AuxiliaryLosses, Mixer
-from maxmoe.layers.mlp import Mlp
-from maxmoe.layers.moe.exchange import CombineIndices, ExpertRows, choose_exchange
-from maxmoe.layers.moe.experts import Experts
-from maxmoe.layers.moe.router import Router, RouterStats, TopK
-from maxmoe.layers.residual import Connection, Pending
-from maxmoe.layers.weights import WeightInfo, declare, norm_scale, scale_of
+from maxmoe.config.tables.mixers import imported
+from maxmoe.model.layers.basic import rms_norm
+from maxmoe.model.layers.context import Context, Sequences
+from maxmoe.model.layers.mixers.mixer import MAX_LOGITS, AuxiliaryLosses, Mixer
+from maxmoe.model.layers.mlp import Mlp
+from maxmoe.model.layers.moe.exchange import CombineIndices, ExpertRows, choose_exchange
+from maxmoe.model.layers.moe.experts import Experts
+from maxmoe.model.layers.moe.router import Router, RouterStats, TopK
+from maxmoe.model.layers.residual import Connection, Pending
+from maxmoe.model.layers.weights import WeightInfo, declare, norm_scale, scale_of
 from maxmoe.parallel.collectives import Split, gather, scatter_sum
 
 EXCHANGE_SCOPE = "token_exchange"  # This marks its operations in profiles and compiled programs.

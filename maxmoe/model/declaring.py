@@ -11,24 +11,23 @@ import numpy as np
 from flax import nnx
 from jax.sharding import AbstractMesh, Mesh
 
-from maxmoe.config import Config
-from maxmoe.config.checks import refuse_conflicts
+from maxmoe.config.checks.conflicts import refuse_conflicts
+from maxmoe.config.checks.idle_keys import keys_for_a_tpu
+from maxmoe.config.defaults import base_config, logical_axes
 from maxmoe.config.groups import ModelSettings
-from maxmoe.config.idle import keys_for_a_tpu
+from maxmoe.config.schema import Config
 from maxmoe.config.specs.model import ModelSpec
 from maxmoe.kernels.attention.selection import AttentionKernels
 from maxmoe.kernels.gmm.selection import Backends, choose_backends
 from maxmoe.kernels.gmm.xla import XlaBackend
-from maxmoe.layers import weights
-from maxmoe.layers.context import Context
+from maxmoe.kernels.quant.recipes import Recipe, choose_recipe
 from maxmoe.model.decoder import Decoder
-from maxmoe.model.slots import drawn_into_slots, with_slots
-from maxmoe.model.tuning import check_packed_layout, for_tuning
+from maxmoe.model.layers import weights
+from maxmoe.model.layers.context import Context
+from maxmoe.model.lora.tuning import check_packed_layout, for_tuning
+from maxmoe.model.pipeline.slots import drawn_into_slots, with_slots
 from maxmoe.parallel.layout import STAGE, TENSOR_PARALLEL, Layout
 from maxmoe.parallel.target import HOST, Target
-from maxmoe.quant.recipes import Recipe, choose_recipe
-from maxmoe.settings import base_config
-from maxmoe.settings.defaults import logical_axes
 
 logger = logging.getLogger(__name__)
 

@@ -6,20 +6,20 @@ import numpy as np
 from flax import nnx
 from jax.typing import ArrayLike
 
-from maxmoe.config.mixers import imported
 from maxmoe.config.specs.model import ModelSpec
-from maxmoe.layers import weights
-from maxmoe.layers.basic import scaled
-from maxmoe.layers.context import Context, Sequences
-from maxmoe.layers.mixers.mixer import Mixer
-from maxmoe.layers.moe.router import TopK
-from maxmoe.layers.residual import ResidualPath
+from maxmoe.config.tables.mixers import imported
 from maxmoe.model import queries
 from maxmoe.model.block import Block
 from maxmoe.model.head import Head
+from maxmoe.model.layers import weights
+from maxmoe.model.layers.basic import scaled
+from maxmoe.model.layers.context import Context, Sequences
+from maxmoe.model.layers.mixers.mixer import Mixer
+from maxmoe.model.layers.moe.router import TopK
+from maxmoe.model.layers.residual import ResidualPath
 from maxmoe.model.mtp import PredictionDepth
-from maxmoe.model.pipeline import run_pipeline
-from maxmoe.model.schedule import StackStats, run_layers
+from maxmoe.model.pipeline.circular import run_pipeline
+from maxmoe.model.schedules.schedule import StackStats, run_layers
 
 
 class Decoder(nnx.Module):

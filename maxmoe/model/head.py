@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from maxmoe.kernels.cross_entropy import CrossEntropy, count_parts
 from maxmoe.kernels.gmm.backend import Product, one_group
-from maxmoe.kernels.log_probs import target_log_probs
-from maxmoe.layers import weights
-from maxmoe.layers.basic import rms_norm
-from maxmoe.layers.context import Context
-from maxmoe.quant.scaled import Scaled
+from maxmoe.kernels.ops.cross_entropy import CrossEntropy, count_parts
+from maxmoe.kernels.ops.log_probs import target_log_probs
+from maxmoe.kernels.quant.scaled import Scaled
+from maxmoe.model.layers import weights
+from maxmoe.model.layers.basic import rms_norm
+from maxmoe.model.layers.context import Context
 
 
 class Head(NamedTuple):

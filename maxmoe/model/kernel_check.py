@@ -5,12 +5,12 @@ import logging
 import jax
 from jax.sharding import Mesh
 
-from maxmoe.config import Config
+from maxmoe.config.schema import Config
 from maxmoe.kernels.attention.ring import has_ring
 from maxmoe.kernels.attention.selection import AttentionKernels
 from maxmoe.kernels.checking.cases import ExpertShape
 from maxmoe.kernels.checking.check import attention_check, matmul_check, run_checks
-from maxmoe.kernels.checking.trial import Finding
+from maxmoe.kernels.checking.comparison import Finding
 from maxmoe.kernels.gmm.selection import MatmulChoice
 from maxmoe.parallel.layout import Layout
 from maxmoe.parallel.target import Target

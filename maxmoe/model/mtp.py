@@ -4,14 +4,14 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from maxmoe.config.mixers import imported
 from maxmoe.config.specs.model import Layer
-from maxmoe.layers.basic import project, rms_norm
-from maxmoe.layers.context import Context, Sequences
-from maxmoe.layers.residual import ResidualPath
-from maxmoe.layers.weights import gathered, matrix, norm_scale, stacked
+from maxmoe.config.tables.mixers import imported
 from maxmoe.model.block import Block
-from maxmoe.model.schedule import StackStats, run_layers
+from maxmoe.model.layers.basic import project, rms_norm
+from maxmoe.model.layers.context import Context, Sequences
+from maxmoe.model.layers.residual import ResidualPath
+from maxmoe.model.layers.weights import gathered, matrix, norm_scale, stacked
+from maxmoe.model.schedules.schedule import StackStats, run_layers
 
 
 class PredictionDepth(nnx.Module):

@@ -9,12 +9,12 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from maxmoe.config.specs.model import Layer
-from maxmoe.layers import weights
-from maxmoe.layers.context import Sequences
-from maxmoe.layers.moe.router import TopK
 from maxmoe.model.block import Block, LayerStats
-from maxmoe.model.pipeline import outside_stacks, through_stages
-from maxmoe.model.walk import walk
+from maxmoe.model.layers import weights
+from maxmoe.model.layers.context import Sequences
+from maxmoe.model.layers.moe.router import TopK
+from maxmoe.model.pipeline.circular import outside_stacks, through_stages
+from maxmoe.model.schedules.walk import walk
 from maxmoe.parallel.layout import partition_spec
 
 if TYPE_CHECKING:

@@ -1,6 +1,6 @@
 """What a run trains for. Each objective declares its batch, its data, its loss and its metrics."""
 
-from maxmoe.config import Config
+from maxmoe.config.schema import Config
 from maxmoe.objectives.dpo import Dpo
 from maxmoe.objectives.grpo import Grpo
 from maxmoe.objectives.next_token import NextToken

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from maxmoe.data.batch import Batch
 from maxmoe.model.decoder import Decoder
-from maxmoe.model.schedule import StackStats
+from maxmoe.model.schedules.schedule import StackStats
 from maxmoe.objectives.frozen_model import REFERENCE, FrozenModel, Reference
 from maxmoe.objectives.layer_terms import BatchSize
 from maxmoe.objectives.objective import CHAT_KEYS, LossTerms, Objective

@@ -5,10 +5,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from maxmoe.data.cache.indexing import Hosts
 from maxmoe.data.dataset import Dataset
-from maxmoe.data.indexing import Hosts
-from maxmoe.errors import InputError, RunError
-from maxmoe.parallel.hosts import after_long_work
+from maxmoe.io.errors import InputError, RunError
+from maxmoe.parallel.process.hosts import after_long_work
 
 
 def all_hosts() -> Hosts:

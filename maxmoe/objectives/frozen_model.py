@@ -7,10 +7,10 @@ from collections.abc import Collection
 import jax
 import jax.numpy as jnp
 
-from maxmoe.checkpoint.store import Checkpoint
-from maxmoe.errors import InputError
-from maxmoe.layers import weights
+from maxmoe.checkpoint.storage.store import Checkpoint
+from maxmoe.io.errors import InputError
 from maxmoe.model.decoder import Decoder
+from maxmoe.model.layers import weights
 
 logger = logging.getLogger(__name__)
 

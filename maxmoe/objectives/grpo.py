@@ -9,21 +9,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from maxmoe.config import Config
+from maxmoe.config.schema import Config
 from maxmoe.data.prompt_dataset import PromptDataset
-from maxmoe.data.tokenizers import Tokenizer
-from maxmoe.errors import InputError
+from maxmoe.data.tokenization.tokenizers import Tokenizer
+from maxmoe.generation.forward import routing_dtype
+from maxmoe.generation.groups import GroupSampler
+from maxmoe.io.errors import InputError
 from maxmoe.model.decoder import Decoder
 from maxmoe.objectives.feed import all_hosts
 from maxmoe.objectives.frozen_model import REFERENCE, FrozenModel, Reference
 from maxmoe.objectives.layer_terms import BatchSize
 from maxmoe.objectives.objective import CHAT_KEYS, SAMPLER_KEYS, LossTerms, Objective
-from maxmoe.objectives.reward_arguments import Sample, TrainerState
-from maxmoe.objectives.rewards import RewardFunctions, RewardLog
-from maxmoe.objectives.rollouts import Actor, Rollouts, RolloutSource, columns_by_round
-from maxmoe.parallel import hosts
-from maxmoe.sampling.forward import routing_dtype
-from maxmoe.sampling.groups import GroupSampler
+from maxmoe.objectives.rl.reward_arguments import Sample, TrainerState
+from maxmoe.objectives.rl.rewards import RewardFunctions, RewardLog
+from maxmoe.objectives.rl.rollouts import Actor, Rollouts, RolloutSource, columns_by_round
+from maxmoe.parallel.process import hosts
 
 logger = logging.getLogger(__name__)
 

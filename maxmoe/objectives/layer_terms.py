@@ -5,9 +5,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from maxmoe.config import Config
-from maxmoe.layers.moe.router import RouterStats
-from maxmoe.model.schedule import StackStats
+from maxmoe.config.schema import Config
+from maxmoe.model.layers.moe.router import RouterStats
+from maxmoe.model.schedules.schedule import StackStats
 
 Scalars = dict[str, jax.Array]
 

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from flax import nnx
 
 from maxmoe.data.batch import Batch
-from maxmoe.errors import InputError
-from maxmoe.layers.context import Sequences
+from maxmoe.io.errors import InputError
 from maxmoe.model.decoder import Decoder
+from maxmoe.model.layers.context import Sequences
 from maxmoe.objectives.layer_terms import BatchSize
 from maxmoe.objectives.objective import LossTerms, Objective
 

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import jax.numpy as jnp
 
-from maxmoe.config import Config
+from maxmoe.config.schema import Config
 from maxmoe.data.batch import Batch
 from maxmoe.data.dataset import Dataset
-from maxmoe.errors import InputError, RunError
+from maxmoe.io.errors import InputError, RunError
 from maxmoe.model.decoder import Decoder
-from maxmoe.model.schedule import StackStats
+from maxmoe.model.schedules.schedule import StackStats
 from maxmoe.objectives.feed import Feed, all_hosts
 from maxmoe.objectives.frozen_model import FrozenModel
 from maxmoe.objectives.layer_terms import BatchSize, layer_terms

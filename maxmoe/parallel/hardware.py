@@ -9,7 +9,7 @@ import math
 import re
 from typing import NamedTuple
 
-from maxmoe.errors import InputError
+from maxmoe.io.errors import InputError
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 

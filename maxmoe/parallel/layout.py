@@ -16,7 +16,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from maxmoe.config.groups import ModelSettings
 from maxmoe.config.pipeline_plan import PipelinePlan, Slots, plan_pipeline
 from maxmoe.config.sections.step import BatchConfig, MeshConfig
-from maxmoe.errors import InputError
+from maxmoe.io.errors import InputError
 from maxmoe.parallel.collectives import MeshAxes, Split
 from maxmoe.parallel.target import Target
 

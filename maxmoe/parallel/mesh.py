@@ -9,7 +9,7 @@ from jax.experimental import mesh_utils
 from jax.sharding import Mesh
 
 from maxmoe.config.sections.step import MeshConfig, size_key
-from maxmoe.errors import InputError
+from maxmoe.io.errors import InputError
 from maxmoe.parallel.target import Target
 
 

@@ -7,7 +7,7 @@ import os
 import re
 from typing import NamedTuple
 
-from maxmoe.config import Config
+from maxmoe.config.schema import Config
 from maxmoe.parallel.target import Target
 
 

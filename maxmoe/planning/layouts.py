@@ -7,11 +7,11 @@ from collections.abc import Hashable
 from flax import nnx
 from jax.sharding import AbstractMesh
 
-from maxmoe.config import Config
 from maxmoe.config.pipeline_plan import PipelinePlan, plan_pipeline
+from maxmoe.config.schema import Config
 from maxmoe.config.sections.step import MeshConfig
-from maxmoe.layers.weights import named_weights
 from maxmoe.model.declaring import check_layout, declare_shapes
+from maxmoe.model.layers.weights import named_weights
 from maxmoe.parallel.layout import STAGE, Layout
 from maxmoe.parallel.mesh import resolve_sizes
 from maxmoe.parallel.target import Target

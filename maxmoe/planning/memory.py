@@ -7,8 +7,8 @@ larger choice.
 
 import math
 
-from maxmoe.kernels.cross_entropy import count_parts
-from maxmoe.model.remat import placements
+from maxmoe.kernels.ops.cross_entropy import count_parts
+from maxmoe.model.schedules.remat import placements
 from maxmoe.parallel.collectives import fills_whole_tiles
 from maxmoe.planning.rollouts import cache_bytes, sampler_bytes
 from maxmoe.planning.shapes import BYTES, DeviceShapes, LayerShapes, Loop, Weight

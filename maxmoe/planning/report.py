@@ -4,8 +4,8 @@ import json
 import logging
 from typing import Any
 
-from maxmoe import paths
-from maxmoe.parallel.runtime import GPU_POOL_FRACTION
+from maxmoe.io import paths
+from maxmoe.parallel.process.runtime import GPU_POOL_FRACTION
 from maxmoe.parallel.target import Target
 
 logger = logging.getLogger(__name__)

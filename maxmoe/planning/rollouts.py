@@ -2,9 +2,9 @@
 
 import math
 
+from maxmoe.kernels.quant.formats import QUANT_FORMATS, Format
 from maxmoe.parallel.layout import TENSOR_PARALLEL
 from maxmoe.planning.shapes import DeviceShapes
-from maxmoe.quant.formats import QUANT_FORMATS, Format
 
 _ELEMENT_BYTES = {"float32": 4, "bfloat16": 2, "e4m3": 1, "e2m1": 0.5, "int4": 0.5}
 _SCALE_BYTES = {"": 0, "float32": 4, "e8m0": 1, "e4m3": 1, "offset": 0.5}

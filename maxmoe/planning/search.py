@@ -11,13 +11,13 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from maxmoe.config import Config
-from maxmoe.config.checks import refuse_conflicts
+from maxmoe.config.checks.conflicts import refuse_conflicts
+from maxmoe.config.defaults import logical_axes
+from maxmoe.config.schema import Config
 from maxmoe.config.sections.step import MESH_AXES, size_key
-from maxmoe.errors import InputError
+from maxmoe.io.errors import InputError
 from maxmoe.planning.compilers import habits_of
 from maxmoe.planning.layouts import Estimate, Planner, Verdict
-from maxmoe.settings.defaults import logical_axes
 
 Keys = dict[str, Any]
 Sizes = dict[str, int]  # By mesh axis. It lacks FSDP, which takes the devices that are left, and all sizes of 1.

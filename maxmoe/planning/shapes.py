@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 from flax import nnx
 
-from maxmoe.config import Config
 from maxmoe.config.pipeline_plan import PipelinePlan
+from maxmoe.config.schema import Config
 from maxmoe.config.specs.layer import LayerSpec
 from maxmoe.config.specs.model import Layer, ModelSpec, periods
-from maxmoe.layers.mixers.mixer import Footprint, Mixer
-from maxmoe.layers.moe.exchange import Buffers
-from maxmoe.layers.weights import WeightInfo
+from maxmoe.model.layers.mixers.mixer import Footprint, Mixer
+from maxmoe.model.layers.moe.exchange import Buffers
+from maxmoe.model.layers.weights import WeightInfo
 from maxmoe.parallel.collectives import MeshAxes, Split
 from maxmoe.parallel.layout import SLOTS, Layout
 from maxmoe.planning.compilers import habits_of

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from flax import nnx
 
-from maxmoe.layers.weights import named_weights
 from maxmoe.model.decoder import Decoder
-from maxmoe.model.slots import stored_shape
+from maxmoe.model.layers.weights import named_weights
+from maxmoe.model.pipeline.slots import stored_shape
 
 
 class ModelSize(NamedTuple):

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from maxmoe.model.remat import placements
+from maxmoe.model.schedules.remat import placements
 from maxmoe.planning import traffic
 from maxmoe.planning.shapes import DeviceShapes, LayerShapes
 from maxmoe.planning.traffic import Transfer

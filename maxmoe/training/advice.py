@@ -2,11 +2,11 @@
 
 import logging
 
-from maxmoe.config import Config
-from maxmoe.errors import InputError
-from maxmoe.families import to_hf
+from maxmoe.config.defaults import base_config
+from maxmoe.config.schema import Config
+from maxmoe.hf import to_hf
+from maxmoe.io.errors import InputError
 from maxmoe.objectives.objective import CHAT_KEYS, SAMPLER_KEYS, Objective
-from maxmoe.settings import base_config
 from maxmoe.training.step import Steps
 
 logger = logging.getLogger(__name__)

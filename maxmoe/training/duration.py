@@ -3,13 +3,13 @@
 import logging
 import math
 
-from maxmoe.checkpoint.store import Checkpoint
-from maxmoe.config import Config
+from maxmoe.checkpoint.storage.store import Checkpoint
 from maxmoe.config.origins import Origin
+from maxmoe.config.schema import Config
 from maxmoe.config.sections.host import RampupConfig
-from maxmoe.data import outlook
-from maxmoe.data.order import Order
-from maxmoe.errors import InputError
+from maxmoe.data.order import passes
+from maxmoe.data.order.rows import Order
+from maxmoe.io.errors import InputError
 from maxmoe.training.pacing import Pacing
 
 logger = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ def ends_with_data(config: Config, order: Order | None, pacing: Pacing, step: in
         return False  # The run is under way on this schedule.
     rows_wanted = pacing.walk(step, end_step=config.run.steps)[1]
     # The estimate spares data that lasts much longer from being counted.
-    return outlook.look_ahead(order).rows < 2 * rows_wanted and order.rows_left() <= rows_wanted
+    return passes.look_ahead(order).rows < 2 * rows_wanted and order.rows_left() <= rows_wanted
 
 
 def default_end(config: Config) -> int:
@@ -55,7 +55,7 @@ def count_steps(config: Config, order: Order | None, pacing: Pacing, step: int, 
         return resumed.config["steps"]
     if order is None:
         raise InputError("steps=-1 cannot tell how long this run's data lasts. Give steps a number.")
-    estimate = outlook.look_ahead(order).rows
+    estimate = passes.look_ahead(order).rows
     is_countable = estimate <= _MOST_PACKED_ROWS or (order.has_full_rows and estimate < math.inf)
     if not is_countable or pacing.walk(step, rows=estimate)[0] > _MOST_STEPS:
         raise InputError(
@@ -69,11 +69,11 @@ def count_steps(config: Config, order: Order | None, pacing: Pacing, step: int, 
 
 def report(config: Config, order: Order, pacing: Pacing, step: int, fits_data: bool) -> None:
     """`config` has a number in `steps` by now, and `fits_data` says that it was counted from the data."""
-    ahead, steps = outlook.look_ahead(order), config.run.steps
+    ahead, steps = passes.look_ahead(order), config.run.steps
     rows_wanted = math.inf if fits_data else pacing.walk(step, end_step=steps)[1]
-    for number, line in enumerate(outlook.describe_passes(order, ahead, rows_wanted)):
+    for number, line in enumerate(passes.describe_passes(order, ahead, rows_wanted)):
         logger.info("%-8s %s", "" if number else "Passes:", line)
-    outlook.warn_of_padding(config, ahead, pacing.phase(step).rows)
+    passes.warn_of_padding(config, ahead, pacing.phase(step).rows)
     if ahead.rows >= rows_wanted or fits_data or config.data.reuse_example_batch:
         return
     if (last_step := pacing.walk(step, rows=ahead.rows)[0]) < steps:

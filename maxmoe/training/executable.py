@@ -10,8 +10,8 @@ import jax
 from jax.experimental import serialize_executable
 
 from maxmoe.config.schema import PROGRAM_KEYS
-from maxmoe.errors import InputError
-from maxmoe.paths import read_bytes, write_bytes
+from maxmoe.io.errors import InputError
+from maxmoe.io.paths import read_bytes, write_bytes
 from maxmoe.planning.report import MEMORY_ADVICE
 from maxmoe.training.step import Steps
 

@@ -10,12 +10,12 @@ from typing import Any
 
 import jax
 
-from maxmoe.errors import InputError, RunError, first_line
-from maxmoe.parallel.runtime import host_memory_bytes
+from maxmoe.io.errors import InputError, RunError, first_line
+from maxmoe.parallel.process.runtime import host_memory_bytes
 from maxmoe.parallel.target import Target
 from maxmoe.planning.report import MEMORY_ADVICE, short_bytes
-from maxmoe.reporting.hook import Hook
-from maxmoe.reporting.metrics import StepReport, Tracker
+from maxmoe.training.reporting.hook import Hook
+from maxmoe.training.reporting.metrics import StepReport, Tracker
 
 logger = logging.getLogger(__name__)
 

@@ -4,21 +4,21 @@ from contextlib import ExitStack, closing
 
 import jax
 
-from maxmoe.config import Config
-from maxmoe.paths import as_path
-from maxmoe.reporting.history import History
-from maxmoe.reporting.hook import Hook
-from maxmoe.reporting.metrics import OnStep, StepCallback, Tracker, Writers
-from maxmoe.reporting.metrics_file import MetricsFile
-from maxmoe.reporting.profiler import Profiler
-from maxmoe.reporting.progress import StepDisplay
-from maxmoe.reporting.report_plot import ReportPlot
-from maxmoe.reporting.reporter import Reporter
-from maxmoe.reporting.router_health import RouterHealth
-from maxmoe.reporting.weights_and_biases import WandbRun
-from maxmoe.run_folder import claims
+from maxmoe.config.schema import Config
+from maxmoe.io.paths import as_path
 from maxmoe.training.guards import FiniteCheck, StallWatch
-from maxmoe.training.starting import Start
+from maxmoe.training.reporting.history import History
+from maxmoe.training.reporting.hook import Hook
+from maxmoe.training.reporting.metrics import OnStep, StepCallback, Tracker, Writers
+from maxmoe.training.reporting.metrics_file import MetricsFile
+from maxmoe.training.reporting.profiler import Profiler
+from maxmoe.training.reporting.progress import StepDisplay
+from maxmoe.training.reporting.report_plot import ReportPlot
+from maxmoe.training.reporting.reporter import Reporter
+from maxmoe.training.reporting.router_health import RouterHealth
+from maxmoe.training.reporting.weights_and_biases import WandbRun
+from maxmoe.training.resume.start_point import Start
+from maxmoe.training.run_folder import claims
 from maxmoe.training.step import Steps
 from maxmoe.training.summary import peak_tflops
 
@@ -71,7 +71,7 @@ def open_writers(config: Config, first_step: int, loss_unit: str, cleanup: ExitS
     if reporting.metrics_file:
         writers.append(cleanup.enter_context(closing(MetricsFile(reporting.metrics_file, first_step))))
     if reporting.enable_tensorboard:
-        from maxmoe.reporting.events import TensorBoard  # It is slow to import.
+        from maxmoe.training.reporting.events import TensorBoard  # It is slow to import.
 
         board_folder = folder / "tensorboard"
         writers.append(

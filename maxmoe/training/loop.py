@@ -11,27 +11,28 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from maxmoe import allocator, stopping
 from maxmoe.checkpoint.provenance import for_training
-from maxmoe.checkpoint.writer import CheckpointWriter
-from maxmoe.config import Config
-from maxmoe.data.showing import show_data
-from maxmoe.errors import InputError, RunError, require
-from maxmoe.layers import weights
-from maxmoe.loading.unused_keys import refuse_unused_keys
+from maxmoe.checkpoint.storage.writer import CheckpointWriter
+from maxmoe.config.checks.unused_keys import refuse_unused_keys
+from maxmoe.config.schema import Config
+from maxmoe.data.preview import show_data
+from maxmoe.io import stopping
+from maxmoe.io.errors import InputError, RunError, require
+from maxmoe.io.paths import write_bytes
 from maxmoe.model.decoder import Decoder
 from maxmoe.model.kernel_check import check_before_training
+from maxmoe.model.layers import weights
 from maxmoe.objectives.objective import BatchSource, Objective, Present
-from maxmoe.parallel import hosts, runtime
 from maxmoe.parallel.mesh import build_mesh
-from maxmoe.paths import write_bytes
-from maxmoe.reporting.hook import Hook, LaunchedStep, SetLoss
-from maxmoe.reporting.metrics import OnStep
-from maxmoe.run_folder.revisions import with_pinned_revisions
-from maxmoe.training import guards, unfinished
+from maxmoe.parallel.process import allocator, hosts, runtime
+from maxmoe.training import guards
 from maxmoe.training.executable import compile_step, load_step
 from maxmoe.training.hooks import open_hooks
-from maxmoe.training.starting import Start
+from maxmoe.training.reporting.hook import Hook, LaunchedStep, SetLoss
+from maxmoe.training.reporting.metrics import OnStep
+from maxmoe.training.resume import saved_batch
+from maxmoe.training.resume.start_point import Start
+from maxmoe.training.run_folder.revisions import with_pinned_revisions
 from maxmoe.training.step import Steps
 
 logger = logging.getLogger(__name__)
@@ -61,7 +62,7 @@ def run_training(
         code = run.train(on_step)
     model = weights.with_values(run.steps.model, run.state.weights)
     if config.sampling.sample_after_training and not code:
-        from maxmoe.sampling.command import print_sample
+        from maxmoe.commands.decode import print_sample
 
         print_sample(config, model)
     return code, model
@@ -318,7 +319,7 @@ class Run:
             self.writer.check(wait=True)
             if self.saved_step != self.step or self.writer.has_failed:
                 groups = self.start.checkpoint_groups(self.state) | self.steps.saved_frozen_models(self.state)
-                groups |= unfinished.checkpoint_group(self.source)
+                groups |= saved_batch.checkpoint_group(self.source)
                 position = self.source.position()
                 is_timed = is_timed and self.step < self.config.run.steps
                 facts |= {"pacing": self.pacing.record(), "steps_fit_data": self.start.steps_fit_data}

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from maxmoe.config.sections.host import RampupConfig
 from maxmoe.config.sections.step import BatchConfig
-from maxmoe.errors import InputError
+from maxmoe.io.errors import InputError
 from maxmoe.parallel.layout import Layout
 
 

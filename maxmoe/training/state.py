@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from maxmoe.checkpoint.store import Checkpoint
-from maxmoe.config import Config
+from maxmoe.checkpoint.storage.store import Checkpoint
+from maxmoe.config.schema import Config
 from maxmoe.parallel.layout import Layout
 
 

@@ -9,19 +9,19 @@ import optax
 from flax import nnx
 from jax.sharding import Mesh
 
-from maxmoe.checkpoint.store import Checkpoint
-from maxmoe.config import Config
-from maxmoe.layers import weights
+from maxmoe.checkpoint.storage.store import Checkpoint
+from maxmoe.config.schema import Config
 from maxmoe.model.declaring import declare_model
-from maxmoe.model.lora_dropout import with_lora_dropout
+from maxmoe.model.layers import weights
+from maxmoe.model.lora.dropout import with_lora_dropout
 from maxmoe.objectives import choose_objective
 from maxmoe.objectives.objective import LossTerms, Objective
 from maxmoe.parallel.layout import partition_spec
-from maxmoe.training import spikes
-from maxmoe.training.adjustments import choose_adjustments
-from maxmoe.training.fused_adamw import fused_adamw
-from maxmoe.training.optimizer import Arrays, Optimizer, clipping_factor, global_norm
-from maxmoe.training.schedule import learning_rate
+from maxmoe.training.optim import spikes
+from maxmoe.training.optim.adjustments import choose_adjustments
+from maxmoe.training.optim.fused_adamw import fused_adamw
+from maxmoe.training.optim.optimizer import Arrays, Optimizer, clipping_factor, global_norm
+from maxmoe.training.optim.schedule import learning_rate
 from maxmoe.training.state import TrainState, declare_state, shardings
 from maxmoe.training.trainable import matching, trainable_set
 

@@ -3,10 +3,10 @@
 import logging
 import math
 
-from maxmoe.checkpoint.adapters import shapes_of
-from maxmoe.config import Config
+from maxmoe.config.schema import Config
 from maxmoe.config.sections.tuning import LoraConfig
-from maxmoe.layers import weights
+from maxmoe.model.layers import weights
+from maxmoe.model.sources.adapters import shapes_of
 from maxmoe.parallel.target import Target
 from maxmoe.planning.report import short_bytes, short_count
 from maxmoe.planning.size import ModelSize

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 from flax import nnx
 
-from maxmoe.config import Config
 from maxmoe.config.origins import Origin
-from maxmoe.errors import InputError
-from maxmoe.layers.weights import SelectionBias, named_weights, unpacked_shapes
+from maxmoe.config.schema import Config
+from maxmoe.io.errors import InputError
 from maxmoe.model.decoder import Decoder
-from maxmoe.model.tuning import regular_expression
+from maxmoe.model.layers.weights import SelectionBias, named_weights, unpacked_shapes
+from maxmoe.model.lora.tuning import regular_expression
 
 
 class TrainableSet(NamedTuple):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import maxmoe
 from maxmoe.data.dataset import Dataset
-from maxmoe.data.tokenizers import find_tokenizer
+from maxmoe.data.tokenization.tokenizers import find_tokenizer
 
 
 def write_conversations(path: Path, text: str, count: int, exchanges: int) -> None:

@@ -18,7 +18,7 @@ import workloads
 
 import maxmoe
 from maxmoe.data.dataset import Dataset
-from maxmoe.data.tokenizers import find_tokenizer, load_tokenizer
+from maxmoe.data.tokenization.tokenizers import find_tokenizer, load_tokenizer
 
 SMALL = {"base_num_decoder_layers": 1, "num_experts": 1, "per_device_batch_size": 4, "enable_report": False}
 

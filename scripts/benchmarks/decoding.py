@@ -23,7 +23,7 @@ from safetensors.numpy import save_file
 
 import maxmoe
 from maxmoe.checkpoint.weights import weight_shapes
-from maxmoe.families import family_of
+from maxmoe.hf.families import family_of
 
 SETTINGS = {
     "model_type": "qwen3_moe",

@@ -10,7 +10,7 @@ import numpy as np
 
 import maxmoe
 from maxmoe.data.dataset import Dataset
-from maxmoe.quant.formats import QUANT_FORMATS
+from maxmoe.kernels.quant.formats import QUANT_FORMATS
 
 config = maxmoe.load_config(sys.argv[1], moe_runner="cpu", packing=False)
 with closing(Dataset(config, 64, is_training=False).batches()) as batches:

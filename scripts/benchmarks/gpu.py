@@ -100,11 +100,11 @@ def time_our_products(m: int, k: int, n: int, groups: int) -> dict[str, float]:
 
     import maxmoe
     from maxmoe.kernels.checking.cases import multiplying, operands_of
-    from maxmoe.kernels.checking.trial import compiled_together
+    from maxmoe.kernels.checking.comparison import compiled_together
     from maxmoe.kernels.gmm.backend import Product
     from maxmoe.kernels.gmm.selection import choose_backends
+    from maxmoe.kernels.quant.recipes import choose_recipe
     from maxmoe.parallel.target import Target
-    from maxmoe.quant.recipes import choose_recipe
 
     shapes, sizes = [(m, k), (groups, k, n), (m, n)], jax.numpy.array(workloads.skewed_sizes(m, groups))
     arrays = [jax.random.normal(jax.random.key(seed, impl="rbg"), x, "bfloat16") for seed, x in enumerate(shapes)]
@@ -127,7 +127,7 @@ def time_our_products(m: int, k: int, n: int, groups: int) -> dict[str, float]:
 
 def time_our_training(model: str) -> dict[str, float]:
     """Through the command line's own entry, with its kernel check, data loading and reporting."""
-    from maxmoe import cli
+    from maxmoe.commands import cli
 
     with tempfile.TemporaryDirectory() as folder:
         metrics = Path(folder, "metrics.jsonl")

@@ -14,10 +14,10 @@ import numpy as np
 import workloads
 
 import maxmoe
-from maxmoe.allocator import keep_freed_memory
 from maxmoe.kernels.gmm.api import Matmul, multiply
 from maxmoe.kernels.gmm.cpu import CpuBackend
 from maxmoe.kernels.native import build, library
+from maxmoe.parallel.process.allocator import keep_freed_memory
 
 SHAPES = [(8192, 512, 512, 32), (16384, 2048, 1536, 16)]
 

@@ -9,9 +9,9 @@ from typing import Any
 import jax
 
 import maxmoe
-from maxmoe.checkpoint.writer import CheckpointWriter
-from maxmoe.exporting.command import export
-from maxmoe.layers.weights import values
+from maxmoe.checkpoint.storage.writer import CheckpointWriter
+from maxmoe.commands.export import export
+from maxmoe.model.layers.weights import values
 
 
 def megabytes(name: str) -> float:

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import workloads
 
 import maxmoe
-from maxmoe.families.to_hf import translate
-from maxmoe.layers import weights
-from maxmoe.layers.context import Sequences
+from maxmoe.hf.to_hf import translate
+from maxmoe.model.layers import weights
+from maxmoe.model.layers.context import Sequences
 
 STEPS, WARM_UP = 6, 2
 MODEL = {

@@ -11,10 +11,10 @@ from collections import Counter
 import jax
 import pytest
 
-from maxmoe.compiling.command import steps_for_topology
-from maxmoe.loading import config_from_arguments
+from maxmoe.commands.loading.loader import config_from_arguments
+from maxmoe.commands.train_compile import steps_for_topology
 from maxmoe.parallel.hardware import parse_topology
-from tests.compiling.tpu_stand_in import lowered_text, stand_in
+from tests.planning.tpu_stand_in import lowered_text, stand_in
 
 
 def main() -> None:

@@ -9,8 +9,8 @@ import logging
 import time
 from pathlib import Path
 
-from maxmoe.loading import config_from_arguments
-from maxmoe.planning.command import describe, planner_for
+from maxmoe.commands.loading.loader import config_from_arguments
+from maxmoe.commands.plan import describe, planner_for
 from maxmoe.planning.search import ranked
 
 

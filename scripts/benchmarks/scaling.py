@@ -8,9 +8,9 @@ import numpy as np
 import workloads
 
 import maxmoe
-from maxmoe import allocator
 from maxmoe.data.batch import Batch
-from maxmoe.layers.weights import values
+from maxmoe.model.layers.weights import values
+from maxmoe.parallel.process import allocator
 from maxmoe.training.step import Steps
 
 

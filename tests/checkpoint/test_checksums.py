@@ -7,12 +7,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from maxmoe.checkpoint import checksums as module
-from maxmoe.checkpoint.checksums import checksum_of_part, checksums
 from maxmoe.checkpoint.fingerprints import Fingerprinted
-from maxmoe.checkpoint.source import read_part, whole
+from maxmoe.checkpoint.storage import checksums as module
+from maxmoe.checkpoint.storage.checksums import checksum_of_part, checksums
 from maxmoe.config.pipeline_plan import EMPTY
-from maxmoe.errors import InputError
+from maxmoe.io.errors import InputError
+from maxmoe.model.sources.source import read_part, whole
 
 STACK = np.random.default_rng(0).normal(size=(3, 4, 6, 2)).astype(jnp.bfloat16).astype(np.float32)
 

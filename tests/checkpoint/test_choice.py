@@ -6,12 +6,12 @@ from pathlib import Path
 import pytest
 
 import maxmoe
-from maxmoe import cli
 from maxmoe.checkpoint.choice import require_checkpoint
 from maxmoe.checkpoint.provenance import as_trained, for_training
 from maxmoe.checkpoint.weights import find_weights, starting_weights
-from maxmoe.errors import InputError
-from maxmoe.loading import config_from_arguments
+from maxmoe.commands import cli
+from maxmoe.commands.loading.loader import config_from_arguments
+from maxmoe.io.errors import InputError
 from tests.support import FIXTURES
 
 PRETRAINED, PAIRS, WITH_TOKENIZER = (f"runs/{run}/checkpoints/4" for run in ("pretraining", "dpo", "misread_tokens"))

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import maxmoe
-from maxmoe.checkpoint.source import read_part
 from maxmoe.checkpoint.weights import find_weights
-from maxmoe.errors import InputError
+from maxmoe.io.errors import InputError
+from maxmoe.model.sources.source import read_part
 from tests.support import FIXTURES, stored_weights
 
 COMMON = {"vocab_size": 37, "base_emb_dim": 12, "base_moe_mlp_dim": 6, "base_num_decoder_layers": 3, "num_experts": 4}

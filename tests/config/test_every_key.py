@@ -11,18 +11,18 @@ import orbax.checkpoint as ocp
 import pytest
 
 import maxmoe
-from maxmoe.checkpoint.writer import CheckpointWriter
+from maxmoe.checkpoint.storage.writer import CheckpointWriter
 from maxmoe.config.schema import Config
+from maxmoe.generation.choice import Strategy
 from maxmoe.kernels.attention.splash import SplashAttention
 from maxmoe.kernels.attention.visibility import Visibility
-from maxmoe.layers import rope, weights
+from maxmoe.kernels.quant.recipes import choose_recipe
 from maxmoe.model.declaring import declare_shapes
-from maxmoe.parallel import hosts
+from maxmoe.model.layers import rope, weights
 from maxmoe.parallel.mesh import build_mesh
-from maxmoe.quant.recipes import choose_recipe
-from maxmoe.reporting.profiler import Profiler
-from maxmoe.sampling.choice import Strategy
-from maxmoe.training import optimizer, spikes
+from maxmoe.parallel.process import hosts
+from maxmoe.training.optim import optimizer, spikes
+from maxmoe.training.reporting.profiler import Profiler
 from tests.support import small_config
 
 

@@ -7,9 +7,9 @@ import sys
 
 import pytest
 
+from maxmoe.config.defaults import base_config
 from maxmoe.config.schema import Config
-from maxmoe.errors import InputError
-from maxmoe.settings import base_config
+from maxmoe.io.errors import InputError
 from scripts.key_reference import limit_of, page
 
 NUMBERS = re.findall(r"^\| `(\w+)` \| (?:integer|number)", page(), re.MULTILINE)

@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from maxmoe.commands.loading.loader import config_from_arguments, load_config
+from maxmoe.config import sources
 from maxmoe.config.schema import Config
-from maxmoe.errors import InputError
-from maxmoe.loading import config_from_arguments, load_config
-from maxmoe.settings import sources
+from maxmoe.io.errors import InputError
 from scripts import key_reference
 
 
@@ -212,7 +212,7 @@ def test_a_saved_config_reloads_equal(tmp_path_factory, preset, text, rate, over
 
 def test_help_config_and_data_need_no_jax_back_end():
     script = """
-import sys, maxmoe, maxmoe.cli
+import sys, maxmoe, maxmoe.commands.cli
 config = maxmoe.load_config()
 assert "jax" not in sys.modules
 from maxmoe.data.dataset import Dataset

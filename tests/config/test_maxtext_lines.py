@@ -6,10 +6,11 @@ from pathlib import Path
 import pytest
 
 import maxmoe
+from maxmoe.commands.loading import maxtext
+from maxmoe.commands.loading.arguments import split_config
+from maxmoe.commands.loading.loader import config_from_arguments
 from maxmoe.config.schema import Config
-from maxmoe.errors import InputError
-from maxmoe.loading import config_from_arguments, maxtext
-from maxmoe.loading.arguments import split_config
+from maxmoe.io.errors import InputError
 
 
 def load(line):
@@ -84,7 +85,7 @@ def test_each_idle_key_has_its_reason_in_the_manual():
 
 
 def test_a_line_that_names_a_bucket_and_a_hub_tokenizer_loads_without_either(monkeypatch):
-    monkeypatch.setattr("maxmoe.paths.bucket", None)
-    monkeypatch.setattr("maxmoe.hub.ModelFolder._download", None)
+    monkeypatch.setattr("maxmoe.io.paths.bucket", None)
+    monkeypatch.setattr("maxmoe.io.hub.ModelFolder._download", None)
     config = load("base_output_directory=gs://bucket/out run_name=run tokenizer_path=deepseek-ai/DeepSeek-V3")
     assert (config.directory, config.tokenizer_type) == ("gs://bucket/out/run", "huggingface")

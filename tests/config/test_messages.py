@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 import maxmoe
-from maxmoe import cli
-from maxmoe.errors import InputError
-from maxmoe.loading.arguments import hide_secrets
+from maxmoe.commands import cli
+from maxmoe.commands.loading.arguments import hide_secrets
+from maxmoe.io.errors import InputError
 
 TOKEN = "Zq81secret"  # Not of the hub's usual form, so that no pattern for that form can hide it.
 

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 import maxmoe
-from maxmoe.errors import InputError
-from maxmoe.loading.loader import config_from_arguments
+from maxmoe.commands.loading.loader import config_from_arguments
+from maxmoe.io.errors import InputError
 
 
 def test_the_three_spellings_give_one_config():

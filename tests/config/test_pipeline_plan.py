@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import maxmoe
 from maxmoe.config.pipeline_plan import EMPTY, plan_pipeline
-from maxmoe.errors import InputError
+from maxmoe.io.errors import InputError
 from tests.support import small_steps
 
 DEEPSEEK = maxmoe.load_config(model_name="deepseek3-671b")

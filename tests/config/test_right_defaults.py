@@ -5,11 +5,11 @@ from pathlib import Path
 import pytest
 
 import maxmoe
-from maxmoe import cli
-from maxmoe.errors import InputError
-from maxmoe.loading import config_from_arguments
-from maxmoe.loading.unused_keys import refuse_unused_keys
-from maxmoe.settings import sources
+from maxmoe.commands import cli
+from maxmoe.commands.loading.loader import config_from_arguments
+from maxmoe.config import sources
+from maxmoe.config.checks.unused_keys import refuse_unused_keys
+from maxmoe.io.errors import InputError
 from tests.support import FEWEST_WEIGHTS, FIXTURES, SMALL, arguments, read_metrics
 
 

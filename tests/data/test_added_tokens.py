@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import maxmoe
-from maxmoe.data.tokenizers import load_tokenizer
+from maxmoe.data.tokenization.tokenizers import load_tokenizer
 from tests.data.helpers import write
 from tests.data.test_tokenizers import sentence_piece
 from tests.support import FIXTURES

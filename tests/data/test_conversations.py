@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import maxmoe
-from maxmoe.data.chat import ChatTemplate, end_of_turn_id
-from maxmoe.data.records import conversation_of
-from maxmoe.data.tokenizers import load_tokenizer
+from maxmoe.data.chat.template import ChatTemplate, end_of_turn_id
+from maxmoe.data.records.reader import conversation_of
+from maxmoe.data.tokenization.tokenizers import load_tokenizer
 
 LAST_USER = "{% set ns = namespace(user=-1) %}{% for m in messages %}"
 LAST_USER += "{% if m.role == 'user' %}{% set ns.user = loop.index0 %}{% endif %}{% endfor %}"

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from maxmoe.errors import InputError
+from maxmoe.io.errors import InputError
 from tests.data.helpers import BOS, EOS, TEXT, dataset, pairs, predictions, read, read_and_save, records, write
 
 

@@ -9,9 +9,10 @@ import huggingface_hub.constants  # noqa: F401
 import numpy as np
 import pytest
 
-from maxmoe import faults, paths
-from maxmoe.data import index, listing
-from maxmoe.errors import InputError, RunError
+from maxmoe.data.cache import index
+from maxmoe.data.sources import listing
+from maxmoe.io import faults, paths
+from maxmoe.io.errors import InputError, RunError
 from tests.data.helpers import TEXT, dataset, read, records, write
 from tests.data.test_formats import IDS, array_record, megatron, parquet
 from tests.stand_ins import HANG_UP

@@ -17,9 +17,11 @@ from array_record.python.array_record_module import ArrayRecordWriter
 from hypothesis import given
 from hypothesis import strategies as st
 
-from maxmoe.data import encoding, files, index
+from maxmoe.data.cache import index
+from maxmoe.data.encoding import encoder
 from maxmoe.data.formats import base, json_files
-from maxmoe.errors import InputError
+from maxmoe.data.sources import files
+from maxmoe.io.errors import InputError
 from tests.data.helpers import TEXT, dataset, lines, pairs, predictions, read, records, write
 
 zstd = importlib.import_module(files._ZSTD)
@@ -208,10 +210,10 @@ def test_stored_ids_are_used_as_they_are(make, documents, is_read_in_place, monk
 @given(content=st.text("ab €\n", min_size=1, max_size=60), piece=st.integers(1, 9), block=st.integers(1, 7))
 def test_pieces_cover_a_text_whatever_its_line_ends(content, piece, block):
     def pieces(stored, block_bytes):
-        return list(encoding._pieces(base.decoded("", io.BufferedReader(io.BytesIO(stored.encode())), block_bytes)))
+        return list(encoder._pieces(base.decoded("", io.BufferedReader(io.BytesIO(stored.encode())), block_bytes)))
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(encoding, "PIECE_CHARACTERS", piece)
+        patch.setattr(encoder, "PIECE_CHARACTERS", piece)
         clean = pieces(content, 1000)
         assert pieces(content.replace("\n", "\r\n"), block) == clean
     assert "".join(piece.text for piece in clean) == content

@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from maxmoe.data.dataset import Dataset
-from maxmoe.data.held_out import predicted_bytes
+from maxmoe.data.order.held_out import predicted_bytes
 from tests.support import small_config
 
 

@@ -15,10 +15,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import maxmoe
-from maxmoe import paths
-from maxmoe.data import index, indexing, pages
+from maxmoe.data.cache import index, indexing, pages
 from maxmoe.data.dataset import Dataset
-from maxmoe.errors import InputError, RunError
+from maxmoe.io import paths
+from maxmoe.io.errors import InputError, RunError
 from tests.data.helpers import TEXT, dataset, read, records, write
 
 DOCUMENTS = TEXT.split("\n") * 40

@@ -15,8 +15,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from maxmoe.data import files, outlook
-from maxmoe.data.shuffling import shuffled
+from maxmoe.data.order import passes
+from maxmoe.data.order.shuffling import shuffled
+from maxmoe.data.sources import files
 from tests.data.helpers import dataset, fill, lines, predictions, read, read_and_save, records, targets, write
 
 IDS_OF_A_PART = 1 << 20
@@ -99,21 +100,21 @@ def test_each_token_comes_once_in_each_pass_through_any_changes_of_shape(folder,
     assert rows_left == sum(np.count_nonzero(batch.segment_ids.any(axis=1)) for batch in batches)
     assert all(target == before + 1 for before, target in predictions(given))
 
-    passes = []
+    finished = []
     for part in range(len(corpus.weights)):
         tokens, trained = corpus.tokens(part), by_part(given, part)
         counts = Counter(dict.fromkeys(tokens, 0))
         counts.update(trained)
         assert len(counts) == len(tokens)
         assert max(counts.values()) <= epochs
-        passes.append(min(counts.values()))
+        finished.append(min(counts.values()))
         if corpus.is_whole:  # To fill a row, a record may come just before the last ones of the pass before.
             assert max(counts.values()) - min(counts.values()) <= 2
             continue
         for start in range(0, len(trained), len(tokens)):
             one_pass = trained[start : start + len(tokens)]
             assert len(set(one_pass)) == len(one_pass)
-    assert max(passes) == epochs
+    assert max(finished) == epochs
 
 
 @given(corpus=corpora(), shape=shapes, other_rows=st.integers(1, 9), done=st.integers(0, 20))
@@ -258,8 +259,8 @@ def test_a_part_that_stays_or_returns_goes_on_from_its_place_under_new_weights(f
 def test_a_few_conversations_fill_a_large_batch_and_rows_that_cannot_be_filled_get_a_warning(folder, caplog):
     def opened(lengths, rows):
         source = Corpus([lengths], [1], is_whole=True).open(folder, rows, 2048, num_epoch=3)
-        ahead = outlook.look_ahead(source.order(None))
-        outlook.warn_of_padding(source.config, ahead, rows)
+        ahead = passes.look_ahead(source.order(None))
+        passes.warn_of_padding(source.config, ahead, rows)
         return source, ahead
 
     source, ahead = opened(np.random.default_rng(0).integers(100, 1500, 200).tolist(), 128)

@@ -14,11 +14,11 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import maxmoe
-from maxmoe import cli
+from maxmoe.commands import cli
+from maxmoe.commands.loading.loader import config_from_arguments
+from maxmoe.data.encoding.prompts import Prompt
 from maxmoe.data.prompt_dataset import PromptDataset
-from maxmoe.data.prompts import Prompt
-from maxmoe.errors import InputError
-from maxmoe.loading.loader import config_from_arguments
+from maxmoe.io.errors import InputError
 from tests.data.helpers import BOS, EOS, dataset, lines, read, write
 from tests.support import FIXTURES
 

@@ -8,11 +8,11 @@ import pytest
 import tokenizers
 
 import maxmoe
-from maxmoe.data.chat import ChatTemplate, end_of_call_id, end_of_turn_id
-from maxmoe.data.conversations import MAX_CHARACTERS
+from maxmoe.data.chat.template import ChatTemplate, end_of_call_id, end_of_turn_id
 from maxmoe.data.prompt_dataset import PromptDataset
-from maxmoe.data.records import conversation_of
-from maxmoe.errors import InputError
+from maxmoe.data.records.conversations import MAX_CHARACTERS
+from maxmoe.data.records.reader import conversation_of
+from maxmoe.io.errors import InputError
 from tests.data.helpers import dataset, lines, read, write
 from tests.data.published_templates import bytes_under, marked, source
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from maxmoe.errors import InputError, RunError
+from maxmoe.io.errors import InputError, RunError
 from tests.data.helpers import dataset, pairs, predictions, read, records, write
 
 

@@ -1,7 +1,7 @@
 import numpy as np
 
 import maxmoe
-from maxmoe.data.showing import show_data
+from maxmoe.data.preview import show_data
 from tests.data.helpers import lines, write
 
 

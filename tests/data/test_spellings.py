@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import pytest
 
-from maxmoe.data.chat import ChatTemplate
-from maxmoe.data.records import conversation_of
+from maxmoe.data.chat.template import ChatTemplate
+from maxmoe.data.records.reader import conversation_of
 from tests.data.published_templates import PUBLISHED, bytes_under, marked, source
 
 QUICK = ("gptoss", "qwen3", "qwen3_5_think", "glm4moe", "deepseekv3", "llama3_1")

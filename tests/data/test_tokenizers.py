@@ -11,12 +11,12 @@ import sentencepiece
 import tokenizers
 
 import maxmoe
-from maxmoe.data import encoding
-from maxmoe.data.chat import ChatTemplate
-from maxmoe.data.conversations import Conversation
-from maxmoe.data.tokenizers import load_tokenizer
-from maxmoe.errors import InputError
-from maxmoe.exporting.tokenizer_files import _byte_level
+from maxmoe.data.chat.template import ChatTemplate
+from maxmoe.data.encoding import encoder
+from maxmoe.data.records.conversations import Conversation
+from maxmoe.data.tokenization.tokenizers import load_tokenizer
+from maxmoe.hf.export.tokenizer_files import _byte_level
+from maxmoe.io.errors import InputError
 from tests.data.helpers import BOS, EOS, dataset, predictions, read, write
 
 TEXT = "".join(f"the line {i} is in the text, and then\n\n" for i in range(80))
@@ -67,7 +67,7 @@ def tiktoken():
 
 @pytest.mark.parametrize("make", [hugging_face, sentence_piece, tiktoken])
 def test_a_text_in_many_pieces_gets_the_ids_of_the_whole(make, monkeypatch):
-    monkeypatch.setattr(encoding, "PIECE_CHARACTERS", 20)
+    monkeypatch.setattr(encoder, "PIECE_CHARACTERS", 20)
     path, ids = make()
     keys = {"tokenizer_path": path, "vocab_size": 600}
     assert len(ids) < len(TEXT)

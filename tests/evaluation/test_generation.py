@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 import maxmoe
-from maxmoe.errors import InputError
 from maxmoe.evaluation.scoring import Scorer
+from maxmoe.io.errors import InputError
 from tests.evaluation.test_tasks import write_task
 from tests.support import FIXTURES, family_config
 

@@ -9,7 +9,7 @@ import pytest
 from scipy.special import log_softmax
 
 import maxmoe
-from maxmoe import cli
+from maxmoe.commands import cli
 from maxmoe.evaluation.packing import Continuation
 from maxmoe.evaluation.scoring import Scorer
 from tests.support import FIXTURES, SMALL, arguments, from_transformers, read_metrics, run_command

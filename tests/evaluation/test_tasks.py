@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from scipy.special import log_softmax
 
 import maxmoe
-from maxmoe import cli
+from maxmoe.commands import cli
 from maxmoe.evaluation.packing import Continuation, pack
 from maxmoe.evaluation.scoring import Scorer
 from tests.evaluation.test_sets import evaluate

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import maxmoe
-from maxmoe import cli
+from maxmoe.commands import cli
 from maxmoe.kernels import choice
 from maxmoe.kernels.attention.cpu import CpuAttention
 from maxmoe.kernels.checking import check

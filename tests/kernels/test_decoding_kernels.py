@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from maxmoe.kernels.quant.formats import QUANT_FORMATS, quantize
 from maxmoe.kernels.runners.cpu import CpuRunner
-from maxmoe.quant.formats import QUANT_FORMATS, quantize
 from tests.kernels.builds import BUILDS, FASTEST, load
-from tests.quant.packed_formula import FORMULAS
+from tests.kernels.packed_formula import FORMULAS
 
 EVERY_BUILD = [pytest.param(name, marks=() if name == FASTEST else pytest.mark.slow) for name in BUILDS]
 # One row, a few, one whole tile, a tile and a bit, and more than the tiles hold at once.

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from maxmoe.kernels import delta_rule
-from maxmoe.kernels.delta_rule import Tokens
+from maxmoe.kernels.ops import delta_rule
+from maxmoe.kernels.ops.delta_rule import Tokens
 
 ROWS, HEADS, GROUP, KEY, VALUE = 2, 2, 2, 5, 3
 

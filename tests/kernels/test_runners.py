@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 
 import maxmoe
-from maxmoe.errors import InputError
+from maxmoe.io.errors import InputError
+from maxmoe.kernels.quant.formats import QUANT_FORMATS
 from maxmoe.kernels.runners import selection
 from maxmoe.kernels.runners.cpu import CpuRunner
 from maxmoe.kernels.runners.fused import fuse, prepare, run_experts
 from maxmoe.parallel.target import Target
-from maxmoe.quant.formats import QUANT_FORMATS
 from tests.kernels.builds import BUILDS, load
-from tests.quant.packed_formula import FORMULAS
+from tests.kernels.packed_formula import FORMULAS
 
 CPU = Target("cpu", "cpu")
 ACTIVATION = maxmoe.load_config(mlp_activations_limit=2.5, swiglu_alpha=1.7, swiglu_up_offset=1).mlp

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from maxmoe.errors import InputError
+from maxmoe.io.errors import InputError
 from maxmoe.parallel.hardware import CHIPS, parse_topology
 from maxmoe.parallel.target import Target
 

@@ -26,7 +26,7 @@ for _ in range(800):  # A signal that reaches another thread cuts no sleep short
 """
 LAUNCHER = """
 import os, sys
-from maxmoe import stopping
+from maxmoe.io import stopping
 from maxmoe.launch.local import run_processes
 
 with stopping.handling_signals():

@@ -14,9 +14,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import maxmoe
-from maxmoe import cli
+from maxmoe.commands import cli
+from maxmoe.commands.loading.loader import config_from_arguments
 from maxmoe.launch.job import container_command, job_config, workload_name
-from maxmoe.loading import config_from_arguments
 from tests.support import FEWEST_WEIGHTS, FIXTURES, arguments, start_command
 from tests.training.runs import KEYS, write_data
 

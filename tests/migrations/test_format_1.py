@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from maxmoe.data.dataset import Dataset
-from maxmoe.errors import InputError
+from maxmoe.io.errors import InputError
 from maxmoe.migrations.positions import migrate_position
 from tests.data.helpers import read, read_and_save, targets, write
 from tests.migrations import format_1_cases as cases

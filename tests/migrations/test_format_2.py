@@ -12,10 +12,10 @@ from pathlib import Path
 import pytest
 
 import maxmoe
-from maxmoe import cli
+from maxmoe.commands import cli
 from maxmoe.data.dataset import Dataset
 from maxmoe.data.prompt_dataset import PromptDataset
-from maxmoe.errors import InputError
+from maxmoe.io.errors import InputError
 from maxmoe.migrations.positions import migrate_position
 from tests.data.helpers import lines, read, read_and_save, targets, write
 from tests.support import FIXTURES, learning_figures, read_metrics

@@ -9,7 +9,7 @@ import shutil
 import numpy as np
 import pytest
 
-from maxmoe import cli
+from maxmoe.commands import cli
 from tests.support import FIXTURES, learning_figures, read_metrics, saved_arrays
 
 

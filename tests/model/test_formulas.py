@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import maxmoe
-from maxmoe.layers import rope, weights
+from maxmoe.model.layers import rope, weights
 from tests import reference
 from tests.support import ALL_LOSSES, gradient_function, packed_batch, random_weights, small_config
 

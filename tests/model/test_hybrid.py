@@ -4,9 +4,9 @@ import jax
 import pytest
 
 import maxmoe
-from maxmoe.errors import InputError
-from maxmoe.layers import weights
+from maxmoe.io.errors import InputError
 from maxmoe.model.declaring import declare_shapes
+from maxmoe.model.layers import weights
 from maxmoe.parallel.target import HOST
 from maxmoe.planning.layouts import Planner
 from maxmoe.planning.size import measure
@@ -70,7 +70,7 @@ def test_norms_that_are_centred_on_zero_start_there_and_the_delta_nets_own_does_
 def test_the_summary_says_what_computes_the_delta_net(caplog):
     caplog.set_level("INFO", "maxmoe")
     steps = small_steps(**HYBRID)
-    log_summary(steps.config, steps, measure(steps.model, steps.config))
+    log_summary(steps.config, steps, measure(steps.model, steps.config.max_target_length))
     assert "in float32. Gated DeltaNet runs in chunks" in caplog.text
 
 

@@ -6,12 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from maxmoe.checkpoint.source import Overlay, read_part, whole
+from maxmoe.config.defaults import base_config, preset_config
 from maxmoe.config.specs.model import periods
 from maxmoe.kernels.attention.kernel import AttentionKernel
-from maxmoe.kernels.log_probs import target_log_probs
-from maxmoe.layers import weights
-from maxmoe.settings import base_config, preset_config
+from maxmoe.kernels.ops.log_probs import target_log_probs
+from maxmoe.model.layers import weights
+from maxmoe.model.sources.source import Overlay, read_part, whole
 from tests.support import assert_trees_close, small_steps
 
 

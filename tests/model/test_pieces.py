@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 
-from maxmoe.errors import InputError
+from maxmoe.io.errors import InputError
 from tests.support import assert_trees_close, gradients, small_steps
 
 ONE_LAYER = {"base_num_decoder_layers": 1, "first_num_dense_layers": 0, "attention_type": "global", "head_dim": 4}

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from maxmoe.layers import weights
+from maxmoe.model.layers import weights
 from tests import reference
 from tests.support import assert_trees_close, random_weights, small_steps
 

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from maxmoe.data.batch import Batch
-from maxmoe.layers import weights
-from maxmoe.parallel import runtime
+from maxmoe.model.layers import weights
 from maxmoe.parallel.mesh import build_mesh
+from maxmoe.parallel.process import runtime
 from maxmoe.training.step import Steps
 from tests.support import FIXTURES, assert_trees_close, family_config, gradient_function, shaped, stored_weights
 

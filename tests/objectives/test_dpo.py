@@ -7,9 +7,9 @@ import jax
 import numpy as np
 import pytest
 
-from maxmoe import cli
+from maxmoe.commands import cli
 from maxmoe.data import packing
-from maxmoe.data.documents import CONTEXT_BIT, SEGMENT_BIT, with_context_marked
+from maxmoe.data.records.documents import CONTEXT_BIT, SEGMENT_BIT, with_context_marked
 from tests.objectives import helpers
 from tests.support import SMALL, arguments, assert_trees_close, learning_figures, saved_arrays, small_steps
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from maxmoe.data import packing
-from maxmoe.data.documents import with_context_marked
-from maxmoe.objectives.rollouts import Rollouts
+from maxmoe.data.records.documents import with_context_marked
+from maxmoe.objectives.rl.rollouts import Rollouts
 from tests import reference
 from tests.objectives import helpers
 from tests.support import assert_trees_close, small_steps

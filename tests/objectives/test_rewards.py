@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from maxmoe.data.prompts import Prompt
-from maxmoe.errors import InputError, RunError
-from maxmoe.objectives.reward_arguments import Sample, TrainerState
-from maxmoe.objectives.rewards import RewardFunctions, advantages
-from maxmoe.settings import base_config
+from maxmoe.config.defaults import base_config
+from maxmoe.data.encoding.prompts import Prompt
+from maxmoe.io.errors import InputError, RunError
+from maxmoe.objectives.rl.reward_arguments import Sample, TrainerState
+from maxmoe.objectives.rl.rewards import RewardFunctions, advantages
 
 QUESTION = [{"role": "user", "content": "Q?"}]
 PLAIN = [

@@ -11,13 +11,13 @@ import numpy as np
 import pytest
 
 import maxmoe
-from maxmoe import cli
+from maxmoe.commands import cli
+from maxmoe.generation.choice import Strategy
+from maxmoe.generation.forward import Forward
+from maxmoe.generation.groups import GroupSampler
 from maxmoe.kernels.runners import selection
 from maxmoe.kernels.runners.xla import run_xla
-from maxmoe.layers import weights
-from maxmoe.sampling.choice import Strategy
-from maxmoe.sampling.forward import Forward
-from maxmoe.sampling.groups import GroupSampler
+from maxmoe.model.layers import weights
 from tests.objectives import helpers
 from tests.support import (
     FAMILIES,
@@ -259,7 +259,7 @@ def test_functions_for_trl_score_a_run_which_saves_on_a_signal_while_one_hangs()
 
 
 def test_a_rare_column_is_found_and_one_that_no_record_has_is_refused(capsys, monkeypatch):
-    monkeypatch.setattr("maxmoe.objectives.rollouts._RECORDS_IN_ROUND", 2)
+    monkeypatch.setattr("maxmoe.objectives.rl.rollouts._RECORDS_IN_ROUND", 2)
     Path("prompts.jsonl").write_text('{"prompt": "a"}\n' * 7 + '{"prompt": "a", "numbers": 1}\n')
     assert train("a") == 2
     assert "varied takes number, and no record of prompts.jsonl" in (error := capsys.readouterr().err)

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 
 from maxmoe.data import packing
-from maxmoe.data.documents import CONTEXT_BIT, SEGMENT_BIT, with_context_marked
-from maxmoe.objectives.rewards import advantages, total_rewards
-from maxmoe.objectives.rollouts import Rollouts
-from maxmoe.parallel import runtime
+from maxmoe.data.records.documents import CONTEXT_BIT, SEGMENT_BIT, with_context_marked
+from maxmoe.objectives.rl.rewards import advantages, total_rewards
+from maxmoe.objectives.rl.rollouts import Rollouts
 from maxmoe.parallel.mesh import build_mesh
+from maxmoe.parallel.process import runtime
 from maxmoe.training.step import Steps
 from tests.objectives import helpers
 from tests.support import FIXTURES, family_config, stored_weights

@@ -4,8 +4,8 @@ import socket
 
 import pytest
 
-from maxmoe.errors import InputError
-from maxmoe.parallel import launchers
+from maxmoe.io.errors import InputError
+from maxmoe.parallel.process import launchers
 from tests.support import FEWEST_WEIGHTS, SMALL, arguments, start_command
 
 EIGHT = {"CUDA_VISIBLE_DEVICES": "0,1,2,3,4,5,6,7", "SLURM_GPUS_ON_NODE": "8"}

@@ -3,10 +3,10 @@ import numpy as np
 import pytest
 
 import maxmoe
-from maxmoe.compiling.program import count_collectives
-from maxmoe.errors import InputError
-from maxmoe.layers import weights
+from maxmoe.io.errors import InputError
+from maxmoe.model.layers import weights
 from maxmoe.parallel.mesh import build_mesh
+from maxmoe.planning.compiling.program import count_collectives
 from tests.support import small_config, small_steps
 
 ON_EIGHT = {"cpu_devices": 8, "per_device_batch_size": 1}

@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 import maxmoe
-from maxmoe.checkpoint.seeded import Seeded
-from maxmoe.checkpoint.source import Overlay
 from maxmoe.checkpoint.weights import load_arrays
-from maxmoe.compiling.program import along_axis, array_bytes
 from maxmoe.config.pipeline_plan import EMPTY
-from maxmoe.model.slots import into_slots
+from maxmoe.model.pipeline.slots import into_slots
+from maxmoe.model.sources.seeded import Seeded
+from maxmoe.model.sources.source import Overlay
+from maxmoe.planning.compiling.program import along_axis, array_bytes
 from tests.support import (
     ALL_LOSSES,
     FEWEST_WEIGHTS,

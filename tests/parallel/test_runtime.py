@@ -6,16 +6,16 @@ from pathlib import Path
 import pytest
 
 import maxmoe
-from maxmoe import cli
-from maxmoe.errors import InputError
-from maxmoe.parallel import runtime
-from maxmoe.parallel.gpu import default_xla_flags
+from maxmoe.commands import cli
+from maxmoe.io.errors import InputError
+from maxmoe.parallel.process import runtime
+from maxmoe.parallel.process.gpu_flags import default_xla_flags
 from tests.support import FEWEST_WEIGHTS, FIXTURES, SMALL, arguments
 
 START = """
 import logging, sys, jax, maxmoe
-from maxmoe.parallel.gpu import default_xla_flags
-from maxmoe.parallel import runtime
+from maxmoe.parallel.process.gpu_flags import default_xla_flags
+from maxmoe.parallel.process import runtime
 
 logging.basicConfig(stream=sys.stdout, format="%(message)s")
 print(runtime.start(maxmoe.load_config(hardware="cpu", jax_cache_dir="cache"))[0].platform, jax.config.jax_platforms)

@@ -4,8 +4,8 @@ import jax
 import pytest
 
 import maxmoe
-from maxmoe.loading import config_from_arguments
-from maxmoe.planning.command import planner_for
+from maxmoe.commands.loading.loader import config_from_arguments
+from maxmoe.commands.plan import planner_for
 from maxmoe.planning.layouts import Verdict
 from scripts.benchmarks.compiling import NODE, ON_GPUS, RECIPES
 

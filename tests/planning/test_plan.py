@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from maxmoe import cli
-from maxmoe.errors import InputError
+from maxmoe.commands import cli
+from maxmoe.io.errors import InputError
 from maxmoe.parallel.hardware import parse_topology
 from maxmoe.parallel.target import Target
 from maxmoe.planning.report import warn_if_past_pool

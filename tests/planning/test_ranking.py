@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from maxmoe.planning.command import planner_for
+from maxmoe.commands.plan import planner_for
 from maxmoe.planning.layouts import Verdict
 from maxmoe.planning.search import ranked
 from maxmoe.planning.traffic import bytes_by_axis

@@ -8,7 +8,7 @@ from tests.support import SMALL, small_steps
 
 def size_of(**keys):
     config = maxmoe.load_config(**keys)
-    return measure(declare_shapes(config), config)
+    return measure(declare_shapes(config), config.max_target_length)
 
 
 # In billions, as their makers give them, to within the last digit.
@@ -70,4 +70,6 @@ def test_packed_experts_and_a_pipelines_empty_slots_leave_the_count_as_it_is():
     lora = {"model_name": "mixtral-8x7b", "enable_lora": True, "lora_rank": 4}
     assert size_of(**lora, lora_weight_qtype="w4a16") == size_of(**lora)
     steps = small_steps(cpu_devices=2, ici_pipeline_parallelism=2, base_num_decoder_layers=4)
-    assert measure(steps.model, steps.config) == measure(declare_shapes(steps.config), steps.config)
+    assert measure(steps.model, steps.config.max_target_length) == measure(
+        declare_shapes(steps.config), steps.config.max_target_length
+    )

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import pytest
 
 import maxmoe
-from maxmoe import cli
-from maxmoe.config.mixers import MIXERS
+from maxmoe.commands import cli
 from maxmoe.config.specs.mixers import MixerSpec
-from maxmoe.layers.basic import project
-from maxmoe.layers.mixers.mixer import Footprint, Mixer
-from maxmoe.layers.weights import matrix
+from maxmoe.config.tables.mixers import MIXERS
+from maxmoe.model.layers.basic import project
+from maxmoe.model.layers.mixers.mixer import Footprint, Mixer
+from maxmoe.model.layers.weights import matrix
 from tests.support import assert_samples_as_it_scores, read_metrics
 from tests.training.runs import RUN, train, words, write_data
 

@@ -9,8 +9,8 @@ import pytest
 
 import maxmoe
 from maxmoe.config.specs.layer import RESIDUAL_PATHS, ResidualSpec
-from maxmoe.layers.residual import Connection, Pending, ResidualPath
-from maxmoe.layers.weights import WeightInfo, declare
+from maxmoe.model.layers.residual import Connection, Pending, ResidualPath
+from maxmoe.model.layers.weights import WeightInfo, declare
 from tests import reference
 from tests.support import assert_follows_the_reference, assert_samples_as_it_scores, read_metrics
 from tests.training.runs import RUN, train, write_data

@@ -7,8 +7,8 @@ import pytest
 
 import maxmoe
 from maxmoe.checkpoint.weights import find_weights, load_weights
-from maxmoe.layers import weights
 from maxmoe.model.declaring import declare_model
+from maxmoe.model.layers import weights
 from maxmoe.objectives.frozen_model import FrozenModel
 from maxmoe.objectives.layer_terms import BatchSize
 from maxmoe.objectives.objective import Objective

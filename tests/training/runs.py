@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from maxmoe import cli
+from maxmoe.commands import cli
 from tests.support import SMALL, arguments
 
 KEYS = SMALL | {

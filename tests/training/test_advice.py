@@ -3,7 +3,7 @@
 import pytest
 
 from maxmoe.training.advice import warn_of_likely_mistakes
-from tests.exporting.helpers import export
+from tests.hf.helpers import export
 from tests.support import FEWEST_WEIGHTS, FIXTURES, small_steps
 
 

@@ -4,8 +4,8 @@ import jax
 import numpy as np
 import pytest
 
-from maxmoe.training.fused_adamw import _say_it_is_slower, fused_adamw
-from maxmoe.training.optimizer import Optimizer
+from maxmoe.training.optim.fused_adamw import _say_it_is_slower, fused_adamw
+from maxmoe.training.optim.optimizer import Optimizer
 from tests.support import small_steps
 
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from maxmoe import cli
-from tests.exporting.helpers import saved_run
+from maxmoe.commands import cli
+from tests.hf.helpers import saved_run
 from tests.support import (
     ALL_LOSSES,
     FEWEST_WEIGHTS,

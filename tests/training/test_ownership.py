@@ -4,10 +4,10 @@ from contextlib import closing
 
 import pytest
 
-from maxmoe.errors import InputError, RunError
-from maxmoe.paths import as_path
-from maxmoe.run_folder import ownership
-from maxmoe.run_folder.ownership import Heartbeat
+from maxmoe.io.errors import InputError, RunError
+from maxmoe.io.paths import as_path
+from maxmoe.training.run_folder import ownership
+from maxmoe.training.run_folder.ownership import Heartbeat
 
 
 @pytest.fixture(autouse=True)

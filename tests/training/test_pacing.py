@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import maxmoe
 from maxmoe.config.sections.host import step_ranges
-from maxmoe.errors import InputError
+from maxmoe.io.errors import InputError
 from maxmoe.training.pacing import Pacing
 
 FOUR_DEVICES = types.SimpleNamespace(micro_batch_rows=lambda batch: round(4 * batch.per_device_batch_size))

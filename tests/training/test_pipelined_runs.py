@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from maxmoe import cli
-from maxmoe.checkpoint import writer
+from maxmoe.checkpoint.storage import writer
+from maxmoe.commands import cli
 from tests.support import SMALL, arguments, assert_trees_close, learning_figures, saved_arrays
 
 KEYS = SMALL | {

@@ -6,8 +6,8 @@ import jax
 import numpy as np
 import pytest
 
-from maxmoe.errors import InputError
-from maxmoe.training.qk_clip import QkClip
+from maxmoe.io.errors import InputError
+from maxmoe.training.optim.qk_clip import QkClip
 from maxmoe.training.state import new_state
 from tests import reference
 from tests.support import assert_trees_close, gradient_function, packed_batch, random_weights, shaped, small_steps

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import maxmoe
-from maxmoe.training.optimizer import Optimizer
-from maxmoe.training.rounding import round_stochastically
+from maxmoe.training.optim.optimizer import Optimizer
+from maxmoe.training.optim.rounding import round_stochastically
 from tests.support import read_metrics, run_command, saved_arrays
 from tests.training.runs import RUN, train, write_data
 

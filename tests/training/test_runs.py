@@ -18,7 +18,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 import maxmoe
-from maxmoe.layers import weights
+from maxmoe.model.layers import weights
 from maxmoe.objectives.feed import Feed
 from scripts.benchmarks.killing import kill_until_done
 from tests.support import (

@@ -12,10 +12,10 @@ import numpy as np
 import pytest
 
 import maxmoe
-from maxmoe import cli
 from maxmoe.checkpoint.provenance import saved_config, trained_length
-from maxmoe.errors import InputError
-from maxmoe.layers import weights
+from maxmoe.commands import cli
+from maxmoe.io.errors import InputError
+from maxmoe.model.layers import weights
 from tests.support import FIXTURES, learning_figures, read_metrics, saved_arrays
 from tests.training.runs import KEYS, RUN, steps_in_tensorboard, train, words, write_data
 
@@ -200,7 +200,7 @@ def killed_after_a_checkpoint(keys, step):
     """Sends SIGKILL once a checkpoint is there, while the run is held within a few steps of it."""
     script = f"""if True:
         import sys, time
-        from maxmoe import cli
+        from maxmoe.commands import cli
         from maxmoe.training.loop import Run
         start = Run._start_step
         Run._start_step = lambda run, batch: time.sleep(600) if run.step == {step + 2} else start(run, batch)

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 import maxmoe
-from maxmoe.errors import InputError
-from maxmoe.layers.weights import values
-from maxmoe.training import spikes
-from maxmoe.training.optimizer import Optimizer
-from maxmoe.training.schedule import learning_rate
+from maxmoe.io.errors import InputError
+from maxmoe.model.layers.weights import values
+from maxmoe.training.optim import spikes
+from maxmoe.training.optim.optimizer import Optimizer
+from maxmoe.training.optim.schedule import learning_rate
 from maxmoe.training.state import new_state
 from maxmoe.training.step import Steps
 from tests import reference

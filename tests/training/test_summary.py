@@ -3,8 +3,8 @@ import pytest
 import maxmoe
 from maxmoe.parallel.hardware import CHIPS
 from maxmoe.parallel.target import HOST, Target
-from maxmoe.reporting.metrics import StepReport
-from maxmoe.reporting.progress import StepDisplay
+from maxmoe.training.reporting.metrics import StepReport
+from maxmoe.training.reporting.progress import StepDisplay
 from maxmoe.training.summary import peak_tflops
 
 H100 = Target.of_chip(CHIPS["h100-80gb"])

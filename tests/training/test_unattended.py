@@ -15,15 +15,15 @@ import orbax.checkpoint as ocp
 import pytest
 
 import maxmoe
-from maxmoe import allocator, cli
-from maxmoe.checkpoint import writer
-from maxmoe.checkpoint.store import saved_steps
-from maxmoe.errors import InputError
-from maxmoe.parallel import runtime
-from maxmoe.reporting import metrics_file
-from maxmoe.reporting.metrics import StepReport
-from maxmoe.run_folder import claims
+from maxmoe.checkpoint.storage import writer
+from maxmoe.checkpoint.storage.store import saved_steps
+from maxmoe.commands import cli
+from maxmoe.io.errors import InputError
+from maxmoe.parallel.process import allocator, runtime
 from maxmoe.training.hooks import open_writers
+from maxmoe.training.reporting import metrics_file
+from maxmoe.training.reporting.metrics import StepReport
+from maxmoe.training.run_folder import claims
 from tests.support import learning_figures, read_metrics, saved_arrays
 from tests.training.runs import RUN, steps_in_tensorboard, train, words, write_data
 

@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import load_file
 
-from maxmoe.checkpoint.adapters import merged, weight_shapes, without_adapters
-from maxmoe.checkpoint.source import Overlay, read_part, whole
 from maxmoe.checkpoint.weights import find_weights
-from maxmoe.exporting.command import write_export
-from maxmoe.layers import weights
+from maxmoe.commands.export import write_export
 from maxmoe.model.declaring import declare_shapes
+from maxmoe.model.layers import weights
+from maxmoe.model.sources.adapters import merged, weight_shapes, without_adapters
+from maxmoe.model.sources.source import Overlay, read_part, whole
 from tests.support import family_config
 
 LORA = {"enable_lora": True, "lora_rank": 2, "lora_alpha": 3}

@@ -11,14 +11,14 @@ from hypothesis import strategies as st
 from safetensors.numpy import load_file, save_file
 
 import maxmoe
-from maxmoe import cli
-from maxmoe.checkpoint.adapters import adapter_shapes, weight_shapes
 from maxmoe.checkpoint.fingerprints import Fingerprinted
-from maxmoe.checkpoint.source import read_part, whole
-from maxmoe.checkpoint.store import Checkpoint
+from maxmoe.checkpoint.storage.store import Checkpoint
 from maxmoe.checkpoint.weights import find_weights
-from maxmoe.errors import InputError
-from maxmoe.layers import weights
+from maxmoe.commands import cli
+from maxmoe.io.errors import InputError
+from maxmoe.model.layers import weights
+from maxmoe.model.sources.adapters import adapter_shapes, weight_shapes
+from maxmoe.model.sources.source import read_part, whole
 from tests.support import FIXTURES, arguments, assert_trees_close, from_transformers, saved_arrays, stored_weights
 from tests.tuning.helpers import LORA
 

@@ -8,17 +8,17 @@ import numpy as np
 import pytest
 
 import maxmoe
-from maxmoe.checkpoint.adapters import adapter_shapes, as_packed, factor_names, weight_shapes
-from maxmoe.checkpoint.packed import load_packed, widened_layer
-from maxmoe.checkpoint.seeded import Seeded
-from maxmoe.checkpoint.source import Overlay, read_part, whole
 from maxmoe.checkpoint.weights import load_arrays
-from maxmoe.errors import InputError
-from maxmoe.layers import weights
+from maxmoe.io.errors import InputError
+from maxmoe.kernels.quant.formats import QUANT_FORMATS
 from maxmoe.model.declaring import initialize
-from maxmoe.quant.formats import QUANT_FORMATS
+from maxmoe.model.layers import weights
+from maxmoe.model.sources.adapters import adapter_shapes, as_packed, factor_names, weight_shapes
+from maxmoe.model.sources.packed import load_packed, widened_layer
+from maxmoe.model.sources.seeded import Seeded
+from maxmoe.model.sources.source import Overlay, read_part, whole
 from maxmoe.training.state import new_state
-from tests.quant import packed_formula
+from tests.kernels import packed_formula
 from tests.support import assert_trees_close, packed_batch, shaped, small_config, small_steps
 from tests.tuning.helpers import LORA, RandomAdapters
 

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from maxmoe.checkpoint.weights import load_arrays
-from maxmoe.layers import weights
-from maxmoe.layers.basic import project
-from maxmoe.layers.tuned import Adapted
-from maxmoe.model.lora_dropout import with_lora_dropout
+from maxmoe.model.layers import weights
+from maxmoe.model.layers.basic import project
+from maxmoe.model.layers.tuned import Adapted
+from maxmoe.model.lora.dropout import with_lora_dropout
 from maxmoe.training.state import new_state
 from tests.support import assert_trees_close, packed_batch, shaped, small_steps
 from tests.tuning.helpers import LORA

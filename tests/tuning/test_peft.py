@@ -12,12 +12,12 @@ import yaml
 from safetensors.numpy import load_file, save_file
 
 import maxmoe
-from maxmoe import cli
-from maxmoe.checkpoint.adapters import without_adapters
 from maxmoe.checkpoint.weights import find_weights
-from maxmoe.errors import InputError
-from maxmoe.exporting.command import write_export
-from maxmoe.layers import weights
+from maxmoe.commands import cli
+from maxmoe.commands.export import write_export
+from maxmoe.io.errors import InputError
+from maxmoe.model.layers import weights
+from maxmoe.model.sources.adapters import without_adapters
 from tests.support import (
     FAMILIES,
     FIXTURES,

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 import maxmoe
-from maxmoe import cli
 from maxmoe.checkpoint.weights import find_weights
-from maxmoe.errors import InputError
+from maxmoe.commands import cli
+from maxmoe.io.errors import InputError
 from maxmoe.launch.job import job_config
 from tests.support import FIXTURES, arguments, assert_trees_close, stored_weights
 from tests.tuning.helpers import LORA, export_random_adapters, merged_weights

@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
-from maxmoe.config.conditions import WITH_EXPERTS, Applies, needs, only, unless, with_mixer
-from maxmoe.config.fields import (
+from maxmoe.config.parsing.conditions import WITH_EXPERTS, Applies, needs, only, unless, with_mixer
+from maxmoe.config.parsing.fields import (
     INT32,
     Count,
     Factor,

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from maxmoe.config.conditions import Applies, needs, only, unless
-from maxmoe.config.fields import (
+from maxmoe.config.parsing.conditions import Applies, needs, only, unless
+from maxmoe.config.parsing.fields import (
     INT32,
     Count,
     ExpertFormat,

@@ -4,8 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from maxmoe.config.conditions import WITH_EXPERTS, Applies, needs, only, unless
-from maxmoe.config.fields import (
+from maxmoe.config.parsing.conditions import WITH_EXPERTS, Applies, needs, only, unless
+from maxmoe.config.parsing.fields import (
     INT32,
     BackendName,
     Calibration,

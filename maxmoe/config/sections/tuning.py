@@ -4,8 +4,18 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from maxmoe.config.conditions import WITH_EXPERTS, needs, only
-from maxmoe.config.fields import Count, Decay, ExpertFormat, Names, Positive, PositiveReal, Section, Weight, at_most
+from maxmoe.config.parsing.conditions import WITH_EXPERTS, needs, only
+from maxmoe.config.parsing.fields import (
+    Count,
+    Decay,
+    ExpertFormat,
+    Names,
+    Positive,
+    PositiveReal,
+    Section,
+    Weight,
+    at_most,
+)
 
 # The keys that only the host reads. A compiled step does not depend on them.
 HOST_KEYS = ("lora_restore_path", "reward_functions_path", "reward_functions_take_messages")

@@ -2,7 +2,6 @@
 
 import functools
 
-from maxmoe.config.mixers import MIXERS, imported
 from maxmoe.config.sections.architecture import AttentionConfig, MlpConfig, ModelConfig, MoeConfig, RopeConfig
 from maxmoe.config.sections.step import PredictionConfig
 from maxmoe.config.specs.layer import (
@@ -16,6 +15,7 @@ from maxmoe.config.specs.layer import (
 )
 from maxmoe.config.specs.mixers import MixerSpec
 from maxmoe.config.specs.model import Layer, ModelSpec, into_stacks
+from maxmoe.config.tables.mixers import MIXERS, imported
 
 
 def model_spec(

@@ -60,7 +60,7 @@ class ResidualSpec:
     """
 
     # A subclass of `ResidualPath`, or where to import one from, as "module:Class".
-    implementation: ClassVar[str | type] = "maxmoe.layers.residual:ResidualPath"
+    implementation: ClassVar[str | type] = "maxmoe.model.layers.residual:ResidualPath"
 
     multiplier: float = 1.0  # It scales the output of each half of a layer.
     streams: int = 1  # A token's state is this many vectors of the model's width.

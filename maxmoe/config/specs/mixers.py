@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
-from maxmoe.config.conditions import Conflict
+from maxmoe.config.parsing.conditions import Conflict
 from maxmoe.config.sections.architecture import AttentionConfig
 
 
@@ -88,7 +88,7 @@ class AttentionSpec(MixerSpec):
 class GroupedQuerySpec(AttentionSpec):
     """Attention in which runs of query heads share a head of keys and values."""
 
-    implementation = "maxmoe.layers.mixers.grouped_query:GroupedQueryAttention"
+    implementation = "maxmoe.model.layers.mixers.grouped_query:GroupedQueryAttention"
 
     score_scale: float
     qk_norm: str  # Queries and keys are normed by "head", as one "row" of all heads, or not at all if it is empty.
@@ -118,7 +118,7 @@ class GroupedQuerySpec(AttentionSpec):
 class LatentSpec(AttentionSpec):
     """DeepSeek's multi-head latent attention (MLA)."""
 
-    implementation = "maxmoe.layers.mixers.latent:LatentAttention"
+    implementation = "maxmoe.model.layers.mixers.latent:LatentAttention"
 
     query_rank: int  # Queries expand from a latent of this size, unless it is 0.
     kv_rank: int
@@ -142,7 +142,7 @@ class LatentSpec(AttentionSpec):
 class DeltaNetSpec(MixerSpec):
     """Gated DeltaNet, a linear attention whose state has a fixed size."""
 
-    implementation = "maxmoe.layers.mixers.gated_delta_net:GatedDeltaNet"
+    implementation = "maxmoe.model.layers.mixers.gated_delta_net:GatedDeltaNet"
 
     key_heads: int
     value_heads: int

@@ -1,1 +1,1 @@
-"""A reader for each file format that config/file_types.py lists."""
+"""A reader for each file format that config/tables/file_types.py lists."""

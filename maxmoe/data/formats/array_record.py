@@ -11,12 +11,12 @@ from typing import Any
 from array_record.python.array_record_module import ArrayRecordReader
 from google.protobuf.message import DecodeError
 
-from maxmoe import paths
-from maxmoe.data import files
 from maxmoe.data.formats import example_pb2
 from maxmoe.data.formats.base import RecordFile
-from maxmoe.errors import InputError, first_line
-from maxmoe.faults import attempt
+from maxmoe.data.sources import files
+from maxmoe.io import paths
+from maxmoe.io.errors import InputError, first_line
+from maxmoe.io.faults import attempt
 
 _RECORDS_AT_ONCE = 1024
 

@@ -4,9 +4,9 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from maxmoe.data import files
 from maxmoe.data.formats.base import RecordFile
-from maxmoe.errors import InputError, first_line, require
+from maxmoe.data.sources import files
+from maxmoe.io.errors import InputError, first_line, require
 
 _ROWS_AT_ONCE = 256
 

@@ -6,11 +6,11 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from maxmoe import paths
-from maxmoe.config import Config
-from maxmoe.data import files
-from maxmoe.data.documents import Field
-from maxmoe.errors import InputError
+from maxmoe.config.schema import Config
+from maxmoe.data.records.documents import Field
+from maxmoe.data.sources import files
+from maxmoe.io import paths
+from maxmoe.io.errors import InputError
 
 
 class DataFile:

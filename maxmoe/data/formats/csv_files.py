@@ -7,10 +7,10 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from maxmoe.data import files
-from maxmoe.data.documents import MAX_RECORD_BYTES
 from maxmoe.data.formats.base import RecordFile, open_text
-from maxmoe.errors import InputError
+from maxmoe.data.records.documents import MAX_RECORD_BYTES
+from maxmoe.data.sources import files
+from maxmoe.io.errors import InputError
 
 _LINES_BEFORE_A_HEADER = 10  # Spreadsheets put a title there, or a line such as sep=;
 

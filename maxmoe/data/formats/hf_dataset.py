@@ -5,14 +5,14 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from maxmoe import paths
-from maxmoe.config import Config
-from maxmoe.data import files
-from maxmoe.data.documents import Field
+from maxmoe.config.schema import Config
 from maxmoe.data.formats.arrow_tables import plain_record
 from maxmoe.data.formats.base import RecordFile
-from maxmoe.errors import InputError, RunError, first_line, require
-from maxmoe.faults import Fault, attempt, classify, describe
+from maxmoe.data.records.documents import Field
+from maxmoe.data.sources import files
+from maxmoe.io import paths
+from maxmoe.io.errors import InputError, RunError, first_line, require
+from maxmoe.io.faults import Fault, attempt, classify, describe
 
 _RECORDS_AT_ONCE = 1024
 

@@ -8,10 +8,10 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from maxmoe.data import files
-from maxmoe.data.documents import MAX_RECORD_BYTES
 from maxmoe.data.formats.base import RecordFile, decoded, open_text
-from maxmoe.errors import InputError
+from maxmoe.data.records.documents import MAX_RECORD_BYTES
+from maxmoe.data.sources import files
+from maxmoe.io.errors import InputError
 
 _DECODER = json.JSONDecoder()
 _ARRAY_OF_RECORDS = re.compile(rb"\s*\[\s*[{\]]")

@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from maxmoe.data import files
 from maxmoe.data.formats.base import RecordFile
+from maxmoe.data.sources import files
 
 _LETTERS = "abcdefgh"
 _HELD_OUT_SHARE = 7  # One prompt in this many is held out.

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from maxmoe.config import Config
-from maxmoe.data import files
-from maxmoe.data.documents import Field
+from maxmoe.config.schema import Config
 from maxmoe.data.formats.base import DataFile, decoded, open_text
-from maxmoe.errors import InputError
+from maxmoe.data.records.documents import Field
+from maxmoe.data.sources import files
+from maxmoe.io.errors import InputError
 
 
 class TextFile(DataFile):

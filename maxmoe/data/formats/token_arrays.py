@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from maxmoe import paths
-from maxmoe.config import Config
-from maxmoe.data import files
-from maxmoe.data.documents import Field
+from maxmoe.config.schema import Config
 from maxmoe.data.formats.base import DataFile
-from maxmoe.errors import InputError
+from maxmoe.data.records.documents import Field
+from maxmoe.data.sources import files
+from maxmoe.io import paths
+from maxmoe.io.errors import InputError
 
 logger = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 
 from maxmoe.kernels.attention.kernel import Arrays, AttentionKernel, Incoming, Softmaxes
 from maxmoe.kernels.attention.visibility import Tile, Visibility
-from maxmoe.kernels.indexing import divide, padded, round_up
+from maxmoe.kernels.pallas.indexing import divide, padded, round_up
 
 LOG2_E = math.log2(math.e)  # The kernels take powers of 2, which the hardware has.
 # A softmax's running maximum starts here. It is finite, so that a query that sees nothing of a block gets no NaN.

@@ -16,8 +16,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from maxmoe.kernels.attention.gpu import LOG2_E, LOWEST, Block, GpuAttention, Operands, capped, count_blocks
 from maxmoe.kernels.attention.kernel import Arrays
-from maxmoe.kernels.indexing import round_up
-from maxmoe.kernels.mosaic_gpu import Ring, along_columns, along_rows, launch, load_vector, operand_buffer
+from maxmoe.kernels.pallas.indexing import round_up
+from maxmoe.kernels.pallas.mosaic_gpu import Ring, along_columns, along_rows, launch, load_vector, operand_buffer
 
 LARGEST_HEAD = 256
 _WORKERS, _ROWS = 2, 64

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from maxmoe.config.sections.step import KernelConfig, SplashConfig
 from maxmoe.config.specs.mixers import AttentionShape
-from maxmoe.errors import require
+from maxmoe.io.errors import require
 from maxmoe.kernels.attention.cpu import CpuAttention
 from maxmoe.kernels.attention.kernel import AttentionKernel
 from maxmoe.kernels.attention.xla import XlaAttention

@@ -12,11 +12,11 @@ import numpy as np
 from jax.experimental import pallas as pl
 
 from maxmoe.config.sections.step import SplashConfig
-from maxmoe.errors import InputError
+from maxmoe.io.errors import InputError
 from maxmoe.kernels.attention.kernel import CONTEXT, Arrays, AttentionKernel, Incoming, Softmaxes
 from maxmoe.kernels.attention.shards import runs_of
 from maxmoe.kernels.attention.visibility import Band, Tile, Visibility
-from maxmoe.kernels.indexing import padded, round_up
+from maxmoe.kernels.pallas.indexing import padded, round_up
 from maxmoe.parallel.collectives import MeshAxes, own_part
 
 logger = logging.getLogger(__name__)

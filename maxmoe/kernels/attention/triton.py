@@ -11,8 +11,8 @@ from jax.experimental import pallas as pl
 
 from maxmoe.kernels.attention.gpu import LOG2_E, LOWEST, Block, GpuAttention, Operands, capped, count_blocks
 from maxmoe.kernels.attention.kernel import Arrays
-from maxmoe.kernels.indexing import divide, round_up
-from maxmoe.kernels.triton import SMALLEST_TILE, dot, launch
+from maxmoe.kernels.pallas.indexing import divide, round_up
+from maxmoe.kernels.pallas.triton import SMALLEST_TILE, dot, launch
 
 # A block of one head. Triton takes only powers of two, so a head of 192 comes in pieces of 128 and 64.
 Pieces = list[jax.Array]

@@ -14,15 +14,15 @@ from maxmoe.config.specs.mixers import AttentionShape
 from maxmoe.kernels.attention.kernel import AttentionKernel
 from maxmoe.kernels.attention.visibility import Visibility
 from maxmoe.kernels.attention.xla import XlaAttention
-from maxmoe.kernels.checking.trial import Trial
+from maxmoe.kernels.checking.comparison import Trial
 from maxmoe.kernels.gmm.backend import Backend, Product
 from maxmoe.kernels.gmm.xla import XlaBackend
+from maxmoe.kernels.quant.formats import QUANT_FORMATS
+from maxmoe.kernels.quant.recipes import Operands, Recipe, choose_recipe
+from maxmoe.kernels.quant.scaled import Scaled
 from maxmoe.kernels.runners.fused import Runner, prepare, run_experts
 from maxmoe.kernels.runners.xla import run_xla
 from maxmoe.parallel.target import Target
-from maxmoe.quant.formats import QUANT_FORMATS
-from maxmoe.quant.recipes import Operands, Recipe, choose_recipe
-from maxmoe.quant.scaled import Scaled
 
 
 class ExpertShape(NamedTuple):

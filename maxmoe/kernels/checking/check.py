@@ -11,8 +11,8 @@ from maxmoe.config.sections.step import NumericsConfig
 from maxmoe.config.specs.mixers import AttentionShape
 from maxmoe.kernels.attention.selection import AttentionKernels
 from maxmoe.kernels.checking.cases import ExpertShape, attention_trial, matmul_trial, multiplying
+from maxmoe.kernels.checking.comparison import Finding, Trial, compiled_together, run_trials, time_calls
 from maxmoe.kernels.checking.tiles import tile_trial
-from maxmoe.kernels.checking.trial import Finding, Trial, compiled_together, run_trials, time_calls
 from maxmoe.kernels.choice import REFERENCE, KernelChoice
 from maxmoe.kernels.gmm.backend import Backend, Product, Tunable, untuned
 from maxmoe.kernels.gmm.selection import MatmulChoice

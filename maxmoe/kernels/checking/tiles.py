@@ -10,7 +10,7 @@ from maxmoe.kernels.attention.kernel import Arrays, AttentionKernel, Incoming
 from maxmoe.kernels.attention.shards import Runs
 from maxmoe.kernels.attention.visibility import Tile, Visibility
 from maxmoe.kernels.attention.xla import XlaAttention
-from maxmoe.kernels.checking.trial import Trial
+from maxmoe.kernels.checking.comparison import Trial
 
 
 def tile_trial(kernel: AttentionKernel, whole: Trial, soft_cap: float) -> Trial:

@@ -10,13 +10,13 @@ import numpy as np
 from jax._src import config as jax_config
 from jax.typing import ArrayLike, DTypeLike
 
+from maxmoe.config.defaults import base_config
 from maxmoe.kernels.gmm.backend import Backend, InStack, Product, StackReader, without_spare_rows
 from maxmoe.kernels.gmm.selection import choose_backends
+from maxmoe.kernels.quant.recipes import Recipe
+from maxmoe.kernels.quant.scaled import Scaled
 from maxmoe.parallel.collectives import Split, gather, scatter_sum, vary_alike
 from maxmoe.parallel.target import Target
-from maxmoe.quant.recipes import Recipe
-from maxmoe.quant.scaled import Scaled
-from maxmoe.settings import base_config
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from maxmoe.quant.scaled import Scaled
+from maxmoe.kernels.quant.scaled import Scaled
 
 
 class Product(enum.Enum):

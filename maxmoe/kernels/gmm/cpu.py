@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from maxmoe.errors import InputError
+from maxmoe.io.errors import InputError
 from maxmoe.kernels.gmm.backend import InStack, Product, ScalesOutside
 from maxmoe.kernels.gmm.request import Request
 from maxmoe.kernels.native.library import Library, load

@@ -10,8 +10,8 @@ from maxmoe.kernels.gmm.backend import Product
 from maxmoe.kernels.gmm.megablox_kernels import Settings, grouped_product
 from maxmoe.kernels.gmm.request import Request
 from maxmoe.kernels.gmm.tiles import LANES, Problem, TileKeys, Tiles, resolve_tiles
+from maxmoe.kernels.quant.scaled import Scaled
 from maxmoe.parallel.target import Target
-from maxmoe.quant.scaled import Scaled
 
 _AS_RESOLVED = Tiles(-1, -1, -1)
 

@@ -16,7 +16,7 @@ from jax.typing import DTypeLike
 
 from maxmoe.kernels.gmm.backend import Product
 from maxmoe.kernels.gmm.tiles import Tiles
-from maxmoe.quant.scaled import BLOCK, Scaled
+from maxmoe.kernels.quant.scaled import BLOCK, Scaled
 
 
 class Settings(NamedTuple):

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from maxmoe.kernels.gmm.backend import Product
-from maxmoe.kernels.indexing import padded
-from maxmoe.quant.scaled import BLOCK, Scaled
+from maxmoe.kernels.pallas.indexing import padded
+from maxmoe.kernels.quant.scaled import BLOCK, Scaled
 
 
 class Scales(NamedTuple):

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from maxmoe.config.sections.step import KernelConfig, TileConfig
-from maxmoe.config.support import BACKENDS, unsupported
-from maxmoe.errors import require
+from maxmoe.config.tables.gmm_backends import BACKENDS, unsupported
+from maxmoe.io.errors import require
 from maxmoe.kernels.choice import REFERENCE, KernelChoice, hardware_refusal
 from maxmoe.kernels.gmm.backend import Backend, Product, Tunable
 from maxmoe.kernels.gmm.dense import DenseBackend

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from maxmoe.config.sections.step import TileConfig
-from maxmoe.errors import InputError
+from maxmoe.io.errors import InputError
 from maxmoe.kernels.gmm.backend import Product, row_tile
 
 logger = logging.getLogger(__name__)

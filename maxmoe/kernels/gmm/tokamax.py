@@ -18,7 +18,7 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.typing import DTypeLike
 from tokamax.ops import tpu
 
-from maxmoe.errors import InputError
+from maxmoe.io.errors import InputError
 from maxmoe.kernels.gmm.backend import Product, ScalesOutside, without_spare_rows
 from maxmoe.kernels.gmm.request import Request
 from maxmoe.kernels.gmm.tiles import LANES, Problem, TileKeys, Tiles, resolve_tiles

@@ -13,9 +13,9 @@ from maxmoe.kernels.gmm.backend import Product
 from maxmoe.kernels.gmm.request import Request
 from maxmoe.kernels.gmm.scales import Scales, arrange_scales
 from maxmoe.kernels.gmm.visits import largest_first, plan_visits
-from maxmoe.kernels.indexing import divide
-from maxmoe.kernels.triton import Span, dot, launch, load, store, tile_for
-from maxmoe.quant.scaled import BLOCK, Scaled
+from maxmoe.kernels.pallas.indexing import divide
+from maxmoe.kernels.pallas.triton import Span, dot, launch, load, store, tile_for
+from maxmoe.kernels.quant.scaled import BLOCK, Scaled
 
 
 class Tiling(NamedTuple):

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from maxmoe.errors import RunError
+from maxmoe.io.errors import RunError
 from maxmoe.kernels.native import build
 from maxmoe.parallel.collectives import vary_alike
 

@@ -94,7 +94,7 @@ Job SumOfSquares(int64_t size, const Array& parts, ValuesAt values_at) {
           }};
 }
 
-// The constants of kernels/activation.py. Without a limit, it is infinite.
+// The constants of kernels/ops/activation.py. Without a limit, it is infinite.
 struct Activation {
   explicit Activation(const float* settings)
       : limit(settings[0] > 0 ? settings[0] : kInfinity), alpha(settings[1]), offset(settings[2]) {}

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from maxmoe.config.sections.architecture import MlpConfig
-from maxmoe.kernels.activation import swiglu
+from maxmoe.kernels.ops.activation import swiglu
 
 # For elementwise work, which is cheaper to redo in the backward pass than to keep in float32.
 recomputed = functools.partial(jax.checkpoint, prevent_cse=False)

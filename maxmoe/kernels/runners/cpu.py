@@ -8,7 +8,7 @@ import numpy as np
 
 from maxmoe.config.sections.architecture import MlpConfig
 from maxmoe.kernels.native.library import Library
-from maxmoe.quant.formats import Packed, dequantize
+from maxmoe.kernels.quant.formats import Packed, dequantize
 
 # As `Element` and `Scale` in packed_product.h.
 _ELEMENTS = ("float32", "bfloat16", "e4m3", "e2m1", "int4")

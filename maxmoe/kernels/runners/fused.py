@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 
 from maxmoe.config.sections.architecture import MlpConfig
-from maxmoe.kernels.activation import swiglu
 from maxmoe.kernels.gmm.backend import add_group_bias, without_spare_rows
+from maxmoe.kernels.ops.activation import swiglu
+from maxmoe.kernels.quant.formats import Packed, QuantFormat, quantize
 from maxmoe.parallel.collectives import MeshAxes
-from maxmoe.quant.formats import Packed, QuantFormat, quantize
 
 
 class Runner(Protocol):

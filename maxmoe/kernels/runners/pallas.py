@@ -10,11 +10,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from maxmoe.config.sections.architecture import MlpConfig
-from maxmoe.kernels.activation import swiglu
 from maxmoe.kernels.gmm.backend import without_spare_rows
 from maxmoe.kernels.gmm.megablox_kernels import plan_visits
+from maxmoe.kernels.ops.activation import swiglu
+from maxmoe.kernels.quant.formats import Packed, dequantize, e2m1_values
 from maxmoe.parallel.target import Target
-from maxmoe.quant.formats import Packed, dequantize, e2m1_values
 
 _COLUMNS, _FEWEST_ROWS, _MOST_ROWS = 128, 32, 128
 

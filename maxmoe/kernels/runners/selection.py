@@ -4,14 +4,14 @@ import logging
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from maxmoe.errors import InputError
+from maxmoe.io.errors import InputError
 from maxmoe.kernels.native import library
+from maxmoe.kernels.quant.formats import QUANT_FORMATS
 from maxmoe.kernels.runners.cpu import CpuRunner
 from maxmoe.kernels.runners.fused import Runner
 from maxmoe.kernels.runners.xla import run_xla
 from maxmoe.kernels.timing import fastest_of, seconds_of
 from maxmoe.parallel.target import Target
-from maxmoe.quant.formats import QUANT_FORMATS
 
 logger = logging.getLogger(__name__)
 

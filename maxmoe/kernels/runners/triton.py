@@ -13,11 +13,11 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from maxmoe.config.sections.architecture import MlpConfig
-from maxmoe.kernels.activation import swiglu
 from maxmoe.kernels.gmm.visits import plan_visits
-from maxmoe.kernels.indexing import divide, padded
-from maxmoe.kernels.triton import Span, dot, launch, load, store
-from maxmoe.quant.formats import Packed, dequantize, e2m1_values
+from maxmoe.kernels.ops.activation import swiglu
+from maxmoe.kernels.pallas.indexing import divide, padded
+from maxmoe.kernels.pallas.triton import Span, dot, launch, load, store
+from maxmoe.kernels.quant.formats import Packed, dequantize, e2m1_values
 
 _STEP = 128  # Inputs.
 _COLUMNS, _FEWEST_ROWS, _MOST_ROWS = 32, 16, 64

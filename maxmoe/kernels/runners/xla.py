@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 
 from maxmoe.config.sections.architecture import MlpConfig
-from maxmoe.kernels.activation import swiglu
 from maxmoe.kernels.gmm.xla import map_groups
-from maxmoe.quant.formats import Packed, dequantize
+from maxmoe.kernels.ops.activation import swiglu
+from maxmoe.kernels.quant.formats import Packed, dequantize
 
 
 def run_xla(

@@ -6,10 +6,13 @@ from typing import Any
 
 import grain
 
-from maxmoe.config import Config
-from maxmoe.data import corpus, indexing, listing, positions
-from maxmoe.data.positions import Position
-from maxmoe.data.tokenizers import Tokenizer, load_tokenizer
+from maxmoe.config.schema import Config
+from maxmoe.data import corpus
+from maxmoe.data.cache import indexing
+from maxmoe.data.order import positions
+from maxmoe.data.order.positions import Position
+from maxmoe.data.sources import listing
+from maxmoe.data.tokenization.tokenizers import Tokenizer, load_tokenizer
 from maxmoe.migrations.format_1.passages import DocumentIndex, Documents, Passages, Unpacker, is_of_ids
 
 _ROWS_IN_A_PASSAGE = 8

@@ -11,15 +11,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from maxmoe.config import Config
-from maxmoe.data import files
-from maxmoe.data.documents import CONTEXT_BIT, IGNORED_LABEL, Field, with_context_marked
-from maxmoe.data.encoding import Chunk, Encoder, Skipped, token_chunks, whole_chunks
+from maxmoe.config.schema import Config
+from maxmoe.data.cache.index import FileSummary, Index
+from maxmoe.data.encoding.encoder import Chunk, Encoder, Skipped, token_chunks, whole_chunks
 from maxmoe.data.formats.base import DataFile, RecordFile
 from maxmoe.data.formats.text import TextFile
 from maxmoe.data.formats.token_arrays import TokenFile
-from maxmoe.data.index import FileSummary, Index
-from maxmoe.errors import InputError
+from maxmoe.data.records.documents import CONTEXT_BIT, IGNORED_LABEL, Field, with_context_marked
+from maxmoe.data.sources import files
+from maxmoe.io.errors import InputError
 
 _MOST_PARTS_OF_A_RECORD = 64
 _CONTEXT_BYTES = 64

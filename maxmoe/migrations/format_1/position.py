@@ -4,13 +4,14 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from maxmoe.config import Config
-from maxmoe.data import indexing, selection
-from maxmoe.data.cursors import Place
+from maxmoe.config.schema import Config
+from maxmoe.data.cache import indexing
+from maxmoe.data.cache.parts import Part
 from maxmoe.data.dataset import Dataset
-from maxmoe.data.parts import Part
-from maxmoe.data.positions import Position, can_resume, order_settings
-from maxmoe.errors import InputError
+from maxmoe.data.order.cursors import Place
+from maxmoe.data.order.positions import Position, can_resume, order_settings
+from maxmoe.data.sources import selection
+from maxmoe.io.errors import InputError
 from maxmoe.migrations.format_1.order import OldOrder
 from maxmoe.migrations.format_1.unread import index_of_unread
 

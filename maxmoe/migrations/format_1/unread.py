@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from maxmoe.config import Config
-from maxmoe.data import files, indexing, selection
-from maxmoe.data.documents import PASSAGE_TOKENS
-from maxmoe.data.encoding import Chunk, Encoder, Skipped, ids_after_context, whole_chunks
+from maxmoe.config.schema import Config
+from maxmoe.data.cache import indexing
+from maxmoe.data.cache.index import Index
+from maxmoe.data.cache.parts import Part
+from maxmoe.data.encoding.encoder import Chunk, Encoder, Skipped, ids_after_context, whole_chunks
 from maxmoe.data.formats.base import DataFile, RecordFile
-from maxmoe.data.index import Index
-from maxmoe.data.parts import Part
+from maxmoe.data.records.documents import PASSAGE_TOKENS
+from maxmoe.data.sources import files, selection
 from maxmoe.migrations.format_1.order import OldOrder
 from maxmoe.migrations.format_1.passages import Piece
 

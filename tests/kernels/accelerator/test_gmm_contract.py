@@ -14,13 +14,13 @@ import pytest
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 import maxmoe
-from maxmoe.config.support import BACKENDS, unsupported
+from maxmoe.config.tables.gmm_backends import BACKENDS, unsupported
 from maxmoe.kernels.checking.cases import operands_of
 from maxmoe.kernels.gmm.api import Matmul, multiply
 from maxmoe.kernels.gmm.mosaic.backend import MosaicBackend
 from maxmoe.kernels.gmm.selection import choose_backends
+from maxmoe.kernels.quant.recipes import choose_recipe
 from maxmoe.parallel.target import Target
-from maxmoe.quant.recipes import choose_recipe
 from tests.kernels.dense_loop import dense_loop, random_operands
 from tests.kernels.quantized_loop import quantized_loop
 

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from maxmoe.kernels.precise_product import by_terms, precise_product, rounded_by_terms
+from maxmoe.kernels.ops.precise_product import by_terms, precise_product, rounded_by_terms
 
 pytestmark = pytest.mark.accelerator
 

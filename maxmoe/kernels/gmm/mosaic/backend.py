@@ -14,9 +14,9 @@ from maxmoe.kernels.gmm.mosaic.plan import Memory, Plan, Tiling
 from maxmoe.kernels.gmm.request import Request
 from maxmoe.kernels.gmm.scales import arrange_scales
 from maxmoe.kernels.gmm.visits import largest_first, plan_visits
-from maxmoe.kernels.indexing import padded, round_up
-from maxmoe.kernels.mosaic_gpu import ROW_ALIGNMENT, SWIZZLE_BYTES, launch
-from maxmoe.quant.scaled import BLOCK, Scaled
+from maxmoe.kernels.pallas.indexing import padded, round_up
+from maxmoe.kernels.pallas.mosaic_gpu import ROW_ALIGNMENT, SWIZZLE_BYTES, launch
+from maxmoe.kernels.quant.scaled import BLOCK, Scaled
 
 _GENERATIONS = {"wgmma": ("Hopper", hopper), "tcgen05": ("Blackwell", blackwell)}
 

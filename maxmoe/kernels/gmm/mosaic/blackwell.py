@@ -14,7 +14,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from maxmoe.kernels.gmm.backend import Product
 from maxmoe.kernels.gmm.mosaic.plan import TILE_ROWS, Memory, Plan, Task
 from maxmoe.kernels.gmm.mosaic.sums import Factors
-from maxmoe.kernels.mosaic_gpu import Ring
+from maxmoe.kernels.pallas.mosaic_gpu import Ring
 
 _WRITER, _MULTIPLIER, _LOADER = range(ROLES := 3)
 READS_8_BITS_ACROSS = True

@@ -12,8 +12,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from maxmoe.kernels.gmm.backend import Product
 from maxmoe.kernels.gmm.mosaic.plan import TILE_ROWS, Memory, Plan, Task
 from maxmoe.kernels.gmm.mosaic.sums import Factors
-from maxmoe.kernels.mosaic_gpu import Ring
-from maxmoe.quant.scaled import BLOCK
+from maxmoe.kernels.pallas.mosaic_gpu import Ring
+from maxmoe.kernels.quant.scaled import BLOCK
 
 _WRITERS = 2
 _ROWS = TILE_ROWS // _WRITERS

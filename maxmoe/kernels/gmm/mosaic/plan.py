@@ -15,8 +15,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from maxmoe.kernels.gmm.backend import Product
 from maxmoe.kernels.gmm.scales import Scales
-from maxmoe.kernels.indexing import divide
-from maxmoe.kernels.mosaic_gpu import ROW_ALIGNMENT, SWIZZLE, SWIZZLE_BYTES, Ring, operand_buffer
+from maxmoe.kernels.pallas.indexing import divide
+from maxmoe.kernels.pallas.mosaic_gpu import ROW_ALIGNMENT, SWIZZLE, SWIZZLE_BYTES, Ring, operand_buffer
 
 TILE_ROWS = 128
 _SHARED_MEMORY_BYTES = 226 << 10  # Both generations have 227 KiB. The rest is for barriers.

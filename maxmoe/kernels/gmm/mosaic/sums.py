@@ -9,8 +9,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from maxmoe.kernels.gmm.mosaic.plan import Plan, Task
 from maxmoe.kernels.gmm.scales import Scales
-from maxmoe.kernels.mosaic_gpu import along_columns, along_rows, load_vector
-from maxmoe.quant.scaled import BLOCK
+from maxmoe.kernels.pallas.mosaic_gpu import along_columns, along_rows, load_vector
+from maxmoe.kernels.quant.scaled import BLOCK
 
 
 class Factors(NamedTuple):

@@ -1,0 +1,1 @@
+"""The files of a checkpoint: writing them through Orbax, reading them, and their checksums."""

@@ -1,0 +1,77 @@
+"""`evaluate`: the loss of any weights on each evaluation set, and their scores on benchmark tasks."""
+
+import functools
+import logging
+from collections.abc import Callable
+
+from maxmoe.checkpoint.choice import require_checkpoint
+from maxmoe.checkpoint.provenance import as_trained
+from maxmoe.checkpoint.weights import load_model
+from maxmoe.config.checks.unused_keys import refuse_unread_data
+from maxmoe.config.defaults import base_config
+from maxmoe.config.schema import Config
+from maxmoe.data.dataset import Dataset
+from maxmoe.evaluation import report
+from maxmoe.evaluation.scoring import Scorer
+from maxmoe.evaluation.sets import Model, OnTrainingMesh, Packed, SetResult, evaluate_set
+from maxmoe.io.errors import InputError, check_writable, require
+from maxmoe.objectives.feed import all_hosts
+from maxmoe.parallel.process import hosts, runtime
+from maxmoe.training import guards
+
+logger = logging.getLogger(__name__)
+
+# These change what a layer computes in training, and no exported model does as they do.
+_ONLY_FOR_TRAINING = ("quantization", "capacity_factor", "ragged_buffer_factor", "use_random_routing")
+
+
+def evaluate(config: Config) -> int:
+    """Data and tasks are opened before any weight is read, so that a mistake in them costs no time."""
+    check_writable("report_file", config.compiling.report_file)
+    if config.evaluation.eval_tasks:
+        require("lm_eval", "eval_tasks", extra="eval")
+    refuse_unread_data(config)
+    runtime.start(config)
+    require_checkpoint(config)
+    config = _as_exported(as_trained(config))
+    with guards.advising_on_memory(), guards.reporting_lost_hosts():
+        datasets, scorer = _open_sets(config), functools.cache(lambda: Scorer(config))
+        if config.evaluation.eval_tasks:
+            from maxmoe.evaluation.tasks import Tasks  # It needs the extra.
+
+            tasks = hosts.on_every_host(lambda: Tasks(config))
+        sets = _evaluate_sets(config, datasets, scorer) if datasets else []
+        if results := tasks.evaluate(scorer()) if config.evaluation.eval_tasks else {}:
+            report.show_tasks(results)
+        hosts.on_first_host(lambda: report.write_outputs(config, sets, results))
+    return 0
+
+
+def _as_exported(config: Config) -> Config:
+    plain = {key: getattr(base_config(), key) for key in _ONLY_FOR_TRAINING}
+    if changed := [key for key in plain if getattr(config, key) != plain[key]]:
+        logger.info("The model is evaluated as it would be exported, and so without %s.", ", ".join(changed))
+    return config.with_values(**plain)
+
+
+def _open_sets(config: Config) -> dict[str, Dataset]:
+    data = config.data
+    files = {"grain": data.grain_eval_files, "hf": data.hf_eval_files or data.hf_eval_split}
+    for kind, key in (("grain", "grain_eval_files"), ("hf", "hf_eval_files or hf_eval_split")):
+        if files[kind] and data.dataset_type not in files:
+            raise InputError(f"To evaluate on {key}, set dataset_type={kind}.")
+        if not files[kind] and data.dataset_type == kind and not config.evaluation.eval_tasks:
+            raise InputError(f"There is nothing to evaluate on. Set {key}, or eval_tasks.")
+    if config.evaluation.eval_tasks and not files.get(data.dataset_type, config.evaluation.eval_interval > 0):
+        return {}
+    return Dataset(config, rows=1, is_training=False, hosts=all_hosts()).sets()
+
+
+def _evaluate_sets(config: Config, datasets: dict[str, Dataset], scorer: Callable[[], Scorer]) -> list[SetResult]:
+    is_packed = config.sampling.moe_quant or config.sampling.dense_quant
+    model: Model = Packed(config, scorer()) if is_packed else OnTrainingMesh(config, load_model(config))
+    if (steps := config.evaluation.eval_steps) != -1:
+        logger.info("With eval_steps=%d, each set gives at most %d rows. -1 takes all.", steps, steps * model.rows)
+    results = [evaluate_set(config, model, name, dataset) for name, dataset in datasets.items()]
+    report.show_sets(results)
+    return results

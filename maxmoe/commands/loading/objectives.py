@@ -1,0 +1,34 @@
+"""Lets the keys that follow from a run's objective change with it."""
+
+import logging
+
+from maxmoe.config.defaults import parse_or
+from maxmoe.config.sections.tuning import DpoConfig, GrpoConfig
+from maxmoe.config.sources import Layer, Setting, read_base
+
+logger = logging.getLogger(__name__)
+
+COLUMN_KEYS = ("train_data_columns", "eval_data_columns")
+_COLUMNS = {"use_dpo": ("prompt", "chosen", "rejected"), "use_grpo": ("prompt",), "use_sft": ("messages",)}
+
+
+def default_columns(settings: Layer) -> tuple[str, ...]:
+    chosen = [key for key in _COLUMNS if key in settings and parse_or(False, key, settings)]
+    return _COLUMNS[chosen[0]] if chosen else ("text",)
+
+
+def with_columns_of_new_objective(from_files: Layer, above: Layer) -> Layer:
+    """A saved config spells out its objective's default columns, which another objective must not inherit."""
+    old, new = default_columns(from_files), default_columns(from_files | above)
+    inherited = [key for key in COLUMN_KEYS if key in from_files and parse_or(None, key, from_files) == old]
+    return {key: Setting(new, "implied") for key in inherited if new != old}
+
+
+def for_scoring(given: Layer) -> Layer:
+    """`evaluate` scores text or conversations, whatever the weights were trained for."""
+    if not any(key in given and parse_or(False, key, given) for key in ("use_dpo", "use_grpo")):
+        return {}
+    logger.info("evaluate reads text, or with use_sft=true conversations. Only train scores pairs and rewards.")
+    plain = {key: read_base()[key] for key in (*DpoConfig.model_fields, *GrpoConfig.model_fields)}
+    columns = Setting(default_columns(given | plain), "implied")
+    return plain | {key: columns for key in COLUMN_KEYS if key in given and given[key].from_file}

@@ -1,0 +1,119 @@
+"""`train_compile`: compiles the step that `train` runs, and says what it needs."""
+
+import logging
+import time
+from typing import Any
+
+import jax
+
+from maxmoe.config.schema import Config
+from maxmoe.io.errors import check_writable
+from maxmoe.parallel.hardware import parse_topology
+from maxmoe.parallel.layout import STAGE
+from maxmoe.parallel.mesh import build_mesh
+from maxmoe.parallel.process import runtime
+from maxmoe.planning.compiling.gpus import tracing_for
+from maxmoe.planning.compiling.program import Traffic, along_axis, count_collectives, count_kernels, count_token_overlap
+from maxmoe.planning.compiling.topology import absent_devices
+from maxmoe.planning.report import short_bytes, warn_if_past_pool, write_report
+from maxmoe.planning.size import measure
+from maxmoe.training.executable import DoesNotFit, compile_step, save_step
+from maxmoe.training.step import Steps
+from maxmoe.training.summary import log_summary
+
+logger = logging.getLogger(__name__)
+
+
+def steps_for_topology(config: Config) -> Steps:
+    compiling = config.compiling
+    runtime.set_compiler_flags(compiling)
+    if not compiling.compile_topology:
+        logger.warning("compile_topology is not set, so this compiles for this host's own devices.")
+        return Steps(config, build_mesh(config.mesh, runtime.devices(config.run)))
+    devices = absent_devices(parse_topology(compiling.compile_topology), compiling.slices)
+    return Steps(config, build_mesh(config.mesh, devices, compiling.slices))
+
+
+def lower_for_topology(steps: Steps) -> jax.stages.Lowered:
+    with tracing_for(steps.mesh.devices.flat[0]):
+        return steps.lower_train()
+
+
+def train_compile(config: Config) -> int:
+    for key in ("report_file", "compiled_trainstep_file"):
+        check_writable(key, getattr(config.compiling, key))
+    steps = steps_for_topology(config)
+    size, target = measure(steps.model, config.batch.max_target_length), steps.layout.target
+    log_summary(config, steps, size)
+    capacity = target.memory_bytes
+    report: dict[str, Any] = {
+        "total_params": size.total_params,
+        "active_params": size.active_params,
+        "gmm_backend": steps.model.context.backends.wi.name,
+        "hbm_capacity_bytes": capacity,
+    }
+    start = time.perf_counter()
+    try:
+        compiled = compile_step(lower_for_topology(steps))
+    except DoesNotFit as error:
+        report |= {"hbm_bytes": error.needed_bytes, "fits": False, "kernel_calls": None}
+        write_report(config.compiling.report_file, report | {"compile_seconds": time.perf_counter() - start})
+        raise
+    seconds = time.perf_counter() - start
+    logger.info("Compiled in %.0f s", seconds)
+
+    memory = _memory(compiled, capacity)
+    # libtpu has refused a program that does not fit. The GPU compiler leaves that to the run.
+    fits = capacity is None or target.uses_libtpu or memory["hbm_bytes"] <= capacity
+    report |= {"fits": fits, "compile_seconds": seconds} | memory | _operations(compiled, steps)
+    write_report(config.compiling.report_file, report)
+    if not fits:
+        raise DoesNotFit(memory["hbm_bytes"], f"It needs {short_bytes(memory['hbm_bytes'])}.")
+    warn_if_past_pool(memory["hbm_bytes"], target)
+    if config.rl.use_grpo:
+        logger.warning("GRPO's sampler needs memory beside this step. plan counts its weights and its cache.")
+    if name := config.compiling.compiled_trainstep_file:
+        save_step(compiled, steps, name)
+        logger.info("Saved %s", name)
+        if target.compute_capability and config.compiling.compile_topology:
+            logger.warning("With no card, XLA could not time its choices. A step that train compiles may be faster.")
+    return 0
+
+
+def _memory(compiled: jax.stages.Compiled, capacity: int | None) -> dict[str, int]:
+    """Logs it, and returns it for the report, as does the next."""
+    memory: Any = compiled.memory_analysis()
+    arguments, temporaries = memory.argument_size_in_bytes, memory.temp_size_in_bytes
+    logger.info(
+        "Memory:  %s%s a device: %s of state and input, %s of temporaries. On the host: %s",
+        short_bytes(arguments + temporaries),
+        f" of {short_bytes(capacity)}" if capacity else "",
+        short_bytes(arguments),
+        short_bytes(temporaries),
+        short_bytes(memory.host_argument_size_in_bytes + memory.host_temp_size_in_bytes),
+    )
+    return {"hbm_bytes": arguments + temporaries, "argument_bytes": arguments, "temporary_bytes": temporaries}
+
+
+def _operations(compiled: jax.stages.Compiled, steps: Steps) -> dict[str, Any]:
+    text = compiled.as_text() or ""
+    kernels, overlap = count_kernels(text), count_token_overlap(text)
+    logger.info("Kernels: %d calls", kernels.total())
+    for name, calls in sorted(kernels.items()):
+        logger.info("  %3d x %s", calls, name)
+    report: dict[str, Any] = {"kernel_calls": kernels.total(), "kernels": kernels, "token_overlap": overlap._asdict()}
+    title = "Collectives: %d, with their results' size on a device. One in a loop counts once"
+    report["collectives"] = _listed(title, count_collectives(text))
+    if overlap.collectives:
+        logger.info("  Of %d that move tokens to experts and back, %d overlap with a product", *overlap)
+    if steps.layout.pipeline:
+        crossing = count_collectives(along_axis(text, steps.mesh, STAGE))
+        report["across_stages"] = _listed("Of all those, %d cross stages", crossing)
+    return report
+
+
+def _listed(title: str, collectives: dict[str, Traffic]) -> dict[str, Any]:
+    logger.info(title, sum(traffic.calls for traffic in collectives.values()))
+    for kind, traffic in collectives.items():
+        logger.info("  %3d x %-18s %s", traffic.calls, kind, short_bytes(traffic.bytes))
+    return {kind: traffic._asdict() for kind, traffic in collectives.items()}

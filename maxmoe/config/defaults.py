@@ -1,0 +1,102 @@
+"""Merges layers of settings, validates the result, and gives the configs that no user has changed."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from maxmoe.config import sources
+from maxmoe.config.parsing import values
+from maxmoe.config.parsing.fields import faults_by_key
+from maxmoe.config.schema import Config
+from maxmoe.config.sources import Layer
+
+_FLAG_KEYS = ("libtpu_flags", "xla_flags")
+RULES, OVERRIDE_RULES = "logical_axis_rules", "override_logical_axis_rules"
+
+
+def parse(key: str, layer: Layer) -> Any:
+    """Gives one key's value in its own type, and raises ValueError if it has none."""
+    annotation: Any = (
+        Config.sections()[Config.section_of_key()[key]].model_fields[key].annotation
+        if key in Config.section_of_key()
+        else bool
+    )
+    return _adapter(annotation).validate_python(values.prepare(layer[key].value, annotation))
+
+
+_adapter = functools.cache(TypeAdapter)
+
+
+def parse_or(fallback: Any, key: str, layer: Layer) -> Any:
+    """For a key that is needed before validation, which then reports a bad value."""
+    with contextlib.suppress(ValueError):
+        return parse(key, layer)
+    return fallback
+
+
+def flatten(layers: Sequence[Layer]) -> Layer:
+    """Gives each key its value in the highest layer that sets it. Rules and flags are merged across layers instead."""
+    settings = {key: setting for layer in layers for key, setting in layer.items()}
+    merges: dict[str, Any] = {RULES: _merge_rules} | {key: functools.partial(_merge_flags, key) for key in _FLAG_KEYS}
+    for key, merge in merges.items():
+        if key in settings:
+            with contextlib.suppress(ValueError):  # A malformed value stays as it is, for validation to report.
+                settings[key] = dataclasses.replace(settings[key], value=merge(layers))
+    return settings
+
+
+def _merge_flags(key: str, layers: Sequence[Layer]) -> list[str]:
+    """A layer's compiler flags replace lower ones of the same name, and keep the rest."""
+    flags = (flag for layer in layers if key in layer for flag in parse(key, layer))
+    return list({flag.partition("=")[0]: flag for flag in flags}.values())
+
+
+def _merge_rules(layers: Sequence[Layer]) -> list[tuple[str, tuple[str, ...]]]:
+    """A layer's rules replace lower ones of the same name, or all of them under the override flag."""
+    rules: list[tuple[str, tuple[str, ...]]] = []
+    above: Layer = {}
+    replaced = False
+    for layer in reversed(layers):
+        above = layer | above
+        if RULES in layer:
+            named = {name for name, _ in rules}
+            added = [rule for rule in parse(RULES, layer) if rule[0] not in named]
+            # A dropped name keeps an empty rule, so that a saved config reloads without reviving it.
+            rules += [(name, ()) for name in dict(added)] if replaced else added
+            replaced = replaced or (OVERRIDE_RULES in above and parse_or(False, OVERRIDE_RULES, above))
+    return rules
+
+
+def validate(settings: Layer, fallback: Layer) -> tuple[Config, dict[str, str]]:
+    """Gives the config, with `fallback` in place of bad values so that checking can go on, and each bad key's fault."""
+    parts = {}
+    faults: dict[str, str] = {}
+    for name, section in Config.sections().items():
+        given = {key: settings[key].value for key in section.model_fields}
+        try:
+            parts[name] = section(**given)
+        except ValidationError as error:
+            faults |= (own := faults_by_key(error))
+            parts[name] = section(**given | {key: fallback[key].value for key in own})
+    return Config.model_validate(parts), faults
+
+
+@functools.cache
+def logical_axes() -> frozenset[str]:
+    """Lists the names that arrays' axes have, each of which has a rule in base.yml."""
+    return frozenset(name for name, _ in parse(RULES, sources.read_base()))
+
+
+@functools.cache
+def preset_config(name: str) -> Config:
+    """Gives base.yml under one preset, with no environment."""
+    preset = [] if name == sources.NO_PRESET else sources.read_chain(sources.presets()[name])
+    return validate(flatten([sources.read_base(), *preset]), fallback={})[0]
+
+
+def base_config() -> Config:
+    return preset_config(sources.NO_PRESET)

@@ -1,0 +1,143 @@
+"""Finds the places that set keys: shipped files, presets, the user's files and the environment."""
+
+import functools
+import logging
+import os
+import re
+import reprlib
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from maxmoe.config.origins import Origin
+from maxmoe.config.parsing import values, yaml_text
+from maxmoe.io.errors import InputError, did_you_mean
+from maxmoe.io.paths import read_bytes
+
+logger = logging.getLogger(__name__)
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel holds the configs inside the package, and a checkout beside it.
+SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs/base.yml").is_file() else _PACKAGE.parent / "configs"
+BASE = SHIPPED / "base.yml"
+NO_PRESET = "default"
+SECRET_KEY, HIDDEN = "hf_access_token", "***"
+
+# A saved config has every key, and a file that someone wrote never has all of these.
+_MARKS_OF_A_SAVED_CONFIG = {
+    "override_model_config",
+    "run_name",
+    "metrics_file",
+    "adam_eps_root",
+    "wo_tile_drhs_mlp_dim",
+}
+_MAXTEXT_CONFIGS = re.compile(r"(?:.*/)?maxtext/configs/(.*)", re.IGNORECASE)
+_SECRETS = re.compile(rf"hf_[A-Za-z0-9]{{20,}}|(?<={SECRET_KEY})\W+\S+")
+
+
+def without_secrets(text: str) -> str:
+    return _SECRETS.sub(HIDDEN, text)
+
+
+@dataclass(frozen=True)
+class Setting:
+    """One key's value as it was written, before validation."""
+
+    value: Any
+    origin: str  # Where it was written, in words for an error.
+    from_file: bool = False
+    kind: Origin = Origin.DEFAULT
+
+    def describe(self, key: str) -> str:
+        """Says what a key was set to and where, for an error about it."""
+        if key in (SECRET_KEY, "logical_axis_rules"):
+            return f"{key} ({self.origin})"
+        is_short_text = isinstance(self.value, str) and len(self.value) < 200
+        return f"{key}={without_secrets(self.value if is_short_text else reprlib.repr(self.value))} ({self.origin})"
+
+
+Layer = dict[str, Setting]
+
+
+def read_file(path: Path) -> Layer:
+    name = path.relative_to(SHIPPED) if path.is_relative_to(SHIPPED) else path
+    entries = yaml_text.parse_file(read_bytes(path, end=yaml_text.MAX_BYTES + 1), str(path))
+    return {key: Setting(value, f"{name}, line {line}", from_file=True) for key, (value, line) in entries.items()}
+
+
+@functools.cache
+def read_base() -> Layer:
+    return read_file(BASE)
+
+
+def read_chain(name: str | os.PathLike[str]) -> list[Layer]:
+    """Reads a file and its `base_config` ancestors, lowest first, less the shipped base.yml."""
+    layers: list[Layer] = []
+    visited: list[Path] = []
+    path = _find(os.fspath(name), named_by=None)
+    while not _is_base(path):
+        if any(path.samefile(earlier) for earlier in visited):
+            raise InputError(f"base_config forms a cycle: {' -> '.join(map(str, [*visited, path]))}.")
+        visited.append(path)
+        layers.insert(0, read_file(path))
+        parent = layers[0].pop("base_config", None)
+        if parent is None or values.is_nothing(parent.value):
+            break
+        if not isinstance(parent.value, str):
+            raise InputError(f"base_config ({parent.origin}) must name one file.")
+        path = _find(parent.value, named_by=path)
+    return layers
+
+
+def read_user_chain(name: str | os.PathLike[str]) -> list[Layer]:
+    path = _find(os.fspath(name), named_by=None)
+    if path.resolve() in presets().values():
+        raise InputError(f"{name} is a preset. Choose it with: base.yml model_name={path.stem}")
+    return [_as_users_layer(layer) for layer in read_chain(path)]
+
+
+def _as_users_layer(layer: Layer) -> Layer:
+    kind = Origin.SAVED_CONFIG if layer.keys() >= _MARKS_OF_A_SAVED_CONFIG else Origin.FILE
+    return {key: replace(setting, kind=kind) for key, setting in layer.items()}
+
+
+def _is_base(path: Path) -> bool:
+    # By content, so that a checkout's copy counts when the package is installed from a wheel.
+    return (
+        os.path.isfile(path) and path.stat().st_size == BASE.stat().st_size and path.read_bytes() == BASE.read_bytes()
+    )
+
+
+def _find(name: str, named_by: Path | None) -> Path:
+    local = (named_by.parent if named_by else Path()) / os.path.expanduser(name)
+    shipped = SHIPPED / name.removeprefix("configs/")
+    names_itself = named_by is not None and os.path.exists(local) and local.samefile(named_by)
+    if os.path.isfile(shipped) and (names_itself or not os.path.exists(local)):
+        return shipped
+    in_maxtext = _MAXTEXT_CONFIGS.fullmatch(os.path.normpath(local))
+    if in_maxtext and in_maxtext[1] == "base.yml" and not _has_only_our_keys(local):
+        logger.info("%s is MaxText's, and is not read. maxmoe's base.yml stands in for it.", name)
+        return BASE
+    if os.path.exists(local):
+        return local
+    reference = f", the base_config of {named_by}" if named_by else ""
+    hint = did_you_mean(name, (path.name for path in SHIPPED.glob("*.yml")))
+    if in_maxtext:
+        hint = " Of MaxText's files only base.yml has a stand-in here, so use that and give the other's keys."
+    raise InputError(f"Cannot find the config file {without_secrets(name)}{reference}.{hint}")
+
+
+def _has_only_our_keys(path: Path) -> bool:
+    return os.path.isfile(path) and read_file(path).keys() <= {*read_base(), "base_config"}
+
+
+def presets() -> dict[str, Path]:
+    return {path.stem: path for path in sorted((SHIPPED / "models").glob("*.yml"))}
+
+
+def read_environment() -> Layer:
+    return {
+        name[2:].lower(): Setting(value, f"environment variable {name}", kind=Origin.COMMAND_LINE)
+        for name, value in os.environ.items()
+        if name.startswith("M_")
+    }

@@ -1,0 +1,136 @@
+"""A long array on a disk or in a bucket, of which any part can be read and checked without reading the rest.
+
+It is stored in pages of 512 bytes. The last 8 bytes of a page are a checksum of the others, of the page's number and of
+the array's own seed. The pages fill files of 64 MiB, so that each is one write, and cheap to repeat.
+"""
+
+import functools
+import os
+import tempfile
+import threading
+from typing import Any, Protocol
+
+import numpy as np
+
+from maxmoe.data.order.shuffling import scrambled
+from maxmoe.data.sources import files
+from maxmoe.io import paths
+from maxmoe.io.faults import Missing
+
+_PAGE_WORDS, _PAGE_BYTES, _PAYLOAD_BYTES = 64, 512, 504
+_PAGES_IN_A_FILE = 1 << 17
+_FACTORS = scrambled(np.arange(1, _PAGE_WORDS, dtype=np.uint64)) | np.uint64(1)
+WRITING_ADVICE = "Set data_index_directory to a folder that can be written."
+
+
+class Damaged(Exception):
+    """What is stored is not what was written, or is gone."""
+
+
+class StoredArray(Protocol):
+    def read(self, starts: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Gives an array that holds each of these ranges, and the place in it at which each starts."""
+
+
+class MemoryArray:
+    """It serves data that is too small to be worth an index on disk."""
+
+    def __init__(self, dtype: Any) -> None:
+        self._parts = [np.zeros(0, dtype)]
+
+    def append(self, values: np.ndarray) -> None:
+        self._parts.append(values.astype(self._parts[0].dtype, copy=False))
+
+    def finish(self) -> None:
+        self._parts = [np.concatenate(self._parts)]
+
+    def read(self, starts: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return self._parts[0], starts
+
+
+class PagedArray:
+    """With `is_read_often`, files in a bucket are copied to a local disk when they are first needed."""
+
+    def __init__(self, stem: str, dtype: Any, seed: int, is_read_often: bool = False) -> None:
+        self._stem, self._dtype, self._seed = stem, np.dtype(dtype), np.uint64(seed)
+        self._per_page = _PAYLOAD_BYTES // self._dtype.itemsize
+        self._page_count, self._part_of_a_page = 0, np.zeros(0, dtype)
+        self._unwritten: list[np.ndarray] = []
+        self._is_copied = is_read_often and paths.is_remote(stem)
+        self._copies: dict[int, str] = {}
+        self._copying = threading.Lock()
+
+    def append(self, values: np.ndarray) -> None:
+        values = np.concatenate([self._part_of_a_page, values], dtype=self._dtype, casting="unsafe")
+        count = len(values) // self._per_page
+        payload, self._part_of_a_page = np.split(values, [count * self._per_page])
+        pages = np.empty((count, _PAGE_WORDS), "<u8")
+        pages[:, :-1] = payload.view("<u8").reshape(count, _PAGE_WORDS - 1)
+        pages[:, -1] = self._checksums(pages, np.arange(self._page_count, self._page_count + count))
+        while len(pages):
+            fitting, pages = np.split(pages, [_PAGES_IN_A_FILE - self._page_count % _PAGES_IN_A_FILE])
+            self._unwritten.append(fitting)
+            self._page_count += len(fitting)
+            if self._page_count % _PAGES_IN_A_FILE == 0:
+                self._write()
+
+    def finish(self) -> None:
+        self.append(np.zeros(-len(self._part_of_a_page) % self._per_page, self._dtype))
+        if self._unwritten:
+            self._write()
+
+    def _write(self) -> None:
+        number = (self._page_count - 1) // _PAGES_IN_A_FILE
+        paths.write_bytes(f"{self._stem}.{number}", b"".join(x.data for x in self._unwritten), WRITING_ADVICE)
+        self._unwritten = []
+
+    def _checksums(self, pages: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+        return pages[:, :-1] @ _FACTORS + scrambled(numbers.astype(np.uint64) + self._seed)
+
+    def read(self, starts: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        first_pages = starts // self._per_page
+        page_counts = (starts + counts - 1) // self._per_page - first_pages + 1
+        numbers = np.sort(joined_ranges(first_pages, page_counts))
+        numbers = numbers[np.diff(numbers, prepend=-1) > 0]
+        file_numbers = numbers // _PAGES_IN_A_FILE
+        content = b"".join(map(self._read_pages, np.split(numbers, np.flatnonzero(np.diff(file_numbers)) + 1)))
+        if len(content) != len(numbers) * _PAGE_BYTES:
+            raise Damaged(f"{self._stem} is cut short")
+        pages = np.frombuffer(content, "<u8").reshape(-1, _PAGE_WORDS)
+        if not np.array_equal(pages[:, -1], self._checksums(pages, numbers)):
+            raise Damaged(f"{self._stem} is not as it was written")
+        values = pages[:, :-1].ravel().view(self._dtype)
+        return values, numbers.searchsorted(first_pages) * self._per_page + starts % self._per_page
+
+    def _read_pages(self, numbers: np.ndarray) -> bytes:
+        """The pages lie in one file, and each run of neighbours takes one read."""
+        offsets = numbers % _PAGES_IN_A_FILE * _PAGE_BYTES
+        is_gap = np.diff(numbers) > 1
+        starts, ends = offsets[np.append(True, is_gap)], offsets[np.append(is_gap, True)] + _PAGE_BYTES
+        try:
+            return files.read_ranges(
+                self._readable(int(numbers[0]) // _PAGES_IN_A_FILE), starts.tolist(), ends.tolist()
+            )
+        except Missing:
+            raise Damaged(f"{self._stem} is gone") from None
+
+    def _readable(self, number: int) -> str:
+        if not self._is_copied:
+            return f"{self._stem}.{number}"
+        with self._copying:
+            if number not in self._copies:
+                copy = os.path.join(_scratch().name, f"{os.path.basename(self._stem)}.{number}")
+                paths.write_bytes(copy, paths.read_bytes(f"{self._stem}.{number}"), "Set TMPDIR.")
+                self._copies[number] = copy
+            return self._copies[number]
+
+
+@functools.cache
+def _scratch() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="maxmoe-index-")
+
+
+def joined_ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Gives start, start + 1 and so on for each range, one range after another."""
+    places_of_ranges = np.cumsum(counts) - counts
+    return np.repeat(starts - places_of_ranges, counts) + np.arange(counts.sum())

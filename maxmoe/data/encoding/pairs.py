@@ -1,0 +1,91 @@
+"""Preference pairs. A pair is one document, so that no row or batch parts it, and packing makes two segments of it."""
+
+import dataclasses
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+from maxmoe.config.schema import Config
+from maxmoe.data.chat.turns import common_length
+from maxmoe.data.encoding.encoder import Skipped
+from maxmoe.data.encoding.tuning_encoder import TuningEncoder
+from maxmoe.data.formats.base import DataFile
+from maxmoe.data.records import reader
+from maxmoe.data.records.documents import CONTEXT_BIT, SEGMENT_BIT, Field, with_context_marked
+
+
+@dataclasses.dataclass(frozen=True)
+class PairField(Field):
+    """The columns of a preference pair: `column` holds the prompt, and `answers` the chosen and the rejected one."""
+
+    @classmethod
+    def of(cls, config: Config, is_training: bool) -> "PairField":
+        *prompt, chosen, rejected = config.data.train_data_columns if is_training else config.data.eval_data_columns
+        split = "train" if is_training else "eval"
+        return cls(prompt[0] if prompt else "prompt", "pairs", config.model.vocab_size, split, (chosen, rejected))
+
+    @property
+    def known_columns(self) -> tuple[str, ...]:
+        return (*reader.prompt_columns(self.column), *self.answers, *reader.CONTEXT_COLUMNS)
+
+    def document(self, record: Any) -> dict[str, Any] | None:
+        if not isinstance(record, dict):
+            raise ValueError('expected an object such as {"prompt": "...", "chosen": "...", "rejected": "..."}')
+        self.check_present(record)
+        return None if any(record[name] is None for name in self.answers) else record
+
+    def columns_of(self, present: Collection[str]) -> list[str]:
+        self.check_present(present)
+        return reader.columns_to_read(present, self.known_columns)
+
+    def is_in(self, columns: Collection[str]) -> bool:
+        return not self._missing(columns)
+
+    def check_present(self, columns: Collection[str]) -> None:
+        if missing := self._missing(columns):
+            raise ValueError(
+                f"no column {missing[0]}. There are: {', '.join(columns)[:300] or 'none'}. "
+                f"Name the columns of the prompt, the chosen and the rejected answer in {self.split}_data_columns"
+            )
+
+    def _missing(self, columns: Collection[str]) -> list[str]:
+        needed = self.answers if self.column == "prompt" else (self.column, *self.answers)
+        return [name for name in needed if name not in columns]
+
+
+class PairEncoder(TuningEncoder):
+    """Gives a pair's ids: the prompt with the chosen answer, and then the prompt with the rejected one."""
+
+    def identity(self, file: DataFile) -> list[Any]:
+        return [*super().identity(file), self._row_length if self._config.data.skip_bad_records else None]
+
+    def encoded(self, record: reader.Record, skipped: Skipped) -> np.ndarray:
+        prompt, answers = reader.pair_of(record, self.field.column, self.field.answers)
+        if self._is_chat(record, prompt, *answers):
+            dropped_before = skipped.without_reasoning
+            chosen, rejected = (self._chat_ids(side, skipped)[0] for side in reader.sides_of(record, prompt, answers))
+            skipped.without_reasoning = min(skipped.without_reasoning, dropped_before + 1)
+        else:
+            chosen, rejected = self._text_sides(str(prompt or ""), list(map(str, answers)))
+        if min(len(chosen), len(rejected)) < 2:
+            raise ValueError("a side of the pair has no token to predict")
+        rejected[0] |= CONTEXT_BIT | SEGMENT_BIT
+        ids = np.concatenate([chosen, rejected])
+        # Without that key the whole file is measured first, so that the error can say what length would do.
+        if self._config.data.skip_bad_records and len(ids) - 1 > self._row_length:
+            raise ValueError(f"the pair has {len(ids) - 1:,} tokens, and a row holds {self._row_length:,}")
+        return ids
+
+    def _text_sides(self, prompt: str, answers: list[str]) -> list[np.ndarray]:
+        """As in TRL, an answer is tokenized joined to its prompt, and starts where either side's ids differ."""
+        if not prompt and not common_length(*answers):
+            raise ValueError(f"{reader.NO_PROMPT}. Name its column in {self.field.split}_data_columns")
+        eos = self.tokenizer.eos
+        sides = [
+            self._text_ids(prompt + answer) + ([] if eos and answer.rstrip().endswith(eos) else self._eos.tolist())
+            for answer in answers
+        ]
+        start = self._text_ids(prompt) if prompt else sides[0][: min(map(len, sides)) - 1]
+        context = min(common_length(start, side) for side in sides)
+        return [with_context_marked(np.array(ids, self.dtype), np.arange(len(ids)) >= context) for ids in sides]

@@ -1,0 +1,103 @@
+"""Prompts to sample from. An index holds each as a document: its ids, and then its text and columns as packed JSON."""
+
+import dataclasses
+import json
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from maxmoe.config.schema import Config
+from maxmoe.data.encoding.encoder import Skipped
+from maxmoe.data.encoding.tuning_encoder import TuningEncoder
+from maxmoe.data.formats.base import DataFile
+from maxmoe.data.records import reader
+from maxmoe.data.records.conversations import Message
+from maxmoe.data.records.documents import PASSAGE_TOKENS, SEGMENT_BIT, Field
+
+_PLACES = np.array([0, 8, 16], np.uint32)  # Three bytes go into an id, which leaves its marks free.
+
+
+class Prompt(NamedTuple):
+    """One record's prompt, with what the reward functions get to see of that record."""
+
+    ids: np.ndarray
+    text: str  # This is what the model reads, so messages have been through the chat template.
+    columns: dict[str, Any]  # These are the record's other columns, for the reward functions.
+    messages: list[Message] | None = None  # The template made the text from these. Plain text has none.
+
+    def as_document(self) -> np.ndarray:
+        fields = [self.text, self.columns, *([self.messages] if self.messages else [])]
+        content = json.dumps(fields, default=str).encode()
+        if len(self.ids) + len(content) / 3 > PASSAGE_TOKENS:
+            raise ValueError("a prompt and its other columns are past their limit, which is about 750 KB together")
+        in_threes = np.frombuffer(content + b" " * (-len(content) % 3), np.uint8).reshape(-1, 3)
+        packed = np.sum(in_threes << _PLACES, axis=1, dtype=np.uint32) | SEGMENT_BIT
+        return np.concatenate([self.ids, packed], dtype=np.uint32)
+
+    @classmethod
+    def from_document(cls, document: np.ndarray) -> "Prompt":
+        is_packed = document >= SEGMENT_BIT
+        content = (document[is_packed, None] >> _PLACES).astype(np.uint8).tobytes()
+        return cls(document[~is_packed].astype(np.int32), *json.loads(content))
+
+
+@dataclasses.dataclass(frozen=True)
+class PromptField(Field):
+    """The column of a prompt. All other columns are read too, for the reward functions."""
+
+    @classmethod
+    def of(cls, config: Config, is_training: bool) -> "PromptField":
+        (column,) = config.data.train_data_columns if is_training else config.data.eval_data_columns
+        return cls(column, "prompts", config.model.vocab_size, "train" if is_training else "eval")
+
+    @property
+    def known_columns(self) -> tuple[str, ...]:
+        return (*reader.prompt_columns(self.column), *reader.CONTEXT_COLUMNS)
+
+    def document(self, record: Any) -> dict[str, Any] | None:
+        if not isinstance(record, dict):
+            raise ValueError(f'expected an object such as {{"{self.column}": "..."}}')
+        self.check_present(record)
+        return record if any(record.get(name) is not None for name in self._names) else None
+
+    def columns_of(self, present: Collection[str]) -> list[str]:
+        self.check_present(present)
+        return list(present)
+
+    def is_in(self, columns: Collection[str]) -> bool:
+        return any(name in columns for name in self._names)
+
+    @property
+    def _names(self) -> tuple[str, ...]:
+        return (*reader.prompt_columns(self.column), *(["instruction"] if self.column == "prompt" else []))
+
+
+class PromptEncoder(TuningEncoder):
+    """Gives each record as the document of a `Prompt`."""
+
+    def identity(self, file: DataFile) -> list[Any]:
+        return [*super().identity(file), self._config.batch.max_target_length]
+
+    def encoded(self, record: reader.Record, skipped: Skipped) -> np.ndarray:
+        reader.check_depth(record)
+        column, turns = reader.prompt_of(record, self.field.column)
+        others = {name: value for name, value in record.items() if name != column}
+        if self._is_chat(record, turns):
+            conversation = reader.in_context(reader.asking(turns or "", record), record)
+            if conversation.messages[-1]["role"] == "assistant":
+                raise ValueError("the prompt ends with a message of the assistant, so there is nothing to answer")
+            text = self._chat.text(self._completed(conversation, skipped), asks=True)
+            ids = self.tokenizer.encode_with_specials(text)
+            prompt = Prompt(np.array(ids, self.dtype), text, others, conversation.messages)
+        else:
+            text = str(turns or "")
+            prompt = Prompt(np.array(self._text_ids(text), self.dtype), text, others)
+        if not len(prompt.ids):
+            raise ValueError("the prompt is empty, and there is no BOS to start from")
+        if len(prompt.ids) >= (length := self._config.batch.max_target_length):
+            raise ValueError(
+                f"the prompt has {len(prompt.ids):,} tokens, which leaves no room for a completion in "
+                f"max_target_length={length}"
+            )
+        return prompt.as_document()

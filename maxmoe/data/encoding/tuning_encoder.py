@@ -1,0 +1,36 @@
+"""What preference pairs and prompts share: a prompt is plain text, or goes through the chat template."""
+
+from typing import Any
+
+from maxmoe.config.schema import Config
+from maxmoe.data.encoding.encoder import Encoder
+from maxmoe.data.formats.base import DataFile
+from maxmoe.data.records import reader
+from maxmoe.data.tokenization.tokenizers import Tokenizer, prompt_start
+
+
+def asks_as_chat(config: Config) -> bool:
+    """Says whether even a prompt of plain text goes through the chat template."""
+    return config.sampling.use_chat_template or bool(config.sampling.system_prompt)
+
+
+def text_ids(tokenizer: Tokenizer, start: list[int], text: str) -> list[int]:
+    """Gives a prompt's ids after `start`, which is a BOS or nothing.
+
+    The text may come from a template. So it may spell special tokens, and it gets no second BOS.
+    """
+    ids = tokenizer.encode_with_specials(text)
+    return ids if ids[: len(start)] == start else start + ids
+
+
+class TuningEncoder(Encoder):
+    """An encoder of records that have a prompt."""
+
+    def identity(self, file: DataFile) -> list[Any]:
+        return [*super().identity(file), asks_as_chat(self._config), self._text_ids("?")]
+
+    def _is_chat(self, record: reader.Record, *columns: reader.Turns | None) -> bool:
+        return asks_as_chat(self._config) or reader.is_chat(record, *columns)
+
+    def _text_ids(self, text: str) -> list[int]:
+        return text_ids(self.tokenizer, prompt_start(self._config, self.tokenizer, text), text)

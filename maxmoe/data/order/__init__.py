@@ -1,0 +1,1 @@
+"""The order of the data: shuffling, mixing, filling rows, and the position that a checkpoint saves."""

@@ -1,0 +1,61 @@
+"""Checks that a run resumes on the data that it was saved with."""
+
+import logging
+from typing import Any
+
+from maxmoe.config.schema import Config
+from maxmoe.io.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+# This is what a checkpoint stores about the data, as JSON. docs/data.md says what is in it.
+Position = dict[str, Any]
+
+MIXTURE = "the mixture's weights and file counts"
+TOKENIZER = "the tokenizer's checksum"
+# Besides the files and the tokenizer, these decide which batch follows a position.
+_ORDER_KEYS = (
+    *("dataset_type", "max_target_length", "train_data_columns", "tokenize_train_data", "use_sft", "tokenizer_type"),
+    *("add_bos", "add_eos", "packing", "enable_data_shuffling", "data_shuffle_seed"),
+)
+
+
+def is_of_dataset(position: Position) -> bool:
+    """An objective with a source of its own can save a position of any other form."""
+    return "settings" in position and "files" in position
+
+
+def order_settings(config: Config) -> dict[str, Any]:
+    return {key: value for key, value in config.to_dict().items() if key in _ORDER_KEYS}
+
+
+def can_resume(position: Position, settings: dict[str, Any], files: list[Any]) -> bool:
+    """`files` holds each file's name and checksum. It says no only for the demo corpus, and otherwise raises."""
+    differences = [
+        f"{key} was {saved} and is {settings.get(key)}"
+        for key, saved in position["settings"].items()
+        if saved != settings.get(key)
+    ]
+    # Files may be moved or renamed.
+    if [checksum for _, checksum in position["files"]] != [checksum for _, checksum in files]:
+        if settings["dataset_type"] == "builtin" and all(MIXTURE in difference for difference in differences):
+            logger.warning("Python's standard library has changed since the checkpoint: the data starts afresh.")
+            return False
+        if all(MIXTURE in difference for difference in differences):  # Otherwise a setting has changed their ids.
+            differences += _file_differences(position["files"], files)
+    if differences:
+        raise InputError(
+            f"Cannot resume on other data: {'; '.join(differences)}. "
+            "To go on with it, start a new run_name with load_full_state_path."
+        )
+    return True
+
+
+def _file_differences(saved: list[Any], present: list[Any]) -> list[str]:
+    before, now = dict(saved), dict(present)
+    differences = [f"{name} is gone" for name in before if name not in now]
+    differences += [f"{name} is new" for name in now if name not in before]
+    differences += [f"{name} has changed" for name in now if before.get(name, now[name]) != now[name]]
+    if len(differences) > 5:
+        differences[5:] = [f"and {len(differences) - 5} more"]
+    return differences or ["the order of the files has changed"]

@@ -1,0 +1,1 @@
+"""Hugging Face models: the families, and reading and writing their folders and PEFT's."""

@@ -1,0 +1,143 @@
+"""The exported folder: safetensors shards and JSON files, which appear all at once or not at all."""
+
+import contextlib
+import functools
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+import numpy as np
+from safetensors import SafetensorError
+from safetensors.numpy import save_file
+
+from maxmoe.io import paths
+from maxmoe.io.errors import InputError, RunError, first_line
+from maxmoe.io.faults import attempt
+from maxmoe.io.hub import INDEX, SINGLE_FILE, ModelFolder
+
+_MANIFEST = ".maxmoe_export.json"
+
+
+def check_replaceable(target: Path) -> None:
+    """Allows only an empty folder, or one that holds nothing but an earlier export."""
+    if paths.exists(target) and not target.is_dir():
+        raise InputError(f"export_path={target} is a file.")
+    if os.path.ismount(target):
+        raise InputError(f"export_path={target} is a mount point, which cannot be replaced. Name a folder in it.")
+    ours, manifest = {_MANIFEST, ".DS_Store"}, paths.read_if_present(target / _MANIFEST)
+    with contextlib.suppress(ValueError, TypeError):
+        ours.update(json.loads(manifest or "[]"))
+    if others := [path.name for path in paths.list_folder(target) if path.name not in ours]:
+        raise InputError(
+            f"export_path={target} holds {', '.join(others[:3])}, which export did not write. Name another folder."
+        )
+
+
+@contextlib.contextmanager
+def staged(target: Path) -> Iterator[Path]:
+    """Gives a folder to fill, which then takes the target's place. What a killed export left of one is cleared."""
+    work = target.with_name(f".{target.name}.partial")
+    stage, earlier = work / "new", work / "earlier"
+    paths.make_folder(work, advice="Name another export_path.")
+    with _locked(work / "lock", target):
+        try:
+            for left in (stage, earlier):
+                shutil.rmtree(left, ignore_errors=True)
+            attempt(f"write to {work}", stage.mkdir)
+            yield stage
+            write_json(stage / _MANIFEST, [path.name for path in paths.list_folder(stage)])
+            check_replaceable(target)
+            attempt(f"write {target}", lambda: _swap(stage, target, earlier))
+        except (OSError, SafetensorError) as error:  # One that does not say of what kind it is.
+            raise RunError(f"Writing {target} failed: {first_line(error)}") from error
+        finally:
+            shutil.rmtree(work, ignore_errors=True)
+
+
+def _swap(stage: Path, target: Path, earlier: Path) -> None:
+    if target.exists():
+        target.rename(earlier)
+    try:
+        stage.rename(target)
+    except OSError:
+        if earlier.exists():
+            earlier.rename(target)
+        raise
+
+
+@contextlib.contextmanager
+def _locked(file: Path, target: Path) -> Iterator[None]:
+    with contextlib.ExitStack() as held:
+        try:
+            held.enter_context(filelock.FileLock(file, blocking=False))
+        except filelock.Timeout:
+            raise InputError(f"Another export is writing {target}.") from None
+        except (OSError, NotImplementedError):  # Some network file systems have no locks.
+            pass
+        yield
+
+
+def write_json(path: Path, content: Any) -> None:
+    paths.write_bytes(path, (json.dumps(content, indent=2, ensure_ascii=False) + "\n").encode())
+
+
+def copy_files(folder: ModelFolder | None, target: Path, names: tuple[str, ...]) -> None:
+    for name in names:
+        if folder and (path := folder.find(name)):
+            paths.write_bytes(target / name, paths.read_bytes(path))
+
+
+def save_tensors(tensors: dict[str, np.ndarray], path: Path) -> None:
+    attempt(f"write tensors in {path.parent}", lambda: _save(tensors, path))
+
+
+def _save(tensors: dict[str, np.ndarray], path: Path) -> None:
+    try:
+        save_file(tensors, path, metadata={"format": "pt"})
+    except SafetensorError as error:
+        # The library gives the system's error only as text, and its number is what tells a full disk from a refusal.
+        if number := re.search(r"os error (\d+)", str(error)):
+            raise OSError(int(number[1]), os.strerror(int(number[1]))) from None
+        raise
+    path.chmod(path.parent.stat().st_mode & 0o666)  # The library makes it private.
+
+
+class Shards:
+    """Gathers tensors into safetensors files. Their names count them, so they get those only at the end."""
+
+    def __init__(self, folder: Path, most_bytes: int) -> None:
+        self._folder, self._most_bytes = folder, most_bytes
+        self._waiting: dict[str, np.ndarray] = {}
+        self._written: list[list[str]] = []
+        self.total_bytes = self._waiting_bytes = 0
+
+    def make_room(self, size: int) -> None:
+        """Call this before a tensor is read, so that it is never held beside a full shard."""
+        if self._waiting and self._waiting_bytes + size > self._most_bytes:
+            self._write()
+
+    def add(self, tensors: dict[str, np.ndarray]) -> None:
+        self._waiting |= {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
+        self._waiting_bytes += sum(tensor.nbytes for tensor in tensors.values())
+
+    def _write(self) -> None:
+        save_tensors(self._waiting, self._folder / str(len(self._written)))
+        self._written.append(list(self._waiting))
+        self.total_bytes += self._waiting_bytes
+        self._waiting, self._waiting_bytes = {}, 0
+
+    def finish(self) -> None:
+        self._write()
+        count = len(self._written)
+        files: dict[str, str] = {}
+        for number, names in enumerate(self._written):
+            file = SINGLE_FILE if count == 1 else f"model-{number + 1:05d}-of-{count:05d}.safetensors"
+            attempt(f"write {file}", functools.partial(os.rename, self._folder / str(number), self._folder / file))
+            files |= dict.fromkeys(names, file)
+        if count > 1:
+            write_json(self._folder / INDEX, {"metadata": {"total_size": self.total_bytes}, "weight_map": files})

@@ -1,0 +1,106 @@
+"""The quantized files that serving engines read: which tensors each packs, under which names and settings."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import jax
+import ml_dtypes
+import numpy as np
+
+from maxmoe.config.schema import Config
+from maxmoe.hf.export.folder import write_json
+from maxmoe.hf.families import Family
+from maxmoe.hf.families.names import Place
+from maxmoe.io.errors import InputError
+from maxmoe.kernels.quant import formats
+
+Tensors = dict[str, np.ndarray]
+
+_quantize = jax.jit(formats.quantize, static_argnums=1)
+_PACKED = {
+    "fp8_block": re.compile(
+        r"/(attention/(query|key|value|gate|out|query_down|kv_down|kv_up)|(mlp|experts)/(gate|up|down))$"
+    ),
+    "nvfp4": re.compile(r"^[^/]+/experts/(gate|up|down)$"),  # Calibration does not reach a prediction layer's.
+    "mxfp4": re.compile(r"/experts/(gate|up|down)$"),
+}
+
+
+def is_packed(format: str, place: Place) -> bool:
+    return format in _PACKED and bool(_PACKED[format].search(place.weight)) and all(place.tensor_shape)
+
+
+def check_format(format: str, family: Family, config: Config) -> None:
+    if format not in _PACKED:
+        return
+    if format not in family.packed_formats:
+        able = " or ".join(family.packed_formats or ["bf16"])
+        raise InputError(f"export_format={format} has no published layout for a {family.model_type} model. Use {able}.")
+    width, expert_size = config.model.base_emb_dim, config.expert_size if config.moe_layer_count else None
+    multiple = {"nvfp4": 16, "mxfp4": 32}.get(format)
+    if multiple and (expert_size is None or width % multiple or expert_size % multiple):
+        raise InputError(
+            f"export_format={format} packs experts, whose base_emb_dim and base_moe_mlp_dim must be multiples of "
+            f"{multiple}. This model has {'none' if expert_size is None else f'{width} and {expert_size}'}."
+        )
+
+
+def fp8_block(name: str, matrix: np.ndarray) -> Tensors:
+    """transformers takes a block's size as the axis over its number of scales, and engines as 128. Where the two
+    differ, the blocks along that axis share one scale, so that both read the same."""
+    counts = [-(-size // 128) for size in matrix.shape]
+    rows, columns = (
+        size if size % 128 and not size % count else 128 for size, count in zip(matrix.shape, counts, strict=True)
+    )
+    packed = jax.device_get(_quantize(matrix, formats.FP8_BLOCK._replace(block=columns, block_rows=rows)))
+    return {
+        name: packed.values.view(ml_dtypes.float8_e4m3fn),
+        f"{name}_scale_inv": np.broadcast_to(packed.scales, counts),
+    }
+
+
+def nvfp4(names: list[str], matrices: list[np.ndarray], largest_input: float) -> Tensors:
+    """Matrices that an engine fuses, as gate and up, must share their scale."""
+    packed, tensors = jax.device_get(_quantize(np.concatenate(matrices), formats.NVFP4)), {}
+    parts = zip(names, np.split(packed.values, len(names)), np.split(packed.scales, len(names)), strict=True)
+    for name, values, scales in parts:
+        tensors[name], tensors[f"{name}_scale"] = values, scales.view(ml_dtypes.float8_e4m3fn)
+        tensors[f"{name}_scale_2"] = packed.matrix_scale
+        tensors[name.removesuffix("weight") + "input_scale"] = np.array(largest_input / (448 * 6), np.float32)
+    return tensors
+
+
+def mxfp4(name: str, experts_EKN: np.ndarray) -> Tensors:
+    packed = [jax.device_get(_quantize(matrix.T, formats.MXFP4)) for matrix in experts_EKN]
+    scales = np.stack([x.scales for x in packed])
+    return {f"{name}_blocks": np.stack([x.values for x in packed]).reshape(*scales.shape, 16), f"{name}_scales": scales}
+
+
+def announce(format: str, plain_modules: list[str], folder: Path) -> dict[str, Any]:
+    """Returns what config.json gains. Engines look for ModelOpt's format there or in a file of its own, so it is in
+    both. vLLM knows it only by its `quant_method`, and would otherwise build a bfloat16 model."""
+    if format == "nvfp4":
+        marks = {"quant_method": "modelopt", "producer": {"name": "maxmoe"}}
+        own = {"quant_algo": "NVFP4", "kv_cache_quant_algo": None, "group_size": 16, "exclude_modules": plain_modules}
+        write_json(folder / "hf_quant_config.json", marks | {"quantization": own})
+        return {"quantization_config": marks | own | {"ignore": plain_modules}}
+    found = {
+        "fp8_block": {
+            "quant_method": "fp8",
+            "fmt": "e4m3",
+            "activation_scheme": "dynamic",
+            "weight_block_size": [128, 128],
+            "modules_to_not_convert": plain_modules,
+        },
+        "mxfp4": {
+            "quant_method": "mxfp4",
+            "modules_to_not_convert": [
+                "model.layers.*.self_attn",
+                "model.layers.*.mlp.router",
+                "model.embed_tokens",
+                "lm_head",
+            ],
+        },
+    }
+    return {"quantization_config": found[format]} if format in found else {}

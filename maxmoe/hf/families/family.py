@@ -1,0 +1,217 @@
+"""What a family says about itself. The defaults are those of Llama, from which most of transformers' models descend."""
+
+import copy
+from collections.abc import Collection, Iterator, Mapping
+from typing import Self
+
+from maxmoe.config.schema import Config
+from maxmoe.config.specs.layer import LayerSpec
+from maxmoe.config.specs.model import Layer
+from maxmoe.hf.families.names import (
+    Experts,
+    FusedExperts,
+    Outputs,
+    Place,
+    SeparateExperts,
+    Shape,
+    module_and_kind,
+    transposed,
+)
+from maxmoe.hf.families.rope import read_rope, write_rope_scaling
+from maxmoe.hf.families.settings import REQUIRED, Key, Settings, allow_only, look_up
+from maxmoe.io.errors import InputError
+
+_MOST_LAYERS = 10_000
+ROUTER_TENSORS = {"kernel": "weight", "logit_bias": "bias", "bias": "e_score_correction_bias"}
+
+
+class Family:
+    """One `model_type` of transformers: how its config.json maps to our keys, and its tensors to our weights.
+
+    A subclass fills in the tables, and overrides a method where its models have a quirk.
+    """
+
+    model_type: str
+    architecture: str
+    other_model_types: tuple[str, ...] = ()  # They are read as this family, and exported under `model_type`.
+
+    # ---- config.json
+
+    settings: Mapping[str, Key]
+    fixed: Mapping[str, object] = {}  # Our keys that their code does not let vary.
+    allowed: Mapping[str, tuple[object, ...]] = {"hidden_act": ("silu", "swish")}  # Any other value is refused.
+    rope_theta = 10_000.0  # This and the next two stand where config.json does not say.
+    rope_scaling: Mapping[str, object] = {}
+    rotary_share: float | None = None  # Of a head. None: the family has no partial_rotary_factor.
+
+    def text_settings(self, theirs: Settings) -> Settings:
+        """Gives the part of a config.json that is about the language model."""
+        return theirs
+
+    def read(self, theirs: Settings) -> Settings:
+        """Translates a config.json to our keys. A setting that changes the maths is honoured, or refused by name."""
+        ours: Settings = {"rope_interleave": False, "normalize_embedding_logits": False, **self.fixed}
+        for setting, key in self.settings.items():
+            value = look_up(theirs, setting, key.default)
+            if value is REQUIRED:
+                raise InputError(f"config.json lacks {setting}.")
+            ours[key.name] = key.if_null if value is None else value
+        heads, layers = ours["base_num_query_heads"], ours["base_num_decoder_layers"]
+        if not isinstance(layers, int) or layers > _MOST_LAYERS:
+            raise InputError(f"num_hidden_layers={layers} must be a whole number, of at most {_MOST_LAYERS:,}.")
+        ours["base_num_kv_heads"] = ours.get("base_num_kv_heads") or heads
+        if "head_dim" in ours:
+            ours["head_dim"] = ours["head_dim"] or ours["base_emb_dim"] // heads
+        for setting, values in self.allowed.items():
+            allow_only(theirs, setting, *values)
+        context = ours["max_position_embeddings"]
+        return ours | read_rope(theirs, self.rope_theta, dict(self.rope_scaling), self.rotary_share, context)
+
+    def remarks(self, theirs: Settings) -> Iterator[str]:
+        """Yields a warning for each setting that is accepted and has no effect."""
+        if noise := [name for name in ("attention_dropout", "router_jitter_noise") if theirs.get(name)]:
+            yield f"Training here adds no noise, so {' and '.join(noise)} in config.json has no effect."
+
+    def as_exported(self, config: Config) -> Config:
+        """Gives a config of the same function, in the form that transformers and vLLM read alike. Export makes up for
+        the change in the weights: it reorders RoPE's pairs, writes a tied head out, and adds biases of 0."""
+        return config
+
+    def write(self, config: Config) -> Settings:
+        """Gives the nearest config.json. Export reads it back, and takes it only if it computes the same function."""
+        ours = config.to_dict() | {"base_moe_mlp_dim": config.expert_size}
+        return {
+            "architectures": [self.architecture],
+            "model_type": self.model_type,
+            "hidden_act": "silu",
+            **{setting: ours[key.name] for setting, key in self.settings.items()},
+            "rope_theta": config.rope.rope_max_timescale,
+            "rope_scaling": write_rope_scaling(config.rope),
+            **({} if self.rotary_share is None else {"partial_rotary_factor": config.heads.partial_rotary_factor}),
+        }
+
+    def obstacles(self, config: Config) -> Iterator[str]:
+        """Names what transformers would refuse or misread, although the config.json reads back rightly here."""
+        return iter(())
+
+    def vllm_differences(self, config: Config) -> Iterator[str]:
+        """Yields what vLLM does otherwise than transformers with an exported config. Each completes "vLLM ..."."""
+        return iter(())
+
+    # ---- Tensors
+
+    prefix = "model."  # Before every name but the head's.
+    other_prefixes: tuple[str, ...] = ()  # Those that some folders have in its place.
+    # The modules of a layer. Each has a `weight`, and where we have NAME_bias, a `bias`.
+    modules: Mapping[str, str] = {
+        "attention_norm": "input_layernorm",
+        "attention/query": "self_attn.q_proj",
+        "attention/key": "self_attn.k_proj",
+        "attention/value": "self_attn.v_proj",
+        "attention/out": "self_attn.o_proj",
+        "attention/query_norm": "self_attn.q_norm",
+        "attention/key_norm": "self_attn.k_norm",
+        "mlp_norm": "post_attention_layernorm",
+        "mlp/gate": "mlp.gate_proj",
+        "mlp/up": "mlp.up_proj",
+        "mlp/down": "mlp.down_proj",
+    }
+    shared_expert_modules: Mapping[str, str] = {}  # In a layer with experts, these go before `modules`.
+    parameters: Mapping[str, str] = {}  # The tensors of a layer that belong to no module of their own.
+    experts: Experts = SeparateExperts()  # As the family is published.
+    experts_in_memory: FusedExperts = FusedExperts()  # As transformers holds them. Some folders have this form too.
+    packed_formats: tuple[str, ...] = ("fp8_block", "nvfp4")  # The quantized files that engines read of it.
+    # The weights whose names end so stay in float32 in every export, since their last digits matter.
+    float32_weights: tuple[str, ...] = ("router/bias",)
+    # Tensors that start so are no part of the model here, as a vision tower's are not. Training leaves them out, and
+    # an export copies them, with these settings and files, from hf_model_path.
+    carried_tensors: tuple[str, ...] = ()
+    carried_settings: tuple[str, ...] = ()
+    carried_files: tuple[str, ...] = ()
+
+    def with_carried_settings(self, written: Settings, original: Settings) -> Settings:
+        return {name: original[name] for name in self.carried_settings if name in original} | written
+
+    def layer_modules(self, config: Config, spec: LayerSpec) -> Mapping[str, str | Outputs]:
+        """Gives `modules` for one layer. A family overrides it where they are fused or permuted, or vary by mixer."""
+        return self.modules
+
+    def as_stored(self, tensors: Collection[str]) -> Self:
+        """Gives a copy whose `prefix` and `experts` are those of a folder with these tensors."""
+        stored = copy.copy(self)
+        stored.prefix = next((x for x in self.other_prefixes if f"{x}embed_tokens.weight" in tensors), self.prefix)
+        if any(name.startswith(stored.prefix) and name.endswith(self.experts_in_memory.gate_up) for name in tensors):
+            stored.experts = self.experts_in_memory
+        return stored
+
+    def places(self, config: Config, shapes: Mapping[str, Shape], experts: Experts) -> Iterator[Place]:
+        """Says where each weight in `shapes` lies. Import and export both follow this."""
+        plan = config.spec
+        if plan.prediction_layers and not self.prediction_modules:
+            raise InputError(f"A {self.model_type} model has no multi-token prediction. Set mtp_num_layers=0.")
+        for weight, shape in shapes.items():
+            if "/" not in weight:
+                yield self._outer_place(weight, shape)
+        for layer in plan.layers:
+            yield from self._block_places(config, layer, f"{self.prefix}layers.{layer.number}.", shapes, experts)
+        for depth, layer in enumerate(plan.prediction_layers):
+            prefix = self.prediction_prefix(len(plan.layers), depth)
+            for name, module in self.prediction_modules.items():
+                weight = f"mtp/{depth}/{name}"
+                yield transposed(weight, (), f"{prefix}{module}.weight", shapes[weight])
+            yield from self._block_places(config, layer, prefix, shapes, experts)
+
+    def exported_places(self, config: Config, shapes: Mapping[str, Shape]) -> Iterator[Place]:
+        """Gives `places` as the family is published, with any tensors that only repeat a weight or are empty."""
+        return self.places(config, shapes, self.experts)
+
+    def _outer_place(self, weight: str, shape: Shape) -> Place:
+        if weight == "head":
+            return transposed(weight, (), "lm_head.weight", shape)
+        module = {"embedding": "embed_tokens", "final_norm": "norm"}[weight]
+        return Place(weight, (), f"{self.prefix}{module}.weight", shape)
+
+    def _block_places(
+        self, config: Config, layer: Layer, prefix: str, shapes: Mapping[str, Shape], experts: Experts
+    ) -> Iterator[Place]:
+        modules = {
+            **self.layer_modules(config, layer.spec),
+            **(self.shared_expert_modules if layer.spec.is_moe else {}),
+        }
+        at, stack = (layer.place,), f"{layer.stack}/"
+        for weight in (weight for weight in shapes if weight.startswith(stack)):
+            name, shape = weight.removeprefix(stack), shapes[weight][1:]
+            (owner, _, part), (module, kind) = name.partition("/"), module_and_kind(name)
+            if name in self.parameters:
+                yield transposed(weight, at, prefix + self.parameters[name], shape)
+            elif owner == "experts":
+                yield from experts.places(weight, layer.place, prefix, shape)
+            elif owner == "router":
+                if part == "bias" and experts.selection_bias:
+                    yield transposed(weight, at, prefix + experts.selection_bias, shape)
+                elif experts.router:
+                    yield transposed(weight, at, f"{prefix}{experts.router}.{ROUTER_TENSORS[part]}", shape)
+            elif module not in modules:
+                raise InputError(f"A {self.model_type} model has no tensor for {weight}.")
+            elif isinstance(theirs := modules[module], Outputs):
+                place = transposed(weight, at, f"{prefix}{theirs.module}.{kind}", (*shape[:-1], theirs.total))
+                yield place._replace(columns=theirs.columns)
+            else:
+                yield transposed(weight, at, f"{prefix}{theirs}.{kind}", shape)
+
+    def rotated_outputs(self, config: Config) -> Mapping[str, tuple[int, int]]:
+        """Gives, for each module of attention that RoPE follows, the size of a head and its first rotated output."""
+        parts = ("query", "key", "query_norm", "key_norm")
+        return {f"attention/{part}": (config.heads.head_dim, 0) for part in parts}
+
+    # ---- Multi-token prediction
+
+    prediction_modules: Mapping[str, str] = {}  # Those around a prediction layer's block. Empty: the family has none.
+
+    def prediction_depths(self, theirs: Settings) -> int:
+        """Counts the layers of multi-token prediction that a config.json announces."""
+        return look_up(theirs, "num_nextn_predict_layers", 0) or 0
+
+    def prediction_prefix(self, layers: int, depth: int) -> str:
+        """Gives what the tensors of one prediction layer start with, in a model of so many ordinary layers."""
+        return f"{self.prefix}layers.{layers + depth}."

@@ -1,0 +1,155 @@
+"""Reads parts of the tensors in a model's safetensors files, and decodes quantized ones.
+
+The safetensors library cannot give NumPy 8-bit floats, nor say which tensor of a short file is cut.
+"""
+
+import math
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from maxmoe.io.errors import InputError
+from maxmoe.io.faults import attempt
+from maxmoe.io.hub import ModelFolder, read_header
+from maxmoe.model.sources.source import Shapes
+
+_TYPES = {
+    "F64": np.float64,
+    "F32": np.float32,
+    "F16": np.float16,
+    "BF16": ml_dtypes.bfloat16,
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "F8_E8M0": ml_dtypes.float8_e8m0fnu,
+    "U8": np.uint8,
+}
+_E2M1 = np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype(np.float32)
+_E2M1_PAIRS = np.stack([np.tile(_E2M1, 16), np.repeat(_E2M1, 16)], axis=1)  # For each byte.
+
+
+class _Stored(NamedTuple):
+    path: Path
+    offset: int
+    dtype: Any
+    shape: tuple[int, ...]
+
+
+class TensorFiles:
+    """The safetensors files of a model or an adapter. `shapes` and `read` show each tensor as if unquantized."""
+
+    def __init__(self, folder: ModelFolder, only_file: str = "") -> None:
+        self._block = _block_size(folder)  # It refuses an unknown format, before any tensors are downloaded.
+        self._stored: dict[str, _Stored] = {}
+        path = folder.find(only_file) if only_file else None  # Such as an adapter's, in place of a model's files.
+        files = dict.fromkeys(read_header(path)[0], only_file) if path else folder.tensor_files()
+        for file_name in sorted(set(files.values())):
+            listed = [name for name, file in files.items() if file == file_name]
+            if (path := folder.find(file_name)) is None:
+                raise InputError(
+                    f"{folder.name} lacks {file_name}, which holds {listed[0]} and {len(listed) - 1} more."
+                )
+            self._add_file(path, listed)
+        self._decoders: dict[str, Any] = {}
+        self.shapes: Shapes = {name: stored.shape for name, stored in self._stored.items()}
+        for name in self._stored:
+            self._find_scales(name)
+
+    def _add_file(self, path: Path, listed: list[str]) -> None:
+        (header, start), size = read_header(path), attempt(f"read {path}", path.stat).st_size
+        if absent := [name for name in listed if name not in header]:
+            raise InputError(f"{absent[0]} is missing from {path}, where the index puts it.")
+        cut = []
+        for name, entry in header.items():
+            try:
+                (first, end), shape, dtype = entry["data_offsets"], tuple(entry["shape"]), _TYPES.get(entry["dtype"])
+                is_sound = (
+                    dtype and min((first, *shape)) >= 0 and end - first == math.prod(shape) * np.dtype(dtype).itemsize
+                )
+            except (KeyError, TypeError, ValueError):
+                is_sound = False
+            if not is_sound:
+                raise InputError(f"{name} in {path} has an unsupported type or a damaged entry: {str(entry)[:200]}")
+            if start + end > size:
+                cut.append((first, name))
+            if name in listed or name not in self._stored:
+                self._stored[name] = _Stored(path, start + first, dtype, shape)
+        if cut:
+            raise InputError(f"{path} is truncated: it ends within {min(cut)[1]}. Fetch it again.")
+
+    def _find_scales(self, name: str) -> None:
+        """Puts a quantized tensor and its scales under the one name."""
+        dtype, shape = self._stored[name][2:]
+        scales: Shapes
+        if dtype == np.uint8 and name.endswith("_blocks") and len(shape) == 4:
+            plain, scales = name.removesuffix("_blocks"), {name.removesuffix("blocks") + "scales": shape[:3]}
+            shape, decoder = (shape[0], shape[2] * shape[3] * 2, shape[1]), self._mxfp4
+        elif dtype == np.uint8 and name.endswith(".weight") and len(shape) == 2:
+            plain, scales = name, {f"{name}_scale": (shape[0], shape[1] // 8), f"{name}_scale_2": ()}
+            shape, decoder = (shape[0], shape[1] * 2), self._nvfp4
+            self.shapes.pop(name.removesuffix("weight") + "input_scale", None)
+        elif dtype == ml_dtypes.float8_e4m3fn and len(shape) > 1 and not name.endswith("_scale"):
+            blocks = (-(-size // block) for size, block in zip(shape[-2:], self._block, strict=True))
+            plain, scales, decoder = name, {f"{name}_scale_inv": (*shape[:-2], *blocks)}, self._fp8
+        else:
+            return
+        for scale, expected in scales.items():
+            found = self.shapes.pop(scale, None)
+            if found != expected and (found, expected) != ((1,), ()):
+                shown = "missing" if found is None else list(found)
+                raise InputError(f"{scale} is {shown}, and the quantized {name} needs it as {list(expected)}.")
+        del self.shapes[name]
+        self.shapes[plain], self._decoders[plain] = shape, decoder
+
+    def read(self, name: str, index: tuple[Any, ...]) -> np.ndarray:
+        """`index` has a number for each leading axis, and slices for the last one or two. In a matrix, one of those
+        may be a list of positions."""
+        return self._decoders[name](name, index) if name in self._decoders else self._mapped(name)[index]
+
+    def is_float32(self, name: str) -> bool:
+        return name in self._stored and self._stored[name].dtype == np.float32
+
+    def _mapped(self, name: str) -> np.ndarray:
+        """Mapped for this read alone, so that its pages leave this process with the result."""
+        path, offset, dtype, shape = self._stored[name]
+        mapped = attempt(f"read {path}", lambda: np.memmap(path, dtype, "r", offset, (math.prod(shape),)))
+        return mapped.view(np.ndarray).reshape(shape)
+
+    def _fp8(self, name: str, index: tuple[Any, ...]) -> np.ndarray:
+        """DeepSeek's: despite its name, the scale multiplies."""
+        sizes = zip(self.shapes[name][-2:], index[-2:], self._block, strict=True)
+        blocks = np.ix_(*(np.arange(size)[part] // block for size, part, block in sizes))
+        values = self._mapped(name)[index].astype(np.float32)
+        scales = self._mapped(f"{name}_scale_inv")[index[:-2]]
+        if scales.dtype == np.uint8:
+            scales = scales.view(ml_dtypes.float8_e8m0fnu)
+        values *= scales.astype(np.float32)[blocks]
+        return values
+
+    def _nvfp4(self, name: str, index: tuple[Any, ...]) -> np.ndarray:
+        rows, columns = index
+        matrix_scale = self._mapped(f"{name}_scale_2").astype(np.float32)
+        scales = self._mapped(f"{name}_scale")[rows].astype(np.float32) * matrix_scale
+        return _four_bit_rows(self._mapped(name)[rows], scales)[:, columns]
+
+    def _mxfp4(self, name: str, index: tuple[Any, ...]) -> np.ndarray:
+        """gpt-oss's, which are transposed against its unquantized files."""
+        expert, inputs, outputs = index
+        exponents = self._mapped(f"{name}_scales")[expert, outputs]
+        scales = exponents.view(ml_dtypes.float8_e8m0fnu).astype(np.float32)
+        return _four_bit_rows(self._mapped(f"{name}_blocks")[expert, outputs], scales)[:, inputs].T
+
+
+def _four_bit_rows(stored: np.ndarray, scales: np.ndarray) -> np.ndarray:
+    values = _E2M1_PAIRS[stored].reshape(*scales.shape, -1)
+    values *= scales[..., None]
+    return values.reshape(len(values), -1)
+
+
+def _block_size(folder: ModelFolder) -> tuple[int, ...]:
+    settings = folder.read_json("config.json").get("quantization_config") or {}
+    if settings.get("quant_method") not in (None, "fp8", "mxfp4", "modelopt"):
+        raise InputError(
+            f"quant_method={settings['quant_method']} in {folder.name} is not supported, only fp8, mxfp4 and modelopt."
+        )
+    return tuple(settings.get("weight_block_size") or (128, 128))

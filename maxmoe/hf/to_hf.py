@@ -1,0 +1,123 @@
+"""Finds a family of transformers that computes the same function as a config, and writes its config.json."""
+
+import reprlib
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from maxmoe.config.checks.idle_keys import keys_without_effect
+from maxmoe.config.defaults import base_config
+from maxmoe.config.schema import ARCHITECTURE_KEYS, Config
+from maxmoe.config.specs.mixers import AttentionSpec
+from maxmoe.hf.families import FAMILIES, Family, family_of
+from maxmoe.hf.families.names import module_and_kind
+from maxmoe.hf.families.settings import dense_layers, has_routing_groups
+from maxmoe.io.errors import InputError
+
+# Export expresses these in the weights, or they are compared through what they amount to.
+_NOT_COMPARED = {
+    *("rope_interleave", "normalize_embedding_logits", "routed_bias", "base_mlp_dim", "base_moe_mlp_dim"),
+    *("max_position_embeddings", "mscale", "rope_attention_scaling", "rope_attention_factor"),
+    *("sliding_window_size", "sliding_window_pattern", "n_routing_groups", "topk_routing_group", "routing_group_top_k"),
+    *("mixer_pattern", "first_num_dense_layers", "mlp_only_layers"),
+    *("attention_multiplier", "partial_rotary_factor", "shared_expert_mlp_dim"),
+}
+
+
+class Translation(NamedTuple):
+    """A config as a model of transformers."""
+
+    family: Family
+    settings: dict[str, Any]  # Of config.json.
+    loaded: Config  # What those settings load as. Where it differs from the original, the weights make up for it.
+
+
+def translate(config: Config, origin: Family | None = None) -> Translation:
+    """Tries the family that the model came from, and then each in turn. No family is trusted to say that it fits:
+    what it writes is read back, and compared."""
+    misses = {}
+    for family in dict.fromkeys(filter(None, [origin, *FAMILIES.values()])):
+        wanted = family.as_exported(config)
+        settings = family.write(wanted)
+        depths = family.prediction_depths(settings)
+        loaded = base_config().with_values(**family.read(settings), mtp_num_layers=depths)
+        misses[family.model_type] = [*_differences(wanted, loaded), *family.obstacles(wanted)]
+        if not misses[family.model_type]:
+            return Translation(family, settings, loaded)
+    nearest = min(misses, key=lambda name: len(misses[name]))
+    raise InputError(
+        f"transformers has no family for this model. The nearest, {nearest}, cannot have {', '.join(misses[nearest])}."
+    )
+
+
+def origin_family(config: Config) -> Family | None:
+    """Gives the family of `hf_model_path`, or None if there is no such folder."""
+    if not config.hub.hf_model_path:
+        return None
+    try:
+        return family_of(config.model_folder.read_json("config.json").get("model_type"))
+    except InputError:  # A run outlives its folder. Whoever needs its weights or its tokenizer reports the loss.
+        return None
+
+
+def differs_from_published(config: Config) -> bool:
+    """Says whether keys have changed the function that the config.json of `hf_model_path` describes, or there is none.
+
+    A head that has been untied does not count, since it starts as the embedding.
+    """
+    if (family := origin_family(config)) is None:
+        return True
+    keys = family.read(config.model_folder.read_json("config.json"))
+    published = base_config().with_values(**keys | {"logits_via_embedding": config.model.logits_via_embedding})
+    return bool(_differences(config, published)) or config.rope.rope_interleave != published.rope.rope_interleave
+
+
+def pair_order(config: Config, translation: Translation, weight: str, outputs: int) -> np.ndarray | None:
+    """Gives a new order for a weight's outputs, where RoPE rotates them and the family pairs them the other way.
+    Queries and keys move alike, so no score changes."""
+    if config.rope.rope_interleave == translation.loaded.rope.rope_interleave:
+        return None
+    # Another mixer's queries and keys have the same names, and are not rotated.
+    mixers = {x.stack: x.spec.mixer for x in config.spec.all_layers if isinstance(x.spec.mixer, AttentionSpec)}
+    in_a_head = translation.family.rotated_outputs(config).items()
+    rotated = {f"{stack}/{x}": (*at, mixer.sizes.rotary) for stack, mixer in mixers.items() for x, at in in_a_head}
+    if (module := module_and_kind(weight)[0]) not in rotated:
+        return None
+    head_size, first, rotary_size = rotated[module]
+    our_pairs = np.arange(rotary_size).reshape((-1, 2) if config.rope.rope_interleave else (2, -1))
+    order = np.arange(outputs).reshape(-1, head_size)
+    order[:, first : first + rotary_size] = order[:, first + our_pairs.T.ravel()]
+    return order.ravel()
+
+
+def _differences(wanted: Config, loaded: Config) -> list[str]:
+    found = _function(loaded)
+    unmet = {key: value for key, value in _function(wanted).items() if found.get(key) != value}
+    differences = [f"{key}={reprlib.repr(value) if isinstance(value, list) else value}" for key, value in unmet.items()]
+    # A selection bias that only the family has is written as zeros.
+    if wanted.moe_layer_count and wanted.moe.routed_bias and not loaded.moe.routed_bias:
+        differences.append("routed_bias=True")
+    return differences
+
+
+def _function(config: Config) -> dict[str, Any]:
+    """Gives a summary that is equal for two configs whose weights can compute the same."""
+    moe, specs = config.moe, [layer.spec for layer in config.spec.layers]
+    idle = keys_without_effect(config)
+    found = {key: getattr(config, key) for key in ARCHITECTURE_KEYS if key not in _NOT_COMPARED | idle}
+    found["sliding_window_size"] = [spec.window for spec in specs]
+    found["mixer_pattern"] = [spec.mixer and spec.mixer.name for spec in specs]
+    found["rope_attention_factor"] = round(config.rope.rotary_gain, 12)
+    found["mscale"] = 1.0 if "mscale" in idle else round(config.rope.latent_score_scale, 12)
+    if "head_dim" not in idle:
+        found["attention_multiplier"] = round(config.heads.score_scale, 12)
+        found["partial_rotary_factor"] = config.heads.rotary_size / config.heads.head_dim
+    found["dense layers"] = dense_layers(config)
+    if found["dense layers"]:
+        found["base_mlp_dim"] = config.model.base_mlp_dim
+    if config.moe_layer_count:
+        found["base_moe_mlp_dim"] = config.expert_size
+        found["shared_experts"] = f"{moe.shared_size(config.expert_size)} wide"
+        groups = (moe.n_routing_groups, moe.topk_routing_group, moe.routing_group_top_k)
+        found["n_routing_groups"] = groups if has_routing_groups(config) else None
+    return found

@@ -1,0 +1,1 @@
+"""Operations that are plain JAX on every platform, most with a gradient of their own."""

@@ -1,0 +1,42 @@
+"""Each target's log-probability, a few rows at a time, so that all logits never exist at once in either pass."""
+
+import jax
+import jax.numpy as jnp
+
+from maxmoe.kernels.gmm.backend import Backend, Product
+from maxmoe.kernels.ops.cross_entropy import CrossEntropy
+
+
+def target_log_probs(
+    backend: Backend, parts: int, hidden_TD: jax.Array, head_DV: jax.Array, targets_T: jax.Array, temperature: float = 1
+) -> jax.Array:
+    """Gives float32 [tokens]. Each token may get its own gradient, so the backward pass makes the logits again."""
+    tools = CrossEntropy(backend, 0.0, parts)
+
+    def logits_of(rows: jax.Array, head: jax.Array) -> jax.Array:
+        return tools.multiply(Product.FWD, rows, head[None], jnp.float32) / temperature
+
+    @jax.custom_vjp
+    def log_probs(hidden: jax.Array, head: jax.Array, targets: jax.Array) -> jax.Array:
+        def of_part(part: tuple[jax.Array, ...]) -> jax.Array:
+            rows, own_targets = part
+            return jnp.take_along_axis(jax.nn.log_softmax(logits_of(rows, head)), own_targets[:, None], axis=1)
+
+        return jax.lax.map(of_part, tools.in_parts(hidden, targets)).ravel()[: len(hidden)]
+
+    def backward(operands: tuple[jax.Array, ...], cotangents: jax.Array) -> tuple[jax.Array, jax.Array, None]:
+        hidden, head, targets = operands
+
+        def add_part(head_gradient: jax.Array, part: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
+            rows, own_targets, weights = part
+            errors = jax.nn.one_hot(own_targets, head.shape[1]) - jax.nn.softmax(logits_of(rows, head))
+            gradient = (weights[:, None] / temperature * errors).astype(rows.dtype)
+            head_gradient += tools.multiply(Product.DRHS, rows, gradient, jnp.float32)[0]
+            return head_gradient, tools.multiply(Product.DLHS, gradient, head[None], rows.dtype)
+
+        zeros = jnp.zeros(head.shape, jnp.float32)
+        head_gradient, by_part = jax.lax.scan(add_part, zeros, tools.in_parts(hidden, targets, cotangents))
+        return jax.lax.collapse(by_part, 0, 2)[: len(hidden)], head_gradient.astype(head.dtype), None
+
+    log_probs.defvjp(lambda *operands: (log_probs(*operands), operands), backward)
+    return log_probs(hidden_TD, head_DV, targets_T)

@@ -1,0 +1,1 @@
+"""Helpers that our Pallas kernels share, for TPUs, Mosaic GPU and Triton."""

@@ -1,0 +1,51 @@
+"""What every layer uses: the norm and the dense projection."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from maxmoe.kernels.gmm.api import Matmul, multiply
+from maxmoe.kernels.gmm.backend import one_group
+from maxmoe.kernels.passes.xla import recomputed
+from maxmoe.model.layers.context import Context
+from maxmoe.model.layers.tuned import Adapted, unadapted
+from maxmoe.model.layers.weights import scale_of
+
+
+def rms_norm(
+    context: Context, x: jax.Array, scale: nnx.Variable | jax.Array, epsilon: float | None = None
+) -> jax.Array:
+    return context.passes.rms_norm(x, scale_of(scale), epsilon or context.norm_epsilon)
+
+
+def project(context: Context, x: jax.Array, kernel: nnx.Param | Adapted, bias: nnx.Param | None = None) -> jax.Array:
+    """A dense projection of the last axis."""
+    rows = x.reshape(-1, x.shape[-1])
+
+    def product(matmul: Matmul, rows: jax.Array, matrix: nnx.Param, addend: jax.Array | None = None) -> jax.Array:
+        return multiply(matmul, rows, matrix[...][None], one_group(rows), None, addend)
+
+    matrix = unadapted(kernel)
+    dense: Callable[..., jax.Array] = functools.partial(product, Matmul(context.backends.dense, context.recipe))
+    if isinstance(matrix, nnx.Variable) and matrix.info.is_frozen and not context.recipe:
+        dense = recomputed(dense)  # Nothing runs again, and a loop over layers keeps no copy of the matrix.
+    change = None
+    if isinstance(kernel, Adapted):  # Like the head, an adapter is never quantized.
+        narrow = scaled(product(Matmul(context.backends.head), kernel.after_dropout(rows), kernel.lora_a), kernel.scale)
+        change = product(Matmul(context.backends.head), narrow, kernel.lora_b)
+    result = dense(rows, matrix, change).reshape(*x.shape[:-1], -1)
+    return result if bias is None else (result + own_share(context, bias)).astype(x.dtype)
+
+
+def own_share(context: Context, bias: nnx.Param) -> jax.Array:
+    """Tensor-parallel peers sum their partial products, so only one of them may add the bias of such a sum."""
+    axes = context.layout.tensor_axes
+    return bias[...] * (jax.lax.axis_index(axes) == 0) if axes and bias.info.axes[-1] == "summed" else bias[...]
+
+
+def scaled(x: jax.Array, factor: float) -> jax.Array:
+    """Multiplies in float32, since rounding the factor itself to bfloat16 would bias every element."""
+    return x if factor == 1 else (x.astype(jnp.float32) * factor).astype(x.dtype)

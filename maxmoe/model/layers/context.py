@@ -1,0 +1,61 @@
+"""What every layer needs to know about how it is run."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+
+from maxmoe.config.sections.step import DispatchConfig, MemoryConfig, ObjectiveConfig
+from maxmoe.config.specs.model import Layer
+from maxmoe.kernels.attention.selection import AttentionKernels
+from maxmoe.kernels.gmm.selection import Backends
+from maxmoe.kernels.passes.selection import passes_beside
+from maxmoe.kernels.passes.xla import Passes
+from maxmoe.kernels.quant.recipes import Recipe
+from maxmoe.parallel.collectives import gather
+from maxmoe.parallel.layout import Layout
+
+
+@dataclass(frozen=True)
+class Context:
+    """How a model's layers are computed: on which devices, in which type and by which kernels.
+
+    It is fixed when the model is built. What the layers compute is in their specs.
+    """
+
+    layout: Layout
+    dtype: str
+    norm_epsilon: float
+    backends: Backends
+    recipe: Recipe | None
+    attention: AttentionKernels
+    memory: MemoryConfig
+    dispatch: DispatchConfig
+    objective: ObjectiveConfig  # The routers compute only the statistics that its losses need.
+    replays_routing: bool  # Routers then use the experts that a sampler chose, where a batch has those.
+    reports_logits: bool  # Attention then reports its largest logits, for QK-Clip.
+    uses_iota_embed: bool  # Tokens are then embedded by a product with one-hot rows, and not by a gather.
+
+    @property
+    def passes(self) -> Passes:
+        return passes_beside(self.backends.wi)
+
+
+class Sequences(NamedTuple):
+    """Where a device's tokens stand in their rows."""
+
+    is_token_BL: jax.Array  # For its own tokens. The others are padding.
+    positions_BL: jax.Array  # For the tokens that its heads attend from: those of its tensor-parallel peers too.
+    segment_ids_BS: jax.Array  # For the whole row.
+    # The experts that a sampler chose for its own tokens, by stack, each as [batch, length, layers, top-k].
+    sampled_experts: dict[str, jax.Array] | None = None
+
+    def sampled_experts_of(self, layer: Layer) -> jax.Array | None:
+        if self.sampled_experts is None or layer.stack not in self.sampled_experts:
+            return None
+        return jax.lax.dynamic_index_in_dim(self.sampled_experts[layer.stack], layer.place, axis=2, keepdims=False)
+
+    @classmethod
+    def of(cls, layout: Layout, positions_BL: jax.Array, segment_ids_BL: jax.Array) -> "Sequences":
+        positions = gather(positions_BL, ((), layout.tensor_axes))
+        return cls(segment_ids_BL != 0, positions, gather(segment_ids_BL, ((), layout.length_axes)))

@@ -1,0 +1,84 @@
+"""What a mixer supplies, so that training, sampling and planning need to know no kind of mixer."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from flax import nnx
+
+from maxmoe.config.specs.layer import LayerSpec
+from maxmoe.config.specs.mixers import MixerSpec
+from maxmoe.io.errors import InputError
+from maxmoe.model.layers.context import Context, Sequences
+from maxmoe.parallel.layout import Layout
+
+# Each is weighted already, and summed over a device's rows. The objective adds its mean over rows and layers to the
+# loss, and reports that under its name.
+AuxiliaryLosses = dict[str, jax.Array]
+# Under QK-Clip a mixer's losses also hold this, which is no loss: each head's largest logit, and at least 0.
+MAX_LOGITS = "max_logits"
+# What a sampler keeps between two tokens: any tree of arrays, each with a leading axis of rows.
+State = Any
+
+
+class Footprint(NamedTuple):
+    """A mixer's bytes for each token on one device, for `plan`."""
+
+    saved: dict[str, int]  # What the backward pass needs, by the names that remat policies know, if it has them.
+    working: int = 0  # What is alive at once in its backward pass.
+    gathered: int = 0  # What it keeps of the tokens of each other shard, under context parallelism.
+    received: int = 0  # What it receives from each such shard, in one pass.
+    traded: int = 0  # What it sends in one pass to balance the shards' work, unless the layer has a window.
+    cached: int = 0  # What a sampler keeps, if the row is of full length.
+
+
+class Mixer(nnx.Module):
+    """The half of a layer that lets tokens see one another. It runs inside shard_map, on [rows, length, width].
+
+    A subclass declares its weights in `__init__`, from its spec alone. Each method also gets the spec of the layer that
+    it runs, for the window and RoPE. Under tensor parallelism a mixer gets all of its peers' tokens, and returns its
+    share of a sum over those peers.
+    """
+
+    kernel_note = ""  # For the start-up summary: what computes it, if that is not attention's kernel.
+
+    def __init__(self, context: Context, spec: MixerSpec) -> None:
+        self.context = context
+        self.spec = spec
+
+    def __call__(self, x_BLD: jax.Array, sequences: Sequences, layer: LayerSpec) -> tuple[jax.Array, AuxiliaryLosses]:
+        """Mixes packed rows. No token may see a later one, or one of another segment."""
+        raise NotImplementedError
+
+    def prefill(
+        self, x_BLD: jax.Array, sequences: Sequences, layer: LayerSpec, capacity: int
+    ) -> tuple[jax.Array, State]:
+        """Mixes one prompt in each row, with padding after it. The state must serve up to `capacity` tokens."""
+        raise NotImplementedError
+
+    def step(self, x_B1D: jax.Array, sequences: Sequences, layer: LayerSpec, state: State) -> tuple[jax.Array, State]:
+        """Mixes one more token in each row."""
+        raise NotImplementedError
+
+    def logit_shares(self) -> dict[str, np.ndarray]:
+        """For QK-Clip, names the weights that scale its logits. A mixer with no softmax has none.
+
+        Multiplying each by a head's factor, to the power given here, multiplies that head's logits by the factor.
+        The powers are [heads, columns of a head], or [1, columns] for a weight that all heads share.
+        """
+        return {}
+
+    # `plan` asks the last three about layouts other than the one in the mixer's context.
+
+    def multiply_adds(self, length: int, window: int) -> float:
+        """Counts those of one token's forward pass in a row of this length, beyond the products with its matrices."""
+        raise NotImplementedError
+
+    def footprint(self, layout: Layout, length: int, item_bytes: int) -> Footprint:
+        """Gives its bytes for each token, where an element of an activation takes `item_bytes`."""
+        raise NotImplementedError
+
+    def check_layout(self, layout: Layout, length: int) -> None:
+        """Raises InputError if the mixer cannot be split this way. Unless it says otherwise, it needs whole rows."""
+        if layout.length_axes:
+            raise InputError(f"{type(self).__name__} does not support {layout.length_axes[0]} parallelism.")

@@ -1,0 +1,46 @@
+"""Rotary position embeddings, plain, or stretched by YaRN (arXiv:2309.00071) or as in Llama 3.1."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from maxmoe.config.sections.architecture import RopeConfig
+from maxmoe.kernels.ops.rotary_pairs import swap_pairs
+
+
+def frequencies(config: RopeConfig, size: int) -> np.ndarray:
+    """Radians for each position, for each of the size / 2 pairs."""
+    pairs = np.arange(size // 2)
+    plain = config.rope_max_timescale ** (-2 * pairs / size)
+    if config.rope_type == "default":
+        return plain / config.rope_linear_scaling_factor
+    if config.rope_type == "llama3.1":
+        turns, low = config.llama3_original_context * plain / (2 * math.pi), config.llama3_low_freq_factor
+        plain_share = np.clip((turns - low) / (config.llama3_high_freq_factor - low), 0, 1)
+        return plain * plain_share + plain / config.llama3_rope_factor * (1 - plain_share)
+
+    def pair_that_turns(times: float) -> float:
+        wavelength = config.original_max_position_embeddings / times
+        return size / 2 * math.log(wavelength / (2 * math.pi), config.rope_max_timescale)
+
+    low, high = pair_that_turns(config.beta_fast), pair_that_turns(config.beta_slow)
+    if config.rope_truncate:
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, size - 1)
+    stretched_share = np.clip((pairs - low) / ((high - low) or 1e-3), 0, 1)
+    return plain * (1 - stretched_share) + plain / config.rope_factor * stretched_share
+
+
+def rotate(config: RopeConfig, x_BLHD: jax.Array, positions_BL: jax.Array) -> jax.Array:
+    size = x_BLHD.shape[-1]
+    pairs_shape, pair_axis = ((size // 2, 2), -1) if config.rope_interleave else ((2, size // 2), -2)
+    first, second = np.moveaxis(np.arange(size).reshape(pairs_shape), pair_axis, 0)
+    rates, signs = np.empty(size, np.float32), np.ones(size, np.float32)
+    rates[first] = rates[second] = frequencies(config, size)
+    signs[first] = -1
+
+    angles = positions_BL[:, :, None, None] * rates
+    cosines, sines = config.rotary_gain * jnp.cos(angles), config.rotary_gain * signs * jnp.sin(angles)
+    return (x_BLHD * cosines + swap_pairs(x_BLHD, pairs_shape, pair_axis) * sines).astype(x_BLHD.dtype)

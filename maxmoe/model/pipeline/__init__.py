@@ -1,0 +1,1 @@
+"""Pipeline parallelism: the circular schedule, and the slots in which each stage holds its layers."""

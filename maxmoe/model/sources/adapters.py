@@ -1,0 +1,90 @@
+"""Adapters among a source's weights, and their merging into the matrices that they adapt."""
+
+import functools
+
+import jax
+import numpy as np
+
+from maxmoe.config.schema import Config
+from maxmoe.io.errors import InputError
+from maxmoe.kernels.quant.frozen import packed_format
+from maxmoe.model.declaring import declare_shapes
+from maxmoe.model.decoder import Decoder
+from maxmoe.model.layers import weights
+from maxmoe.model.layers.tuned import Adapted
+from maxmoe.model.lora.tuning import adapter_scale
+from maxmoe.model.pipeline.slots import stored_shape
+from maxmoe.model.sources.packed import Rounded
+from maxmoe.model.sources.source import Index, Overlay, Shapes, Source, matrices_in, read_part, whole
+
+
+def weight_shapes(config: Config) -> Shapes:
+    """Gives the weights that a source must have for this config. Adapters are among them, and no expert is packed."""
+    return weights.unpacked_shapes(declare_shapes(config))
+
+
+def shapes_of(model: Decoder) -> Shapes:
+    """Gives `weight_shapes` of the config that a model was built from."""
+    return {name: stored_shape(model.context.layout, name, x) for name, x in weights.unpacked_shapes(model).items()}
+
+
+def check_adapter_scale(model: Decoder, config: Config) -> None:
+    """Names and shapes do not show it."""
+    for node in jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, Adapted)):
+        if isinstance(node, Adapted) and node.scale != adapter_scale(config):
+            raise InputError(
+                f"lora_alpha / lora_rank is {node.scale:g} in that model, and {adapter_scale(config):g} in the config."
+            )
+
+
+def without_adapters(config: Config) -> Config:
+    return config.with_values(enable_lora=False)
+
+
+def adapter_shapes(config: Config) -> Shapes:
+    shapes = weight_shapes(config) if config.lora.enable_lora else {}
+    return {name: shape for name, shape in shapes.items() if name.endswith(("_lora_a", "_lora_b"))}
+
+
+def factor_names(shapes: Shapes) -> dict[str, tuple[str, str]]:
+    """Gives the names of each adapted matrix's A and B. Only the experts' up can lack an A, and then has gate's."""
+    matrices = [name.removesuffix("_lora_b") for name in shapes if name.endswith("_lora_b")]
+    owners = {name: name if f"{name}_lora_a" in shapes else name.removesuffix("up") + "gate" for name in matrices}
+    return {name: (f"{owners[name]}_lora_a", f"{name}_lora_b") for name in matrices}
+
+
+def as_packed(source: Source, config: Config) -> Source:
+    """Gives the weights that the model computes with, which differ from the stored ones if its experts are packed."""
+    format = packed_format(config.lora)
+    return Rounded(source, weight_shapes(config), format) if format else source
+
+
+def merged(source: Source, config: Config) -> Source:
+    """Gives the weights of a model without adapters that computes the same as this config's does with `source`."""
+    if not config.lora.enable_lora:
+        return source
+    changes = _Changes(source, adapter_shapes(config), adapter_scale(config))
+    return Overlay(as_packed(source, config), changes, changes.factors, adds=True)
+
+
+class _Changes:
+    """Holds, under each adapted matrix's name, what its adapter adds to it."""
+
+    def __init__(self, source: Source, shapes: Shapes, scale: float) -> None:
+        self.factors, self._scale = factor_names(shapes), scale
+
+        @functools.lru_cache(8)  # Export asks for one expert at a time.
+        def of_layer(name: str, layer: int) -> np.ndarray:
+            return read_part(source, name, whole(shapes[name], (layer,)), np.float32)[0]
+
+        self._of_layer = of_layer
+
+    def describe(self) -> str:
+        return "its adapters merged"
+
+    def read(self, name: str, index: Index, out: np.ndarray) -> None:
+        rows, columns = index[-2:]
+        for (layer, *expert), matrix in matrices_in(index, out):
+            # In float64, so that the rounded result does not depend on how the library orders its sums.
+            a, b = (self._of_layer(factor, layer)[tuple(expert)].astype(np.float64) for factor in self.factors[name])
+            matrix[...] = a[rows] @ (self._scale * b[:, columns])

@@ -1,0 +1,153 @@
+"""Weights in files, whatever their layout: read a part at a time, and put on devices."""
+
+import functools
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import make_single_device_sharding
+
+from maxmoe.config.pipeline_plan import EMPTY, Slots
+from maxmoe.io.errors import InputError
+from maxmoe.parallel.target import Target
+
+Index = tuple[slice, ...]  # With a start and a stop on every axis.
+Shapes = dict[str, tuple[int, ...]]
+
+_PART_BYTES = 256 << 20
+_MOST_FAULTS_SHOWN = 20
+
+
+class Source(Protocol):
+    def describe(self) -> str: ...
+
+    def read(self, name: str, index: Index, out: np.ndarray) -> None:
+        """Fills `out` with that part of one of the model's weights."""
+
+
+@dataclass(frozen=True)
+class Overlay:
+    """Takes the weights in `names` from `top`, and the others from `base`. With `adds`, it merges the two by a sum."""
+
+    base: Source
+    top: Source
+    names: Collection[str]
+    adds: bool = False
+
+    def describe(self) -> str:
+        return f"{self.base.describe()}, with {self.top.describe()}"
+
+    def read(self, name: str, index: Index, out: np.ndarray) -> None:
+        if name in self.names and self.adds:  # In float32, so that the sum is rounded only once.
+            out[...] = read_part(self.base, name, index, np.float32) + read_part(self.top, name, index, np.float32)
+        else:
+            (self.top if name in self.names else self.base).read(name, index, out)
+
+
+@dataclass(frozen=True)
+class InSlots:
+    """Gives stacks as a pipeline's stages hold them, so that each host reads only its own stages' layers."""
+
+    base: Source
+    slots_of: Callable[[str], Slots]
+
+    def describe(self) -> str:
+        return self.base.describe()
+
+    def read(self, name: str, index: Index, out: np.ndarray) -> None:
+        if not (slots := self.slots_of(name)):
+            return self.base.read(name, index, out)
+        for place, layer in zip(slots[index[0]], out[:, None], strict=True):
+            if place == EMPTY:
+                layer[...] = 0
+            else:
+                self.base.read(name, (slice(place, place + 1), *index[1:]), layer)
+
+
+def check_shapes(where: str, stored: Shapes, expected: Shapes) -> None:
+    def shown(shape: tuple[int, ...] | None, otherwise: str) -> str:
+        return otherwise if shape is None else str(list(shape))
+
+    faults = [
+        f"{name} is {shown(stored.get(name), 'missing')} there and {shown(expected.get(name), 'absent')} in the model"
+        for name in sorted(stored.keys() | expected.keys())
+        if stored.get(name) != expected.get(name)
+    ]
+    if len(faults) > _MOST_FAULTS_SHOWN:
+        faults[_MOST_FAULTS_SHOWN:] = [f"and {len(faults) - _MOST_FAULTS_SHOWN} more"]
+    if faults:
+        raise InputError("\n  - ".join([f"{where} does not fit the model:", *faults]))
+
+
+def whole(shape: tuple[int, ...], at: tuple[int, ...] = ()) -> Index:
+    """All of an array, or all that lies under these leading indices."""
+    return (*(slice(i, i + 1) for i in at), *(slice(0, size) for size in shape[len(at) :]))
+
+
+def _shape(index: Index) -> tuple[int, ...]:
+    return tuple(part.stop - part.start for part in index)
+
+
+def matrices_in(index: Index, out: np.ndarray) -> Iterator[tuple[tuple[int, ...], np.ndarray]]:
+    """Yields the leading indices of each matrix that a part touches, with the view of `out` that holds it."""
+    for at in itertools.product(*(range(part.start, part.stop) for part in index[:-2])):
+        yield at, out[tuple(i - part.start for i, part in zip(at, index, strict=False))]
+
+
+def read_part(source: Source, name: str, index: Index, dtype: Any) -> np.ndarray:
+    """Aligned, so that a CPU device takes the memory as it is."""
+    size = math.prod(_shape(index)) * np.dtype(dtype).itemsize
+    raw = np.empty(size + 64, np.uint8)
+    out = raw[-raw.ctypes.data % 64 :][:size].view(dtype).reshape(_shape(index))
+    source.read(name, index, out)
+    return out
+
+
+def load_array(source: Source, name: str, declared: jax.ShapeDtypeStruct, at: tuple[int, ...] = ()) -> jax.Array:
+    """A weight, or what lies under its leading indices `at`. This host reads only its devices' shards, once each."""
+    sharding, holders = declared.sharding, defaultdict(list)
+    for device, index in sharding.addressable_devices_indices_map(declared.shape).items():
+        holders[tuple(part.indices(size)[:2] for part, size in zip(index, declared.shape, strict=True))].append(device)
+    shards = []
+    for bounds, devices in holders.items():
+        index = (*whole((), at), *(slice(*pair) for pair in bounds))
+        if Target.of(devices[0]).is_host:
+            shard: Any = read_part(source, name, index, declared.dtype)
+        else:
+            shard = gather_on_device(source, name, index, declared.dtype, devices[0])
+        shard = shard.reshape(shard.shape[len(at) :]) if at else shard
+        places = (make_single_device_sharding(device, memory_kind=sharding.memory_kind) for device in devices)
+        shards += jax.block_until_ready([jax.device_put(shard, place) for place in places])
+    return jax.make_array_from_single_device_arrays(declared.shape, sharding, shards)
+
+
+def _parts(index: Index, most: int) -> list[Index]:
+    if math.prod(_shape(index)) <= most:
+        return [index]
+    first, step = index[0], max(1, most // math.prod(_shape(index[1:])))
+    starts = range(first.start, first.stop, step)
+    return [
+        (slice(start, min(start + step, first.stop)), *rest) for start in starts for rest in _parts(index[1:], most)
+    ]
+
+
+def gather_on_device(
+    source: Source, name: str, index: Index, dtype: Any, device: jax.Device, part_bytes: int = _PART_BYTES
+) -> jax.Array:
+    """A shard of a stack of layers can be far larger than the host should hold, so it crosses in parts."""
+    shard = jnp.zeros(_shape(index), dtype, device=device)
+    for part in _parts(index, part_bytes // np.dtype(dtype).itemsize):
+        starts = [inner.start - outer.start for inner, outer in zip(part, index, strict=True)]
+        shard = _updated(shard, read_part(source, name, part, dtype), starts).block_until_ready()
+    return shard
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _updated(shard: jax.Array, part: jax.Array, starts: list[int]) -> jax.Array:
+    return jax.lax.dynamic_update_slice(shard, part, starts)

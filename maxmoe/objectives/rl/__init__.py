@@ -1,0 +1,1 @@
+"""Reinforcement learning: rollouts, and the reward functions that score them."""

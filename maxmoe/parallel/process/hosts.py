@@ -1,0 +1,147 @@
+"""Several processes as one job: joining it, and agreeing on what to do next."""
+
+import itertools
+import json
+import logging
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax._src import distributed, hardware_utils
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding
+
+from maxmoe.config.sections.host import RunConfig
+from maxmoe.io.errors import InputError, RunError
+from maxmoe.parallel.process import launchers
+from maxmoe.parallel.target import Target
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_NAMED_CLUSTER = ("JAX_COORDINATOR_ADDRESS", "JAX_NUM_PROCESSES", "JAX_PROCESS_ID")
+_HEARTBEAT_SECONDS = 60  # A host that is silent for this long ends the job on all others.
+_LONGEST_WORK_MS = 7 * 24 * 3600 * 1000
+_barrier_numbers = itertools.count()
+
+
+def has_tpu() -> bool:
+    return hardware_utils.num_available_tpu_chips_and_device_id()[0] > 0
+
+
+def join_cluster(run: RunConfig) -> None:
+    """Joins only a cluster that the environment shows, since JAX would otherwise probe the network for it."""
+    if run.skip_jax_distributed_system or jax.distributed.is_initialized():
+        return
+    if (options := _cluster_options(run)) is None:
+        return
+    if (address := options.get("coordinator_address", "")).startswith(f"{launchers.LOOPBACK}:"):
+        options["coordinator_bind_address"] = address  # JAX would listen on every interface.
+    # Otherwise JAX takes SIGTERM for itself.
+    jax.config.update("jax_enable_preemption_service", False)
+    timeout = run.jax_distributed_initialization_timeout
+    jax.distributed.initialize(**options, initialization_timeout=timeout, heartbeat_timeout_seconds=_HEARTBEAT_SECONDS)
+
+
+def _cluster_options(run: RunConfig) -> dict[str, Any] | None:
+    """Gives the arguments of `jax.distributed.initialize`, or None if this process is the whole job."""
+    address, count, index = (os.environ.get(name, "") for name in _NAMED_CLUSTER)
+    if not (count or index):
+        if options := launchers.cluster_options():
+            return options
+        if not (run.cpu_devices or run.hardware == "cpu") and has_tpu():
+            return {}  # JAX finds a pod's other hosts itself.
+        if not address:
+            return None
+    if not (address and count.isdigit() and index.isdigit() and int(index) < int(count)):
+        found = ", ".join(f"{name}={os.environ.get(name, '')}" for name in _NAMED_CLUSTER)
+        raise InputError(f"A job of several processes needs HOST:PORT, their number and an id from 0, not {found}.")
+    return launchers.explicit_options(address, int(count), int(index))
+
+
+def quiet_other_hosts() -> None:
+    logging.getLogger("maxmoe").setLevel(logging.ERROR if jax.process_index() else logging.INFO)
+
+
+def largest_of_hosts(values: np.ndarray) -> np.ndarray:
+    """Gives the elementwise maximum of int64 arrays. They travel as pairs of int32, the widest that JAX keeps."""
+    if jax.process_count() == 1:
+        return values
+    return np.array(multihost_utils.process_allgather(values.view(np.int32))).view(np.int64).max(axis=0)
+
+
+def from_every_host(value: Any) -> list[Any]:
+    """Gives each host's value, which travels as JSON."""
+    text = json.dumps(value).encode()
+    longest = int(largest_of_hosts(np.array([len(text)], np.int64))[0])
+    texts = multihost_utils.process_allgather(np.frombuffer(text.ljust(longest), np.uint8))
+    return [json.loads(row.tobytes()) for row in np.asarray(texts)]
+
+
+def on_every_host(action: Callable[[], T], *more_kinds: type[Exception]) -> T:
+    """Runs `action`. If it fails on any host, all raise that kind of error, so that they end alike and none waits.
+
+    Where hosts fail in different ways, InputError wins over RunError, since no restart would mend it, and both win over
+    `more_kinds`.
+    """
+    kinds: tuple[type[Exception], ...] = (*more_kinds, RunError, InputError)
+    rank = 0
+    try:
+        result = action()
+    except kinds as error:
+        failure = error
+        rank = next(number for number, kind in enumerate(kinds, 1) if isinstance(error, kind))
+    if highest := int(largest_of_hosts(np.array([rank], np.int64))[0]):
+        raise failure if rank == highest else kinds[highest - 1]("Another host has failed. Its output says why.")
+    return result
+
+
+def after_long_work(action: Callable[[], None]) -> None:
+    """Does as `on_every_host` for work that can take hours, when a collective between devices would give up."""
+    if jax.process_count() == 1:
+        return action()
+
+    def work_and_wait() -> None:
+        try:
+            action()
+        except (InputError, RunError) as error:
+            logger.error("This host will stop once the others have done their share. %s", error)
+            _wait_for_hosts()
+            raise
+        _wait_for_hosts()
+
+    on_every_host(work_and_wait)
+
+
+def _wait_for_hosts() -> None:
+    client = distributed.global_state.client
+    assert client
+    client.wait_at_barrier(f"maxmoe-{next(_barrier_numbers)}", _LONGEST_WORK_MS)
+
+
+def on_first_host(action: Callable[[], None]) -> None:
+    """The other hosts wait for it, and fail if it does."""
+    on_every_host(action if jax.process_index() == 0 else lambda: None)
+
+
+class Poll:
+    """Finds the largest of each host's small numbers. It runs on the devices, between two steps."""
+
+    def __init__(self, mesh: Mesh) -> None:
+        self._mesh, self._each = mesh, NamedSharding(mesh, jax.P(mesh.axis_names))
+        self._largest = jax.jit(lambda votes: votes.max(axis=0), out_shardings=NamedSharding(mesh, jax.P()))
+
+    def __call__(self, after: Any, *votes: int) -> Any:
+        """On an accelerator it does not wait, either for the arrays `after` or for its own answer."""
+        own = np.array([votes], np.int32)
+        if jax.process_count() == 1:
+            return own[0]
+        # A CPU runs independent programs at once, and their collectives would meet in another order on each host.
+        wait = jax.block_until_ready if Target.local().is_host else lambda arrays: arrays
+        wait(after)
+        return wait(
+            self._largest(jax.make_array_from_callback((self._mesh.size, len(votes)), self._each, lambda _: own))
+        )

@@ -1,0 +1,1 @@
+"""The optimizer, its learning-rate schedule, and the adjustments that follow each update."""

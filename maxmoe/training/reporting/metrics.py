@@ -1,0 +1,120 @@
+"""The reports of a step and of an evaluation, and the interface of all that receives them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from maxmoe.io.errors import InputError, RunError
+from maxmoe.training.reporting.hook import SetLoss
+
+OnStep = Callable[[int, dict[str, Any]], object]
+
+
+class StepReport(NamedTuple):
+    """The results of a finished step, on the host."""
+
+    step: int
+    scalars: dict[str, Any]  # Each is a number or a list of numbers.
+    expert_counts: np.ndarray  # Tokens as [MoE layers, experts].
+    texts: dict[str, str]  # Markdown, such as GRPO's completions.
+
+
+class EvaluationReport(NamedTuple):
+    """The results of an evaluation that followed `step`."""
+
+    step: int
+    sets: list[SetLoss]
+
+    @property
+    def tokens(self) -> int:
+        return sum(x.tokens for x in self.sets)
+
+    @property
+    def loss(self) -> float:
+        return sum(x.loss * x.tokens for x in self.sets) / self.tokens
+
+    @property
+    def scalars(self) -> dict[str, Any]:
+        return {
+            "eval/avg_loss": self.loss,
+            "eval/total_weights": self.tokens,
+            "eval/loss_by_set": [x.loss for x in self.sets],
+            "eval/tokens_by_set": [x.tokens for x in self.sets],
+        }
+
+
+class Tracker:
+    """A receiver of a run's metrics, such as the console or TensorBoard. Each method does nothing by default.
+
+    Reports come in the order of their steps. A resumed run reports again those after its checkpoint.
+    """
+
+    # An error that is set here makes the run save and stop. One that is raised ends it without a checkpoint.
+    error: InputError | RunError | None = None
+
+    def log_step(self, report: StepReport) -> None: ...
+
+    def log_evaluation(self, report: EvaluationReport) -> None: ...
+
+    def flush(self) -> None:
+        """Writes out what it has buffered. It is called before each checkpoint."""
+
+    def finish(self, is_complete: bool) -> None:
+        """Is called after the last checkpoint. A run that a signal or an error has stopped is not complete."""
+
+
+class Writers(Tracker):
+    """The trackers that write files, as one. A write that fails is kept in `error`, so that the run can still save.
+
+    `check_folder` raises if the run's folder is no longer this job's to write to.
+    """
+
+    def __init__(self, writers: Sequence[Tracker], check_folder: Callable[[], None]) -> None:
+        self._writers = writers
+        self._check_folder = check_folder
+
+    def log_step(self, report: StepReport) -> None:
+        self._write(lambda writer: writer.log_step(report))
+
+    def log_evaluation(self, report: EvaluationReport) -> None:
+        self._write(lambda writer: writer.log_evaluation(report))
+        self.flush()
+
+    def flush(self) -> None:
+        self._write(lambda writer: writer.flush())
+
+    def finish(self, is_complete: bool) -> None:
+        self._write(lambda writer: writer.finish(is_complete))
+
+    def _write(self, write: Callable[[Tracker], None]) -> None:
+        if self.error:
+            return
+        try:
+            self._check_folder()
+            for writer in self._writers:
+                write(writer)
+        except (InputError, RunError) as error:
+            self.error = error
+
+
+class StepCallback(Tracker):
+    """Passes each step's number and scalars to a function, such as the `on_step` of `fit`."""
+
+    def __init__(self, function: OnStep) -> None:
+        self._function = function
+
+    def log_step(self, report: StepReport) -> None:
+        self._function(report.step, report.scalars)
+
+
+def max_load_ratios(counts_LE: np.ndarray) -> np.ndarray:
+    """Gives each layer's busiest expert's load over the mean load. 1 is perfect balance."""
+    return counts_LE.max(axis=1) * counts_LE.shape[1] / np.maximum(counts_LE.sum(axis=1), 1)
+
+
+def without_lists(scalars: dict[str, Any]) -> dict[str, float]:
+    """Gives each number of a list a curve of its own, such as data/tokens_by_part/0."""
+    lists = {name: value for name, value in scalars.items() if isinstance(value, list)}
+    items = {f"{name}/{number}": item for name, value in lists.items() for number, item in enumerate(value)}
+    return {name: value for name, value in scalars.items() if name not in lists} | items

@@ -1,0 +1,29 @@
+"""The tracker that draws report.png."""
+
+import dataclasses
+import logging
+
+from etils import epath
+
+from maxmoe.training.reporting.history import History
+from maxmoe.training.reporting.metrics import Tracker
+
+logger = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass
+class ReportPlot(Tracker):
+    """Draws a run's history of loss, speed and expert load, once the run is complete."""
+
+    history: History
+    path: epath.Path
+    device_tokens: float  # A step's tokens for each device.
+    moe_layers: list[int]
+    loss_unit: str
+
+    def finish(self, is_complete: bool) -> None:
+        if is_complete and self.history.points:
+            from maxmoe.training.reporting import plot  # It is slow to import.
+
+            plot.draw(self.history, self.path, self.device_tokens, self.moe_layers, self.loss_unit)
+            logger.info("Drew %s", self.path)

@@ -1,0 +1,56 @@
+"""Our GPU kernels, through the real compiler, for each generation of card. It needs JAX's CUDA plugin and no card."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from maxmoe.planning.compiling import gpus
+from tests.support import arguments, run_command
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not gpus.has_compiler(), reason="needs JAX's CUDA plugin")]
+
+# One layer at real head sizes, with its experts spread over a node.
+SIZES = {
+    "override_model_config": True,
+    "base_num_decoder_layers": 1,
+    "base_emb_dim": 512,
+    "base_moe_mlp_dim": 256,
+    "num_experts": 16,
+    "vocab_size": 512,
+    "max_target_length": 512,
+    "per_device_batch_size": 1,
+    "remat_policy": "none",
+    "ici_expert_parallelism": 8,
+}
+DEEPSEEK = {"model_name": "deepseek2-16b", "first_num_dense_layers": 0}
+QWEN, GPT_OSS = {"model_name": "qwen3-30b-a3b"}, {"model_name": "gpt-oss-20b"}
+
+
+@pytest.mark.parametrize(
+    ("node", "keys", "matmul", "attention"),
+    [
+        ("h100-80gb-8", DEEPSEEK | {"quantization": "fp8_block"}, "mosaic_gpu (for Hopper)", "Mosaic GPU"),
+        ("h100-80gb-8", QWEN, "mosaic_gpu (for Hopper)", "Mosaic GPU"),
+        ("b200-8", GPT_OSS | {"quantization": "fp8_full"}, "mosaic_gpu (for Blackwell)", "Triton"),
+        ("a100-40gb-8", QWEN | {"quantization": "fp8"}, "triton", "Triton"),
+    ],
+)
+def test_a_step_compiles_with_fused_kernels_that_spill_no_registers(node, keys, matmul, attention):
+    words = arguments(SIZES | keys | {"compile_topology": node, "report_file": "report.json"})
+    # ptxas then reports on each of Mosaic's kernels, and on each of XLA's, which include Triton's, that spills.
+    environment = {"MOSAIC_GPU_DUMP_PTXAS": "1", "TF_CPP_MIN_LOG_LEVEL": "0", "XLA_FLAGS": ""}
+    done = run_command("train_compile", "base.yml", *words, environment=environment | {"JAX_COMPILATION_CACHE_DIR": ""})
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert f"{matmul}, with flash ({attention}) attention" in done.stdout
+
+    report = json.loads(Path("report.json").read_text())
+    assert report["collectives"]["ragged-all-to-all"]["calls"]
+    assert all(report["kernels"][f"grouped_{product}"] >= 3 for product in ("fwd", "dlhs", "drhs"))
+    assert {"flash_attend", "flash_query_gradient", "flash_key_and_value_gradients"} <= set(report["kernels"])
+
+    output = done.stdout + done.stderr
+    assert ("0 bytes spill stores" in output) >= ("mosaic_gpu" in matmul)  # The reports are really there.
+    assert re.findall(r"spilled to local memory in function '((?:grouped|flash)_\w+)'", output) == []
+    assert "wgmma.mma_async instructions are serialized" not in output
