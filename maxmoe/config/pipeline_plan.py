@@ -7,7 +7,7 @@ from collections import deque
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from maxmoe.config.groups import ModelSettings
+from maxmoe.config.groups.model import ModelSettings
 from maxmoe.config.sections.step import PipelineConfig
 from maxmoe.config.specs.layer import LayerSpec
 from maxmoe.config.specs.model import Layer, periods

@@ -1,49 +1,25 @@
 """The whole config: its sections, and the sets of keys that other parts ask about."""
 
-import os
 from types import ModuleType
 from typing import Any, Self
 
-from maxmoe.config.groups import ModelSettings
+from maxmoe.config.groups.data import DataSettings
+from maxmoe.config.groups.generation import GenerationSettings
 from maxmoe.config.origins import Origin
 from maxmoe.config.parsing import yaml_text
 from maxmoe.config.sections import architecture, host, step, tuning
-from maxmoe.io.hub import ModelFolder
 
 
-class Config(ModelSettings):
+class Config(GenerationSettings, DataSettings):
     """A resolved config, with every section. Read any key as an attribute, such as `config.steps`."""
 
-    run: host.RunConfig
     dpo: tuning.DpoConfig
     compiling: host.CompilingConfig
     rampup: host.RampupConfig
-    data: host.DataConfig
-    tokenizer: host.TokenizerConfig
     schedule: step.ScheduleConfig
     evaluation: host.EvaluationConfig
-    checkpoints: host.CheckpointConfig
     reporting: host.ReportingConfig
-    hub: host.HubConfig
-    sampling: host.SamplingConfig
     launch: host.LaunchConfig
-
-    @property
-    def directory(self) -> str:
-        """The folder that holds all that the run writes."""
-        run = self.run
-        return run_directory(run.base_output_directory, run.run_name, self.hub.hf_model_path, run.model_name)
-
-    @property
-    def model_folder(self) -> ModelFolder:
-        return ModelFolder(self.hub.hf_model_path, self.hub.hf_access_token, self.hub.hf_revision)
-
-    @property
-    def tokenizer_folder(self) -> ModelFolder:
-        """The folder or hub id of `tokenizer_path`, or else the model's own."""
-        if not self.tokenizer.tokenizer_path:
-            return self.model_folder
-        return ModelFolder(self.tokenizer.tokenizer_path, self.hub.hf_access_token, self.tokenizer.tokenizer_revision)
 
     @property
     def step_tokens_per_device(self) -> float:
@@ -67,11 +43,6 @@ def _as_written(value: Any) -> Any:
     if isinstance(value, dict):
         return {yaml_text.Quoted(name): _as_written(item) for name, item in value.items()}
     return yaml_text.Quoted(value) if isinstance(value, str) else value
-
-
-def run_directory(base_output_directory: str, run_name: str, hf_model_path: str, model_name: str) -> str:
-    model = os.path.basename(hf_model_path.rstrip("/.")) or model_name
-    return os.path.join(os.path.expanduser(base_output_directory), run_name or model)
 
 
 def _keys_in(module: ModuleType) -> tuple[str, ...]:

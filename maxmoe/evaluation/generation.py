@@ -33,7 +33,7 @@ _OFF_IN_SAMPLING = {"min_p": 0, "top_h": None, "typical_p": 1, "epsilon_cutoff":
 _ENDS_OF_REASONING = ("</think>", "[/THINK]", "<|channel|>final<|message|>")
 
 
-class GenerationSettings:
+class TaskGeneration:
     """A task's `generation_kwargs`, laid over the model's generation_config.json and transformers' defaults.
 
     `options` are arguments of `Sampler.generate`. Any other setting that would change the text is refused.

@@ -19,7 +19,7 @@ from maxmoe.config.schema import Config
 from maxmoe.data.chat.template import ChatTemplate
 from maxmoe.data.records.conversations import Conversation
 from maxmoe.data.tokenization.tokenizers import Tokenizer, has_tokenizer, load_tokenizer
-from maxmoe.evaluation.generation import AnswerReader, GenerationSettings
+from maxmoe.evaluation.generation import AnswerReader, TaskGeneration
 from maxmoe.evaluation.packing import Continuation
 from maxmoe.evaluation.report import TaskResults
 from maxmoe.evaluation.scoring import Scorer
@@ -77,7 +77,7 @@ class Tasks:
         return [loaded["groups"][name]] if name in loaded["groups"] else list(loaded["tasks"].values())
 
     def _check_generation(self, name: str, asked: dict[str, Any]) -> None:
-        count = GenerationSettings(asked, self._generation_config).max_new_tokens
+        count = TaskGeneration(asked, self._generation_config).max_new_tokens
         if count >= (context := task_context(self._config)):
             raise InputError(
                 f"The task {name} generates up to {count} tokens, which leaves its prompts no room in a context of "
@@ -190,7 +190,7 @@ class HarnessModel(TemplateLM):
         return [texts[number] for number in range(len(requests))]
 
     def _generate(self, prompts: list[list[int]], asked: dict[str, Any]) -> list[str]:
-        settings = GenerationSettings(asked, self._generation_config)
+        settings = TaskGeneration(asked, self._generation_config)
         reader = AnswerReader(self._tokenizer, settings.stop_strings, self._config.evaluation.think_end_token)
         room = self.context - settings.max_new_tokens
         self._warn_of_cuts(sum(len(prompt) > room for prompt in prompts))

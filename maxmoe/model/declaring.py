@@ -14,7 +14,7 @@ from jax.sharding import AbstractMesh, Mesh
 from maxmoe.config.checks.conflicts import refuse_conflicts
 from maxmoe.config.checks.idle_keys import keys_for_a_tpu
 from maxmoe.config.defaults import base_config, logical_axes
-from maxmoe.config.groups import ModelSettings
+from maxmoe.config.groups.model import ModelSettings
 from maxmoe.config.schema import Config
 from maxmoe.config.specs.model import ModelSpec
 from maxmoe.kernels.attention.selection import AttentionKernels

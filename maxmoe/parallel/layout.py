@@ -13,7 +13,7 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from maxmoe.config.groups import ModelSettings
+from maxmoe.config.groups.model import ModelSettings
 from maxmoe.config.pipeline_plan import PipelinePlan, Slots, plan_pipeline
 from maxmoe.config.sections.step import BatchConfig, MeshConfig
 from maxmoe.io.errors import InputError

@@ -5,7 +5,6 @@ import dataclasses
 import pytest
 
 import maxmoe
-from maxmoe.config import groups
 from maxmoe.config.specs.from_keys import model_spec
 from maxmoe.config.specs.layer import NormSpec
 from maxmoe.config.specs.model import into_stacks
@@ -29,7 +28,7 @@ def unlike_layers(monkeypatch):
         ]
         return dataclasses.replace(spec, layers=into_stacks(layers, main_mixer="mla"))
 
-    monkeypatch.setattr(groups, "model_spec", changed_spec)
+    monkeypatch.setattr("maxmoe.config.groups.model.model_spec", changed_spec)
 
 
 def test_each_kind_of_layer_has_a_stack():

@@ -18,7 +18,7 @@ from maxmoe.config import sources
 from maxmoe.config.checks import conflicts
 from maxmoe.config.checks.idle_keys import idle_keys
 from maxmoe.config.defaults import flatten, logical_axes, parse_or, validate
-from maxmoe.config.groups import config_error
+from maxmoe.config.groups.group import config_error
 from maxmoe.config.origins import Origin
 from maxmoe.config.parsing.values import is_nothing
 from maxmoe.config.schema import ARCHITECTURE_KEYS, Config

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Set
 
 from maxmoe.config.checks.tuning_conflicts import tuning_conflicts
-from maxmoe.config.groups import config_error
+from maxmoe.config.groups.group import config_error
 from maxmoe.config.parsing.conditions import Conflict
 from maxmoe.config.schema import Config
 from maxmoe.config.sections.step import MESH_AXES, MeshConfig, size_key

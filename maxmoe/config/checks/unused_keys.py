@@ -5,7 +5,7 @@ Such a config still loads, so that `plan` and `train_compile` take any of MaxTex
 
 from maxmoe.config.checks.idle_keys import failed_causes
 from maxmoe.config.defaults import preset_config
-from maxmoe.config.groups import config_error
+from maxmoe.config.groups.group import config_error
 from maxmoe.config.schema import Config
 
 # An unused key of these sections would have changed what is learnt. Those of the others only tune speed, memory and

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from maxmoe.config.groups import ModelSettings
+from maxmoe.config.groups.model import ModelSettings
 from maxmoe.io.errors import InputError
 from maxmoe.kernels.quant.formats import Format
 from maxmoe.kernels.quant.frozen import pack, packed_format

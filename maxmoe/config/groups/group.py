@@ -1,8 +1,4 @@
-"""Groups of sections, each of which holds what one part of the program reads.
-
-`Config` is a subclass of every group. Code below the commands takes a group, a single section or a spec, so the type
-checker refuses any read of a key that is not its business.
-"""
+"""The base of every group of sections."""
 
 import functools
 from typing import TYPE_CHECKING, Any, Self, cast
@@ -11,9 +7,6 @@ from pydantic import BaseModel, ConfigDict, PrivateAttr, ValidationError
 
 from maxmoe.config.origins import Origin
 from maxmoe.config.parsing.fields import Section, faults_by_key
-from maxmoe.config.sections import architecture, step, tuning
-from maxmoe.config.specs.from_keys import model_spec
-from maxmoe.config.specs.model import ModelSpec
 from maxmoe.io.errors import InputError, did_you_mean
 
 
@@ -82,48 +75,6 @@ class Group(BaseModel):
     def to_dict(self) -> dict[str, Any]:
         """Gives every key but the secrets, with its value as JSON would hold it."""
         return {key: value for section in self.model_dump(mode="json").values() for key, value in section.items()}
-
-
-class Architecture(Group):
-    """The keys that decide which weights a model has, and which function they compute."""
-
-    model: architecture.ModelConfig
-    heads: architecture.AttentionConfig
-    rope: architecture.RopeConfig
-    mlp: architecture.MlpConfig
-    moe: architecture.MoeConfig
-    mtp: step.PredictionConfig
-
-    @property
-    def spec(self) -> ModelSpec:
-        """The model that these keys describe."""
-        return model_spec(self.model, self.heads, self.rope, self.mlp, self.moe, self.mtp)
-
-    @property
-    def moe_layer_count(self) -> int:
-        return len(self.spec.moe_layers)
-
-    @property
-    def expert_size(self) -> int:
-        return self.moe.expert_size(self.model.base_mlp_dim)
-
-
-class ModelSettings(Architecture):
-    """An architecture, with the keys that say how its model is stored, split over devices and computed."""
-
-    dispatch: step.DispatchConfig
-    objective: step.ObjectiveConfig
-    lora: tuning.LoraConfig
-    rl: tuning.GrpoConfig
-    numerics: step.NumericsConfig
-    kernels: step.KernelConfig
-    tiles: step.TileConfig
-    splash: step.SplashConfig
-    memory: step.MemoryConfig
-    mesh: step.MeshConfig
-    pipeline: step.PipelineConfig
-    batch: step.BatchConfig
-    optimizer: step.OptimizerConfig
 
 
 def config_error(problems: list[str]) -> InputError:

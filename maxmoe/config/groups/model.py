@@ -1,0 +1,48 @@
+"""The groups that describe a model."""
+
+from maxmoe.config.groups.group import Group
+from maxmoe.config.sections import architecture, step, tuning
+from maxmoe.config.specs.from_keys import model_spec
+from maxmoe.config.specs.model import ModelSpec
+
+
+class Architecture(Group):
+    """The keys that decide which weights a model has, and which function they compute."""
+
+    model: architecture.ModelConfig
+    heads: architecture.AttentionConfig
+    rope: architecture.RopeConfig
+    mlp: architecture.MlpConfig
+    moe: architecture.MoeConfig
+    mtp: step.PredictionConfig
+
+    @property
+    def spec(self) -> ModelSpec:
+        """The model that these keys describe."""
+        return model_spec(self.model, self.heads, self.rope, self.mlp, self.moe, self.mtp)
+
+    @property
+    def moe_layer_count(self) -> int:
+        return len(self.spec.moe_layers)
+
+    @property
+    def expert_size(self) -> int:
+        return self.moe.expert_size(self.model.base_mlp_dim)
+
+
+class ModelSettings(Architecture):
+    """An architecture, with the keys that say how its model is stored, split over devices and computed."""
+
+    dispatch: step.DispatchConfig
+    objective: step.ObjectiveConfig
+    lora: tuning.LoraConfig
+    rl: tuning.GrpoConfig
+    numerics: step.NumericsConfig
+    kernels: step.KernelConfig
+    tiles: step.TileConfig
+    splash: step.SplashConfig
+    memory: step.MemoryConfig
+    mesh: step.MeshConfig
+    pipeline: step.PipelineConfig
+    batch: step.BatchConfig
+    optimizer: step.OptimizerConfig
