@@ -28,7 +28,7 @@ class Command(NamedTuple):
 
 
 COMMANDS = {
-    "train": Command("maxmoe.training.loop", "train", "Train, evaluate and checkpoint. Run it again to resume.", True),
+    "train": Command("maxmoe.commands.train", "train", "Train, evaluate and checkpoint. Run it again to resume.", True),
     "train_compile": Command(
         "maxmoe.commands.train_compile", "train_compile", "Compile the train step for compile_topology, with no TPU."
     ),

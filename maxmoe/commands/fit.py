@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator
 
 from maxmoe.checkpoint.provenance import for_training
+from maxmoe.commands.train import run_training
 from maxmoe.config.schema import Config
 from maxmoe.io import faults, stopping
 from maxmoe.io.errors import InputError
@@ -14,7 +15,6 @@ from maxmoe.objectives import choose_objective
 from maxmoe.objectives.next_token import NextToken
 from maxmoe.objectives.objective import Objective
 from maxmoe.parallel.process import allocator
-from maxmoe.training.loop import run_training
 from maxmoe.training.reporting.metrics import OnStep
 
 # A run sets the levels of these, which a notebook shares with it.

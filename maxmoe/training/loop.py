@@ -11,19 +11,13 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from maxmoe.checkpoint.provenance import for_training
 from maxmoe.checkpoint.storage.writer import CheckpointWriter
-from maxmoe.config.checks.unused_keys import refuse_unused_keys
 from maxmoe.config.schema import Config
-from maxmoe.data.preview import show_data
 from maxmoe.io import stopping
-from maxmoe.io.errors import InputError, RunError, require
+from maxmoe.io.errors import InputError, RunError
 from maxmoe.io.paths import write_bytes
-from maxmoe.model.decoder import Decoder
-from maxmoe.model.kernel_check import check_before_training
 from maxmoe.model.layers import weights
-from maxmoe.objectives.objective import BatchSource, Objective, Present
-from maxmoe.parallel.mesh import build_mesh
+from maxmoe.objectives.objective import BatchSource, Present
 from maxmoe.parallel.process import allocator, hosts, runtime
 from maxmoe.training import guards
 from maxmoe.training.executable import compile_step, load_step
@@ -32,40 +26,9 @@ from maxmoe.training.reporting.hook import Hook, LaunchedStep, SetLoss
 from maxmoe.training.reporting.metrics import OnStep
 from maxmoe.training.resume import saved_batch
 from maxmoe.training.resume.start_point import Start
-from maxmoe.training.run_folder.revisions import with_pinned_revisions
 from maxmoe.training.step import Steps
 
 logger = logging.getLogger(__name__)
-
-
-def train(config: Config) -> int:
-    """Trains, or resumes. Returns the exit code."""
-    if config.data.show_data:
-        refuse_unused_keys(config)
-        show_data(for_training(config))
-        return 0
-    return run_training(config)[0]
-
-
-def run_training(
-    config: Config, objective: Objective | None = None, on_step: OnStep | None = None
-) -> tuple[int, Decoder]:
-    """Gives the exit code, and the model as the run has left it."""
-    if config.reporting.enable_wandb:
-        require("wandb", "enable_wandb", extra="wandb")
-    devices = runtime.start(config)
-    with ExitStack() as cleanup, guards.advising_on_memory(), guards.reporting_lost_hosts():
-        config = with_pinned_revisions(for_training(config))
-        mesh = build_mesh(config.mesh, devices)
-        check_before_training(config, mesh)  # It decides the kernels that the steps are built with.
-        run = Run(config, Steps(config, mesh, objective), cleanup)
-        code = run.train(on_step)
-    model = weights.with_values(run.steps.model, run.state.weights)
-    if config.sampling.sample_after_training and not code:
-        from maxmoe.commands.decode import print_sample
-
-        print_sample(config, model)
-    return code, model
 
 
 class Run:

@@ -10,7 +10,6 @@ import jax
 from maxmoe.checkpoint.storage.orbax_arrays import Damaged
 from maxmoe.checkpoint.storage.store import Checkpoint, checkpoints_folder, newest_readable, step_folder
 from maxmoe.checkpoint.weights import load_arrays, load_at_start, saved_weights
-from maxmoe.config.checks.unused_keys import refuse_unused_keys
 from maxmoe.config.schema import Config
 from maxmoe.config.sections.host import step_ranges
 from maxmoe.data.dataset import Dataset
@@ -42,7 +41,6 @@ class Start:
 
     def __init__(self, config: Config, steps: Steps, cleanup: ExitStack) -> None:
         self.config, self._steps, self._cleanup = config, steps, cleanup
-        refuse_unused_keys(config)
         hosts.on_first_host(lambda: claims.check_outputs(config))
         self.size = measure(steps.model, config.batch.max_target_length)
         guards.check_host_memory("the model with its optimizer", guards.bytes_of(steps.state) // jax.process_count())
