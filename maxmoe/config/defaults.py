@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from maxmoe.config import sources
+from maxmoe.config.groups.group import Group
 from maxmoe.config.parsing import values
 from maxmoe.config.parsing.fields import faults_by_key
 from maxmoe.config.schema import Config
@@ -99,4 +100,15 @@ def preset_config(name: str) -> Config:
 
 
 def base_config() -> Config:
+    """Gives base.yml alone, with no preset."""
     return preset_config(sources.NO_PRESET)
+
+
+def changed_keys(config: Group, defaults: Config) -> set[str]:
+    """Lists the keys of a config, or of a group of its sections, that have other values than in `defaults`."""
+    return {key for key in config.section_of_key() if getattr(config, key) != getattr(defaults, key)}
+
+
+def changed_by_user(config: Config) -> set[str]:
+    """Lists the keys that the user has set to other values than base.yml and the preset give them."""
+    return {key for key in changed_keys(config, preset_config(config.run.model_name)) if config.origin(key).is_chosen}

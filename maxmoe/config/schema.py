@@ -14,6 +14,8 @@ class Config(GenerationSettings, DataSettings):
     """A resolved config, with every section. Read any key as an attribute, such as `config.steps`."""
 
     dpo: tuning.DpoConfig
+    rl: tuning.GrpoConfig
+    optimizer: step.OptimizerConfig
     compiling: host.CompilingConfig
     rampup: host.RampupConfig
     schedule: step.ScheduleConfig
@@ -51,8 +53,10 @@ def _keys_in(module: ModuleType) -> tuple[str, ...]:
 
 
 ARCHITECTURE_KEYS = _keys_in(architecture)
-# All that a compiled train step depends on.
+# Only the host reads these, though their sections describe the step.
+_HOST_KEYS = ("kernel_check", "lora_restore_path", "reward_functions_path", "reward_functions_take_messages")
+# A compiled train step depends on these keys, and on no others.
 PROGRAM_KEYS = (
-    *("steps", "libtpu_flags", "xla_flags", *ARCHITECTURE_KEYS, *_keys_in(step)),
-    *(key for key in _keys_in(tuning) if key not in tuning.HOST_KEYS),
+    *("steps", "libtpu_flags", "xla_flags", *ARCHITECTURE_KEYS),
+    *(key for key in (*_keys_in(step), *_keys_in(tuning)) if key not in _HOST_KEYS),
 )

@@ -1,4 +1,4 @@
-"""From a config and devices to a model: its kernels and shardings, and then its first weights."""
+"""Builds a model from its settings and a mesh: its kernels, shapes and shardings, and then its random weights."""
 
 import dataclasses
 import functools
@@ -11,11 +11,9 @@ import numpy as np
 from flax import nnx
 from jax.sharding import AbstractMesh, Mesh
 
-from maxmoe.config.checks.conflicts import refuse_conflicts
 from maxmoe.config.checks.idle_keys import keys_for_a_tpu
-from maxmoe.config.defaults import base_config, logical_axes
+from maxmoe.config.defaults import base_config
 from maxmoe.config.groups.model import ModelSettings
-from maxmoe.config.schema import Config
 from maxmoe.config.specs.model import ModelSpec
 from maxmoe.kernels.attention.selection import AttentionKernels
 from maxmoe.kernels.gmm.selection import Backends, choose_backends
@@ -34,11 +32,10 @@ logger = logging.getLogger(__name__)
 _LARGE_WEIGHT_BYTES = 16 << 20
 
 
-def declare_model(config: Config, mesh: Mesh) -> Decoder:
-    """The model with every weight's shape, type and sharding, and no values yet."""
-    refuse_conflicts(config, logical_axes())
+def declare_model(config: ModelSettings, mesh: Mesh) -> Decoder:
+    """Gives the model with every weight's shape, type and sharding, and no values yet."""
     target = Target.of(mesh.devices.flat[0])
-    if not target.uses_libtpu and (idle := keys_for_a_tpu(config, base_config(), interprets=target.is_host)):
+    if not target.uses_libtpu and (idle := keys_for_a_tpu(config, interprets=target.is_host)):
         logger.info("These keys have an effect only on a TPU: %s", ", ".join(idle))
     model = _declare(config, config.spec, mesh)
     _report_replicated(model, model.context.layout)
@@ -101,8 +98,7 @@ def _context(config: ModelSettings, layout: Layout, backends: Backends, recipe: 
         attention=AttentionKernels(layout.target, config.kernels, config.splash, config.numerics.dtype),
         memory=config.memory,
         dispatch=config.dispatch,
-        objective=config.objective,
-        replays_routing=config.rl.routing_replay,
+        losses=config.objective,
         reports_logits=config.optimizer.use_qk_clip,
         uses_iota_embed=config.kernels.use_iota_embed,
     )
@@ -130,7 +126,7 @@ def _report_replicated(model: Decoder, layout: Layout) -> None:
 
 
 def initialize(model: Decoder, seed: int) -> Decoder:
-    """The declared model with random weights, each device making its own shards with no word to the others."""
+    """Gives the declared model random weights. Each device draws its shards without any communication."""
     shardings = {name: declared.sharding for name, declared in weights.values(model).items()}
 
     @functools.partial(jax.jit, out_shardings=shardings)

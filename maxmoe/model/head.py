@@ -55,4 +55,4 @@ class Head(NamedTuple):
         normed, matrix = self.operands(hidden_BLD)
         rows = normed.reshape(-1, normed.shape[-1])
         platform = self.context.layout.target.platform
-        return rows, matrix, count_parts(len(rows), matrix.shape[1], platform, self.context.objective.num_vocab_tiling)
+        return rows, matrix, count_parts(len(rows), matrix.shape[1], platform, self.context.losses.num_vocab_tiling)

@@ -5,7 +5,7 @@ import logging
 import jax
 from jax.sharding import Mesh
 
-from maxmoe.config.schema import Config
+from maxmoe.config.groups.model import ModelSettings
 from maxmoe.kernels.attention.ring import has_ring
 from maxmoe.kernels.attention.selection import AttentionKernels
 from maxmoe.kernels.checking.cases import ExpertShape
@@ -18,23 +18,23 @@ from maxmoe.parallel.target import Target
 logger = logging.getLogger(__name__)
 
 
-def check_before_training(config: Config, mesh: Mesh) -> None:
+def check_before_training(config: ModelSettings, mesh: Mesh) -> None:
     """Checks an accelerator's kernels. A run calls this on every host, before it declares its model."""
-    if config.compiling.kernel_check and not Target.of(mesh.devices.flat[0]).is_host:
+    if config.kernels.kernel_check and not Target.of(mesh.devices.flat[0]).is_host:
         findings = check_kernels(config, mesh)
         if findings and all(finding.passed for finding in findings):
             worst = max(finding.relative_error for finding in findings)
             logger.info("Check:   %d kernels match their references, to %.0e", len(findings), worst)
 
 
-def check_kernels(config: Config, mesh: Mesh) -> list[Finding]:
+def check_kernels(config: ModelSettings, mesh: Mesh) -> list[Finding]:
     """Tries the kernels that training would use. A model that is declared later gets none that failed."""
     layout = Layout(mesh, config.mesh, Target.of(mesh.devices.flat[0]))
     numerics = config.numerics
     checks = []
     if config.moe_layer_count:
         choice = MatmulChoice(layout.target, config.kernels, config.tiles, numerics.quantization, numerics.dtype)
-        checks.append(matmul_check(choice, expert_shape(config, layout), numerics))
+        checks.append(matmul_check(choice, _expert_shape(config, layout), numerics))
     kernels = AttentionKernels(layout.target, config.kernels, config.splash, numerics.dtype)
     needs_tiles = has_ring(layout) or config.optimizer.use_qk_clip
     length = config.batch.max_target_length
@@ -43,7 +43,8 @@ def check_kernels(config: Config, mesh: Mesh) -> list[Finding]:
         return run_checks(checks)
 
 
-def expert_shape(config: Config, layout: Layout) -> ExpertShape:
+def _expert_shape(config: ModelSettings, layout: Layout) -> ExpertShape:
+    """Gives the sizes of one device's experts, and its rows under an even load."""
     tokens = config.batch.per_device_batch_size * config.batch.max_target_length
     return ExpertShape(
         groups=config.moe.num_experts // layout.size(layout.expert_axes),

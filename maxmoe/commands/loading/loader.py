@@ -17,7 +17,7 @@ from maxmoe.commands.loading.saved_runs import without_stale_keys
 from maxmoe.config import sources
 from maxmoe.config.checks import conflicts
 from maxmoe.config.checks.idle_keys import idle_keys
-from maxmoe.config.defaults import flatten, logical_axes, parse_or, validate
+from maxmoe.config.defaults import flatten, parse_or, validate
 from maxmoe.config.groups.group import config_error
 from maxmoe.config.origins import Origin
 from maxmoe.config.parsing.values import is_nothing
@@ -115,7 +115,7 @@ def _resolve(request: _Request, problems: list[str], checks_combinations: bool =
     contradicted = [key for key in ARCHITECTURE_KEYS if key in changed and key in preset_keys]
     is_model_named = "model_name" in given or bool(config.hub.hf_model_path)
     problems += _contradictions(config, defaults, settings, contradicted, is_model_named)
-    for keys, reason in conflicts.conflicts(config, changed, logical_axes()) if checks_combinations else ():
+    for keys, reason in conflicts.conflicts(config, changed) if checks_combinations else ():
         if not faults.keys() & keys:  # Otherwise the check saw a default that stands in for a bad value.
             problems.append(f"{', '.join(settings[key].describe(key) for key in keys)}: {reason}")
     if problems:

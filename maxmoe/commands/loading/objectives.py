@@ -29,6 +29,6 @@ def for_scoring(given: Layer) -> Layer:
     if not any(key in given and parse_or(False, key, given) for key in ("use_dpo", "use_grpo")):
         return {}
     logger.info("evaluate reads text, or with use_sft=true conversations. Only train scores pairs and rewards.")
-    plain = {key: read_base()[key] for key in (*DpoConfig.model_fields, *GrpoConfig.model_fields)}
+    plain = {key: read_base()[key] for key in (*DpoConfig.model_fields, *GrpoConfig.model_fields, "routing_replay")}
     columns = Setting(default_columns(given | plain), "implied")
     return plain | {key: columns for key in COLUMN_KEYS if key in given and given[key].from_file}

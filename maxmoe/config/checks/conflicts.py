@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Set
 
 from maxmoe.config.checks.tuning_conflicts import tuning_conflicts
+from maxmoe.config.defaults import changed_by_user, logical_axes
 from maxmoe.config.groups.group import config_error
 from maxmoe.config.parsing.conditions import Conflict
 from maxmoe.config.schema import Config
@@ -18,18 +19,21 @@ MOST_STEP_TOKENS_PER_DEVICE = 2**28
 MOST_RAMPUP_SIZES = 256
 
 
-def refuse_conflicts(config: Config, logical_axes: Set[str]) -> None:
-    """Checks a config that `replace` has made, at its first use."""
+def refuse_conflicts(config: Config, _axes: object = None) -> None:
+    """Raises InputError if keys of the config cannot have their values together.
+
+    Loading checks this, but `config.replace` does not, so each public function calls this on the config that it gets.
+    """
     problems = [
         f"{', '.join(f'{key}={getattr(config, key)}' for key in keys)}: {reason}"
-        for keys, reason in conflicts(config, set(), logical_axes)
+        for keys, reason in conflicts(config, changed_by_user(config))
     ]
     if problems:
         raise config_error(problems)
 
 
-def conflicts(config: Config, changed: Set[str], logical_axes: Set[str]) -> Iterator[Conflict]:
-    """`changed` holds the keys that differ from base.yml and the preset."""
+def conflicts(config: Config, changed: Set[str]) -> Iterator[Conflict]:
+    """Gives each impossible combination. `changed` holds the keys that differ from base.yml and the preset."""
     yield from _model_conflicts(config)
     if config.moe.num_experts > 1:
         yield from _routing_conflicts(config, changed)
@@ -37,7 +41,7 @@ def conflicts(config: Config, changed: Set[str], logical_axes: Set[str]) -> Iter
     if config.optimizer.use_qk_clip:
         yield from _qk_clip_conflicts(config)
     yield from _size_conflicts(config.mesh, changed)
-    yield from _axis_name_conflicts(config.mesh, logical_axes)
+    yield from _axis_name_conflicts(config.mesh)
     if config.step_tokens_per_device > MOST_STEP_TOKENS_PER_DEVICE:
         sizes = ("per_device_batch_size", "gradient_accumulation_steps", "max_target_length")
         yield sizes, f"the limit for their product, a device's tokens in a step, is {MOST_STEP_TOKENS_PER_DEVICE:,}."
@@ -122,7 +126,7 @@ def _size_conflicts(mesh: MeshConfig, changed: Set[str]) -> Iterator[Conflict]:
                 yield (size_key(network, axis), "mesh_axes"), f"the mesh has no {axis} axis."
 
 
-def _axis_name_conflicts(mesh: MeshConfig, logical_axes: Set[str]) -> Iterator[Conflict]:
+def _axis_name_conflicts(mesh: MeshConfig) -> Iterator[Conflict]:
     lists = [("mesh_axes", mesh.mesh_axes), ("data_sharding", sum(mesh.data_sharding, ()))]
     lists += [("logical_axis_rules", axes) for _, axes in mesh.logical_axis_rules]
     for key, axes in lists:
@@ -136,8 +140,8 @@ def _axis_name_conflicts(mesh: MeshConfig, logical_axes: Set[str]) -> Iterator[C
     if not mesh.mesh_axes:
         yield ("mesh_axes",), "a mesh needs an axis."
     for name in dict(mesh.logical_axis_rules):
-        if name not in logical_axes:
-            yield ("logical_axis_rules",), f"no array has an axis named {name}.{did_you_mean(name, logical_axes)}"
+        if name not in logical_axes():
+            yield ("logical_axis_rules",), f"no array has an axis named {name}.{did_you_mean(name, logical_axes())}"
 
 
 def _upcycling_conflicts(config: Config) -> Iterator[Conflict]:

@@ -3,12 +3,15 @@
 from collections import defaultdict
 from collections.abc import Set
 
+from maxmoe.config.defaults import base_config, changed_keys
+from maxmoe.config.groups.group import Group
+from maxmoe.config.groups.model import Architecture, ModelSettings
 from maxmoe.config.parsing.conditions import Applies
 from maxmoe.config.schema import ARCHITECTURE_KEYS, Config
 from maxmoe.config.sections.step import SplashConfig, TileConfig
 
 
-def failed_causes(config: Config, key: str) -> list[str]:
+def failed_causes(config: Group, key: str) -> list[str]:
     """Lists the keys whose values leave `key` without effect."""
     section = Config.sections()[Config.section_of_key()[key]]
     own = [note for note in section.model_fields[key].metadata if isinstance(note, Applies)]
@@ -24,12 +27,12 @@ def idle_keys(config: Config, changed: Set[str]) -> str:
     return "; ".join(f"{', '.join(keys)} (with {cause}={getattr(config, cause)})" for cause, keys in by_cause.items())
 
 
-def keys_without_effect(config: Config) -> set[str]:
+def keys_without_effect(config: Architecture) -> set[str]:
     """Lists the keys of the architecture on which this model's function does not depend."""
     return {key for key in ARCHITECTURE_KEYS if failed_causes(config, key)}
 
 
-def keys_for_a_tpu(config: Config, defaults: Config, interprets: bool) -> list[str]:
+def keys_for_a_tpu(config: ModelSettings, interprets: bool) -> list[str]:
     """Lists the changed keys that only a TPU's kernels and compiler read.
 
     A host that `interprets` TPU kernels runs a named one with its tiles, so there the tile keys do have an effect.
@@ -37,4 +40,5 @@ def keys_for_a_tpu(config: Config, defaults: Config, interprets: bool) -> list[s
     keys = [*SplashConfig.model_fields, "libtpu_flags", "allow_split_physical_axes"]
     if config.kernels.gmm_backend == "auto" or not interprets:
         keys += ["use_gmm_v2_tiling_fn", *TileConfig.model_fields]
-    return [key for key in keys if getattr(config, key) != getattr(defaults, key)]
+    changed = changed_keys(config, base_config())
+    return [key for key in keys if key in changed]

@@ -11,7 +11,7 @@ from maxmoe.config.schema import Config
 # An unused key of these sections would have changed what is learnt. Those of the others only tune speed, memory and
 # reports, or size a part that the model lacks.
 _LEARNING_SECTIONS = ("rope", "lora", "dpo", "rl", "rampup", "optimizer", "schedule")
-_LEARNING_KEYS = ("sft_train_on_completion_only", "mtp_loss_scaling_factor")
+_LEARNING_KEYS = ("sft_train_on_completion_only", "mtp_loss_scaling_factor", "routing_replay")
 _DATA_KEYS = {
     "grain": ("grain_train_files", "grain_eval_files", "grain_file_type"),
     "hf": ("hf_path", "hf_name", "hf_data_dir", "hf_train_files", "hf_eval_files", "hf_eval_split"),

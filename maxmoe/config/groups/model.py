@@ -31,12 +31,15 @@ class Architecture(Group):
 
 
 class ModelSettings(Architecture):
-    """An architecture, with the keys that say how its model is stored, split over devices and computed."""
+    """An architecture, with the keys that say how its model is stored, split over devices and computed.
+
+    Nothing here says which objective runs. `objective` holds the weights of the auxiliary losses, for which the routers
+    keep statistics.
+    """
 
     dispatch: step.DispatchConfig
     objective: step.ObjectiveConfig
     lora: tuning.LoraConfig
-    rl: tuning.GrpoConfig
     numerics: step.NumericsConfig
     kernels: step.KernelConfig
     tiles: step.TileConfig
@@ -45,4 +48,4 @@ class ModelSettings(Architecture):
     mesh: step.MeshConfig
     pipeline: step.PipelineConfig
     batch: step.BatchConfig
-    optimizer: step.OptimizerConfig
+    optimizer: step.TrainableConfig

@@ -80,7 +80,6 @@ class CompilingConfig(Section):
     dcn_gigabits_per_second: Annotated[Weight, needs("compile_topology")]
     compiled_trainstep_file: str
     report_file: str
-    kernel_check: bool
     libtpu_flags: Flags
     xla_flags: Flags
 

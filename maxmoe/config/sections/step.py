@@ -64,6 +64,7 @@ class DispatchConfig(Section):
     ragged_buffer_factor: Factor
     capacity_factor: Factor
     use_random_routing: bool
+    routing_replay: Annotated[bool, needs("use_grpo")]
     num_moe_token_chunks: Annotated[Positive, at_most(4096)]
 
 
@@ -99,6 +100,7 @@ class NumericsConfig(Section):
 
 
 class KernelConfig(Section):
+    kernel_check: bool
     gmm_backend: BackendName
     megablox: Annotated[bool, AUTO_BACKEND]
     use_tokamax_gmm: Annotated[bool, AUTO_BACKEND]
@@ -266,9 +268,17 @@ class BatchConfig(Section):
     max_target_length: Annotated[Positive, at_most(2**24)]
 
 
-class OptimizerConfig(Section):
-    opt_type: Literal["adamw", "muon", "sgd"]
+class TrainableConfig(Section):
+    """The optimizer's two keys that a model is built for: which weights train, and whether QK-Clip needs logits."""
+
     trainable_parameters_mask: Names
+    use_qk_clip: bool
+
+
+class OptimizerConfig(TrainableConfig):
+    """The keys that turn a step's gradients into an update."""
+
+    opt_type: Literal["adamw", "muon", "sgd"]
     gradient_clipping_threshold: Weight
     adam_b1: Annotated[Decay, ADAM]
     adam_b2: Annotated[Decay, ADAM]
@@ -279,7 +289,6 @@ class OptimizerConfig(Section):
     muon_beta: Annotated[Decay, MUON]
     muon_weight_decay: Annotated[Weight, MUON]
     muon_consistent_rms: Annotated[PositiveReal | None, MUON]
-    use_qk_clip: bool
     qk_clip_threshold: Annotated[PositiveReal, needs("use_qk_clip")]
     skip_step_on_spikes: bool
     skip_step_interval: Annotated[int, Field(ge=2), at_most(100_000), WITH_SPIKES]

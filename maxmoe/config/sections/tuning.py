@@ -17,9 +17,6 @@ from maxmoe.config.parsing.fields import (
     at_most,
 )
 
-# The keys that only the host reads. A compiled step does not depend on them.
-HOST_KEYS = ("lora_restore_path", "reward_functions_path", "reward_functions_take_messages")
-
 
 class LoraConfig(Section):
     applies = (needs("enable_lora"),)
@@ -52,7 +49,6 @@ class GrpoConfig(Section):
     epsilon_high: Weight | None
     loss_algo: Literal["grpo", "gspo-token"]
     loss_agg_mode: Literal["token-mean", "sequence-mean", "sequence-mean-token-mean"]
-    routing_replay: Annotated[bool, WITH_EXPERTS]
     reward_functions_path: str
     reward_functions: Names
     reward_functions_take_messages: bool

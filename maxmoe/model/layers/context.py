@@ -31,8 +31,7 @@ class Context:
     attention: AttentionKernels
     memory: MemoryConfig
     dispatch: DispatchConfig
-    objective: ObjectiveConfig  # The routers compute only the statistics that its losses need.
-    replays_routing: bool  # Routers then use the experts that a sampler chose, where a batch has those.
+    losses: ObjectiveConfig  # The routers compute only the statistics that these auxiliary losses need.
     reports_logits: bool  # Attention then reports its largest logits, for QK-Clip.
     uses_iota_embed: bool  # Tokens are then embedded by a product with one-hot rows, and not by a gather.
 

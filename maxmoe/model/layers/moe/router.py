@@ -81,7 +81,7 @@ class Router(nnx.Module):
         if sampled_BLK is not None:
             is_agreed = jnp.any(sampled_BLK[..., :, None] == experts[..., None, :], axis=-1)
             mismatched = jnp.sum(~is_agreed & is_token_BL[..., None])
-            experts = sampled_BLK.astype(experts.dtype) if self.context.replays_routing else experts
+            experts = sampled_BLK.astype(experts.dtype) if self.context.dispatch.routing_replay else experts
         experts = checkpoint_name(jnp.where(is_token_BL[..., None], experts, self.expert_count), ROUTING)
         weights = _pick(scores, experts)
         if self.spec.normalizes_weights:
@@ -101,7 +101,7 @@ class Router(nnx.Module):
 
     def _z_loss(self, logits_BLE: jax.Array, is_token_BL: jax.Array) -> jax.Array:
         """Sums the router z-loss, by equation 5 of ST-MoE (arXiv:2202.08906)."""
-        if not self.context.objective.router_z_loss_weight:
+        if not self.context.losses.router_z_loss_weight:
             return jnp.zeros(())
         return jnp.sum(jax.nn.logsumexp(logits_BLE, axis=-1) ** 2, where=is_token_BL)
 
@@ -134,14 +134,14 @@ class Router(nnx.Module):
 
         Those count each token's best scores before the selection bias and the groups.
         """
-        objective = self.context.objective
-        if not objective.load_balance_loss_weight:
+        losses = self.context.losses
+        if not losses.load_balance_loss_weight:
             return stats
         best = jax.lax.top_k(jax.lax.stop_gradient(scores_BLE), self.spec.top_k)[1]
         best = jnp.where(is_token_BL[..., None], best, self.expert_count)
         counts_BE = count_choices(best, self.expert_count, axis=(1, 2))
         shares_BE = jnp.sum(_normalized(scores_BLE), axis=1, where=is_token_BL[..., None])
-        if objective.load_balance_scope == "global":
+        if losses.load_balance_scope == "global":
             return stats._replace(best_counts_E=counts_BE.sum(axis=0), shares_E=shares_BE.sum(axis=0))
         tokens = is_token_BL.sum(axis=1, keepdims=True)
         counts_BE, tokens = jax.lax.psum((counts_BE, tokens), self.context.layout.length_axes)
