@@ -17,11 +17,11 @@ from maxmoe.checkpoint.differences import (
     check_same_start,
     with_saved_adapters,
 )
-from maxmoe.checkpoint.fingerprints import Fingerprinted, settle
+from maxmoe.checkpoint.fingerprints import Fingerprinted, settle, source_of
 from maxmoe.checkpoint.frozen_origin import origin_to_record, present_origin
 from maxmoe.checkpoint.maxtext import MaxTextCheckpoint
 from maxmoe.checkpoint.provenance import as_trained
-from maxmoe.checkpoint.storage.store import Checkpoint, is_checkpoint, saved_steps, step_folder
+from maxmoe.checkpoint.storage.store import Checkpoint, SavedGroup, is_checkpoint, saved_steps, step_folder
 from maxmoe.config.schema import Config
 from maxmoe.hf.read.adapters import with_peft_folder
 from maxmoe.hf.read.model import HfModel
@@ -173,6 +173,17 @@ def _frozen_weights(checkpoint: Checkpoint, config: Config, is_own: bool) -> Sou
 def _frozen_shapes(config: Config) -> dict[str, tuple[int, ...]]:
     declared = weights.named_weights(declare_shapes(config.with_values(lora_weight_qtype="")))
     return {name: weight.shape for name, weight in declared.items() if weight.info.is_frozen}
+
+
+def trained_beside_adapters(config: Config, source: Source) -> tuple[list[str], bool]:
+    """Lists the weights that have trained beside the adapters, and says whether a checkpoint holds any others."""
+    declared = weights.named_weights(declare_shapes(config.with_values(lora_weight_qtype="")))
+    saved = {name: found for name in declared if isinstance(found := source_of(source, name), SavedGroup)}
+    # A checkpoint holds what its own run has trained, whatever the mask of this config says.
+    with_adapters = {found for name, found in saved.items() if declared[name].info.is_adapter}
+    others = [name for name, weight in declared.items() if not weight.info.is_adapter]
+    trained = [name for name in others if not declared[name].info.is_frozen or saved.get(name) in with_adapters]
+    return trained, any(name in saved for name in others if name not in trained)
 
 
 # ---- Loading

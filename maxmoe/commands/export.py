@@ -14,9 +14,10 @@ import numpy as np
 from rich.progress import track
 
 from maxmoe.checkpoint.choice import require_checkpoint
-from maxmoe.checkpoint.provenance import as_trained
-from maxmoe.checkpoint.weights import find_weights, log_origin
+from maxmoe.checkpoint.provenance import as_trained, trained_length
+from maxmoe.checkpoint.weights import find_weights, log_origin, trained_beside_adapters
 from maxmoe.config.schema import Config
+from maxmoe.generation.stop_tokens import stop_ids
 from maxmoe.hf.export import quantized
 from maxmoe.hf.export.calibration import largest_inputs
 from maxmoe.hf.export.engines import check_engines, with_true_context, with_usable_prediction_layers
@@ -74,8 +75,8 @@ def write_export(config: Config, source: Source) -> None:
 
 def _write_adapters(config: Config, source: Source, folder: Path, target: Path) -> str:
     """Fills `folder`, which will become `target`, and describes what it holds."""
-    writer = PeftWriter(config, source)
-    write_tokenizer(config, folder)
+    writer = PeftWriter(config, source, *trained_beside_adapters(config, source))
+    write_tokenizer(config, folder, stop_ids(config))
     contents = f"adapters of rank {config.lora.lora_rank} for PEFT, {short_bytes(writer.write(folder, target))}"
     if not writer.needs_base:
         return contents
@@ -89,7 +90,7 @@ def _write_adapters(config: Config, source: Source, folder: Path, target: Path) 
 
 def _write_model(config: Config, source: Source, folder: Path) -> str:
     """Writes the model without adapters, and describes it."""
-    config = without_adapters(with_usable_prediction_layers(with_true_context(config)))
+    config = without_adapters(with_usable_prediction_layers(with_true_context(config, trained_length(config))))
     format = config.hub.export_format
     origin = origin_family(config)
     family, settings, loaded = translation = translate(config, origin)
@@ -98,7 +99,7 @@ def _write_model(config: Config, source: Source, folder: Path) -> str:
         logger.info("A %s model has no multi-token prediction, so those layers are left out.", family.model_type)
     check_engines(config, translation)
     carried = Carried(config, origin, family)
-    settings = carried.complete(settings, folder) | write_tokenizer(config, folder)
+    settings = carried.complete(settings, folder) | write_tokenizer(config, folder, stop_ids(config))
     inputs = _calibrate(config, source) if format == "nvfp4" else {}
 
     maker = TensorMaker(config, translation, source)

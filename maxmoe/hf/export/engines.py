@@ -4,7 +4,6 @@ import logging
 import math
 from collections.abc import Iterator
 
-from maxmoe.checkpoint.provenance import trained_length
 from maxmoe.config.checks.idle_keys import keys_without_effect
 from maxmoe.config.defaults import base_config
 from maxmoe.config.schema import Config
@@ -17,7 +16,7 @@ logger = logging.getLogger(__name__)
 _FP8_BLOCK = 128
 
 
-def with_true_context(config: Config) -> Config:
+def with_true_context(config: Config, trained_length: int | None) -> Config:
     """Engines serve as many positions as the folder announces. Where nothing has set `max_position_embeddings`, its
     default would promise far more than the model has learnt."""
     rope = config.rope
@@ -26,7 +25,7 @@ def with_true_context(config: Config) -> Config:
     if rope.rope_type == "yarn":  # Its keys state a context themselves.
         context: int | None = math.ceil(rope.original_max_position_embeddings * rope.rope_factor)
     else:
-        context = trained_length(config)
+        context = trained_length
     shortened = config.with_values(max_position_embeddings=context or rope.max_position_embeddings)
     if shortened == config or shortened.rope.latent_score_scale != rope.latent_score_scale:
         return config

@@ -9,8 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from maxmoe.checkpoint.fingerprints import source_of
-from maxmoe.checkpoint.storage.store import SavedGroup
 from maxmoe.config.schema import Config
 from maxmoe.hf.export.folder import save_tensors, write_json
 from maxmoe.hf.export.model_card import write_adapter_card
@@ -19,8 +17,6 @@ from maxmoe.hf.peft.adapter_config import PREFIX, SETTINGS_FILE, TENSORS_FILE, f
 from maxmoe.hf.peft.targets import Target, Targets
 from maxmoe.hf.to_hf import differs_from_published
 from maxmoe.io.errors import InputError
-from maxmoe.model.declaring import declare_shapes
-from maxmoe.model.layers import weights
 from maxmoe.model.lora.tuning import adapter_scale
 from maxmoe.model.sources.adapters import adapter_shapes, factor_names, weight_shapes, without_adapters
 from maxmoe.model.sources.source import Source, read_part, whole
@@ -39,14 +35,14 @@ class PeftWriter:
     If `needs_base` is true, the caller must export the frozen weights to `BASE_FOLDER` within that folder.
     """
 
-    def __init__(self, config: Config, source: Source) -> None:
+    def __init__(self, config: Config, source: Source, trained: list[str], is_of_a_run: bool) -> None:
         if not config.lora.enable_lora:
             raise InputError("export_format=peft writes adapters, and there are none: enable_lora is false.")
         self._config = config
         self._source = source
         self._shapes = adapter_shapes(config)
         self._factors = factor_names(self._shapes)
-        self._trained, is_of_a_run = _trained_weights(config, source)
+        self._trained = trained
         if lost := [name for name in self._trained if not name.endswith(_SAVED_WHOLE) and not name.startswith("mtp/")]:
             raise InputError(
                 "Beside adapters, export_format=peft holds only norms, the embedding and the head, and "
@@ -162,17 +158,6 @@ class PeftWriter:
             "bias": "none",
             "inference_mode": True,
         }
-
-
-def _trained_weights(config: Config, source: Source) -> tuple[list[str], bool]:
-    """Lists the weights that have trained beside the adapters, and says whether a checkpoint holds any others."""
-    declared = weights.named_weights(declare_shapes(config.with_values(lora_weight_qtype="")))
-    saved = {name: found for name in declared if isinstance(found := source_of(source, name), SavedGroup)}
-    # A checkpoint holds what its own run has trained, whatever the mask of this config says.
-    with_adapters = {found for name, found in saved.items() if declared[name].info.is_adapter}
-    others = [name for name, weight in declared.items() if not weight.info.is_adapter]
-    trained = [name for name in others if not declared[name].info.is_frozen or saved.get(name) in with_adapters]
-    return trained, any(name in saved for name in others if name not in trained)
 
 
 def _with_prefix(name: str, present: str, wanted: str) -> str:

@@ -15,7 +15,6 @@ from maxmoe.data.tokenization.tokenizers import (
     load_tokenizer,
     read_settings,
 )
-from maxmoe.generation.stop_tokens import stop_ids
 from maxmoe.hf.export.byte_level import as_byte_level_bpe
 from maxmoe.hf.export.folder import copy_files, write_json
 from maxmoe.io import paths
@@ -31,7 +30,7 @@ _COPIED = (*_VOCABULARIES, _SETTINGS, "special_tokens_map.json", "added_tokens.j
 _FAST_CLASS = "PreTrainedTokenizerFast"
 
 
-def write_tokenizer(config: Config, target: Path) -> dict[str, Any]:
+def write_tokenizer(config: Config, target: Path, stop_ids: list[int]) -> dict[str, Any]:
     """Writes the tokenizer's files and generation_config.json, and returns the special ids for config.json."""
     ids: dict[str, Any] = dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"])
     tokenizer = None
@@ -50,7 +49,7 @@ def write_tokenizer(config: Config, target: Path) -> dict[str, Any]:
         templates = tokenizer.chat_templates
         _write_loaded(config, tokenizer, target)
     # With a tokenizer other than the folder's, its EOS stands in where the config has none.
-    ends = stop_ids(config, tokenizer) or end_ids(config, tokenizer)
+    ends = stop_ids or end_ids(config, tokenizer)
     published = generation.get("eos_token_id", ids["eos_token_id"])
     if ends and ends not in (published, [published]):
         ids["eos_token_id"] = ends[0] if len(ends) == 1 else ends
