@@ -87,6 +87,6 @@ def with_saved_adapters(checkpoint: Checkpoint, config: Config) -> Config:
 def adapter_changes(checkpoint: Checkpoint, config: Config) -> str:
     """It is empty if the keys amount to the same adapters, however they are written."""
     saved = with_saved_adapters(checkpoint, config)
-    before, now = ((adapter_shapes(x), x.lora.enable_lora and adapter_scale(x)) for x in (saved, config))
+    before, now = ((adapter_shapes(x), x.lora.enable_lora and adapter_scale(x.lora)) for x in (saved, config))
     keys = [key for key in _ADAPTER_KEYS if before != now and getattr(saved, key) != getattr(config, key)]
     return "; ".join(f"{key} was {getattr(saved, key)!r} and is {getattr(config, key)!r}" for key in keys)

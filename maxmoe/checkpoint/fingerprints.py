@@ -1,23 +1,19 @@
 """Recognizes the frozen weights of a run, which its checkpoints record and do not hold.
 
 A fingerprint is the checksum of a weight's values as rounded to bfloat16, so that it does not depend on the type in
-which they are stored or read. It is taken as the weight is read, in whatever parts, with no further pass.
+which they are stored or read.
 """
 
-import math
-from collections import defaultdict
-from typing import Any
-
-import jax
 import ml_dtypes
 import numpy as np
 
 from maxmoe.checkpoint.storage.checksums import checksum_of_part
+from maxmoe.checkpoint.storage.tally import Tally
+from maxmoe.checkpoint.storage.tally import settle as settle
 from maxmoe.io.errors import InputError
 from maxmoe.migrations.records import is_old_fingerprint, old_fingerprint
 from maxmoe.model.sources.seeded import Seeded
 from maxmoe.model.sources.source import Index, Overlay, Shapes, Source, matrices_in, whole
-from maxmoe.parallel.process.hosts import from_every_host
 
 
 class Fingerprinted:
@@ -29,28 +25,26 @@ class Fingerprinted:
 
     def __init__(self, base: Source, shapes: Shapes, expected: dict[str, str], refusal: str = "") -> None:
         self.base = base
+        self.found: dict[str, str] = {}
         self._shapes = shapes
         self._expected = expected
         self._refusal = refusal
-        self.found: dict[str, str] = {}
-        # Each part's size, and its shares of the fingerprint and of any older one that is expected.
-        self._parts: dict[str, dict[str, list[int]]] = defaultdict(dict)
         for name in shapes:
             # Another kind of device may round a drawn value the other way, so there the seed itself stands in.
             if isinstance(origin := source_of(base, name), Seeded):
-                self._note(name, origin.describe())
+                self._compare(name, origin.describe())
+        self.tally = Tally({name: shape for name, shape in shapes.items() if name not in self.found}, self._on_whole)
 
     def describe(self) -> str:
         return self.base.describe()
 
     def read(self, name: str, index: Index, out: np.ndarray) -> None:
         self.base.read(name, index, out)
-        if name in self._shapes and name not in self.found:
-            self._parts[name][str(index)] = [out.size, *self._shares(name, index, out)]
-            if jax.process_count() == 1:
-                self._finish(name)
+        if self.tally.awaits(name):
+            self.tally.add(name, index, *self._shares(name, index, out))
 
     def _shares(self, name: str, index: Index, part: np.ndarray) -> tuple[int, int]:
+        """Gives a part's share of the fingerprint, and of an older kind of fingerprint if that is what is expected."""
         share = old_share = 0
         # One matrix is rounded at a time, which bounds the copy.
         for at, matrix in matrices_in(index, part) if part.ndim > 2 else [((), part)]:
@@ -61,35 +55,16 @@ class Fingerprinted:
                 old_share += old_fingerprint(bits, place, self._shapes[name])
         return share, old_share
 
-    def settle(self) -> None:
-        """Several hosts call this together, since none has read a whole weight."""
-        for of_host in from_every_host(self._parts):
-            for name, parts in of_host.items():
-                self._parts[name] |= parts
-        for name in sorted(self._parts):
-            self._finish(name)
+    def _on_whole(self, name: str, total: int, old_total: int) -> None:
+        fingerprint = f"{total % 2**32:08x}"
+        if self._expected.get(name) == f"{old_total % 2**64:016x}":
+            self._expected[name] = fingerprint
+        self._compare(name, fingerprint)
 
-    def _finish(self, name: str) -> None:
-        size, total, old_total = map(sum, zip(*self._parts[name].values(), strict=True))
-        if size == math.prod(self._shapes[name]):
-            del self._parts[name]
-            fingerprint = f"{total % 2**32:08x}"
-            if self._expected.get(name) == f"{old_total % 2**64:016x}":
-                self._expected[name] = fingerprint
-            self._note(name, fingerprint)
-
-    def _note(self, name: str, fingerprint: str) -> None:
+    def _compare(self, name: str, fingerprint: str) -> None:
         if self._expected.get(name, fingerprint) != fingerprint:
             raise InputError(f"{name} differs: {self._refusal}")
         self.found[name] = fingerprint
-
-
-def settle(source: Any) -> None:
-    """Ends the checks of a source, and of those beneath it. All hosts call it once they have read their parts."""
-    while source is not None and jax.process_count() > 1:
-        if isinstance(source, Fingerprinted):
-            source.settle()
-        source = getattr(source, "base", None)
 
 
 def source_of(source: Source, name: str) -> Source:

@@ -17,11 +17,12 @@ from maxmoe.checkpoint.differences import (
     check_same_start,
     with_saved_adapters,
 )
-from maxmoe.checkpoint.fingerprints import Fingerprinted, settle, source_of
+from maxmoe.checkpoint.fingerprints import Fingerprinted, source_of
 from maxmoe.checkpoint.frozen_origin import origin_to_record, present_origin
 from maxmoe.checkpoint.maxtext import MaxTextCheckpoint
 from maxmoe.checkpoint.provenance import as_trained
 from maxmoe.checkpoint.storage.store import Checkpoint, SavedGroup, is_checkpoint, saved_steps, step_folder
+from maxmoe.checkpoint.storage.tally import settle
 from maxmoe.config.schema import Config
 from maxmoe.hf.read.adapters import with_peft_folder
 from maxmoe.hf.read.model import HfModel
@@ -33,7 +34,8 @@ from maxmoe.model.layers import weights
 from maxmoe.model.sources.adapters import adapter_shapes, merged, weight_shapes, without_adapters
 from maxmoe.model.sources.packed import load_packed
 from maxmoe.model.sources.seeded import Seeded
-from maxmoe.model.sources.source import InSlots, Overlay, Source, check_shapes, load_array
+from maxmoe.model.sources.source import Overlay, Source, check_shapes, load_array
+from maxmoe.model.sources.staged import Staged
 from maxmoe.parallel.mesh import build_mesh
 from maxmoe.parallel.process import hosts, runtime
 
@@ -208,7 +210,7 @@ def load_arrays(declared: Decoder, source: Source, without: Collection[str] = ()
     layout = declared.context.layout
 
     def load(name: str, weight: Any) -> jax.Array:
-        array = load_array(InSlots(source, layout.slots_of), name, weight.get_raw_value())
+        array = load_array(Staged(source, layout.pipeline), name, weight.get_raw_value())
         if not (weight.info.is_frozen and layout.target.is_host):
             return array
         # A CPU device has only borrowed that memory, so the first step would copy the whole model to pass it on.

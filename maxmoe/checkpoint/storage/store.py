@@ -7,9 +7,6 @@ Frozen weights are only in the record.
 
 import contextlib
 import json
-import math
-from collections import defaultdict
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -18,15 +15,17 @@ import numpy as np
 import tensorstore as ts
 from etils import epath
 
-from maxmoe.checkpoint.storage.checksums import checksum_of_part, checksums, record_checksum
+from maxmoe.checkpoint.storage.checksums import checksum_of_part, record_checksum
 from maxmoe.checkpoint.storage.orbax_arrays import Damaged, OrbaxArrays
-from maxmoe.config.pipeline_plan import Slots, stored_shape
+from maxmoe.checkpoint.storage.tally import Tally, settle
 from maxmoe.config.schema import Config
 from maxmoe.io.errors import InputError
 from maxmoe.io.faults import Missing
 from maxmoe.io.paths import AnyPath, as_path, exists, is_remote, list_folder, read_bytes
 from maxmoe.migrations.records import FORMAT_VERSION, migrate_record
-from maxmoe.model.sources.source import Index, InSlots, Shapes, check_shapes, load_array
+from maxmoe.model.pipeline.stacks import ordered_shape
+from maxmoe.model.sources.source import Index, Shapes, check_shapes, load_array
+from maxmoe.model.sources.staged import Staged
 from maxmoe.parallel.process import hosts
 
 
@@ -130,73 +129,58 @@ class Checkpoint:
         self.frozen: Shapes = {name: tuple(shape) for name, shape in self.frozen_record.get("shapes", {}).items()}
 
     def source(self, group: str, expected: Shapes) -> "SavedGroup":
-        """Names and shapes must match exactly."""
+        """Gives a source of the arrays under `group`, whose names and shapes must be exactly those `expected`."""
         shapes = {name: tuple(entry["shape"]) for name, entry in self.groups[group].items()}
         check_shapes(f"The checkpoint {self.path}", shapes, expected)
-        return SavedGroup(self, group)
+        return SavedGroup(self, group, shapes)
 
     def restore(
-        self, group: str, declared: dict[str, jax.ShapeDtypeStruct], slots_of: Callable[[str], Slots] = lambda _: None
+        self, group: str, declared: dict[str, jax.ShapeDtypeStruct], pipeline: Any = None
     ) -> dict[str, jax.Array]:
-        """Reads the arrays under `group`, in the declared types and shardings. It waits for no other host."""
-        shapes = {name: stored_shape(array.shape, slots_of(name)) for name, array in declared.items()}
-        source = InSlots(self.source(group, shapes), slots_of)
-        return {name: load_array(source, name, array) for name, array in declared.items()}
+        """Reads the arrays under `group` onto the devices, in the declared types and shardings, and checks them.
 
-    def restore_together(
-        self, group: str, declared: dict[str, jax.ShapeDtypeStruct], slots_of: Callable[[str], Slots] = lambda _: None
-    ) -> dict[str, jax.Array]:
-        """Does as `restore` on all hosts at once, which then check the arrays, and all find the same damage."""
-        arrays = hosts.on_every_host(lambda: self.restore(group, declared, slots_of), Damaged)
-        if jax.process_count() > 1:
-            self.verify(group, arrays, slots_of)
+        `pipeline` is that of the layout on which they are declared. All hosts call this together, and if one finds
+        damage, all raise `Damaged`.
+        """
+        pipeline = pipeline.__self__.pipeline if callable(pipeline) else pipeline
+        shapes = {name: ordered_shape(pipeline, name, array.shape) for name, array in declared.items()}
+        source = Staged(self.source(group, shapes), pipeline)
+        arrays = hosts.on_every_host(lambda: {x: load_array(source, x, declared[x]) for x in declared}, Damaged)
+        settle(source)
         return arrays
 
-    def verify(
-        self, group: str, arrays: dict[str, jax.Array], slots_of: Callable[[str], Slots] = lambda _: None
-    ) -> None:
-        """Several hosts call this together, since none has read a whole array. One host alone checks as it reads."""
-        saved = self.groups[group]
-        comparable = {name: array for name, array in arrays.items() if array.dtype == saved[name]["dtype"]}
-        for name, total in checksums(comparable, slots_of, self.has_ordered_checksums).items():
-            _compare(self.path, name, total, saved[name])
+    restore_together = restore
 
-
-def _compare(path: epath.Path, name: str, total: int, entry: dict[str, Any]) -> None:
-    if total % 2**32 != entry["checksum"]:
-        raise Damaged(f"{name} in {path} has changed since it was saved: its checksum differs.")
+    def verify(self, *_: Any) -> None:
+        """`restore` has checked the arrays."""
 
 
 class SavedGroup:
     """A source of one group of a checkpoint's arrays. It checks each array once all its parts have been read."""
 
-    def __init__(self, checkpoint: Checkpoint, group: str) -> None:
-        self.config = checkpoint.config  # The keys that the arrays were trained with.
+    def __init__(self, checkpoint: Checkpoint, group: str, shapes: Shapes) -> None:
+        self.tally = Tally(shapes, self._compare)
         self._path = checkpoint.path
         self._group = group
         self._entries = checkpoint.groups[group]
         self._is_ordered = checkpoint.has_ordered_checksums
         self._arrays = OrbaxArrays(checkpoint.path / "arrays")
-        self._seen: dict[str, set[str]] = defaultdict(set)
-        self._tallies: dict[str, tuple[int, int]] = {}  # Elements read, and their share of the checksum.
 
     def describe(self) -> str:
         return str(self._path)
 
     def read(self, name: str, index: Index, out: np.ndarray) -> None:
-        entry = self._entries[name]
+        dtype = self._entries[name]["dtype"]
         stored = self._arrays.open(f"{self._group}/{name}".replace("/", "."))
-        is_direct = out.dtype == entry["dtype"] and out.flags.c_contiguous
-        part = out if is_direct else np.empty(out.shape, jnp.dtype(entry["dtype"]))
+        is_direct = out.dtype == dtype and out.flags.c_contiguous
+        part = out if is_direct else np.empty(out.shape, jnp.dtype(dtype))
         wanted = stored[index].translate_to[0] if index else stored
         self._arrays.read(name, lambda: ts.array(part, copy=False, write=True).write(wanted).result())
         if not is_direct:
             out[...] = part
-        if str(index) not in self._seen[name]:
-            self._seen[name].add(str(index))
-            count, total = self._tallies.get(name, (0, 0))
-            count += part.size
-            total += checksum_of_part(part, index, self._is_ordered)
-            self._tallies[name] = count, total
-            if count == math.prod(entry["shape"]):
-                _compare(self._path, name, total, entry)
+        if self.tally.awaits(name):
+            self.tally.add(name, index, checksum_of_part(part, index, self._is_ordered))
+
+    def _compare(self, name: str, total: int) -> None:
+        if total % 2**32 != self._entries[name]["checksum"]:
+            raise Damaged(f"{name} in {self._path} has changed since it was saved: its checksum differs.")

@@ -13,14 +13,14 @@ from orbax.checkpoint._src.metadata import array_metadata_store
 from orbax.checkpoint._src.serialization import types as serialization
 
 from maxmoe.checkpoint.storage.checksums import checksums, record_checksum
-from maxmoe.checkpoint.storage.slot_writing import SlotHandler, held_slots
 from maxmoe.checkpoint.storage.store import checkpoints_folder
-from maxmoe.config.pipeline_plan import stored_shape
 from maxmoe.config.schema import Config
 from maxmoe.io import faults
 from maxmoe.io.errors import InputError, RunError
 from maxmoe.io.paths import exists, is_remote, list_folder
 from maxmoe.migrations.records import FORMAT_VERSION
+from maxmoe.model.pipeline.saving import LayerOrderHandler, pipeline_of
+from maxmoe.model.pipeline.stacks import ordered_shape
 
 logger = logging.getLogger(__name__)
 
@@ -71,7 +71,7 @@ class CheckpointWriter:
             enable_async_checkpointing=settings.async_checkpointing,
             async_options=ocp.AsyncOptions(timeout_secs=settings.async_checkpointing_timeout_secs),
         )
-        of_arrays = SlotHandler(
+        of_arrays = LayerOrderHandler(
             self._config, array_metadata_store=array_metadata_store.Store(), callback=self._transfers
         )
         arrays = ocp.PyTreeCheckpointHandler(
@@ -126,10 +126,10 @@ class CheckpointWriter:
         self._attempt(write)
 
     def _entries(self, arrays: dict[str, jax.Array]) -> dict[str, Any]:
-        slots = {name: held_slots(self._config, name, array) for name, array in arrays.items()}
-        totals = checksums(arrays, slots.get)
+        pipeline = next(filter(None, (pipeline_of(self._config, array) for array in arrays.values())), None)
+        totals = checksums(arrays, pipeline)
         return {
-            name: {"shape": stored_shape(x.shape, slots[name]), "dtype": x.dtype.name, "checksum": totals[name]}
+            name: {"shape": ordered_shape(pipeline, name, x.shape), "dtype": x.dtype.name, "checksum": totals[name]}
             for name, x in sorted(arrays.items())
         }
 

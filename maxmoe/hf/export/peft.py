@@ -137,7 +137,7 @@ class PeftWriter:
 
     def _settings(self, known: dict[str, Target], ranks: dict[str, int], modules_to_save: list[str]) -> dict[str, Any]:
         lora = self._config.lora
-        scale = adapter_scale(self._config)
+        scale = adapter_scale(lora)
         shortest = _shortest_names({name: ranks.get(name) for name in known})
         names = {x: shortest[x] if known[x].is_parameter else shortest[x].removesuffix(".weight") for x in ranks}
         wider = {names[name].replace(".", r"\."): rank for name, rank in ranks.items() if rank != lora.lora_rank}

@@ -188,7 +188,7 @@ class PeftAdapters:
 
     def __init__(self, config: Config) -> None:
         self.folder = _Folder(config)
-        self._scale = adapter_scale(config)
+        self._scale = adapter_scale(config.lora)
         self._new = Seeded(config)
         self._shapes = adapter_shapes(config)
         self._factors = factor_names(self._shapes)

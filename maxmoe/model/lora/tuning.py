@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from maxmoe.config.groups.model import ModelSettings
+from maxmoe.config.sections.tuning import LoraConfig
 from maxmoe.io.errors import InputError
 from maxmoe.kernels.quant.formats import Format
 from maxmoe.kernels.quant.frozen import pack, packed_format
@@ -58,13 +59,14 @@ def for_tuning(model: Decoder, config: ModelSettings) -> Decoder:
             return stored
         borrows_a = name.endswith("/experts/up") and name.removesuffix("up") + "gate" in targets
         a, b = _adapter(weight, lora.lora_rank)
-        return Adapted(stored, None if borrows_a else a, b, adapter_scale(config))
+        return Adapted(stored, None if borrows_a else a, b, adapter_scale(lora))
 
     return weights.map_weights(tune, model)
 
 
-def adapter_scale(config: ModelSettings) -> float:
-    return config.lora.lora_alpha / config.lora.lora_rank if config.lora.lora_alpha else 1.0
+def adapter_scale(lora: LoraConfig) -> float:
+    """Gives the factor on an adapter's product. Without `lora_alpha` it is 1."""
+    return lora.lora_alpha / lora.lora_rank if lora.lora_alpha else 1.0
 
 
 def _targets(model: Decoder, config: ModelSettings) -> set[str]:

@@ -14,13 +14,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
-from maxmoe.config.pipeline_plan import EMPTY, Pass, PipelinePlan
+from maxmoe.config.pipeline_plan import Pass, PipelinePlan
 from maxmoe.config.sections.step import REMAT_TENSORS, MemoryConfig
 from maxmoe.config.specs.model import Layer
 from maxmoe.kernels.gmm.backend import InStack
 from maxmoe.model.block import Block, LayerStats
 from maxmoe.model.layers.context import Sequences
 from maxmoe.model.layers.weights import gathered
+from maxmoe.model.pipeline.slots import EMPTY, outside_slots, slots_by_stack
 from maxmoe.model.schedules.pieces import with_gradient_to
 from maxmoe.model.schedules.remat import LAYER_INPUT, placements, rematerialized
 from maxmoe.model.schedules.schedule import StackStats, added_up, experts_in_place, in_sequence, run_layer, run_layers
@@ -59,9 +60,9 @@ def outside_stacks(plan: PipelinePlan, stacks: Stacks) -> Stacks:
     """Where a stack is only partly pipelined, the stages store its other layers between them, and gather those."""
 
     def outside(name: str) -> Block:
-        if name not in plan.slots:
+        if name not in slots_by_stack(plan):
             return stacks[name]
-        count = plan.outside_slots(name)
+        count = outside_slots(plan, name)
         return jax.tree.map(lambda own: jax.lax.all_gather(own[:count], STAGE, tiled=True), stacks[name])
 
     return {name: outside(name) for name in dict.fromkeys(layer.stack for layer in plan.outside)}
@@ -89,13 +90,13 @@ class _Stage:
 
     def __init__(self, plan: PipelinePlan, stacks: Stacks, run: RunLayer, sequences: Sequences) -> None:
         self._run, self._sequences, self._kinds = run, sequences, _kinds(plan)
-        own = {name: stacks[name] for name in plan.slots}
+        own = {name: stacks[name] for name in slots_by_stack(plan)}
         if plan.gathers_once:
             own = {name: gathered(stack, stack.context.dtype, with_experts=True) for name, stack in own.items()}
         self._stacks = jax.lax.stop_gradient(own)  # Their gradients go to the next.
         self._precise = jax.tree.map(lambda x: x.astype(jnp.float32) if x.dtype == jnp.bfloat16 else x, own)
         self._origins = {name: experts_in_place(stack, 0) for name, stack in self._stacks.items()}
-        self._places = {name: np.array([x.place for x in plan.layers if x.stack == name]) for name in plan.slots}
+        self._places = {name: np.array([x.place for x in plan.layers if x.stack == name]) for name in self._stacks}
         memory = stacks[plan.layers[0].stack].context.memory
         self.take_turn = rematerialized(self._take_turn, memory, in_loop=True, **self._placements(memory))
 
@@ -159,11 +160,13 @@ def _circulate(plan: PipelinePlan, stage: _Stage, inbox: Any) -> tuple[Any, Stac
 def _turns(plan: PipelinePlan) -> _Turn:
     """Gives each field as [stages, passes]."""
     specs = [kind.spec for kind in _kinds(plan)]
+    by_stack = slots_by_stack(plan)
 
     def turn(stage: int, together: Pass) -> _Turn:
         slot, place = 0, EMPTY
         if layer := together.layers[stage]:
-            slots, place = plan.slots[layer.stack], layer.place
+            slots = by_stack[layer.stack]
+            place = layer.place
             slot = slots.index(place) % (len(slots) // plan.stages)
         sender = (stage - 1) % plan.stages if together.ends_tick else stage
         source, target = plan.micro_batch_at(together.tick, stage), plan.micro_batch_at(together.tick, sender)

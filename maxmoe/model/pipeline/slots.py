@@ -1,69 +1,66 @@
-"""How pipeline stages hold a stack: its layers lie in slots, stage by stage, and empty slots hold zeros.
+"""Lays a pipelined stack's layers out in slots, which is how the devices hold them.
 
-Only the devices hold them so. Checkpoints, statistics and every other reader have the layers in their own order.
+A stack's leading axis is split evenly over the stages. Each stage gets the layers that it runs, so the layers are out
+of order, and a stage with fewer layers than another has empty slots, which hold zeros. Code outside this package does
+not see slots: it uses `stacks.py`, or reads weights through `sources.staged.Staged`.
 """
 
-import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any
+import math
 
-import jax
-import jax.numpy as jnp
-import numpy as np
+from maxmoe.config.pipeline_plan import PipelinePlan
 
-from maxmoe.config import pipeline_plan
-from maxmoe.config.pipeline_plan import EMPTY
-from maxmoe.model.decoder import Decoder
-from maxmoe.model.layers import weights
-from maxmoe.parallel.layout import SLOTS, STAGE, Layout
+EMPTY = -1  # It marks a slot that holds no layer.
+
+Slots = tuple[int, ...]  # For each slot, its layer's index in the stack, or EMPTY.
 
 
-def with_slots(model: Decoder) -> Decoder:
-    """Gives the declaration in which each pipelined stack has an axis of slots in place of its axis of layers."""
+@functools.lru_cache(maxsize=32)
+def slots_by_stack(plan: PipelinePlan) -> dict[str, Slots]:
+    """Gives the slots of each stack that has a pipelined layer.
 
-    def declare(name: str, weight: Any) -> Any:
-        if not (slots := model.context.layout.slots_of(name)):
-            return weight
-        info = dataclasses.replace(weight.info, axes=(SLOTS, *weight.info.axes[1:]))
-        return weight.replace(jax.ShapeDtypeStruct((len(slots), *weight.shape[1:]), weight.dtype), info=info)
-
-    return weights.map_weights(declare, model)
-
-
-def stored_shape(layout: Layout, name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
-    """From an array's shape on the devices, gives its shape without a pipeline."""
-    return pipeline_plan.stored_shape(shape, layout.slots_of(name))
-
-
-def slot_of(layout: Layout, name: str, place: int) -> int:
-    slots = layout.slots_of(name)
-    return slots.index(place) if slots else place
+    A stage's slots begin with its share of the stack's layers that are outside the pipeline.
+    """
+    slots = {}
+    for stack in dict.fromkeys(layer.stack for layer in plan.layers):
+        share = outside_slots(plan, stack)
+        outside = [layer.place for layer in plan.outside if layer.stack == stack]
+        by_stage = [
+            _padded(outside[stage * share : (stage + 1) * share], share)
+            + [layer.place for chunk in plan.chunks[stage :: plan.stages] for layer in chunk if layer.stack == stack]
+            for stage in range(plan.stages)
+        ]
+        slots[stack] = tuple(place for places in by_stage for place in _padded(places, max(map(len, by_stage))))
+    return slots
 
 
-def into_slots(layout: Layout, name: str, by_layer: jax.Array) -> jax.Array:
-    """Arranges values with a leading axis of layers as the devices hold the weight or the stack of this name."""
-    if not (slots := layout.slots_of(name)):
-        return by_layer
-    places = np.array(slots)
-    return jnp.where((places != EMPTY).reshape(-1, *[1] * (by_layer.ndim - 1)), by_layer[places], 0)
+def outside_slots(plan: PipelinePlan, stack: str) -> int:
+    """Counts one stage's slots for those of a pipelined stack's layers that are outside the pipeline."""
+    return math.ceil(sum(layer.stack == stack for layer in plan.outside) / plan.stages)
 
 
-def drawn_into_slots(model: Decoder, draw: Callable[[Decoder], dict[str, jax.Array]]) -> dict[str, jax.Array]:
-    """Inside jit, draws the weights that the model would have without a pipeline, and brings them to their stages."""
-    layout, declared = model.context.layout, weights.named_weights(model)
+def slots_of(plan: PipelinePlan | None, name: str) -> Slots | None:
+    """Gives the slots of an array such as moe_layers/mlp_norm or mu/moe_layers/mlp_norm, if it is pipelined."""
+    slots = slots_by_stack(plan) if plan else {}
+    return next((slots[part] for part in name.split("/") if part in slots), None)
 
-    def without_slots(name: str, weight: Any) -> Any:
-        return weight.replace(jax.ShapeDtypeStruct(stored_shape(layout, name, weight.shape), weight.dtype))
 
-    def arranged(name: str, drawn: jax.Array) -> jax.Array:
-        if not layout.slots_of(name):
-            return drawn
-        # Each stage draws a part of every layer, since no stage has room for all of them.
-        split = [(), *declared[name].info.split[1:]]
-        widest = max(range(1, drawn.ndim), key=lambda axis: drawn.shape[axis] // layout.size(split[axis]))
-        split[widest] = (*split[widest], STAGE)
-        spread = functools.partial(jax.lax.with_sharding_constraint, shardings=layout.sharding(tuple(split)))
-        return spread(into_slots(layout, name, spread(drawn)))
+def _padded(places: list[int], length: int) -> list[int]:
+    return places + [EMPTY] * (length - len(places))
 
-    return {name: arranged(name, drawn) for name, drawn in draw(weights.map_weights(without_slots, model)).items()}
+
+def __getattr__(name: str):  # type: ignore[no-untyped-def]
+    """Serves the callers that have yet to move to `stacks.py`."""
+    import importlib
+
+    stacks = importlib.import_module("maxmoe.model.pipeline.stacks")
+    moved = {
+        "with_slots": lambda model: stacks.staged_model(model.context.layout.pipeline, model),
+        "drawn_into_slots": lambda model, draw: stacks.drawn_by_stages(model.context.layout, model, draw),
+        "stored_shape": lambda layout, *rest: stacks.ordered_shape(layout.pipeline, *rest),
+        "slot_of": lambda layout, *rest: stacks.staged_index(layout.pipeline, *rest),
+        "into_slots": lambda layout, *rest: stacks.staged_values(layout.pipeline, *rest),
+    }
+    if name not in moved:
+        raise AttributeError(name)
+    return moved[name]

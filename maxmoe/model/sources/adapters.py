@@ -2,18 +2,16 @@
 
 import functools
 
-import jax
 import numpy as np
 
 from maxmoe.config.schema import Config
-from maxmoe.io.errors import InputError
 from maxmoe.kernels.quant.frozen import packed_format
 from maxmoe.model.declaring import declare_shapes
 from maxmoe.model.decoder import Decoder
 from maxmoe.model.layers import weights
-from maxmoe.model.layers.tuned import Adapted
 from maxmoe.model.lora.tuning import adapter_scale
-from maxmoe.model.pipeline.slots import stored_shape
+from maxmoe.model.pipeline.stacks import ordered_shape
+from maxmoe.model.sources.in_memory import InMemory
 from maxmoe.model.sources.packed import Rounded
 from maxmoe.model.sources.source import Index, Overlay, Shapes, Source, matrices_in, read_part, whole
 
@@ -25,16 +23,13 @@ def weight_shapes(config: Config) -> Shapes:
 
 def shapes_of(model: Decoder) -> Shapes:
     """Gives `weight_shapes` of the config that a model was built from."""
-    return {name: stored_shape(model.context.layout, name, x) for name, x in weights.unpacked_shapes(model).items()}
+    pipeline = model.context.layout.pipeline
+    return {name: ordered_shape(pipeline, name, x) for name, x in weights.unpacked_shapes(model).items()}
 
 
 def check_adapter_scale(model: Decoder, config: Config) -> None:
-    """Names and shapes do not show it."""
-    for node in jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, Adapted)):
-        if isinstance(node, Adapted) and node.scale != adapter_scale(config):
-            raise InputError(
-                f"lora_alpha / lora_rank is {node.scale:g} in that model, and {adapter_scale(config):g} in the config."
-            )
+    """Serves the callers that have yet to read through `InMemory`."""
+    InMemory(model, config.lora)
 
 
 def without_adapters(config: Config) -> Config:
@@ -63,7 +58,7 @@ def merged(source: Source, config: Config) -> Source:
     """Gives the weights of a model without adapters that computes the same as this config's does with `source`."""
     if not config.lora.enable_lora:
         return source
-    changes = _Changes(source, adapter_shapes(config), adapter_scale(config))
+    changes = _Changes(source, adapter_shapes(config), adapter_scale(config.lora))
     return Overlay(as_packed(source, config), changes, changes.factors, adds=True)
 
 

@@ -12,7 +12,7 @@ from maxmoe.kernels.quant.frozen import pack, packed_together, widen
 from maxmoe.model.decoder import Decoder
 from maxmoe.model.layers import weights
 from maxmoe.model.layers.tuned import PackedMatrices
-from maxmoe.model.pipeline.slots import slot_of
+from maxmoe.model.pipeline.stacks import staged_index
 from maxmoe.model.sources.source import Index, Shapes, Source, load_array, matrices_in, read_part, whole
 
 
@@ -30,7 +30,8 @@ def load_packed(model: Decoder, source: Source) -> dict[str, jax.Array]:
         store = jax.jit(_with_layer, static_argnums=3, donate_argnums=0, out_shardings=shardings)
         for layer in range(first.shape[0]):
             matrices = [load_array(source, name, one_layer, (layer,)) for name in names]
-            stacks = jax.block_until_ready(store(stacks, matrices, slot_of(layout, names[0], layer), first.format))
+            index = staged_index(layout.pipeline, names[0], layer)
+            stacks = jax.block_until_ready(store(stacks, matrices, index, first.format))
         for name, stack in zip(names, stacks, strict=True):
             own = weights.named_weights({name: declared[name]})
             arrays |= dict(zip(own, jax.tree.leaves(stack), strict=True))

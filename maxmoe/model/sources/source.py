@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -13,7 +13,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import make_single_device_sharding
 
-from maxmoe.config.pipeline_plan import EMPTY, Slots
 from maxmoe.io.errors import InputError
 from maxmoe.parallel.target import Target
 
@@ -50,24 +49,9 @@ class Overlay:
             (self.top if name in self.names else self.base).read(name, index, out)
 
 
-@dataclass(frozen=True)
-class InSlots:
-    """Gives stacks as a pipeline's stages hold them, so that each host reads only its own stages' layers."""
-
-    base: Source
-    slots_of: Callable[[str], Slots]
-
-    def describe(self) -> str:
-        return self.base.describe()
-
-    def read(self, name: str, index: Index, out: np.ndarray) -> None:
-        if not (slots := self.slots_of(name)):
-            return self.base.read(name, index, out)
-        for place, layer in zip(slots[index[0]], out[:, None], strict=True):
-            if place == EMPTY:
-                layer[...] = 0
-            else:
-                self.base.read(name, (slice(place, place + 1), *index[1:]), layer)
+def beneath(source: Source) -> list[Source]:
+    """Lists the sources that this one reads from. A source that wraps others calls them `base` and `top`."""
+    return [getattr(source, field) for field in ("base", "top") if hasattr(source, field)]
 
 
 def check_shapes(where: str, stored: Shapes, expected: Shapes) -> None:

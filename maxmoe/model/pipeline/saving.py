@@ -10,31 +10,34 @@ from typing import Any
 
 import jax
 import orbax.checkpoint as ocp
-from orbax.checkpoint._src.futures import future
 from orbax.checkpoint._src.serialization import jax_array_handlers, replica_slices
 from orbax.checkpoint._src.serialization.types import TransferPriority
 
-from maxmoe.config.pipeline_plan import EMPTY, Slots, plan_pipeline, stored_shape
-from maxmoe.config.schema import Config
+from maxmoe.config.groups.model import ModelSettings
+from maxmoe.config.pipeline_plan import PipelinePlan, plan_pipeline
+from maxmoe.model.pipeline.slots import EMPTY, Slots, slots_of
 from maxmoe.parallel.layout import STAGE
 
 
-def held_slots(config: Config, name: str, array: jax.Array) -> Slots:
-    """Asks the array's own mesh, so that no caller can save slots as if they were layers."""
+def pipeline_of(settings: ModelSettings, array: jax.Array) -> PipelinePlan | None:
+    """Finds the pipeline from an array's own mesh, so that no caller can save staged stacks as if they were ordered."""
     mesh = getattr(array.sharding, "mesh", None)
     stages = mesh.shape.get(STAGE, 1) if mesh else 1
-    return plan_pipeline(config, stages).slots_of(name) if stages > 1 else None
+    return plan_pipeline(settings, stages) if stages > 1 else None
 
 
-class SlotHandler(ocp.type_handlers.ArrayHandler):
-    """Orbax's handler of arrays, which here writes each slot to the place of its layer."""
+class LayerOrderHandler(ocp.type_handlers.ArrayHandler):
+    """Orbax's handler of arrays, extended to write each slot of a pipelined stack to the place of its layer."""
 
-    def __init__(self, config: Config, **settings: Any) -> None:
-        super().__init__(**settings)
-        self._config = config
+    def __init__(self, settings: ModelSettings, **options: Any) -> None:
+        super().__init__(**options)
+        self._settings = settings
 
     async def serialize(self, values: Sequence[jax.Array], infos: Sequence[Any], args: Any = None) -> Sequence[Any]:
-        slots = [held_slots(self._config, x.name.replace(".", "/"), y) for x, y in zip(infos, values, strict=True)]
+        slots = [
+            slots_of(pipeline_of(self._settings, array), info.name.replace(".", "/"))
+            for info, array in zip(infos, values, strict=True)
+        ]
         if not any(slots):
             return await super().serialize(values, infos, args)
 
@@ -64,15 +67,16 @@ class SlotHandler(ocp.type_handlers.ArrayHandler):
         # The writer asks for late copies only where the host has no room for all, and then it waits for the save.
         copies_now = self._callback.key_priority(infos[0].keypath) == TransferPriority.SYNCHRONOUS
         writing = write(to_host(slice(None)), slice(None)) if copies_now else write_one_at_a_time()
-        return [future.CommitFutureAwaitingContractedSignals(writing, name="slot_handler")]
+        return [ocp.future.CommitFutureAwaitingContractedSignals(writing, name="slot_handler")]
 
 
-def _by_layer(shards: replica_slices.ReplicaSlices, slots: tuple[int, ...]) -> replica_slices.ReplicaSlices:
+def _by_layer(shards: replica_slices.ReplicaSlices, slots: Slots) -> replica_slices.ReplicaSlices:
     layers = [
         replica_slices.ReplicaSlice((slice(place, place + 1), *shard.index[1:]), layer[None], slice_args=None)
         for shard in shards.replica_slices
         for place, layer in zip(slots[shard.index[0]], shard.unsliced_data, strict=True)
         if place != EMPTY
     ]
-    stored, one_layer = stored_shape(shards.global_shape, slots), (1, *shards.local_shape[1:])
+    stored = (max(slots) + 1, *shards.global_shape[1:])
+    one_layer = (1, *shards.local_shape[1:])
     return dataclasses.replace(shards, global_shape=stored, local_shape=one_layer, replica_slices=layers)
