@@ -23,6 +23,7 @@ from maxmoe.checkpoint.maxtext import MaxTextCheckpoint
 from maxmoe.checkpoint.provenance import as_trained
 from maxmoe.checkpoint.storage.store import Checkpoint, SavedGroup, is_checkpoint, saved_steps, step_folder
 from maxmoe.checkpoint.storage.tally import settle
+from maxmoe.config.checks.conflicts import refuse_conflicts
 from maxmoe.config.schema import Config
 from maxmoe.hf.read.adapters import with_peft_folder
 from maxmoe.hf.read.model import HfModel
@@ -44,6 +45,7 @@ logger = logging.getLogger(__name__)
 
 def load_model(config: Config) -> Decoder:
     """Gives the sharded model with the weights that `find_weights` chooses."""
+    refuse_conflicts(config)
     config = as_trained(config)
     declared = declare_model(config, build_mesh(config.mesh, runtime.devices(config.run)))
     return load_weights(declared, config, find_weights(config))

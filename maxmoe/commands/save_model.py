@@ -6,6 +6,7 @@ import jax
 
 from maxmoe.checkpoint.provenance import as_trained
 from maxmoe.commands.export import write_export
+from maxmoe.config.checks.conflicts import refuse_conflicts
 from maxmoe.config.schema import Config
 from maxmoe.io import faults
 from maxmoe.io.errors import InputError
@@ -19,6 +20,7 @@ from maxmoe.model.sources.source import check_shapes
 def save_model(model: Decoder, config: Config, folder: str | os.PathLike[str], export_format: str = "bf16") -> None:
     """Writes the Hugging Face folder that `export` would, from the model's weights as they are now."""
     config = config.replace(export_path=os.fspath(folder), export_format=export_format)
+    refuse_conflicts(config)
     check_shapes("The model to save", shapes_of(model), weight_shapes(config))
     source = InMemory(model, config.lora)
     if any(isinstance(array, jax.Array) and not array.is_fully_addressable for array in weights.values(model).values()):
