@@ -176,6 +176,14 @@ def test_a_records_chat_template_kwargs_override_the_configs():
         thinks({}, chat_template_kwargs={"enable_thinkng": False})
 
 
+def test_a_records_variable_that_the_template_would_drop_is_refused_unless_it_is_a_switch(caplog):
+    record = {"messages": [ASK, ANSWER]}
+    assert sft(record | {"chat_template_kwargs": {"enable_thinking": False, "notes": ""}}) == sft(record)
+    assert "does not take enable_thinking" in caplog.text
+    with pytest.raises(InputError, match="line 1: the chat template does not take notes of chat_template_kwargs"):
+        sft(record | {"chat_template_kwargs": {"notes": "Be brief."}})
+
+
 def test_columns_can_be_named_as_prompt_and_completion():
     record = {"question": "4 x 9?", "answer": "#### 36"}
     assert sft(record, train_data_columns="question,answer") == "<s>user: 4 x 9?\nassistant: «#### 36</s>»"

@@ -79,6 +79,9 @@ class ChatTemplate:
         variables = json.loads(variables_as_json)
         if taken := [key for key in _SET_BY_THE_RECORD if key in variables]:
             raise ValueError(f"chat_template_kwargs must not hold {taken[0]}, which comes from the record's columns")
+        # A switch that the template lacks leaves all of the record in the text. Any other value would be lost.
+        if lost := [key for key in self.unread(variables) if variables[key] and variables[key] is not True]:
+            raise ValueError(f"the chat template does not take {lost[0]} of chat_template_kwargs, and would drop it")
         template = Template(self._sources[name], self._variables | variables)
         dialect = Dialect(template)
         return _Setup(template, dialect, TurnFinder(template, dialect, self._markers.values()))
