@@ -1,6 +1,5 @@
 """Opens the data that a config names, as the weighted parts of a mixture, and says what is odd about it."""
 
-import dataclasses
 import logging
 import os
 import pkgutil
@@ -11,7 +10,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from maxmoe.config.schema import Config
+from maxmoe.config.groups.data import DataSettings
+from maxmoe.config.sections.host import DataConfig
 from maxmoe.config.tables.file_types import FILE_TYPES
 from maxmoe.data.cache import indexing
 from maxmoe.data.cache.index import Index
@@ -34,6 +34,8 @@ logger = logging.getLogger(__name__)
 _LEFT_OUT_OF_BUILTIN = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings", "pydoc_data"}
 _HELD_OUT_SHARE = 20  # One file in this many is held out.
 _TYPE_OF_EXTENSION = {extension: name for name, kind in FILE_TYPES.items() for extension in kind.extensions}
+_FIELDS: dict[str, type[Field]] = {"pairs": PairField, "prompts": PromptField}
+_ENCODERS: dict[str, type[Encoder]] = {"pairs": PairEncoder, "prompts": PromptEncoder}
 
 
 class Sources(NamedTuple):
@@ -44,33 +46,36 @@ class Sources(NamedTuple):
     files: list[DataFile]
 
 
-def encoder_of(config: Config, is_training: bool) -> Encoder:
-    if config.dpo.use_dpo:
-        return PairEncoder(config, PairField.of(config, is_training))
-    if config.rl.use_grpo:
-        return PromptEncoder(config, PromptField.of(config, is_training))
-    return Encoder(config, field_of(config, is_training))
+def encoder_of(settings: DataSettings, is_training: bool) -> Encoder:
+    """Returns the encoder for the kind of record that the settings ask for."""
+    field = field_of(settings, is_training)
+    return _ENCODERS.get(field.kind, Encoder)(settings, field)
 
 
-def field_of(config: Config, is_training: bool) -> Field:
-    field = Field.of(config, is_training)
-    return dataclasses.replace(field, kind="text") if config.data.dataset_type == "builtin" else field
+def field_of(settings: DataSettings, is_training: bool) -> Field:
+    """Returns what to take from each record of the training or the evaluation data."""
+    kind = settings.record_kind(is_training)
+    columns = settings.data.train_data_columns if is_training else settings.data.eval_data_columns
+    if kind == "pairs" and len(columns) == 2:
+        columns = ("prompt", *columns)
+    split = "train" if is_training else "eval"
+    return _FIELDS.get(kind, Field)(columns[0], kind, settings.model.vocab_size, split, columns[1:])
 
 
-def files_key(config: Config, field: Field) -> str:
-    return "hf_path" if config.data.dataset_type == "hf" else f"grain_{field.split}_files"
+def _files_key(data: DataConfig, field: Field) -> str:
+    return "hf_path" if data.dataset_type == "hf" else f"grain_{field.split}_files"
 
 
-def open_sources(config: Config, field: Field, find_files: Callable[[str, str], list[str]]) -> list[Sources]:
+def open_sources(settings: DataSettings, field: Field, find_files: Callable[[str, str], list[str]]) -> list[Sources]:
     """`find_files` takes a key and one of its patterns."""
-    data, key, is_training = config.data, files_key(config, field), field.split == "train"
+    data, key, is_training = settings.data, _files_key(settings.data, field), field.split == "train"
     if data.dataset_type == "builtin" and field.kind != "text":
-        return [Sources("the built-in spelling task", 1.0, [SpellingTask("spelling task", field, config)])]
+        return [Sources("the built-in spelling task", 1.0, [SpellingTask("spelling task", field, settings)])]
     if data.dataset_type == "builtin":
         library = _standard_library(is_training)
-        return [Sources("Python's standard library", 1.0, [TextFile(path, field, config) for path in library])]
+        return [Sources("Python's standard library", 1.0, [TextFile(path, field, settings) for path in library])]
     if data.dataset_type == "hf":
-        return [Sources(data.hf_path, 1.0, [HfDataset(config, field, find_files)])]
+        return [Sources(data.hf_path, 1.0, [HfDataset(settings, field, find_files)])]
 
     def open_file(path: str) -> DataFile:
         if not (name := data.grain_file_type or _TYPE_OF_EXTENSION.get(files.extension(path))):
@@ -78,7 +83,7 @@ def open_sources(config: Config, field: Field, find_files: Callable[[str, str], 
                 f"Cannot tell the type of {path} from its extension, as with {', '.join(_TYPE_OF_EXTENSION)}. "
                 f"Set grain_file_type, or narrow {key}."
             )
-        return pkgutil.resolve_name(f"maxmoe.data.formats.{FILE_TYPES[name].reader}")(path, field, config)
+        return pkgutil.resolve_name(f"maxmoe.data.formats.{FILE_TYPES[name].reader}")(path, field, settings)
 
     def open_files(pattern: str) -> list[DataFile]:
         threads = indexing.REMOTE_THREADS if paths.is_remote(pattern) else 1
@@ -88,18 +93,19 @@ def open_sources(config: Config, field: Field, find_files: Callable[[str, str], 
     return [Sources(pattern, weight, open_files(pattern)) for pattern, weight in mixture]
 
 
-def open_parts(config: Config, encoder: Encoder, hosts: indexing.Hosts) -> list[Part]:
-    field, is_builtin = encoder.field, config.data.dataset_type == "builtin"
-    is_training, key = field.split == "train", files_key(config, field)
-    mixture = open_sources(config, field, lambda key, pattern: selection.data_files(config, key, pattern, is_training))
-    directory = "" if is_builtin else indexing.index_directory(config)
+def open_parts(settings: DataSettings, encoder: Encoder, indexer: indexing.Indexer) -> list[Part]:
+    field, is_builtin = encoder.field, settings.data.dataset_type == "builtin"
+    is_training, key = field.split == "train", _files_key(settings.data, field)
+    selector = selection.FileSelector(settings)
+    mixture = open_sources(settings, field, lambda key, pattern: selector.data_files(key, pattern, is_training))
+    directory = "" if is_builtin else indexer.directory
     indexes = [
         [Index(bundle, encoder, directory, watches_files=not is_builtin) for bundle in indexing.bundles(sources.files)]
         for sources in mixture
     ]
-    indexing.prepare([index for of_part in indexes for index in of_part], config, hosts)
+    indexer.prepare([index for of_part in indexes for index in of_part])
     parts = [Part(sources.name, sources.weight, of_part) for sources, of_part in zip(mixture, indexes, strict=True)]
-    row_length = min(config.batch.max_target_length, PASSAGE_TOKENS)
+    row_length = min(settings.batch.max_target_length, PASSAGE_TOKENS)
     for part in parts:
         _report_skipped_records(part)
         _report_long_conversations(part, row_length)

@@ -1,20 +1,19 @@
-"""The training or evaluation set of a config, as a sequence of batches with a position that can be saved."""
+"""The training or evaluation set of a run, as a sequence of batches with a position that can be saved."""
 
 import copy
 import dataclasses
 import logging
 import math
-import zlib
 from collections.abc import Sequence
 from typing import Any
 
 import grain
 import numpy as np
 
-from maxmoe.config.schema import Config
+from maxmoe.config.groups.data import DataSettings
 from maxmoe.data import corpus, packing
 from maxmoe.data.batch import Batch
-from maxmoe.data.cache.indexing import ALONE, Hosts
+from maxmoe.data.cache.indexing import ALONE, Hosts, Indexer
 from maxmoe.data.cache.parts import Part
 from maxmoe.data.order import positions
 from maxmoe.data.order.cursors import Place
@@ -22,11 +21,13 @@ from maxmoe.data.order.held_out import HeldOutOrder
 from maxmoe.data.order.moved_places import indexed_again, moved_place
 from maxmoe.data.order.positions import Position
 from maxmoe.data.order.rows import Order, Row, Rules
-from maxmoe.data.synthetic import random_ids, row_count
+from maxmoe.data.sources import selection
+from maxmoe.io.errors import InputError
 
 logger = logging.getLogger(__name__)
 
 _PREFETCHED_BATCHES = 2
+_SYNTHETIC_EVAL_BATCHES = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,19 +46,22 @@ class Progress:
 class Dataset:
     """A training or evaluation set. Its rows depend on the data keys and the length alone, and not on `rows`."""
 
-    def __init__(self, config: Config, rows: int, is_training: bool, hosts: Hosts = ALONE) -> None:
-        self.config = config
+    def __init__(self, settings: DataSettings, rows: int, is_training: bool, hosts: Hosts = ALONE) -> None:
+        self.settings = settings
         self.rows = rows
         self.is_training = is_training
-        self.hosts = hosts
-        self.encoder = corpus.encoder_of(config, is_training)
-        self.parts = [] if config.data.dataset_type == "synthetic" else corpus.open_parts(config, self.encoder, hosts)
+        self.indexer = Indexer(settings.index_directory, settings.data.grain_worker_count, hosts)
+        self.encoder = corpus.encoder_of(settings, is_training)
+        is_synthetic = settings.data.dataset_type == "synthetic"
+        self.parts = [] if is_synthetic else corpus.open_parts(settings, self.encoder, self.indexer)
         self._files = [file for part in self.parts for file in part.named_checksums()]
-        self._settings = positions.order_settings(config)
-        self._settings[positions.MIXTURE] = [[part.weight, len(part.files)] for part in self.parts]
+        self._order_settings = positions.order_settings(settings)
+        self._order_settings[positions.MIXTURE] = [[part.weight, len(part.files)] for part in self.parts]
         self.tokenizes = any(self.encoder.tokenizes(source) for part in self.parts for source, _ in part.files)
         if self.tokenizes:
             self._note_tokenizer()
+        if self.tokenizes and is_training:
+            self._check_eos()
         self._named_parts = self.parts
         if self.parts and not is_training:  # Evaluation ignores the weights, and covers every part once.
             self.parts = [Part("evaluation", 1.0, [index for part in self.parts for index in part.indexes])]
@@ -73,26 +77,29 @@ class Dataset:
         return sets or {"synthetic": self}
 
     def _note_tokenizer(self) -> None:
-        config, tokenizer = self.config, self.encoder.tokenizer
-        template = tokenizer.chat_template.encode() * config.data.use_sft
-        self._settings[positions.TOKENIZER] = zlib.crc32(template, tokenizer.checksum)
-        if config.data.use_sft:
-            self._settings["sft_train_on_completion_only"] = config.data.sft_train_on_completion_only
-        if not self.is_training:
+        """Adds the tokenizer to the settings that a resumed run must keep."""
+        self._order_settings[positions.TOKENIZER] = positions.tokenizer_checksum(self.encoder)
+        if self.encoder.is_for_conversations:
+            self._order_settings["sft_train_on_completion_only"] = self.settings.data.sft_train_on_completion_only
+
+    def _check_eos(self) -> None:
+        """Refuses `add_eos=true` where it can have no effect. As a mere default it only means "if there is one"."""
+        tokenizer = self.encoder.tokenizer
+        appends_eos = self.settings.tokenizer.add_eos and self.encoder.field.kind in ("text", "pairs")
+        if not appends_eos or tokenizer.marker(tokenizer.eos, True):
             return
-        if config.tokenizer.add_eos and not config.data.use_sft and not tokenizer.marker(tokenizer.eos, True):
-            logger.warning(
-                "add_eos has no effect, since the tokenizer names no EOS token, so the model will not learn to stop. "
-                "Give eos_token in a tokenizer_config.json beside its tokenizer.json, or set add_eos=false."
-            )
+        advice = "Give eos_token in a tokenizer_config.json beside its tokenizer.json"
+        if self.settings.origin("add_eos").is_chosen:
+            raise InputError(f"add_eos=true, but the tokenizer names no EOS token. {advice}, or leave add_eos out.")
+        logger.warning("The tokenizer names no EOS token, so documents end with none. %s, if it has one.", advice)
 
     def describe(self) -> str:
-        config = self.config
+        settings = self.settings
         if not self.parts:
             return "synthetic, uniformly random tokens"
-        name = config.data.grain_train_files if len(self.parts) > 1 else self.parts[0].name
+        name = settings.data.grain_train_files if len(self.parts) > 1 else self.parts[0].name
         files = "1 file" if len(self._files) == 1 else f"{len(self._files):,} files"
-        ids = f"{config.tokenizer.tokenizer_type} tokenizer" if self.tokenizes else "stored ids"
+        ids = f"{settings.tokenizer.tokenizer_type} tokenizer" if self.tokenizes else "stored ids"
         return f"{name} ({files}, {sum(part.tokens for part in self.parts):,} tokens), {ids}"
 
     def batches(
@@ -102,9 +109,10 @@ class Dataset:
 
         Its `get_state()` gives the Progress after the batch that it gave last. `rows` sets another batch size.
         """
-        rows, progress = rows or self.rows, self.progress(position)
-        own = range(rows) if own_rows is None else own_rows
-        batches = _Batches(self.config, self.is_training, self.parts, self._order(progress), progress.rows, rows, own)
+        rows = rows or self.rows
+        progress = self.progress(position)
+        local_rows = range(rows) if own_rows is None else own_rows
+        batches = _Batches(self, self._order(progress), progress.rows, rows, local_rows)
         return grain.experimental.ThreadPrefetchDatasetIterator(batches, _PREFETCHED_BATCHES)
 
     def order(self, position: Position | None) -> Order:
@@ -112,16 +120,27 @@ class Dataset:
         return self._order(self.progress(position))
 
     def _order(self, progress: Progress) -> Order:
-        data = self.config.data
+        data = self.settings.data
         seed = data.data_shuffle_seed if data.enable_data_shuffling else None
         pass_limit = math.inf if data.dataset_type == "builtin" else data.num_epoch
-        rules = Rules(self.config.batch.max_target_length, data.packing, seed, pass_limit)
+        rules = Rules(self.settings.batch.max_target_length, data.packing, seed, pass_limit)
         if self.parts and not self.is_training:
             return HeldOutOrder(self.parts[0], rules)
         return Order(self.parts, rules, progress.places, progress.mixed)
 
     def can_resume(self, position: Position) -> bool:
-        return positions.can_resume(position, self._settings, self._files)
+        return positions.can_resume(position, self._order_settings, self._files)
+
+    def refuse_trained_files(self, position: Position) -> None:
+        """Refuses an evaluation set that has a file whose ids a checkpoint with this position was trained on."""
+        trained = {checksum for _, checksum in position.get("files", ())}
+        parts = self._named_parts if self.settings.data.grain_train_files or self.settings.data.hf_train_files else []
+        named = (pair for part in parts for pair in zip(part.files, part.named_checksums(), strict=True))
+        if shared := [source.path for (source, summary), (_, x) in named if summary.tokens and x in trained]:
+            raise InputError(
+                f"The run was trained on {selection.some_of(shared)}, so that is not held out. Name other files. "
+                f"To score the training data itself, set {self.settings.data.dataset_type}_train_files=''."
+            )
 
     def progress(self, position: Position | None) -> Progress:
         if position is None or not self.can_resume(position):
@@ -137,7 +156,7 @@ class Dataset:
             entries[key] = entries.get(key, {}) | {"name": part.name, "place": place._asdict()}
         mixture = [[key, part.weight] for key, part in zip(self.keys, self.parts, strict=True)]
         state = {"rows": progress.rows, "parts": entries, "mixture": mixture, "mixed": progress.mixed}
-        return {"settings": self._settings, "files": self._files, **state}
+        return {"settings": self._order_settings, "files": self._files, **state}
 
     def tokens_by_part(self, progress: Progress) -> list[int]:
         return list(progress.tokens_by_part)
@@ -155,13 +174,13 @@ class Dataset:
     def _follow_row_length(self, saved: Position) -> None:
         """Conversations are cut to the length of a row, so a part may have had other ids in the earlier stage."""
         length = saved["settings"]["max_target_length"]
-        if length == self.config.batch.max_target_length or self.encoder.field.kind not in ("messages", "ids"):
+        if length == self.settings.batch.max_target_length or self.encoder.field.kind not in ("messages", "ids"):
             return
-        encoder = corpus.encoder_of(self.config.with_values(max_target_length=length), is_training=True)
+        encoder = corpus.encoder_of(self.settings.with_values(max_target_length=length), is_training=True)
         names = {name for name, _ in saved["files"]}
         for key, part in zip(self.keys, self.parts, strict=True):
             if key not in self._entries and part.files[0][0].name in names:
-                earlier = indexed_again(part, encoder, self.config, self.hosts)
+                earlier = indexed_again(part, encoder, self.indexer)
                 old_key = key.replace(part.key, earlier.key)
                 entry = self._entries.get(old_key)
                 if entry and (place := moved_place(Place(**entry["place"]), earlier, part)):
@@ -187,25 +206,19 @@ def _distinct(keys: list[str]) -> list[str]:
 class _Batches(grain.DatasetIterator):
     """An iterator that ends on every host at the same batch, which is the only one with empty rows."""
 
-    def __init__(
-        self,
-        config: Config,
-        is_training: bool,
-        parts: list[Part],
-        order: Order,
-        done: int,
-        rows: int,
-        own: Sequence[int],
-    ) -> None:
+    def __init__(self, dataset: Dataset, order: Order, done: int, rows: int, local_rows: Sequence[int]) -> None:
         super().__init__()
-        self._config, self._is_training, self._parts, self._order = config, is_training, parts, order
-        self._done, self._rows, self._own_rows = done, rows, own
+        self._dataset = dataset
+        self._order = order
+        self._done = done
+        self._rows = rows
+        self._local_rows = local_rows
         self._tokens_by_part: tuple[int, ...] = ()
 
     def __next__(self) -> Batch:
-        ids = self._stored_rows() if self._parts else self._random_rows()
+        ids = self._stored_rows() if self._order.parts else self._random_rows()
         self._done += self._rows
-        return packing.pack(ids, self._config.batch.max_target_length)
+        return packing.pack(ids, self._order.length)
 
     def _stored_rows(self) -> list[list[np.ndarray]]:
         before = list(self._order.mixed)
@@ -213,13 +226,18 @@ class _Batches(grain.DatasetIterator):
         if not rows[0]:
             raise StopIteration
         self._tokens_by_part = tuple(now - then for now, then in zip(self._order.mixed, before, strict=True))
-        return packing.read_rows(self._parts, [rows[number] for number in self._own_rows])
+        return packing.read_rows(self._order.parts, [rows[number] for number in self._local_rows])
 
     def _random_rows(self) -> list[list[np.ndarray]]:
-        if self._done >= row_count(self._config, self._is_training, self._rows):
+        """Draws synthetic rows, each from the seed and its own number. Those for training never end."""
+        settings = self._dataset.settings
+        is_training = self._dataset.is_training
+        length = self._order.length
+        if not is_training and self._done >= max(settings.evaluation.eval_steps, _SYNTHETIC_EVAL_BATCHES) * self._rows:
             raise StopIteration
-        self._tokens_by_part = (self._rows * self._config.batch.max_target_length,)
-        return [[random_ids(self._config, self._is_training, self._done + number)] for number in self._own_rows]
+        self._tokens_by_part = (self._rows * length,)
+        seeds = ([settings.data.data_shuffle_seed, is_training, self._done + row] for row in self._local_rows)
+        return [[np.random.default_rng(seed).integers(settings.model.vocab_size, size=length + 1)] for seed in seeds]
 
     def get_state(self) -> Any:
         return Progress(self._done, self._order.places(), tuple(self._order.mixed), self._tokens_by_part)

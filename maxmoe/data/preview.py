@@ -8,7 +8,7 @@ from contextlib import closing
 
 import numpy as np
 
-from maxmoe.config.schema import Config
+from maxmoe.config.groups.data import DataSettings
 from maxmoe.data.batch import Batch
 from maxmoe.data.dataset import Dataset
 from maxmoe.data.prompt_dataset import PromptDataset
@@ -18,28 +18,29 @@ _OPEN, _CLOSE = "\u27e6", "\u27e7"
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # The data must not steer the terminal.
 
 
-def show_data(config: Config) -> None:
+def show_data(settings: DataSettings) -> None:
     """Rows do not depend on the batch size, so this needs no devices."""
-    if config.rl.use_grpo:
-        return _show_prompts(config)
-    dataset = Dataset(config, rows=1, is_training=True)
+    kind = settings.record_kind()
+    if kind == "prompts":
+        return _show_prompts(settings)
+    dataset = Dataset(settings, rows=1, is_training=True)
     # Stored ids are seldom bytes, so without a tokenizer they are shown as numbers.
-    has_text = dataset.tokenizes or config.tokenizer.tokenizer_type not in ("byte", "")
+    has_text = dataset.tokenizes or settings.tokenizer.tokenizer_type not in ("byte", "")
     spell = _speller(dataset.encoder.tokenizer) if has_text else lambda ids: f" {' '.join(map(str, ids))} "
     print(f"Each document starts on a new line, and the trained tokens stand between {_OPEN} and {_CLOSE}.")
     with closing(dataset.batches()) as batches:
-        for number, batch in enumerate(itertools.islice(batches, config.data.show_data), 1):
+        for number, batch in enumerate(itertools.islice(batches, settings.data.show_data), 1):
             counts = dataset.tokens_by_part(batches.get_state()) or []
             names = " and ".join(part.name for part, count in zip(dataset.parts, counts, strict=False) if count)
-            tokens = f"{sum(counts):,} of {config.batch.max_target_length:,} tokens, {batch.in_loss.sum():,} trained"
+            tokens = f"{sum(counts):,} of {settings.batch.max_target_length:,} tokens, {batch.in_loss.sum():,} trained"
             print(f"\n---- Row {number}: {tokens}, from {names or 'random ids'}")
-            print("\n".join(_segments(batch, spell, config.dpo.use_dpo)), flush=True)
+            print("\n".join(_segments(batch, spell, kind == "pairs")), flush=True)
 
 
-def _show_prompts(config: Config) -> None:
-    dataset = PromptDataset(config, rows=1, is_training=True)
+def _show_prompts(settings: DataSettings) -> None:
+    dataset = PromptDataset(settings, rows=1, is_training=True)
     spell = _speller(dataset.encoder.tokenizer)
-    for number, ((prompt,), _) in enumerate(itertools.islice(dataset.prompts(None, 1), config.data.show_data), 1):
+    for number, ((prompt,), _) in enumerate(itertools.islice(dataset.prompts(None, 1), settings.data.show_data), 1):
         print(f"\n---- Prompt {number}: {len(prompt.ids):,} tokens, with the columns {json.dumps(prompt.columns)}")
         print(_printable(spell(prompt.ids.tolist())), flush=True)
 

@@ -37,11 +37,11 @@ class PromptDataset(Dataset):
     """The prompts of a GRPO run, with a position that can be saved."""
 
     def describe(self) -> str:
-        count, kind = sum(part.passage_count for part in self.parts), self.config.tokenizer.tokenizer_type
+        count, kind = sum(part.passage_count for part in self.parts), self.settings.tokenizer.tokenizer_type
         return f"{'; '.join(part.name for part in self.parts)} ({count:,} prompts), {kind} tokenizer"
 
     def _order(self, progress: Progress) -> Order:
-        data, rl = self.config.data, self.config.rl
+        data, rl = self.settings.data, self.settings.rl
         seed, pass_limit = data.data_shuffle_seed if data.enable_data_shuffling else None, float(data.num_epoch)
         if not self.is_training:  # It is shuffled so that a few eval_steps sample the whole set.
             seed, pass_limit = 0, 1

@@ -4,10 +4,8 @@ import functools
 import json
 import logging
 import os
-import zlib
 from typing import Any
 
-from maxmoe.data.cache import indexing
 from maxmoe.data.cache.index import Index
 from maxmoe.data.cache.parts import Part
 from maxmoe.data.dataset import Dataset
@@ -15,7 +13,7 @@ from maxmoe.data.encoding.encoder import Encoder
 from maxmoe.data.formats.token_arrays import TokenFile
 from maxmoe.data.order.cursors import Place
 from maxmoe.data.order.moved_places import indexed_again, moved_place
-from maxmoe.data.order.positions import MIXTURE, TOKENIZER, Position
+from maxmoe.data.order.positions import MIXTURE, TOKENIZER, Position, tokenizer_checksum
 from maxmoe.data.tokenization.tokenizers import Tokenizer, load_tokenizer
 from maxmoe.io import paths
 
@@ -37,7 +35,7 @@ class _OldTextEncoder(Encoder):
 
     @functools.cached_property
     def _tokenizer(self) -> Tokenizer:
-        return load_tokenizer(self._config, adds_tokens=False)
+        return load_tokenizer(self._settings, adds_tokens=False)
 
 
 class _OldIndex(Index):
@@ -54,18 +52,15 @@ class _OldIndex(Index):
 
 def follow_new_ids(dataset: Dataset, position: Position, saved_keys: dict[str, Any], is_same_run: bool) -> None:
     """Rewrites `position` for each part whose files have their old names, and whose ids may differ through us alone."""
-    config = dataset.config
     present = dataset.position(dataset.progress(None))
-    old_encoder = _OldTextEncoder(config, dataset.encoder.field)
+    old_encoder = _OldTextEncoder(dataset.settings, dataset.encoder.field)
     has_new_tokens = False
     if dataset.tokenizes:
-        tokenizer = old_encoder.tokenizer
-        checksum = zlib.crc32(tokenizer.chat_template.encode() * config.data.use_sft, tokenizer.checksum)
-        if position["settings"].get(TOKENIZER) != checksum:
+        if position["settings"].get(TOKENIZER) != tokenizer_checksum(old_encoder):
             return
         position["settings"][TOKENIZER] = present["settings"][TOKENIZER]
-        has_new_tokens = tokenizer.checksum != dataset.encoder.tokenizer.checksum
-    keys = config.to_dict()
+        has_new_tokens = old_encoder.tokenizer.checksum != dataset.encoder.tokenizer.checksum
+    keys = dataset.settings.to_dict()
     is_text = dataset.encoder.field.kind == "text"
     if (is_text and not has_new_tokens) or any(saved_keys[key] != keys[key] for key in _READING_KEYS):
         return
@@ -94,7 +89,7 @@ def _new_place(dataset: Dataset, number: int, place: Place, earlier: Part | None
     """It is None where a new stage cannot tell that it has the same records, and so starts the part afresh."""
     part = dataset.parts[number]
     if dataset.encoder.field.kind == "prompts":  # Their place counts records, and not ids.
-        is_trusted = is_same_run and not dataset.config.data.skip_bad_records
+        is_trusted = is_same_run and not dataset.settings.data.skip_bad_records
         moved = place if (earlier.passage_count == part.passage_count if earlier else is_trusted) else None
     else:
         moved = moved_place(place, earlier, part) if earlier else None
@@ -118,12 +113,12 @@ def _earlier_part(dataset: Dataset, part: Part, checksums: list[int], old_encode
     if any(isinstance(source, TokenFile) and summary.checksum != old for (source, summary), old in pairs):
         raise _OtherFiles
     if old_encoder:
-        earlier = indexed_again(part, old_encoder, dataset.config, dataset.hosts)
+        earlier = indexed_again(part, old_encoder, dataset.indexer)
         if [summary.checksum for _, summary in earlier.files] != checksums:
             raise _OtherFiles
         return earlier
     remaining = iter(checksums)
-    stored = paths.list_folder(paths.as_path(indexing.index_directory(dataset.config)))
+    stored = paths.list_folder(paths.as_path(dataset.indexer.directory))
     summaries = [os.fspath(path) for path in stored if path.suffix == ".json"]
     found = [_old_index(x, dataset.encoder, [next(remaining) for _ in x.sources], summaries) for x in part.indexes]
     return Part(part.name, part.weight, list(filter(None, found))) if all(found) else None

@@ -14,7 +14,8 @@ TEXT = "".join(f"line {i}: {'é€' * (i % 7)}\n{'' if i % 5 else chr(10)}" for 
 
 
 def dataset(files, rows=3, is_training=True, **keys):
-    keys = {"dataset_type": "grain", "grain_train_files": files, "grain_eval_files": files, "eval_interval": 1} | keys
+    named = {"grain_train_files": files} if is_training else {"grain_eval_files": files, "eval_interval": 1}
+    keys = {"dataset_type": "grain"} | named | keys
     return Dataset(maxmoe.load_config(**{"max_target_length": 8} | keys), rows, is_training)
 
 

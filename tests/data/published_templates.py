@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from maxmoe.data.tokenization.tokenizers import ByteTokenizer
+from maxmoe.data.tokenization.backends import ByteTokenizer
 
 _TRL = importlib.util.find_spec("trl")
 PUBLISHED = {x.stem: x for x in sorted(Path(_TRL.origin).parent.glob("chat_templates/*.jinja"))} if _TRL else {}

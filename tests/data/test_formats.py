@@ -123,7 +123,10 @@ def test_the_datasets_library_gives_them_too(datasets_offline):
         return predictions(read(dataset("", is_training=is_training, **keys | more)))
 
     assert documents(True, train_split="train[:2]") == pairs(DOCUMENTS[:2])
-    assert documents(False, hf_eval_split="train[2:]") == pairs(DOCUMENTS[2:])
+    assert documents(False, train_split="train[:2]", hf_eval_split="train[2:]") == pairs(DOCUMENTS[2:])
+    for overlapping in ({"hf_eval_files": "a.jsonl"}, {"train_split": "train[:3]", "hf_eval_split": "train[2:]"}):
+        with pytest.raises(InputError, match="so it is not held out"):
+            documents(False, **overlapping)
     assert documents(False, hf_eval_files=write("b.jsonl", records(["held out"]))) == pairs(["held out"])
 
     for part in ("one", "two"):
@@ -330,7 +333,7 @@ def test_a_folder_from_save_to_disk_gives_the_split_that_is_meant(datasets_offli
         np.testing.assert_equal(read(dataset(name)), clean)
         np.testing.assert_equal(read(dataset("", dataset_type="hf", hf_path=name, eval_interval=-1)), clean)
     assert predictions(read(dataset("set", is_training=False))) == pairs(["held out"])
-    keys = {"dataset_type": "hf", "hf_path": "set", "hf_eval_split": "train[:2]"}
+    keys = {"dataset_type": "hf", "hf_path": "set", "hf_eval_split": "train[:2]", "eval_interval": -1}
     assert predictions(read(dataset("", is_training=False, **keys))) == pairs(DOCUMENTS[:2])
 
 

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 import maxmoe
 from maxmoe.data.cache import index, indexing, pages
 from maxmoe.data.dataset import Dataset
-from maxmoe.io import paths
+from maxmoe.io import paths, progress
 from maxmoe.io.errors import InputError, RunError
 from tests.data.helpers import TEXT, dataset, read, records, write
 
@@ -175,10 +175,11 @@ def test_indexing_shows_a_bar_on_a_terminal_and_lines_in_a_log(monkeypatch, capl
             return True
 
     caplog.set_level("INFO", "maxmoe")
-    monkeypatch.setattr(indexing, "_LOG_SECONDS", 0)
+    monkeypatch.setattr(progress, "_SECONDS_BETWEEN_LINES", 0)
     dataset(write("a.txt", "a" * 4_000_000), **KEYS)
     assert "Indexing a.txt (4 MB), once" in caplog.text
     assert "Indexing: 52% done" in caplog.text
-    monkeypatch.setattr(sys, "stderr", Terminal())
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(sys, "stdout", Terminal())
     dataset(write("b.txt", "b" * 4_000_000), **KEYS)
-    assert "4.0/4.0 MB" in sys.stderr.getvalue()
+    assert "100%" in sys.stdout.getvalue()

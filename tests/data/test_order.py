@@ -260,7 +260,7 @@ def test_a_few_conversations_fill_a_large_batch_and_rows_that_cannot_be_filled_g
     def opened(lengths, rows):
         source = Corpus([lengths], [1], is_whole=True).open(folder, rows, 2048, num_epoch=3)
         ahead = passes.look_ahead(source.order(None))
-        passes.warn_of_padding(source.config, ahead, rows)
+        passes.warn_of_padding(source.settings, ahead, rows)
         return source, ahead
 
     source, ahead = opened(np.random.default_rng(0).integers(100, 1500, 200).tolist(), 128)

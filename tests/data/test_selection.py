@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from maxmoe.io.errors import InputError, RunError
-from tests.data.helpers import dataset, pairs, predictions, read, records, write
+from tests.data.helpers import dataset, pairs, predictions, read, read_and_save, records, write
 
 
 def put(name, content):
@@ -52,8 +52,28 @@ def test_evaluation_files_are_not_trained_on(caplog):
     put("data/a.txt", "ab"), put("data/held.txt", "cd")
     assert documents("data/*.txt", grain_eval_files="./data/held.txt", eval_interval=1) == pairs(["ab"])
     assert "leaves out data/held.txt, since that is in grain_eval_files" in caplog.text
-    assert documents("data/a.txt", grain_eval_files="data", eval_interval=1) == pairs(["ab"])
-    assert "also has data/a.txt, so the evaluation is not held out" in caplog.text
+    held_out = dataset("data/held.txt", is_training=False, grain_train_files="data/*.txt")
+    assert predictions(read(held_out)) == pairs(["cd"])
+
+
+@pytest.mark.parametrize(
+    ("training", "evaluation"),
+    [("data/a.txt", "data/a.txt"), ("data/a.txt", "data"), ("data/b.txt,1;link.txt,1", "data/a.txt")],
+)
+def test_an_evaluation_file_that_training_cannot_leave_out_is_refused(training, evaluation):
+    put("data/a.txt", "ab"), put("data/b.txt", "cd"), os.symlink("data/a.txt", "link.txt")
+    with pytest.raises(InputError, match=r"grain_eval_files has data/a\.txt, which grain_train_files has too"):
+        dataset(evaluation, is_training=False, grain_train_files=training)
+
+
+def test_a_file_that_a_checkpoint_was_trained_on_is_not_held_out():
+    put("data/a.txt", "ab"), put("data/b.txt", "cd"), put("copy.txt", "ab"), put("other.txt", "ef")
+    _, position = read_and_save(dataset("data"), 1)
+    for name in ("data/a.txt", "copy.txt"):
+        with pytest.raises(InputError, match=f"was trained on {name}"):
+            dataset(name, is_training=False, grain_train_files="data").refuse_trained_files(position)
+    dataset("other.txt", is_training=False, grain_train_files="data").refuse_trained_files(position)
+    dataset("data/a.txt", is_training=False).refuse_trained_files(position)
 
 
 def test_a_file_under_several_names_is_read_once(caplog):

@@ -14,8 +14,9 @@ import maxmoe
 from maxmoe.data.chat.template import ChatTemplate
 from maxmoe.data.encoding import encoder
 from maxmoe.data.records.conversations import Conversation
+from maxmoe.data.tokenization.backends import ByteTokenizer
 from maxmoe.data.tokenization.tokenizers import load_tokenizer
-from maxmoe.hf.export.tokenizer_files import _byte_level
+from maxmoe.hf.export.byte_level import as_byte_level_bpe
 from maxmoe.io.errors import InputError
 from tests.data.helpers import BOS, EOS, dataset, predictions, read, write
 
@@ -35,7 +36,10 @@ MESSAGES = [
 
 def hugging_face():
     """Its path, and the library's own ids for the text with BOS and EOS."""
-    spec, merges = _byte_level(), [[x.replace(" ", "Ġ").replace("\n", "Ċ") for x in pair] for pair in MERGES]
+    spec, merges = (
+        as_byte_level_bpe(ByteTokenizer()),
+        [[x.replace(" ", "Ġ").replace("\n", "Ċ") for x in pair] for pair in MERGES],
+    )
     spec["model"]["vocab"] |= {"".join(pair): 258 + rank for rank, pair in enumerate(merges)}
     spec["model"]["merges"], spec["pre_tokenizer"] = merges, spec["pre_tokenizer"] | {"use_regex": True}
     ids = tokenizers.Tokenizer.from_str(json.dumps(spec)).compile().encode(TEXT).ids
@@ -83,13 +87,15 @@ def test_text_that_spells_a_special_token_stays_text():
     assert batch.targets[batch.in_loss].tolist() == [*b"a</s>", EOS]
 
 
-def test_a_tokenizer_without_eos_gets_a_warning(caplog):
+def test_add_eos_is_refused_where_the_tokenizer_has_none(caplog):
     keys = {"tokenizer_path": hugging_face()[0], "vocab_size": 600}
-    dataset(write("a.txt", "ab"), **keys)
-    assert "add_eos" not in caplog.text
+    dataset(write("a.txt", "ab"), **keys, add_eos=True)
+    assert "EOS" not in caplog.text
     write("folder/tokenizer_config.json", '{"eos_token": null}')
+    with pytest.raises(InputError, match="add_eos=true, but the tokenizer names no EOS token"):
+        dataset("a.txt", **keys, add_eos=True)
     dataset("a.txt", **keys)
-    assert "add_eos has no effect" in caplog.text
+    assert "documents end with none" in caplog.text
 
 
 def test_named_templates_come_from_files_before_the_settings():

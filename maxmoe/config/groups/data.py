@@ -1,8 +1,13 @@
 """The groups that describe a tokenizer and a data set."""
 
+import os
+from typing import Literal
+
 from maxmoe.config.groups.group import Group
-from maxmoe.config.sections import architecture, host
+from maxmoe.config.sections import architecture, host, step, tuning
 from maxmoe.io.hub import ModelFolder
+
+RecordKind = Literal["text", "ids", "messages", "pairs", "prompts"]
 
 
 class TokenizerSettings(Group):
@@ -28,3 +33,28 @@ class DataSettings(TokenizerSettings):
     """The keys that decide which rows of token ids a data set gives."""
 
     data: host.DataConfig
+    batch: step.BatchConfig
+    sampling: host.SamplingConfig  # It holds the system prompt.
+    dpo: tuning.DpoConfig
+    rl: tuning.GrpoConfig
+    evaluation: host.EvaluationConfig
+    # These two say where runs write, so that their output is never taken for data.
+    run: host.RunConfig
+    reporting: host.ReportingConfig
+
+    def record_kind(self, is_training: bool = True) -> RecordKind:
+        """Says what each record of the training or the evaluation data holds."""
+        data = self.data
+        if self.dpo.use_dpo:
+            return "pairs"
+        if self.rl.use_grpo:
+            return "prompts"
+        is_tokenized_here = data.tokenize_train_data if is_training else data.tokenize_eval_data
+        if not is_tokenized_here and data.dataset_type != "builtin":
+            return "ids"
+        return "messages" if data.use_sft else "text"
+
+    @property
+    def index_directory(self) -> str:
+        """The folder that caches the token ids of data files."""
+        return self.data.data_index_directory or os.path.join(self.run.base_output_directory, "data_index")

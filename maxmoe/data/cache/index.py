@@ -55,7 +55,7 @@ class Index:
 
     def __init__(self, sources: list[DataFile], encoder: Encoder, directory: str, watches_files: bool = True) -> None:
         self.sources = sources
-        self._encoder = encoder
+        self.encoder = encoder
         self._watches_files = watches_files
         self.file_bytes = sum(source.stamp.size for source in sources)
         self.summaries: list[FileSummary] = []
@@ -91,7 +91,8 @@ class Index:
             summaries.append(self._scan(source, ids, table, sum(summary.ids for summary in summaries), advance))
             if source.current_stamp() != source.stamp:
                 raise InputError(f"{source.path} has changed while it was being read. Start when it is complete.")
-        ids.finish(), table.finish()
+        ids.finish()
+        table.finish()
         if self.is_stored:  # The summary comes last, since it says that the rest is there.
             kept = list(map(dataclasses.asdict, summaries))
             content = json.dumps({"stamps": self._stamps(), "files": kept, "checksum": _digest(kept)})
@@ -103,11 +104,11 @@ class Index:
 
     def _new_arrays(self) -> tuple[Any, Any]:
         if not self.is_stored:
-            return MemoryArray(self._encoder.dtype), MemoryArray("<u8")
+            return MemoryArray(self.encoder.dtype), MemoryArray("<u8")
         # Hosts with their own copies of a file see different times, and must still accept one another's pages.
         stamps = [source.stamp if paths.is_remote(source.path) else source.stamp.size for source in self.sources]
         seed = _digest([os.path.basename(self._stem), stamps])
-        ids = PagedArray(f"{self._stem}.ids", self._encoder.dtype, seed)
+        ids = PagedArray(f"{self._stem}.ids", self.encoder.dtype, seed)
         return ids, PagedArray(f"{self._stem}.table", "<u8", seed, is_read_often=True)
 
     def _adopt(self, summaries: list[FileSummary], ids: StoredArray, table: StoredArray) -> None:
@@ -129,7 +130,7 @@ class Index:
             table.append(entries)
             if not self._is_in_place:
                 ids.append(chunk.ids)
-            if self._encoder.field.kind != "text" and not isinstance(source, TokenFile):
+            if self.encoder.field.kind != "text" and not isinstance(source, TokenFile):
                 # The first id of a document is never a target, so its mark says nothing.
                 is_context = chunk.ids >= CONTEXT_BIT
                 is_context[(bounds[:-1] - summary.ids)[np.diff(bounds) > 0]] = False
@@ -142,12 +143,12 @@ class Index:
             summary.passages += len(entries)
             summary.tokens += int(tokens.sum())
         summary.checksum = checksum_of_ids << 32 | checksum_of_ends
-        if self._encoder.is_for_conversations or summary.context_tokens:
+        if self.encoder.is_for_conversations or summary.context_tokens:
             summary.lengths = [list(pair) for pair in sorted(lengths.items())]
         return summary
 
     def _chunks(self, source: DataFile, summary: FileSummary, advance: files.Advance) -> Iterator[Chunk]:
-        return self._encoder.chunks(source, summary.skipped, advance)
+        return self.encoder.chunks(source, summary.skipped, advance)
 
     def _entries(self, bounds: np.ndarray) -> np.ndarray:
         """Gives the table's entries for the documents between these bounds."""

@@ -3,25 +3,24 @@
 import contextlib
 import logging
 import os
-import sys
 import threading
-import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-from maxmoe.config.schema import Config
 from maxmoe.data.cache.index import LARGE_FILE_BYTES, Index
 from maxmoe.data.formats.base import DataFile
 from maxmoe.data.sources import files
 from maxmoe.io import paths
+from maxmoe.io.progress import progress
 
 logger = logging.getLogger(__name__)
 
 REMOTE_THREADS = 32
 _BUNDLE_FILES, _BUNDLE_BYTES = 1024, 32 << 20
 _ANNOUNCED_BYTES = 1 << 20
-_LOG_SECONDS = 30
+_BYTES_WORTH_PROCESSES = 8 << 20  # Worker processes take about a second to start.
+_MOST_WORKERS = 16  # One process cannot read and parse records for more.
 
 
 class Hosts(NamedTuple):
@@ -34,10 +33,6 @@ class Hosts(NamedTuple):
 
 
 ALONE = Hosts()
-
-
-def index_directory(config: Config) -> str:
-    return config.data.data_index_directory or os.path.join(config.run.base_output_directory, "data_index")
 
 
 def bundles(sources: list[DataFile]) -> Iterator[list[DataFile]]:
@@ -65,27 +60,44 @@ def in_threads(function: Callable[[Any], Any], things: list[Any], threads: int) 
         pool.shutdown(wait=False, cancel_futures=True)  # An error in one file need not wait for all the others.
 
 
-def prepare(indexes: list[Index], config: Config, hosts: Hosts) -> None:
-    """Each stored index has one host that writes it, however few there are. The others wait, and then load it."""
-    stored = [index for index in indexes if index.is_stored]
-    hosts.together(lambda: _load_or_build(stored[hosts.number :: hosts.total], config))
-    # What is still missing is too small to store, or lies on a disk that the hosts do not share.
-    _load_or_build([index for index in indexes if not index.summaries], config)
+class Indexer(NamedTuple):
+    """Loads the indexes that exist, and builds the others."""
+
+    directory: str
+    worker_count: int  # It is `grain_worker_count`, in which -1 stands for the cores.
+    hosts: Hosts
+
+    def prepare(self, indexes: list[Index]) -> None:
+        """Makes the indexes ready to read. All hosts must call it with the same ones.
+
+        Each stored index is written by one host. The others wait, and then load it.
+        """
+        hosts = self.hosts
+        stored = [index for index in indexes if index.is_stored]
+        hosts.together(lambda: self._load_or_build(stored[hosts.number :: hosts.total]))
+        # What is still missing is too small to store, or lies on a disk that the hosts do not share.
+        self._load_or_build([index for index in indexes if not index.summaries])
+
+    def _load_or_build(self, indexes: list[Index]) -> None:
+        are_loaded = in_threads(Index.load, indexes, REMOTE_THREADS if paths.is_remote(self.directory) else 1)
+        missing = [index for index, is_loaded in zip(indexes, are_loaded, strict=True) if not is_loaded]
+        stored = [index for index in missing if index.is_stored]
+        size = sum(index.file_bytes for index in stored)
+        if size >= _ANNOUNCED_BYTES:
+            count = sum(len(index.sources) for index in stored)
+            what = stored[0].sources[0].path if count == 1 else f"{count:,} files"
+            logger.info("Indexing %s (%s MB), once, into %s", what, f"{size / 1e6:,.0f}", self.directory)
+        workers = min(_usable_cores(), _MOST_WORKERS) if self.worker_count == -1 else self.worker_count
+        with contextlib.ExitStack() as stack:
+            if workers > 1 and size >= _BYTES_WORTH_PROCESSES:
+                for encoder in {index.encoder for index in missing}:
+                    stack.enter_context(encoder.in_processes(workers))
+            advance = stack.enter_context(_abandonable_progress(size))
+            in_threads(lambda index: index.build(advance), missing, workers)
 
 
-def _load_or_build(indexes: list[Index], config: Config) -> None:
-    directory, workers = index_directory(config), config.data.grain_worker_count
-    are_loaded = in_threads(Index.load, indexes, REMOTE_THREADS if paths.is_remote(directory) else 1)
-    missing = [index for index, is_loaded in zip(indexes, are_loaded, strict=True) if not is_loaded]
-    stored = [index for index in missing if index.is_stored]
-    size = sum(index.file_bytes for index in stored)
-    if size >= _ANNOUNCED_BYTES:
-        count = sum(len(index.sources) for index in stored)
-        what = stored[0].sources[0].path if count == 1 else f"{count:,} files"
-        logger.info("Indexing %s (%s MB), once, into %s", what, f"{size / 1e6:,.0f}", directory)
-    with _progress(size) as advance:
-        threads = (os.cpu_count() or 1) if workers == -1 else workers
-        in_threads(lambda index: index.build(advance), missing, threads)
+def _usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class _Abandoned(Exception):
@@ -93,11 +105,10 @@ class _Abandoned(Exception):
 
 
 @contextlib.contextmanager
-def _progress(total: int) -> Iterator[files.Advance]:
-    """A terminal gets a bar, and a log gets a line now and then."""
-    has_bar = total >= _ANNOUNCED_BYTES and sys.stderr.isatty() and logger.isEnabledFor(logging.INFO)
+def _abandonable_progress(total_bytes: int) -> Iterator[files.Advance]:
+    """Shows the bytes that have been read. Once the context has ended, a thread that reads on gets `_Abandoned`."""
     has_ended = threading.Event()
-    with _bar(total) if has_bar else contextlib.nullcontext(_LoggedProgress(total)) as show:
+    with progress("Indexing", total_bytes) as show:
 
         def advance(count: int) -> None:
             if has_ended.is_set():
@@ -108,27 +119,3 @@ def _progress(total: int) -> Iterator[files.Advance]:
             yield advance
         finally:
             has_ended.set()
-
-
-@contextlib.contextmanager
-def _bar(total: int) -> Iterator[files.Advance]:
-    from rich import console, progress
-
-    columns = (progress.DownloadColumn(), progress.TransferSpeedColumn(), progress.TimeRemainingColumn())
-    with progress.Progress("Indexing", progress.BarColumn(), *columns, console=console.Console(stderr=True)) as bar:
-        task = bar.add_task("", total=total)
-        yield lambda count: bar.advance(task, count)
-        bar.update(task, completed=total)  # Of a table, only some columns are read.
-
-
-class _LoggedProgress:
-    def __init__(self, total: int) -> None:
-        self._total = max(total, 1)
-        self._done = 0
-        self._logged_at = time.monotonic()
-
-    def __call__(self, count: int) -> None:
-        self._done += count
-        if time.monotonic() >= self._logged_at + _LOG_SECONDS:
-            self._logged_at = time.monotonic()
-            logger.info("Indexing: %d%% done", min(100 * self._done // self._total, 99))

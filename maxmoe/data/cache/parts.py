@@ -20,7 +20,7 @@ class Part:
         self.name = name
         self.weight = weight
         self.indexes = indexes
-        self.files = [(source, own) for x in indexes for source, own in zip(x.sources, x.summaries, strict=True)]
+        self.files = [pair for x in indexes for pair in zip(x.sources, x.summaries, strict=True)]
         summaries = [summary for _, summary in self.files]
         self.tokens = sum(summary.tokens for summary in summaries)
         self.context_tokens = sum(summary.context_tokens for summary in summaries)
@@ -32,30 +32,21 @@ class Part:
         self.keeps_whole = bool(too_long) or any(summary.lengths for summary in summaries)
         # A part is known by its content, since its files may be moved or renamed.
         self.key = f"{zlib.crc32(json.dumps([x for _, x in self.named_checksums()]).encode()):08x}-{self.tokens}"
-        self._short_pass: int | None = None
-        self._number(indexes)
+        self._read_from(indexes)
 
-    def _number(self, indexes: list[Index]) -> None:
+    def _read_from(self, indexes: list[Index]) -> None:
+        """Numbers the passages and the ids of these indexes, one index after another."""
         self._readable = indexes
         self._first_passages = np.cumsum([0, *(sum(x.passages for x in index.summaries) for index in indexes)])
         self._first_ids = np.cumsum([0, *(sum(x.ids for x in index.summaries) for index in indexes)])
         self._threads = REMOTE_THREADS if any(index.is_remote for index in indexes) else 1
 
-    def shorten_pass(self, number: int, unread: Index) -> None:
-        """Lets one pass go over the passages of `unread`, in place of the part's own."""
-        self._short_pass = number
-        self._number([*self.indexes, unread])
-
     def pass_size(self, number: int) -> int:
         """Records that are too long keep their turns, so that the order does not depend on the length of a row."""
-        if number == self._short_pass:
-            return int(self._first_passages[-1]) - self.passage_count
         return self.passage_count + len(self._too_long)
 
     def passage_numbers(self, records: np.ndarray, pass_number: int = -1) -> np.ndarray:
         """Gives the passage of each of these records of a pass, or -1 for one that is too long."""
-        if pass_number == self._short_pass:
-            return self.passage_count + records
         before = self._too_long.searchsorted(records)
         return np.where(self._too_long.searchsorted(records, side="right") > before, -1, records - before)
 

@@ -1,19 +1,21 @@
 """Turns each kind of file into the ids of its documents."""
 
+import contextlib
 import dataclasses
 import functools
 import math
 import re
 import threading
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from maxmoe.config.schema import Config
+from maxmoe.config.groups.data import DataSettings
 from maxmoe.data.chat.template import ChatTemplate
+from maxmoe.data.encoding.workers import Numbered, WorkerPool, in_groups
 from maxmoe.data.formats.base import DataFile, RecordFile
 from maxmoe.data.formats.text import TextFile
 from maxmoe.data.formats.token_arrays import TokenFile
@@ -28,7 +30,7 @@ PIECE_CHARACTERS = 1 << 16
 _CHUNK_SIZE = 1 << 21  # A chunk has about this many characters or ids.
 _CONTEXT_CHARACTERS = 64
 _MOST_NAMES = 10
-_NO_ANSWER_FITS = np.zeros(0, np.uint32)  # This very object stands for such a conversation.
+_LOADING_TOKENIZER = threading.Lock()
 # Tokenizers split before a lone space anyway, so a cut there changes no token. Failing that, a line's start will do.
 _GOOD_CUTS = (re.compile(r"(?<=\S) (?=\S)"), re.compile(r"(?<=\n)\S"))
 
@@ -38,6 +40,15 @@ class Chunk(NamedTuple):
 
     ids: np.ndarray
     ends: np.ndarray  # These are the places in `ids` at which documents end.
+
+
+class EncodedRecord(NamedTuple):
+    """One record's token ids, and what of the record they leave out."""
+
+    ids: np.ndarray
+    cut_from: int = 0  # If the record was cut to fit a row, this is how many ids it has in full.
+    drops_reasoning: bool = False  # The chat template has dropped the reasoning of an earlier turn.
+    unread_variables: Sequence[str] = ()  # The template does not take these of the record's chat_template_kwargs.
 
 
 @dataclasses.dataclass
@@ -54,6 +65,18 @@ class Skipped:
     without_reasoning: int = 0  # In this many, the template drops the reasoning of an earlier turn.
     unread_variables: list[str] = dataclasses.field(default_factory=list)  # These are a record's chat_template_kwargs.
 
+    def add(self, record: EncodedRecord, document_number: int) -> None:
+        """Counts what one record has lost."""
+        self.without_reasoning += record.drops_reasoning
+        if record.unread_variables:
+            self.unread_variables = sorted({*self.unread_variables, *record.unread_variables})[:_MOST_NAMES]
+        if record.cut_from:
+            self.longest = max(self.longest, record.cut_from - 1)
+            if len(record.ids):
+                self.cut += 1
+            else:
+                self.too_long.append(document_number)
+
 
 class _Piece(NamedTuple):
     text: str
@@ -64,55 +87,70 @@ class _Piece(NamedTuple):
 class Encoder:
     """Checks and tokenizes the documents of files: text, stored ids or conversations, as `field` says."""
 
-    def __init__(self, config: Config, field: Field) -> None:
-        self._config = config
+    def __init__(self, settings: DataSettings, field: Field) -> None:
+        self._settings = settings
         self.field = field
-        self._row_length = min(config.batch.max_target_length, PASSAGE_TOKENS)
+        self._row_length = min(settings.batch.max_target_length, PASSAGE_TOKENS)
         self.is_for_conversations = field.kind == "messages"
         # Stored ids can come with a mask, which takes a bit of its own.
         fits_16_bits = field.kind == "text" and field.vocab_size <= 2**16
         self.dtype = np.dtype("<u2" if fits_16_bits else "<u4")
-        self._loading = threading.Lock()
+        self._workers: WorkerPool | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker process gets the loaded tokenizer, so that it reads no file and asks no hub."""
+        sections = {name: getattr(self._settings, name) for name in DataSettings.sections()}
+        state = {name: value for name, value in vars(self).items() if name != "_chat"}
+        return state | {"_settings": DataSettings(**sections), "_tokenizer": self.tokenizer, "_workers": None}
+
+    @contextlib.contextmanager
+    def in_processes(self, count: int) -> Iterator[None]:
+        """Within this context, records that go through a chat template are shared among `count` processes."""
+        with contextlib.closing(WorkerPool(self._try_to_encode, count)) as self._workers:
+            try:
+                yield
+            finally:
+                self._workers = None
 
     @property
     def tokenizer(self) -> Tokenizer:
-        with self._loading:
+        with _LOADING_TOKENIZER:
             return self._tokenizer
 
     @functools.cached_property
     def _tokenizer(self) -> Tokenizer:
-        return load_tokenizer(self._config)
+        return load_tokenizer(self._settings)
 
     @functools.cached_property
     def _chat(self) -> ChatTemplate:
-        return ChatTemplate(self.tokenizer, self._config.tokenizer.chat_template_kwargs)
+        return ChatTemplate(self.tokenizer, self._settings.tokenizer.chat_template_kwargs)
 
     def tokenizes(self, file: DataFile) -> bool:
         return self.field.kind != "ids" and not isinstance(file, TokenFile)
 
     def identity(self, file: DataFile) -> list[Any]:
         """Gives every setting that decides the file's ids, and whether they pass the checks."""
-        config, field = self._config, self.field
-        settings: list[Any] = [field.column, field.answers, field.kind, config.data.skip_bad_records, self.dtype.name]
+        settings, field = self._settings, self.field
+        facts: list[Any] = [field.column, field.answers, field.kind, settings.data.skip_bad_records, self.dtype.name]
         if not self.tokenizes(file):
-            return [*settings, field.vocab_size, None if isinstance(file, TokenFile) else self._row_length]
+            return [*facts, field.vocab_size, None if isinstance(file, TokenFile) else self._row_length]
         tokenizer = self.tokenizer
-        settings += [config.tokenizer.tokenizer_type, tokenizer.checksum]
+        facts += [settings.tokenizer.tokenizer_type, tokenizer.checksum]
         if field.kind != "text":
             templates = {name: zlib.crc32(text.encode()) for name, text in tokenizer.chat_templates.items()}
-            settings += [templates, config.tokenizer.chat_template_kwargs, config.sampling.system_prompt]
-            settings += [tokenizer.bos, tokenizer.eos, sorted(tokenizer.named_tokens.items())]
+            facts += [templates, settings.tokenizer.chat_template_kwargs, settings.sampling.system_prompt]
+            facts += [tokenizer.bos, tokenizer.eos, sorted(tokenizer.named_tokens.items())]
         if self.is_for_conversations:
-            return [*settings, config.data.sft_train_on_completion_only, self._row_length]
-        return [*settings, self._bos.tolist(), self._eos.tolist()]
+            return [*facts, settings.data.sft_train_on_completion_only, self._row_length]
+        return [*facts, self._bos.tolist(), self._eos.tolist()]
 
     @functools.cached_property
     def _bos(self) -> np.ndarray:
-        return np.array(self.tokenizer.marker(self.tokenizer.bos, self._config.tokenizer.add_bos), self.dtype)
+        return np.array(self.tokenizer.marker(self.tokenizer.bos, self._settings.tokenizer.add_bos), self.dtype)
 
     @functools.cached_property
     def _eos(self) -> np.ndarray:
-        return np.array(self.tokenizer.marker(self.tokenizer.eos, self._config.tokenizer.add_eos), self.dtype)
+        return np.array(self.tokenizer.marker(self.tokenizer.eos, self._settings.tokenizer.add_eos), self.dtype)
 
     def chunks(self, file: DataFile, skipped: Skipped, advance: files.Advance) -> Iterator[Chunk]:
         if isinstance(file, TokenFile):
@@ -120,71 +158,78 @@ class Encoder:
         if isinstance(file, TextFile):
             return self._text_chunks(_pieces(file.blocks(advance)))
         assert isinstance(file, RecordFile)
-        documents = self._documents(file, skipped, advance)
+        documents = self._documents(file, advance)
         if self.field.kind == "text":
-            return self._text_chunks(piece for text in documents for piece in _pieces_of_record(text))
-        return whole_chunks(documents)
-
-    def _documents(self, file: RecordFile, skipped: Skipped, advance: files.Advance) -> Iterator[Any]:
-        """Checks every record, since one that was repaired in the middle of a run would change that run's data."""
+            texts = self._usable(file, documents, skipped)
+            return self._text_chunks(piece for text in texts for piece in _pieces_of_record(text))
         if self.is_for_conversations:
-            _ = self._chat  # A fault of the template itself is no fault of a record.
-        count = 0
+            _ = self._chat  # A fault of the template itself must not be blamed on a record.
+        if self._workers and self.field.kind != "ids":
+            encoded = self._workers.map(documents)
+        else:
+            encoded = ((number, self._try_to_encode(document)) for number, document in documents)
+        return whole_chunks(_counted_ids(self._usable(file, encoded, skipped), skipped))
+
+    def _documents(self, file: RecordFile, advance: files.Advance) -> Iterator[Numbered]:
+        """Yields each record's number, and its document, or None if that is null, or the error that it raised."""
         for number, stored in file.stored(advance):
             try:
-                document: Any = self.field.document(file.parsed(stored))
-                document = None if document is None else self.encoded(document, skipped)
+                document = self.field.document(file.parsed(stored))
             except (ValueError, RecursionError) as error:
-                reason = f"{file.path}, {file.unit} {number}: {str(error).rstrip('.')}."
-                if not self._config.data.skip_bad_records:
-                    raise InputError(f"{reason} To leave such records out, set skip_bad_records=true.") from None
+                document = error
+            yield number, document
+
+    def _try_to_encode(self, document: Any) -> EncodedRecord | Exception | None:
+        """Returns a record's error in place of raising it, so that errors are reported in the order of the file."""
+        if document is None or isinstance(document, Exception):
+            return document
+        try:
+            return self.encode(document)
+        except (ValueError, RecursionError) as error:
+            return error
+
+    def _usable(self, file: RecordFile, results: Iterable[Numbered], skipped: Skipped) -> Iterator[Any]:
+        """Counts and leaves out null records. A bad one is an InputError, unless `skip_bad_records` is set."""
+        for number, result in results:
+            if result is None:
+                skipped.nulls += 1
+            elif isinstance(result, Exception):
+                reason = f"{file.path}, {file.unit} {number}: {str(result).rstrip('.')}."
+                if not self._settings.data.skip_bad_records:
+                    raise InputError(f"{reason} To leave such records out, set skip_bad_records=true.")
                 skipped.bad += 1
                 skipped.first_reason = skipped.first_reason or reason
-                continue
-            if document is None:
-                skipped.nulls += 1
-                continue
-            if document is _NO_ANSWER_FITS:
-                skipped.too_long.append(count)
             else:
-                yield document
-            count += len(document) > 1 or document is _NO_ANSWER_FITS
+                yield result
 
-    def encoded(self, document: Any, skipped: Skipped) -> Any:
-        """Gives a document's ids. Plain text stays text, since many texts are tokenized at once."""
-        if isinstance(document, str):
-            return document
+    def encode(self, document: Any) -> EncodedRecord:
+        """Encodes what `field.document` has returned, unless that is plain text, which is tokenized in batches.
+
+        It raises ValueError with a reason, for a record that cannot be trained as it stands.
+        """
         most_ids = self._row_length + 1  # A row's first id is no target.
         if isinstance(document, Conversation):
-            answers_only = self._config.data.sft_train_on_completion_only
-            ids, whole_length = self._chat_ids(document, skipped, answers_only, most_ids)
-        else:
-            ids, whole_length = whole_answers(document, most_ids), len(document)
-        if len(ids) == whole_length:
-            return ids
-        skipped.longest = max(skipped.longest, whole_length - 1)
-        skipped.cut += bool(len(ids))
-        return ids if len(ids) else _NO_ANSWER_FITS
+            return self._encode_conversation(document, self._settings.data.sft_train_on_completion_only, most_ids)
+        ids = whole_answers(document, most_ids)
+        return EncodedRecord(ids, cut_from=len(document) if len(ids) < len(document) else 0)
 
-    def _chat_ids(
-        self, conversation: Conversation, skipped: Skipped, answers_only: bool = True, most_ids: float = math.inf
-    ) -> tuple[np.ndarray, int]:
-        """Gives the marked ids, and how many the conversation has before it is cut."""
-        encoded = self._chat.encode(self._completed(conversation, skipped), answers_only, most_ids)
-        skipped.without_reasoning += encoded.drops_reasoning
-        return with_context_marked(encoded.ids, encoded.is_trained), encoded.whole_length
-
-    def _completed(self, conversation: Conversation, skipped: Skipped) -> Conversation:
-        """Adds the config's system prompt, and notes the variables that the template does not take."""
-        if unread := self._chat.unread(conversation.variables):
-            skipped.unread_variables = sorted({*skipped.unread_variables, *unread})[:_MOST_NAMES]
-        return conversation.with_system(self._config.sampling.system_prompt)
+    def _encode_conversation(
+        self, conversation: Conversation, answers_only: bool = True, most_ids: float = math.inf
+    ) -> EncodedRecord:
+        conversation = conversation.with_system(self._settings.sampling.system_prompt)
+        encoded = self._chat.encode(conversation, answers_only, most_ids)
+        return EncodedRecord(
+            ids=with_context_marked(encoded.ids, encoded.is_trained),
+            cut_from=encoded.whole_length if len(encoded.ids) < encoded.whole_length else 0,
+            drops_reasoning=encoded.drops_reasoning,
+            unread_variables=self._chat.unread(conversation.variables),
+        )
 
     def _text_chunks(self, pieces: Iterable[_Piece]) -> Iterator[Chunk]:
         """One group of pieces is tokenized while the next is parsed, since tokenizers leave the interpreter free."""
         with ThreadPoolExecutor(1, "tokenizer") as thread:
             pending = None
-            for group in _groups(pieces, lambda piece: len(piece.text)):
+            for group in in_groups(pieces, lambda piece: len(piece.text), _CHUNK_SIZE):
                 texts = [piece.before + piece.text for piece in group]
                 earlier, pending = pending, (group, thread.submit(self.tokenizer.encode_plain, texts))
                 if earlier:
@@ -207,6 +252,17 @@ class Encoder:
                 size += len(eos)
                 ends.append(size)
         return Chunk(np.concatenate(runs, dtype=self.dtype, casting="unsafe"), np.array(ends, np.int64))
+
+
+def _counted_ids(records: Iterable[EncodedRecord], skipped: Skipped) -> Iterator[np.ndarray]:
+    """Yields the ids of each record in which an answer fits a row, and counts in `skipped` what is left out."""
+    documents = 0
+    for record in records:
+        skipped.add(record, documents)
+        is_too_long = bool(record.cut_from) and not len(record.ids)
+        documents += is_too_long or len(record.ids) > 1  # A single id has no target, and so makes no document.
+        if not is_too_long:
+            yield record.ids
 
 
 def ids_after_context(encode: Callable[[list[str]], list[Any]], before: str, text: str, ids_of_both: Any) -> Any:
@@ -236,20 +292,8 @@ def _pieces(blocks: Iterable[str]) -> Iterator[_Piece]:
         yield _Piece(text, before)
 
 
-def _groups(things: Iterable[Any], size_of: Callable[[Any], int]) -> Iterator[list[Any]]:
-    group, size = [], 0
-    for thing in things:
-        group.append(thing)
-        size += size_of(thing) + 64  # Many tiny things take memory too.
-        if size >= _CHUNK_SIZE:
-            yield group
-            group, size = [], 0
-    if group:
-        yield group
-
-
 def whole_chunks(documents: Iterable[np.ndarray]) -> Iterator[Chunk]:
-    for group in _groups(documents, len):
+    for group in in_groups(documents, len, _CHUNK_SIZE):
         yield Chunk(np.concatenate(group), np.cumsum([len(ids) for ids in group], dtype=np.int64))
 
 

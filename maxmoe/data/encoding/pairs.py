@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from maxmoe.config.schema import Config
 from maxmoe.data.chat.turns import common_length
-from maxmoe.data.encoding.encoder import Skipped
+from maxmoe.data.encoding.encoder import EncodedRecord
 from maxmoe.data.encoding.tuning_encoder import TuningEncoder
 from maxmoe.data.formats.base import DataFile
 from maxmoe.data.records import reader
@@ -19,63 +18,43 @@ from maxmoe.data.records.documents import CONTEXT_BIT, SEGMENT_BIT, Field, with_
 class PairField(Field):
     """The columns of a preference pair: `column` holds the prompt, and `answers` the chosen and the rejected one."""
 
-    @classmethod
-    def of(cls, config: Config, is_training: bool) -> "PairField":
-        *prompt, chosen, rejected = config.data.train_data_columns if is_training else config.data.eval_data_columns
-        split = "train" if is_training else "eval"
-        return cls(prompt[0] if prompt else "prompt", "pairs", config.model.vocab_size, split, (chosen, rejected))
-
     @property
     def known_columns(self) -> tuple[str, ...]:
         return (*reader.prompt_columns(self.column), *self.answers, *reader.CONTEXT_COLUMNS)
 
-    def document(self, record: Any) -> dict[str, Any] | None:
-        if not isinstance(record, dict):
-            raise ValueError('expected an object such as {"prompt": "...", "chosen": "...", "rejected": "..."}')
-        self.check_present(record)
+    def _document(self, record: reader.Record) -> reader.Record | None:
         return None if any(record[name] is None for name in self.answers) else record
 
-    def columns_of(self, present: Collection[str]) -> list[str]:
-        self.check_present(present)
-        return reader.columns_to_read(present, self.known_columns)
+    @property
+    def _needed_columns(self) -> tuple[str, ...]:
+        """A prompt that was not named may have another name, or be the start that both answers share."""
+        return self.answers if self.column == "prompt" else (self.column, *self.answers)
 
-    def is_in(self, columns: Collection[str]) -> bool:
-        return not self._missing(columns)
-
-    def check_present(self, columns: Collection[str]) -> None:
-        if missing := self._missing(columns):
-            raise ValueError(
-                f"no column {missing[0]}. There are: {', '.join(columns)[:300] or 'none'}. "
-                f"Name the columns of the prompt, the chosen and the rejected answer in {self.split}_data_columns"
-            )
-
-    def _missing(self, columns: Collection[str]) -> list[str]:
-        needed = self.answers if self.column == "prompt" else (self.column, *self.answers)
-        return [name for name in needed if name not in columns]
+    def _advice(self, columns: Collection[str]) -> str:
+        return f"Name the columns of the prompt, the chosen and the rejected answer in {self.split}_data_columns"
 
 
 class PairEncoder(TuningEncoder):
     """Gives a pair's ids: the prompt with the chosen answer, and then the prompt with the rejected one."""
 
     def identity(self, file: DataFile) -> list[Any]:
-        return [*super().identity(file), self._row_length if self._config.data.skip_bad_records else None]
+        return [*super().identity(file), self._row_length if self._settings.data.skip_bad_records else None]
 
-    def encoded(self, record: reader.Record, skipped: Skipped) -> np.ndarray:
+    def encode(self, record: reader.Record) -> EncodedRecord:
         prompt, answers = reader.pair_of(record, self.field.column, self.field.answers)
         if self._is_chat(record, prompt, *answers):
-            dropped_before = skipped.without_reasoning
-            chosen, rejected = (self._chat_ids(side, skipped)[0] for side in reader.sides_of(record, prompt, answers))
-            skipped.without_reasoning = min(skipped.without_reasoning, dropped_before + 1)
+            sides = [self._encode_conversation(side) for side in reader.sides_of(record, prompt, answers)]
         else:
-            chosen, rejected = self._text_sides(str(prompt or ""), list(map(str, answers)))
+            sides = [EncodedRecord(ids) for ids in self._text_sides(str(prompt or ""), list(map(str, answers)))]
+        chosen, rejected = (side.ids for side in sides)
         if min(len(chosen), len(rejected)) < 2:
             raise ValueError("a side of the pair has no token to predict")
         rejected[0] |= CONTEXT_BIT | SEGMENT_BIT
         ids = np.concatenate([chosen, rejected])
         # Without that key the whole file is measured first, so that the error can say what length would do.
-        if self._config.data.skip_bad_records and len(ids) - 1 > self._row_length:
+        if self._settings.data.skip_bad_records and len(ids) - 1 > self._row_length:
             raise ValueError(f"the pair has {len(ids) - 1:,} tokens, and a row holds {self._row_length:,}")
-        return ids
+        return sides[0]._replace(ids=ids, drops_reasoning=any(side.drops_reasoning for side in sides))
 
     def _text_sides(self, prompt: str, answers: list[str]) -> list[np.ndarray]:
         """As in TRL, an answer is tokenized joined to its prompt, and starts where either side's ids differ."""

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from maxmoe.config.schema import Config
-from maxmoe.data.encoding.encoder import Skipped
+from maxmoe.data.encoding.encoder import EncodedRecord
 from maxmoe.data.encoding.tuning_encoder import TuningEncoder
 from maxmoe.data.formats.base import DataFile
 from maxmoe.data.records import reader
@@ -46,19 +45,12 @@ class Prompt(NamedTuple):
 class PromptField(Field):
     """The column of a prompt. All other columns are read too, for the reward functions."""
 
-    @classmethod
-    def of(cls, config: Config, is_training: bool) -> "PromptField":
-        (column,) = config.data.train_data_columns if is_training else config.data.eval_data_columns
-        return cls(column, "prompts", config.model.vocab_size, "train" if is_training else "eval")
-
     @property
     def known_columns(self) -> tuple[str, ...]:
         return (*reader.prompt_columns(self.column), *reader.CONTEXT_COLUMNS)
 
-    def document(self, record: Any) -> dict[str, Any] | None:
-        if not isinstance(record, dict):
-            raise ValueError(f'expected an object such as {{"{self.column}": "..."}}')
-        self.check_present(record)
+    def _document(self, record: reader.Record) -> reader.Record | None:
+        reader.check_depth(record)
         return record if any(record.get(name) is not None for name in self._names) else None
 
     def columns_of(self, present: Collection[str]) -> list[str]:
@@ -77,17 +69,18 @@ class PromptEncoder(TuningEncoder):
     """Gives each record as the document of a `Prompt`."""
 
     def identity(self, file: DataFile) -> list[Any]:
-        return [*super().identity(file), self._config.batch.max_target_length]
+        return [*super().identity(file), self._settings.batch.max_target_length]
 
-    def encoded(self, record: reader.Record, skipped: Skipped) -> np.ndarray:
-        reader.check_depth(record)
+    def encode(self, record: reader.Record) -> EncodedRecord:
+        unread_variables: list[str] = []
         column, turns = reader.prompt_of(record, self.field.column)
         others = {name: value for name, value in record.items() if name != column}
         if self._is_chat(record, turns):
             conversation = reader.in_context(reader.asking(turns or "", record), record)
             if conversation.messages[-1]["role"] == "assistant":
                 raise ValueError("the prompt ends with a message of the assistant, so there is nothing to answer")
-            text = self._chat.text(self._completed(conversation, skipped), asks=True)
+            text = self._chat.text(conversation.with_system(self._settings.sampling.system_prompt), asks=True)
+            unread_variables = self._chat.unread(conversation.variables)
             ids = self.tokenizer.encode_with_specials(text)
             prompt = Prompt(np.array(ids, self.dtype), text, others, conversation.messages)
         else:
@@ -95,9 +88,9 @@ class PromptEncoder(TuningEncoder):
             prompt = Prompt(np.array(self._text_ids(text), self.dtype), text, others)
         if not len(prompt.ids):
             raise ValueError("the prompt is empty, and there is no BOS to start from")
-        if len(prompt.ids) >= (length := self._config.batch.max_target_length):
+        if len(prompt.ids) >= (length := self._settings.batch.max_target_length):
             raise ValueError(
                 f"the prompt has {len(prompt.ids):,} tokens, which leaves no room for a completion in "
                 f"max_target_length={length}"
             )
-        return prompt.as_document()
+        return EncodedRecord(prompt.as_document(), unread_variables=unread_variables)

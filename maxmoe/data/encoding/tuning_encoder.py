@@ -2,16 +2,17 @@
 
 from typing import Any
 
-from maxmoe.config.schema import Config
+from maxmoe.config.groups.data import DataSettings
+from maxmoe.config.groups.generation import GenerationSettings
 from maxmoe.data.encoding.encoder import Encoder
 from maxmoe.data.formats.base import DataFile
 from maxmoe.data.records import reader
 from maxmoe.data.tokenization.tokenizers import Tokenizer, prompt_start
 
 
-def asks_as_chat(config: Config) -> bool:
+def asks_as_chat(settings: DataSettings | GenerationSettings) -> bool:
     """Says whether even a prompt of plain text goes through the chat template."""
-    return config.sampling.use_chat_template or bool(config.sampling.system_prompt)
+    return settings.sampling.use_chat_template or bool(settings.sampling.system_prompt)
 
 
 def text_ids(tokenizer: Tokenizer, start: list[int], text: str) -> list[int]:
@@ -27,10 +28,10 @@ class TuningEncoder(Encoder):
     """An encoder of records that have a prompt."""
 
     def identity(self, file: DataFile) -> list[Any]:
-        return [*super().identity(file), asks_as_chat(self._config), self._text_ids("?")]
+        return [*super().identity(file), asks_as_chat(self._settings), self._text_ids("?")]
 
     def _is_chat(self, record: reader.Record, *columns: reader.Turns | None) -> bool:
-        return asks_as_chat(self._config) or reader.is_chat(record, *columns)
+        return asks_as_chat(self._settings) or reader.is_chat(record, *columns)
 
     def _text_ids(self, text: str) -> list[int]:
-        return text_ids(self.tokenizer, prompt_start(self._config, self.tokenizer, text), text)
+        return text_ids(self.tokenizer, prompt_start(self._settings, self.tokenizer, text), text)

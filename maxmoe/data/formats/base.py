@@ -3,24 +3,38 @@
 import codecs
 import io
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
-from maxmoe.config.schema import Config
+from maxmoe.config.groups.data import DataSettings, RecordKind
 from maxmoe.data.records.documents import Field
 from maxmoe.data.sources import files
 from maxmoe.io import paths
 from maxmoe.io.errors import InputError
 
+# The setting that asks for each kind of record.
+_KEY_OF_KIND: dict[RecordKind, str] = {
+    "text": "tokenize_{split}_data=true",
+    "ids": "tokenize_{split}_data=false",
+    "messages": "use_sft=true",
+    "pairs": "use_dpo=true",
+    "prompts": "use_grpo=true",
+}
+
 
 class DataFile:
     """One file of a data set, and the field that is taken from it."""
 
-    def __init__(self, path: str, field: Field, config: Config) -> None:
+    holds = "records"  # This is what an error says that such a file holds.
+    kinds: Collection[str] = tuple(_KEY_OF_KIND)  # These are the kinds of record that it can give.
+
+    def __init__(self, path: str, field: Field, settings: DataSettings) -> None:
+        if field.kind not in self.kinds:
+            key = _KEY_OF_KIND[field.kind].format(split=field.split)
+            raise InputError(f"{path} holds {self.holds}, and {key} needs records with {field.kind}.")
         self.path = path
         self.name = os.path.basename(path)
         self.field = field
-        self.config = config
         self.stamp = self.current_stamp()
 
     def current_stamp(self) -> files.Stamp:

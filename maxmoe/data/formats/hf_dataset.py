@@ -5,7 +5,8 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from maxmoe.config.schema import Config
+from maxmoe.config.groups.data import DataSettings
+from maxmoe.config.origins import Origin
 from maxmoe.data.formats.arrow_tables import plain_record
 from maxmoe.data.formats.base import RecordFile
 from maxmoe.data.records.documents import Field
@@ -20,10 +21,10 @@ _RECORDS_AT_ONCE = 1024
 class HfDataset(RecordFile):
     """One split of a data set that the `datasets` library loads."""
 
-    def __init__(self, config: Config, field: Field, find_files: Callable[[str, str], list[str]]) -> None:
+    def __init__(self, settings: DataSettings, field: Field, find_files: Callable[[str, str], list[str]]) -> None:
         """`find_files` takes a key and its pattern."""
         require("datasets", "dataset_type=hf", extra="hf")
-        data, is_training = config.data, field.split == "train"
+        data, is_training = settings.data, field.split == "train"
         if not data.hf_path:
             raise InputError("dataset_type=hf needs hf_path: a data set's name or folder, or a loader such as json.")
         key = "hf_eval_files" if data.hf_eval_files and not is_training else "hf_train_files"
@@ -37,7 +38,12 @@ class HfDataset(RecordFile):
 
         def load() -> Any:
             try:
-                whole = _load(config, named, split)
+                whole = _load(settings, named, split)
+                if not is_training and _overlaps_training(settings, named, split):
+                    raise InputError(
+                        f"hf_eval_split={split} has records of train_split={data.train_split}, so it is not held out. "
+                        "Name another split, or slices such as train[:95%] and train[95%:]."
+                    )
                 return whole, whole.select_columns(field.columns_of(whole.column_names))
             except (InputError, RunError):
                 raise
@@ -48,7 +54,7 @@ class HfDataset(RecordFile):
         loaded, self._records = attempt(f"load {where} through datasets", load)
         # The fingerprint tells apart sets that share a path and a split, as training and evaluation often do.
         self._fingerprint, self._size = loaded._fingerprint, loaded.data.nbytes
-        super().__init__(f"{data.hf_path}/{split}", field, config)
+        super().__init__(f"{data.hf_path}/{split}", field, settings)
 
     def current_stamp(self) -> files.Stamp:
         return files.Stamp(self._size, self._fingerprint)
@@ -80,17 +86,39 @@ def _passing_fault(error: BaseException | None) -> ConnectionError | None:
     return ConnectionError(describe(error)) if error else None
 
 
-def _load(config: Config, named: dict[str, list[str]] | None, split: str) -> Any:
+def _load(settings: DataSettings, named: dict[str, list[str]] | None, split: str) -> Any:
     import datasets
 
-    data = config.data
+    data = settings.data
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # Otherwise even local files are reported over the network.
     datasets.disable_progress_bars()
     folder = os.path.expanduser(data.hf_path)
     if not named and any(paths.exists(f"{folder}/{name}") for name in ("state.json", "dataset_dict.json")):
         return _split_of(datasets.load_from_disk(folder), split)
-    options = {"data_dir": data.hf_data_dir or None, "token": config.hub.hf_access_token or None}
+    options = {"data_dir": data.hf_data_dir or None, "token": settings.hub.hf_access_token or None}
     return datasets.load_dataset(data.hf_path, data.hf_name or None, data_files=named, split=split, **options)
+
+
+def _overlaps_training(settings: DataSettings, named: dict[str, list[str]] | None, split: str) -> bool:
+    """Says whether an evaluation split shares a record with the split that the same settings train on."""
+    data = settings.data
+    is_trained_on = (
+        settings.evaluation.eval_interval > 0
+        or data.hf_train_files
+        or settings.origin("train_split") is not Origin.DEFAULT
+    )
+    if data.hf_eval_files or not is_trained_on:
+        return False
+    import datasets
+
+    names = [{piece.partition("[")[0].strip() for piece in x.split("+")} for x in (split, data.train_split)]
+    if not names[0] & names[1]:
+        return False
+    lengths = {name: len(_load(settings, named, name)) for name in names[0] | names[1]}
+    held_out, trained = (datasets.ReadInstruction.from_spec(x).to_absolute(lengths) for x in (split, data.train_split))
+    return any(
+        a.splitname == b.splitname and max(a.from_, b.from_) < min(a.to, b.to) for a in held_out for b in trained
+    )
 
 
 def _split_of(saved: Any, split: str) -> Any:

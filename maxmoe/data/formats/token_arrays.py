@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from maxmoe.config.schema import Config
+from maxmoe.config.groups.data import DataSettings
 from maxmoe.data.formats.base import DataFile
 from maxmoe.data.records.documents import Field
 from maxmoe.data.sources import files
@@ -34,10 +34,8 @@ class Layout(NamedTuple):
 class TokenFile(DataFile):
     """A file of stored ids, any range of which can be read where it lies."""
 
-    def __init__(self, path: str, field: Field, config: Config) -> None:
-        if field.kind not in ("text", "ids"):
-            raise InputError(f"{path} holds ids, and {field.chosen_by} needs records with {field.kind}.")
-        super().__init__(path, field, config)
+    holds = "ids"
+    kinds = ("text", "ids")
 
     def layout(self) -> Layout:
         raise NotImplementedError
@@ -95,9 +93,9 @@ class NumpyFile(TokenFile):
         return np.full(shape[:-1] or 1, shape[-1], np.int64)
 
 
-def binary_file(path: str, field: Field, config: Config) -> TokenFile:
+def binary_file(path: str, field: Field, settings: DataSettings) -> TokenFile:
     """A .bin is Megatron's if an .idx lies beside it."""
-    return (MegatronFile if paths.exists(_table_path(path)) else RawFile)(path, field, config)
+    return (MegatronFile if paths.exists(_table_path(path)) else RawFile)(path, field, settings)
 
 
 def _table_path(path: str) -> str:
@@ -108,8 +106,8 @@ class MegatronFile(TokenFile):
     """Megatron's .bin file, whose .idx file says where documents end."""
 
     def current_stamp(self) -> files.Stamp:
-        own = files.stamp(self.path)
-        return files.Stamp(own.size, f"{own.version} {files.stamp(_table_path(self.path))}")
+        of_ids = files.stamp(self.path)
+        return files.Stamp(of_ids.size, f"{of_ids.version} {files.stamp(_table_path(self.path))}")
 
     def _header(self) -> tuple[Layout, int, int]:
         table = _table_path(self.path)
@@ -139,16 +137,20 @@ class MegatronFile(TokenFile):
 class RawFile(TokenFile):
     """A file of nothing but ids, such as nanoGPT's train.bin. It is one document."""
 
+    def __init__(self, path: str, field: Field, settings: DataSettings) -> None:
+        super().__init__(path, field, settings)
+        self._token_dtype = settings.data.token_dtype
+
     @property
     def identity(self) -> list[Any]:
-        return [*super().identity, self.config.data.token_dtype]
+        return [*super().identity, self._token_dtype]
 
     def layout(self) -> Layout:
         start = files.read_ranges(self.path, [0], [1 << 14])
         if dtype := _LLM_C_TYPES.get(int.from_bytes(start[:4], "little")):
             return Layout(np.dtype(dtype), _LLM_C_HEADER_BYTES)
-        if self.config.data.token_dtype:
-            return Layout(np.dtype(self.config.data.token_dtype), 0)
+        if self._token_dtype:
+            return Layout(np.dtype(self._token_dtype), 0)
         # Read as uint16, a file of uint32 has a tiny number in every second place, which no real text has.
         upper_halves = np.frombuffer(start, "<u2", len(start) // 2)[1::2]
         is_wide = self.stamp.size % 4 == 0 and np.all(upper_halves <= (self.field.vocab_size - 1) >> 16)

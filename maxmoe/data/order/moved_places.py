@@ -4,9 +4,8 @@ import bisect
 
 import numpy as np
 
-from maxmoe.config.schema import Config
-from maxmoe.data.cache import indexing
 from maxmoe.data.cache.index import Index
+from maxmoe.data.cache.indexing import Indexer
 from maxmoe.data.cache.parts import Part
 from maxmoe.data.encoding.encoder import Encoder
 from maxmoe.data.order.cursors import Place, Span, spans_at
@@ -14,11 +13,10 @@ from maxmoe.data.order.cursors import Place, Span, spans_at
 _PLACES_AT_ONCE = 1 << 18
 
 
-def indexed_again(part: Part, encoder: Encoder, config: Config, hosts: indexing.Hosts) -> Part:
+def indexed_again(part: Part, encoder: Encoder, indexer: Indexer) -> Part:
     """Gives the same files with the ids that another encoder gives them."""
-    directory = indexing.index_directory(config)
-    indexes = [Index(index.sources, encoder, directory if index.is_stored else "") for index in part.indexes]
-    indexing.prepare(indexes, config, hosts)
+    indexes = [Index(index.sources, encoder, indexer.directory if index.is_stored else "") for index in part.indexes]
+    indexer.prepare(indexes)
     return Part(part.name, part.weight, indexes)
 
 

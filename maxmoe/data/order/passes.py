@@ -4,7 +4,7 @@ import logging
 import math
 from typing import NamedTuple
 
-from maxmoe.config.schema import Config
+from maxmoe.config.groups.data import DataSettings
 from maxmoe.data.order.rows import Order
 
 logger = logging.getLogger(__name__)
@@ -55,9 +55,9 @@ def describe_passes(order: Order, outlook: Outlook, rows_wanted: float) -> list[
     return lines
 
 
-def warn_of_padding(config: Config, outlook: Outlook, rows_in_a_batch: int) -> None:
-    if outlook.fill < (_PACKED_FILL if config.data.packing else _UNPACKED_FILL):
-        advice = "Longer rows hold whole records better" if config.data.packing else "packing=true would fill them"
+def warn_of_padding(settings: DataSettings, outlook: Outlook, rows_in_a_batch: int) -> None:
+    if outlook.fill < (_PACKED_FILL if settings.data.packing else _UNPACKED_FILL):
+        advice = "Longer rows hold whole records better" if settings.data.packing else "packing=true would fill them"
         logger.warning("Rows are only %.0f%% full, and the rest is padding. %s.", 100 * outlook.fill, advice)
     if 0 < outlook.rows < rows_in_a_batch:
         logger.warning(

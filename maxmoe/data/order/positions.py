@@ -1,9 +1,11 @@
 """Checks that a run resumes on the data that it was saved with."""
 
 import logging
+import zlib
 from typing import Any
 
-from maxmoe.config.schema import Config
+from maxmoe.config.groups.data import DataSettings
+from maxmoe.data.encoding.encoder import Encoder
 from maxmoe.io.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -25,8 +27,14 @@ def is_of_dataset(position: Position) -> bool:
     return "settings" in position and "files" in position
 
 
-def order_settings(config: Config) -> dict[str, Any]:
-    return {key: value for key, value in config.to_dict().items() if key in _ORDER_KEYS}
+def order_settings(settings: DataSettings) -> dict[str, Any]:
+    return {key: value for key, value in settings.to_dict().items() if key in _ORDER_KEYS}
+
+
+def tokenizer_checksum(encoder: Encoder) -> int:
+    """Returns the checksum of an encoder's tokenizer, which for conversations covers the chat template too."""
+    template = encoder.tokenizer.chat_template if encoder.is_for_conversations else ""
+    return zlib.crc32(template.encode(), encoder.tokenizer.checksum)
 
 
 def can_resume(position: Position, settings: dict[str, Any], files: list[Any]) -> bool:

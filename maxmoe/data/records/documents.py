@@ -1,12 +1,13 @@
 """Takes a document out of a record: its text, its stored ids or its conversation."""
 
 import dataclasses
+import json
 from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 
-from maxmoe.config.schema import Config
+from maxmoe.config.groups.data import RecordKind
 from maxmoe.data.records.conversations import excerpt
 from maxmoe.data.records.reader import CONVERSATION_COLUMNS, columns_to_read, conversation_of, holds_conversation
 
@@ -29,35 +30,26 @@ class Field:
     """What to take from each record. Its methods raise ValueError with a reason."""
 
     column: str
-    kind: str  # It is text, ids, messages, pairs or prompts.
+    kind: RecordKind
     vocab_size: int
     split: str = "train"  # It is train or eval, as in the names of the keys.
     answers: tuple[str, ...] = ()  # Where `column` holds a prompt, these hold its completion or a pair's two sides.
-
-    @classmethod
-    def of(cls, config: Config, is_training: bool) -> "Field":
-        data = config.data
-        column, *answers = data.train_data_columns if is_training else data.eval_data_columns
-        is_tokenized_here = data.tokenize_train_data if is_training else data.tokenize_eval_data
-        kind = "ids" if not is_tokenized_here else "messages" if data.use_sft else "text"
-        return cls(column, kind, config.model.vocab_size, "train" if is_training else "eval", tuple(answers))
 
     @property
     def known_columns(self) -> tuple[str, ...]:
         return (*CONVERSATION_COLUMNS, self.column, *self.answers)
 
-    @property
-    def chosen_by(self) -> str:
-        """Names the setting that asks for this kind of record."""
-        keys = {"messages": "use_sft=true", "pairs": "use_dpo=true", "prompts": "use_grpo=true"}
-        return keys.get(self.kind, f"tokenize_{self.split}_data=false")
-
     def document(self, record: Any) -> Any:
         """Gives text, ids or a conversation, or None for a record whose document is null."""
         if not isinstance(record, dict):
-            raise ValueError(f'expected an object such as {{"{self.column}": "..."}}')
+            raise ValueError(
+                f"expected an object such as {json.dumps(dict.fromkeys((self.column, *self.answers), '...'))}"
+            )
         if self.column not in record or self.answers:
             self.check_present(record)
+        return self._document(record)
+
+    def _document(self, record: dict[str, Any]) -> Any:
         if self.kind == "messages":
             if isinstance(text := record.get(self.column), str) and not (self.answers or text.lstrip().startswith("[")):
                 raise ValueError(
@@ -72,7 +64,7 @@ class Field:
     def columns_of(self, present: Collection[str]) -> list[str]:
         """Says which columns of a table must be read."""
         self.check_present(present)
-        if self.kind == "messages":
+        if self.kind in ("messages", "pairs"):
             return columns_to_read(present, self.known_columns)
         others = (_IDS_COLUMN, *_COLUMNS_BESIDE_IDS) if self.kind == "ids" else ()
         return [name for name in present if name == self.column or name in others]
@@ -80,7 +72,7 @@ class Field:
     def is_in(self, columns: Collection[str]) -> bool:
         """The usual other names count only while the user has not named a column."""
         if self.column in columns or self.column not in _DEFAULT_COLUMNS or self.answers:
-            return all(name in columns for name in (self.column, *self.answers))
+            return all(name in columns for name in self._needed_columns)
         return {"text": False, "ids": _IDS_COLUMN in columns, "messages": holds_conversation(columns)}[self.kind]
 
     @property
@@ -89,8 +81,17 @@ class Field:
         return f"Name one in {key} that holds messages, or a prompt's and its completion's, as in {key}=question,answer"
 
     def check_present(self, columns: Collection[str]) -> None:
-        if self.is_in(columns):
-            return
+        if not self.is_in(columns):
+            missing = next(name for name in self._needed_columns if name not in columns)
+            present = ", ".join(columns)[:300] or "none"
+            raise ValueError(f"no column {missing}. There are: {present}. {self._advice(columns)}")
+
+    @property
+    def _needed_columns(self) -> tuple[str, ...]:
+        return (self.column, *self.answers)
+
+    def _advice(self, columns: Collection[str]) -> str:
+        """Returns a sentence on how to read a record that has these columns, and lacks a needed one."""
         advice = self._naming if self.kind == "messages" else f"Name one in {self.split}_data_columns"
         if self.kind == "text" and holds_conversation(columns):
             advice += ", or set use_sft=true to read conversations"
@@ -98,8 +99,7 @@ class Field:
             advice += ", or set use_dpo=true to read preference pairs"
         elif self.kind in ("text", "messages") and _IDS_COLUMN in columns:
             advice += f", or set tokenize_{self.split}_data=false to read ids"
-        missing = next(name for name in (self.column, *self.answers) if name not in columns)
-        raise ValueError(f"no column {missing}. There are: {', '.join(columns)[:300] or 'none'}. {advice}")
+        return advice
 
     def _text(self, value: Any) -> str:
         if not isinstance(value, str):

@@ -6,7 +6,7 @@ from typing import Any
 
 import grain
 
-from maxmoe.config.schema import Config
+from maxmoe.config.groups.data import DataSettings
 from maxmoe.data import corpus
 from maxmoe.data.cache import indexing
 from maxmoe.data.order import positions
@@ -23,50 +23,51 @@ _BYTES_IN_A_TOKEN = 4
 class OldOrder:
     """The passages of each part of a run's mixture. It raises InputError if the data is not that of `position`."""
 
-    def __init__(self, config: Config, position: Position, hosts: indexing.Hosts) -> None:
-        self._data = config.data
+    def __init__(self, settings: DataSettings, position: Position, indexer: indexing.Indexer) -> None:
+        self._data = settings.data
         self._streams: dict[str, Any] = position["streams"]
-        self.field = corpus.field_of(config, is_training=True)
-        mixture = corpus.open_sources(config, self.field, listing.find_files)
-        is_builtin = config.data.dataset_type == "builtin"
-        directory = "" if is_builtin else indexing.index_directory(config)
+        self.field = corpus.field_of(settings, is_training=True)
+        mixture = corpus.open_sources(settings, self.field, listing.find_files)
+        is_builtin = settings.data.dataset_type == "builtin"
+        directory = "" if is_builtin else indexer.directory
         indexes = [
             [
-                DocumentIndex(bundle, Unpacker(config, self.field, holds_ids), directory, not is_builtin)
+                DocumentIndex(bundle, Unpacker(settings, self.field, holds_ids), directory, not is_builtin)
                 for holds_ids, alike in itertools.groupby(sources.files, is_of_ids)
                 for bundle in indexing.bundles(list(alike))
             ]
             for sources in mixture
         ]
-        indexing.prepare([index for of_part in indexes for index in of_part], config, hosts)
+        indexer.prepare([index for of_part in indexes for index in of_part])
         parts = [[Documents(x, number) for x in of_part for number in range(len(x.sources))] for of_part in indexes]
 
-        settings = positions.order_settings(config)
-        settings[positions.MIXTURE] = [[sources.weight, len(sources.files)] for sources in mixture]
+        order_settings = positions.order_settings(settings)
+        order_settings[positions.MIXTURE] = [[sources.weight, len(sources.files)] for sources in mixture]
         if not all(file.holds_ids for files in parts for file in files):
-            self.tokenizer: Tokenizer = load_tokenizer(config, adds_tokens=False)
-            settings[positions.TOKENIZER] = self._tokenizer_checksum(config, position)
+            self.tokenizer: Tokenizer = load_tokenizer(settings, adds_tokens=False)
+            order_settings[positions.TOKENIZER] = self._tokenizer_checksum(settings, position)
         checksums = [[file.source.name, file.summary.checksum] for files in parts for file in files]
-        self.is_same_data = positions.can_resume(position, settings, checksums)
+        self.is_same_data = positions.can_resume(position, order_settings, checksums)
 
         def token_size(file: Documents) -> int:
-            return 1 if file.holds_ids or config.tokenizer.tokenizer_type == "byte" else _BYTES_IN_A_TOKEN
+            return 1 if file.holds_ids or settings.tokenizer.tokenizer_type == "byte" else _BYTES_IN_A_TOKEN
 
-        length = config.batch.max_target_length
+        length = settings.batch.max_target_length
         tokens = [sum(file.size // token_size(file) for file in files) for files in parts]
         rows_for_a_stream = min(tokens) // length // (_PASSAGES_FOR_A_STREAM * len(self._streams))
         passage_tokens = length * min(max(rows_for_a_stream, 1), _ROWS_IN_A_PASSAGE)
-        is_by_record = config.data.use_sft
+        is_by_record = self.field.kind == "messages"
         self.parts = [Passages(files, 1 if is_by_record else passage_tokens * token_size(files[0])) for files in parts]
         self._shares = [
             sources.weight * (1 if is_by_record else len(part) / max(count, 1))
             for sources, part, count in zip(mixture, self.parts, tokens, strict=True)
         ]
 
-    def _tokenizer_checksum(self, config: Config, position: Position) -> int | None:
-        if self._data.use_sft and config.tokenizer.tokenizer_type == "byte" and not config.tokenizer.chat_template:
+    def _tokenizer_checksum(self, settings: DataSettings, position: Position) -> int | None:
+        has_messages = self.field.kind == "messages"
+        if has_messages and settings.tokenizer.tokenizer_type == "byte" and not settings.tokenizer.chat_template:
             return position["settings"].get(positions.TOKENIZER)  # The built-in template was another one then.
-        return zlib.crc32(self.tokenizer.chat_template.encode() * self._data.use_sft, self.tokenizer.checksum)
+        return zlib.crc32(self.tokenizer.chat_template.encode() * has_messages, self.tokenizer.checksum)
 
     def unread(self, part: int) -> tuple[int, list[tuple[int, int, int]]]:
         """Gives the passes that a part has begun, and what they lack: each pass and passage, with its tokens read."""

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from maxmoe.config.schema import Config
+from maxmoe.config.groups.data import DataSettings
 from maxmoe.data.cache.index import FileSummary, Index
 from maxmoe.data.encoding.encoder import Chunk, Encoder, Skipped, token_chunks, whole_chunks
 from maxmoe.data.formats.base import DataFile, RecordFile
@@ -31,8 +31,8 @@ _CHARACTER_START = re.compile(rb"[^\x80-\xbf]|\Z")
 class Unpacker(Encoder):
     """An encoder that stores each document as it is, since passages are cut before they are tokenized."""
 
-    def __init__(self, config: Config, field: Field, holds_ids: bool) -> None:
-        super().__init__(config, field)
+    def __init__(self, settings: DataSettings, field: Field, holds_ids: bool) -> None:
+        super().__init__(settings, field)
         self.is_for_conversations = False
         self.dtype = np.dtype("<u4" if holds_ids else "u1")
 

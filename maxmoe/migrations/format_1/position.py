@@ -1,10 +1,11 @@
 """Turns the streams of format 1 into a place for each part, whose first pass goes over what they have not read."""
 
+import functools
 import logging
 from collections.abc import Callable
 from typing import Any
 
-from maxmoe.config.schema import Config
+from maxmoe.config.groups.data import DataSettings
 from maxmoe.data.cache import indexing
 from maxmoe.data.cache.parts import Part
 from maxmoe.data.dataset import Dataset
@@ -13,7 +14,7 @@ from maxmoe.data.order.positions import Position, can_resume, order_settings
 from maxmoe.data.sources import selection
 from maxmoe.io.errors import InputError
 from maxmoe.migrations.format_1.order import OldOrder
-from maxmoe.migrations.format_1.unread import index_of_unread
+from maxmoe.migrations.format_1.unread import PartWithShortPass, index_of_unread
 
 logger = logging.getLogger(__name__)
 
@@ -28,20 +29,20 @@ _OLD_KEYS = (
 
 def from_streams(dataset: Dataset, saved: Position, saved_keys: dict[str, Any], is_same_run: bool) -> Position:
     """Gives a position in `dataset`. A run's own data must be unchanged, and a new stage may have any other."""
-    config = dataset.config
+    settings = dataset.settings
     position = dataset.position(dataset.progress(None))
     if saved_keys["dataset_type"] == "synthetic":
         position["rows"] = saved["streams"]["0"][0]
     if not (saved["files"] and dataset.parts):
         if is_same_run:
-            can_resume(saved, order_settings(config), position["files"])
+            can_resume(saved, order_settings(settings), position["files"])
         return position
     if not is_same_run and not {name for name, _ in saved["files"]} & {name for name, _ in position["files"]}:
         return position
-    keys = config.to_dict() if is_same_run else saved_keys
+    keys = settings.to_dict() if is_same_run else saved_keys
     origin = {"position": saved, "keys": {key: keys[key] for key in _OLD_KEYS}}
     try:
-        order = _old_order(config, origin, dataset.hosts)
+        order = _old_order(settings, origin, dataset.indexer)
     except InputError as error:
         if is_same_run:
             raise
@@ -85,26 +86,27 @@ def reopen_unread(dataset: Dataset, position: Position) -> None:
                 entry["place"] = Place(passes=passes, tokens=passes * namesakes[0].tokens)._asdict()
             del entry[_ORIGIN]
         elif key in parts:
-            _shorten_pass(dataset, parts[key], origin, lambda x=origin: _old_order(dataset.config, x, indexing.ALONE))  # type: ignore[misc]
+            alone = dataset.indexer._replace(hosts=indexing.ALONE)  # Only the host that builds the index opens it.
+            _shorten_pass(dataset, parts[key], origin, functools.partial(_old_order, dataset.settings, origin, alone))
 
 
 def _shorten_pass(dataset: Dataset, part: Part, origin: dict[str, Any], open_order: Callable[[], OldOrder]) -> int:
     """Lets the part's pass go over what the old run has not read, and returns the tokens in that."""
-    index = index_of_unread(dataset.config, dataset.encoder, part, origin, open_order)
-    indexing.prepare([index], dataset.config, dataset.hosts)
+    index = index_of_unread(dataset.settings, dataset.encoder, part, origin, open_order)
+    dataset.indexer.prepare([index])
     if tokens := index.summaries[0].tokens:
-        part.shorten_pass(origin["passes"] - 1, index)
+        dataset.parts[dataset.parts.index(part)] = PartWithShortPass(part, origin["passes"] - 1, index)
     return tokens
 
 
-def _old_order(config: Config, origin: dict[str, Any], hosts: indexing.Hosts) -> OldOrder:
+def _old_order(settings: DataSettings, origin: dict[str, Any], indexer: indexing.Indexer) -> OldOrder:
     """The files are looked for where the old run had them, and then where the present config has them."""
-    old_config = config.with_values(**origin["keys"])
+    old_settings = settings.with_values(use_dpo=False, use_grpo=False, **origin["keys"])
     try:
-        return OldOrder(old_config, origin["position"], hosts)
+        return OldOrder(old_settings, origin["position"], indexer)
     except InputError as error:
-        moved = old_config.with_values(grain_train_files=config.data.grain_train_files)
+        moved = old_settings.with_values(grain_train_files=settings.data.grain_train_files)
         try:
-            return OldOrder(moved, origin["position"], hosts)
+            return OldOrder(moved, origin["position"], indexer)
         except InputError:
             raise error from None

@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from maxmoe.config.schema import Config
-from maxmoe.data.cache import indexing
+from maxmoe.config.groups.data import DataSettings
 from maxmoe.data.cache.index import Index
 from maxmoe.data.cache.parts import Part
 from maxmoe.data.encoding.encoder import Chunk, Encoder, Skipped, ids_after_context, whole_chunks
@@ -20,25 +19,47 @@ from maxmoe.migrations.format_1.passages import Piece
 
 
 def index_of_unread(
-    config: Config, encoder: Encoder, part: Part, origin: dict[str, Any], open_order: Callable[[], OldOrder]
+    settings: DataSettings, encoder: Encoder, part: Part, origin: dict[str, Any], open_order: Callable[[], OldOrder]
 ) -> Index:
     """`origin` names the old run's part. Its order is opened only if the index has to be made."""
-    unread = _Unread(config, encoder, part, origin, open_order)
-    reader = encoder if encoder.is_for_conversations else _RunEncoder(config, encoder.field)
-    return Index([unread], reader, indexing.index_directory(config), watches_files=False)
+    unread = _Unread(settings, encoder, part, origin, open_order)
+    reader = encoder if encoder.is_for_conversations else _RunEncoder(settings, encoder.field)
+    return Index([unread], reader, settings.index_directory, watches_files=False)
+
+
+class PartWithShortPass(Part):
+    """A part in which one pass goes over the passages of `unread`, in place of the part's own."""
+
+    def __init__(self, part: Part, short_pass: int, unread: Index) -> None:
+        super().__init__(part.name, part.weight, part.indexes)
+        self._short_pass = short_pass
+        self._unread_count = unread.summaries[0].passages
+        self._read_from([*part.indexes, unread])
+
+    def pass_size(self, number: int) -> int:
+        return self._unread_count if number == self._short_pass else super().pass_size(number)
+
+    def passage_numbers(self, records: np.ndarray, pass_number: int = -1) -> np.ndarray:
+        return self.passage_count + records if pass_number == self._short_pass else super().passage_numbers(records)
 
 
 class _Unread(RecordFile):
     """The unread conversations of a part as records, or its unread text as runs of ids."""
 
     def __init__(
-        self, config: Config, encoder: Encoder, part: Part, origin: dict[str, Any], open_order: Callable[[], OldOrder]
+        self,
+        settings: DataSettings,
+        encoder: Encoder,
+        part: Part,
+        origin: dict[str, Any],
+        open_order: Callable[[], OldOrder],
     ) -> None:
+        self._settings = settings
         self._encoder = encoder
         self._part = part
         self._origin = origin
         self._open_order = open_order
-        super().__init__(f"the rest of {part.files[0][0].name}", encoder.field, config)
+        super().__init__(f"the rest of {part.files[0][0].name}", encoder.field, settings)
 
     def current_stamp(self) -> files.Stamp:
         return files.Stamp(sum(source.stamp.size for source, _ in self._part.files), self._part.key)
@@ -100,8 +121,8 @@ class _Unread(RecordFile):
     def _text_runs(self, encode: Callable[[list[str]], list[Any]], pieces: list[Piece]) -> list[np.ndarray]:
         """Gives the ids of each piece. One that starts within its document starts with the id before it."""
         tokenizer = self._encoder.tokenizer
-        bos = tokenizer.marker(tokenizer.bos, self.config.tokenizer.add_bos)
-        eos = tokenizer.marker(tokenizer.eos, self.config.tokenizer.add_eos)
+        bos = tokenizer.marker(tokenizer.bos, self._settings.tokenizer.add_bos)
+        eos = tokenizer.marker(tokenizer.eos, self._settings.tokenizer.add_eos)
         runs = []
         for piece, ids in zip(pieces, encode([(x.before or "") + x.content for x in pieces]), strict=True):
             start = encode([piece.before])[0][-1:] if piece.before else bos
