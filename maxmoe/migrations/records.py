@@ -1,7 +1,6 @@
 """Migrates a checkpoint's JSON record."""
 
 import re
-from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -12,8 +11,6 @@ FORMAT_VERSION = 3
 
 # What a run did before there was a key for it, where that is not the key's default.
 _BEFORE_THEIR_KEYS = {"checkpoint_period_seconds": 0.0, "mtp_norm_main_hidden_state": False}
-# A saved batch of format 2 lacks these fields. Its earlier uses took the one that is named here in their place.
-_STAND_IN_FIELDS = {"old_log_probs": "sampler_log_probs"}
 _OLD_FINGERPRINT = re.compile(r"[0-9a-f]{16}")
 
 
@@ -25,11 +22,6 @@ def migrate_record(record: dict[str, Any]) -> dict[str, Any]:
     facts = {"timed_steps": [], "pacing": {}, "idle_experts": [], "steps_fit_data": False, "frozen": {}}
     config = base_config().to_dict() | _BEFORE_THEIR_KEYS | record["config"]
     return facts | record | {"config": config, "has_ordered_checksums": record["format_version"] >= 3}
-
-
-def saved_field_name(name: str, saved_names: Collection[str]) -> str:
-    """Returns the name under which a checkpoint's unfinished batch holds one of today's fields."""
-    return name if name in saved_names else _STAND_IN_FIELDS.get(name, name)
 
 
 def is_old_fingerprint(fingerprint: str) -> bool:
