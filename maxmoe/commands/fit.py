@@ -1,4 +1,4 @@
-"""`maxmoe.fit`: the whole trainer as a function, which leaves its caller's process as it found it."""
+"""The function `maxmoe.fit`, which is the whole trainer, and leaves its caller's process as it found it."""
 
 import contextlib
 import logging
@@ -7,12 +7,12 @@ from collections.abc import Iterator
 
 from maxmoe.checkpoint.provenance import for_training
 from maxmoe.commands.train import run_training
+from maxmoe.config.checks.conflicts import refuse_conflicts
 from maxmoe.config.schema import Config
 from maxmoe.io import faults, stopping
 from maxmoe.io.errors import InputError
 from maxmoe.model.decoder import Decoder
-from maxmoe.objectives import choose_objective
-from maxmoe.objectives.next_token import NextToken
+from maxmoe.objectives import check_user_objective
 from maxmoe.objectives.objective import Objective
 from maxmoe.parallel.process import allocator
 from maxmoe.training.reporting.metrics import OnStep
@@ -27,10 +27,12 @@ def fit(config: Config, objective: Objective | type[Objective] | None = None, on
     `on_step(step, metrics)` gets each step's line of `metrics_file`. A fault is raised. Ctrl-C or SIGTERM makes the run
     save, and is then passed on to the handler that the process had before, so Ctrl-C raises KeyboardInterrupt.
     """
+    refuse_conflicts(config)
     if config.data.show_data:
         raise InputError("show_data trains nothing. Use it with the command train.")
     faults.reset()
-    given, config = config, for_training(config)
+    given = config
+    config = for_training(given)
     if isinstance(objective, type) and issubclass(objective, Objective):
         objective = objective(config)
     elif isinstance(objective, Objective) and objective.config == given:
@@ -38,7 +40,7 @@ def fit(config: Config, objective: Objective | type[Objective] | None = None, on
     if not isinstance(objective, Objective | None):
         raise TypeError(f"objective must be a subclass of maxmoe.NextToken, or an instance of one, not {objective!r}.")
     if objective:
-        _check_objective(objective, config)
+        check_user_objective(objective, config)
     with stopping.borrowing_signals(), _printing_progress():
         try:
             return run_training(config, objective, on_step)[1]
@@ -46,20 +48,11 @@ def fit(config: Config, objective: Objective | type[Objective] | None = None, on
             allocator.wait_for_trim()
 
 
-def _check_objective(objective: Objective, config: Config) -> None:
-    theirs = objective.config.to_dict()
-    if changed := [key for key, value in config.to_dict().items() if theirs[key] != value]:
-        raise InputError(
-            f"The objective was made with another config, which differs in {', '.join(changed)}. Pass its class."
-        )
-    if (switch := choose_objective(config).switch) and type(objective).loss is NextToken.loss:
-        raise InputError(f"The next-token loss of {type(objective).__name__} would take the place of {switch}.")
-
-
 @contextlib.contextmanager
 def _printing_progress() -> Iterator[None]:
     """Prints the run's lines, unless the caller has set up logging."""
-    logger, handler = logging.getLogger("maxmoe"), logging.StreamHandler(sys.stdout)
+    logger = logging.getLogger("maxmoe")
+    handler = logging.StreamHandler(sys.stdout)
     levels = {name: logging.getLogger(name).level for name in _LOGGERS}
     propagates = logger.propagate
     if not logger.hasHandlers():

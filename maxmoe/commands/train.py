@@ -1,24 +1,43 @@
 """The command `train`, which trains or resumes a run, or shows the data that it would read."""
 
-from contextlib import ExitStack
+import logging
+import os
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+
+import jax
 
 from maxmoe.checkpoint.provenance import for_training
+from maxmoe.checkpoint.storage.writer import CheckpointWriter
 from maxmoe.commands.decode import print_sample
 from maxmoe.config.checks.unused_keys import refuse_unused_keys
 from maxmoe.config.schema import Config
 from maxmoe.data.preview import show_data
+from maxmoe.io import stopping
 from maxmoe.io.errors import require
+from maxmoe.io.paths import as_path, write_bytes
 from maxmoe.model.decoder import Decoder
 from maxmoe.model.kernel_check import check_before_training
-from maxmoe.model.layers import weights
 from maxmoe.objectives.objective import Objective
 from maxmoe.parallel.mesh import build_mesh
-from maxmoe.parallel.process import runtime
+from maxmoe.parallel.process import hosts, runtime
+from maxmoe.planning.size import measure
 from maxmoe.training import guards
-from maxmoe.training.loop import Run
+from maxmoe.training.advice import warn_of_likely_mistakes
+from maxmoe.training.hooks import open_hooks
+from maxmoe.training.loop import Loop
+from maxmoe.training.programs import Programs
+from maxmoe.training.reporting.hook import Hook
 from maxmoe.training.reporting.metrics import OnStep
+from maxmoe.training.resume.start_point import find_earlier_stage, start_run
+from maxmoe.training.run import Run
+from maxmoe.training.run_folder import claims
+from maxmoe.training.run_folder.ownership import owning
 from maxmoe.training.run_folder.revisions import with_pinned_revisions
 from maxmoe.training.step import Steps
+from maxmoe.training.summary import log_summary
+
+logger = logging.getLogger(__name__)
 
 
 def train(config: Config) -> int:
@@ -42,9 +61,72 @@ def run_training(
         config = with_pinned_revisions(for_training(config))
         mesh = build_mesh(config.mesh, devices)
         check_before_training(config, mesh)  # It decides the kernels that the steps are built with.
-        run = Run(config, Steps(config, mesh, objective), cleanup)
-        code = run.train(on_step)
-    model = weights.with_values(run.steps.model, run.state.weights)
+        run, check_folder = _open_run(config, Steps(config, mesh, objective), cleanup)
+        code = _advance(config.with_values(steps=run.end_step), run, check_folder, cleanup, on_step)
+    model = run.present().model
     if config.sampling.sample_after_training and not code:
         print_sample(config, model)
     return code, model
+
+
+def _open_run(config: Config, steps: Steps, cleanup: ExitStack) -> tuple[Run, Callable[[], None]]:
+    """Does all that can refuse the config, before anything is compiled or overwritten.
+
+    Beside the run it returns a function that raises once another job has taken the run's folder.
+    """
+    hosts.on_first_host(lambda: claims.check_outputs(config.directory, config.reporting.metrics_file))
+    guards.check_host_memory("the model with its optimizer", guards.bytes_of(steps.state) // jax.process_count())
+    earlier_stage = find_earlier_stage(config)
+    rows = steps.global_batch
+    train_set = steps.objective.open_dataset(rows, True)
+    eval_set = steps.objective.open_dataset(rows, False) if config.evaluation.eval_interval > 0 else None
+    size = measure(steps.model, config.batch.max_target_length)
+    log_summary(config, steps, size, data=train_set.describe(), output=config.directory)
+    warn_of_likely_mistakes(config, steps)
+
+    def take_folder() -> Callable[[], None]:
+        if jax.process_index():
+            return lambda: None
+        check_folder = cleanup.enter_context(owning(as_path(config.directory)))
+        claims.claim_metrics_file(config.directory, config.reporting.metrics_file)
+        return check_folder
+
+    check_folder = hosts.on_every_host(take_folder)
+    return start_run(config, steps, train_set, eval_set, earlier_stage), check_folder
+
+
+def _advance(
+    config: Config, run: Run, check_folder: Callable[[], None], cleanup: ExitStack, on_step: OnStep | None
+) -> int:
+    """Compiles the steps, opens the run's outputs, and runs the loop. It returns the exit code."""
+    if run.step >= run.end_step and not run.is_evaluation_due(config.evaluation.eval_interval):
+        logger.info("This run has finished %d steps. Raise steps, or choose a new run_name.", run.step)
+        return 0
+    if run.step:
+        logger.info("%s at step %d", "Resuming" if run.is_resumed else "Starting this stage", run.step)
+    phases = run.duration.pacing.phases_between(run.step, run.end_step)
+    programs = Programs(run.steps, phases, run.eval_set is not None, config.compiling.compiled_trainstep_file)
+    cleanup.callback(run.steps.objective.close)
+    loop = Loop(run, programs, config.data, config.evaluation, config.checkpoints, check_folder)
+    cleanup.enter_context(closing(loop))
+
+    writer = None
+    if config.checkpoints.enable_checkpointing:
+        timed_steps = run.checkpoint.timed_steps if run.checkpoint and run.is_resumed else []
+        writer = CheckpointWriter(config, run.steps.global_batch, check_folder, timed_steps)
+        if jax.process_count() == 1:  # With more hosts, a failed one must not wait for the others.
+            cleanup.callback(writer.close)
+
+    def open_outputs() -> list[Hook]:
+        check_folder()
+        hooks = open_hooks(config, run, check_folder, cleanup, on_step)
+        if jax.process_index() == 0:
+            write_bytes(os.path.join(config.directory, "config.yml"), config.to_yaml().encode())
+        return hooks
+
+    # This comes after the writer has cleared away unfinished saves, which may be what fills the disk.
+    hooks = hosts.on_every_host(open_outputs)
+    if signal_number := loop.train(hooks, writer, cleanup.enter_context(stopping.deferred())):
+        logger.info("Stopped after %d steps.%s", run.step, " The same command resumes." if writer else "")
+        return 128 + signal_number
+    return 0

@@ -1,4 +1,4 @@
-"""Direct preference optimization (arXiv:2305.18290), on packed pairs.
+"""Implements direct preference optimization (arXiv:2305.18290), on packed pairs.
 
 The chosen side of a row's pair p is its segment 2p - 1, and the rejected side is segment 2p.
 """
@@ -58,14 +58,14 @@ class Dpo(Objective):
         return self.with_layer_terms(means["dpo_loss"], metrics, stats, denominators.size)
 
     def held_out_loss(self, model: Decoder, prepared: Referenced, denominators: Denominators) -> LossTerms:
-        """It is weighted by pairs, so that the mean over batches is the mean over all pairs."""
+        """Returns DPO's loss, weighted by pairs, so that the mean over batches is the mean over all pairs."""
         means, pairs, _ = self._over_pairs(model, prepared, denominators.pairs)
         return LossTerms(means["dpo_loss"], {"total_weights": pairs}, counts={})
 
     def _over_pairs(
         self, model: Decoder, prepared: Referenced, all_pairs: jax.Array
     ) -> tuple[dict[str, jax.Array], jax.Array, StackStats]:
-        """Gives this device's share of each mean over pairs, the pairs that it counts, and the layers' statistics."""
+        """Returns this device's share of each mean over pairs, the pairs that it counts, and the layers' statistics."""
         settings = self.config.dpo
         batch = prepared.rows
         axes = model.context.layout.length_axes
@@ -73,7 +73,7 @@ class Dpo(Objective):
         log_ratios = jnp.where(batch.in_loss, log_probs - prepared.reference_log_probs, 0)
 
         def by_segment(by_token_BL: jax.Array) -> jax.Array:
-            """A segment may lie on several devices."""
+            """Sums each segment's values. A segment may lie on several devices."""
             segments = 2 * (self.config.batch.max_target_length // 2) + 1
             local = jax.vmap(lambda x, ids: jax.ops.segment_sum(x, ids, segments))(by_token_BL, batch.segment_ids)
             return jax.lax.psum(local, axes)

@@ -17,8 +17,9 @@ def all_hosts() -> Hosts:
 
 
 class Feed:
-    """It stays one batch ahead, so that hosts can agree on whether there is a next one while a step runs.
+    """The `BatchSource` that reads a `Dataset`. Each host reads only the rows that its devices hold.
 
+    It stays one batch ahead, so that hosts can agree on whether there is a next one while a step runs.
     It carries whatever fields a batch has. They all share the micro-batches, rows and sharding of those in `declared`.
     """
 
@@ -27,9 +28,9 @@ class Feed:
         self._field = jax.tree.leaves(declared)[0]
         micro_batches, rows = self._field.shape[:2]
         places = self._field.sharding.addressable_devices_indices_map(self._field.shape).values()
-        self._own = sorted({row for place in places for row in range(rows)[place[1]]})
-        self._rows = [micro * rows + row for micro in range(micro_batches) for row in self._own]
-        self._batches = dataset.batches(position, self._rows, micro_batches * rows)
+        self._local_rows = sorted({row for place in places for row in range(rows)[place[1]]})
+        rows_to_read = [micro * rows + row for micro in range(micro_batches) for row in self._local_rows]
+        self._batches = dataset.batches(position, rows_to_read, micro_batches * rows)
         self.error: InputError | RunError | None = None
         self.metrics: dict[str, Any] = {}  # These are about the batch that was taken last.
         self._advance()
@@ -39,30 +40,31 @@ class Feed:
         try:
             self._next = next(self._batches, None)
         except (InputError, RunError) as error:
-            self._next, self.error = None, error
+            self._next = None
+            self.error = error
 
     @property
     def has_data(self) -> bool:
         return self._next is not None
 
     def take(self) -> Any:
-        """Gives the next global batch, which `has_data` must have promised."""
+        """Returns the next global batch, which `has_data` must have promised."""
         batch = self._next
         self._advance()
         self.metrics = {"data/tokens_by_part": self._dataset.tokens_by_part(self._state)}
         return jax.tree.map(self._on_devices, batch)
 
-    def _on_devices(self, own_rows: np.ndarray) -> jax.Array:
+    def _on_devices(self, local_rows: np.ndarray) -> jax.Array:
         micro_batches, rows = self._field.shape[:2]
-        local = own_rows.reshape(micro_batches, -1, *own_rows.shape[1:])
+        local = local_rows.reshape(micro_batches, -1, *local_rows.shape[1:])
 
         def shard(place: Any) -> np.ndarray:
-            return local[:, np.searchsorted(self._own, range(rows)[place[1]])]
+            return local[:, np.searchsorted(self._local_rows, range(rows)[place[1]])]
 
-        return jax.make_array_from_callback((micro_batches, rows, *own_rows.shape[1:]), self._field.sharding, shard)
+        return jax.make_array_from_callback((micro_batches, rows, *local_rows.shape[1:]), self._field.sharding, shard)
 
     def position(self) -> dict[str, Any]:
-        """Gives the position before the next batch."""
+        """Returns the position before the next batch."""
         return self._dataset.position(self._state)
 
     def close(self) -> None:

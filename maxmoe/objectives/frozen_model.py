@@ -1,4 +1,4 @@
-"""The models that an objective consults and does not train, such as the reference of DPO and GRPO."""
+"""Declares and loads the models that an objective consults and does not train, such as DPO's reference."""
 
 import abc
 import logging
@@ -21,21 +21,21 @@ class FrozenModel(abc.ABC):
     """A model that runs inside the step and gets no gradient.
 
     `declared` has its shapes and shardings. It must lie on the trained model's mesh, and split rows as that does.
-    `own` names the weights that it holds itself, by default all. It shares the others with the trained model.
+    `held` names the weights that it holds itself, by default all. It shares the others with the trained model.
     """
 
-    is_saved = False  # Each checkpoint then holds its own weights, as the group with this model's name.
+    is_saved = False  # Each checkpoint then stores its `held_weights`, as the group with this model's name.
 
-    def __init__(self, declared: Decoder, own: Collection[str] | None = None) -> None:
+    def __init__(self, declared: Decoder, held: Collection[str] | None = None) -> None:
         self.declared = declared
         arrays = weights.values(declared)
-        self.own_weights = arrays if own is None else {name: arrays[name] for name in own}
+        self.held_weights = arrays if held is None else {name: arrays[name] for name in held}
 
     @abc.abstractmethod
     def load(
         self, trained: dict[str, jax.Array], checkpoint: Checkpoint | None, is_resumed: bool
     ) -> dict[str, jax.Array]:
-        """Gives new arrays for `own_weights`. All hosts call it together, once, before the first step of a job.
+        """Returns new arrays for `held_weights`. All hosts call it together, once, before the first step of a job.
 
         `trained` holds the trained model's weights. They come from `checkpoint`, if there is one, which is the run's
         own if `is_resumed`, and otherwise that of an earlier stage.
@@ -59,7 +59,7 @@ class Reference(FrozenModel):
         self, trained: dict[str, jax.Array], checkpoint: Checkpoint | None, is_resumed: bool
     ) -> dict[str, jax.Array]:
         if checkpoint and REFERENCE in checkpoint.groups and checkpoint.config.get(self._switch, True):
-            arrays = checkpoint.restore_together(REFERENCE, self.own_weights, self.declared.context.layout.slots_of)
+            arrays = checkpoint.restore(REFERENCE, self.held_weights, self.declared.context.layout.pipeline)
             logger.info("Reference: the one that %s holds", checkpoint.path)
             return arrays
         if is_resumed:
@@ -68,6 +68,6 @@ class Reference(FrozenModel):
                 "To take its present weights as the reference, start a new run_name with load_full_state_path."
             )
         logger.info("Reference: the weights at the start of this run")
-        shardings = {name: weight.sharding for name, weight in self.own_weights.items()}
+        shardings = {name: weight.sharding for name, weight in self.held_weights.items()}
         copy = jax.jit(lambda arrays: jax.tree.map(jnp.copy, arrays), out_shardings=shardings)
-        return copy({name: trained[name] for name in self.own_weights})
+        return copy({name: trained[name] for name in self.held_weights})

@@ -1,4 +1,4 @@
-"""Group relative policy optimization (arXiv:2402.03300), with GSPO's ratio (arXiv:2507.18071) as a choice."""
+"""Implements group relative policy optimization (arXiv:2402.03300), optionally with GSPO's ratio (2507.18071)."""
 
 import functools
 import logging
@@ -64,6 +64,7 @@ class Grpo(Objective):
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
+        self.uses_per_batch = config.rl.num_iterations
         self._temperature = config.sampling.decode_sampling_temperature
         self._actor: Actor | None = None
         self._columns: dict[bool, list[str]] = {}  # Of the training records under True, and else of the held-out ones.
@@ -141,6 +142,10 @@ class Grpo(Objective):
         sampler = GroupSampler(config, model=model, devices=devices, tokenizer=tokenizer)
         return Actor(sampler, config.sampling, self.present, tokenizer)
 
+    def for_next_use(self, batch: Rollouts, by_token: jax.Array) -> Rollouts:
+        """Keeps the trainer's log-probabilities from the batch's first use, as the old ones of the ratio."""
+        return batch._replace(old_log_probs=jax.device_put(by_token, batch.old_log_probs.sharding))
+
     def close(self) -> None:
         self._actor = None  # Its sampler holds a copy of the weights.
 
@@ -157,7 +162,7 @@ class Grpo(Objective):
         return {REFERENCE: Reference(model, trainable, self.switch)} if self.config.rl.grpo_beta else {}
 
     def consult(self, frozen: dict[str, Decoder], batch: Rollouts) -> Referenced:
-        """The reference is a model of its own, and so chooses its own experts."""
+        """Adds the reference's log-probabilities. It routes for itself, and does not replay the sampler's experts."""
         if (reference := frozen.get(REFERENCE)) is None:
             return Referenced(batch, None)
         hidden, _ = reference.hidden_states(batch.rows.inputs, batch.rows.positions, batch.rows.segment_ids)
@@ -176,7 +181,7 @@ class Grpo(Objective):
             return jnp.sum(by_token, where=rows.in_loss, dtype=jnp.float32)
 
         def at_ratios_level(by_token: jax.Array) -> jax.Array:
-            """Under GSPO each token takes its completion's mean."""
+            """Returns the values as they are, or under GSPO each completion's mean."""
             if settings.loss_algo == "grpo":
                 return by_token
             return jax.lax.psum(by_token.sum(axis=1, where=rows.in_loss, keepdims=True), axes) / lengths_B1
@@ -216,14 +221,14 @@ class Grpo(Objective):
         return terms._replace(by_token=old_log_probs if settings.num_iterations > 1 else None)
 
     def held_out_loss(self, model: Decoder, prepared: Referenced, denominators: Denominators) -> LossTerms:
-        """This is the mean reward with its sign turned, since the loss of fresh rollouts is near 0 for any model."""
+        """Returns minus the mean reward, since the loss of fresh rollouts is near 0 for any model."""
         axes = model.context.layout.length_axes
         rewards = _rewards_by_metric(prepared.rollouts)["reward"]
         reward = _once_a_row(jnp.nan_to_num(rewards), axes) / jnp.maximum(denominators.scored["reward"], 1)
         return LossTerms(-reward, {"total_weights": _once_a_row(~jnp.isnan(rewards), axes)}, counts={})
 
     def _of_completions(self, batch: Rollouts, axes: tuple[str, ...], denominators: Denominators) -> dict[str, Any]:
-        """The mean of a reward that applied to no completion is NaN."""
+        """Returns this device's share of each mean over completions. That of a reward which applied to none is NaN."""
         by_row = {"completion_length": batch.lengths, "cut_share": batch.is_cut}
         by_row |= {name: jnp.nan_to_num(rewards) for name, rewards in _rewards_by_metric(batch).items()}
         counts = dict.fromkeys(by_row, denominators.completions) | denominators.scored
@@ -231,7 +236,7 @@ class Grpo(Objective):
 
 
 def _rewards_by_metric(batch: Rollouts) -> dict[str, jax.Array]:
-    """Gives each function's rewards and their sum, with NaN for padding and where no function applied."""
+    """Returns each function's rewards and their sum, with NaN for padding and where no function applied."""
     rewards = {f"reward_{name}": jnp.where(batch.lengths > 0, x, jnp.nan) for name, x in batch.rewards.items()}
     stacked = jnp.stack(list(rewards.values()))
     return {"reward": jnp.where(jnp.isnan(stacked).all(axis=0), jnp.nan, jnp.nansum(stacked, axis=0))} | rewards
@@ -242,5 +247,5 @@ def _bounded_exp(log_ratios: jax.Array) -> jax.Array:
 
 
 def _once_a_row(by_row: jax.Array, length_axes: tuple[str, ...]) -> jax.Array:
-    """Each device that has a part of a row has the row's value, and only the first adds it."""
+    """Sums a value of each row. All devices that hold a part of a row have its value, so only the first adds it."""
     return by_row.sum() * (jax.lax.axis_index(length_axes) == 0 if length_axes else 1)

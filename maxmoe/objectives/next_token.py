@@ -1,4 +1,4 @@
-"""The objective of pre-training and supervised fine-tuning: the next token, and with MTP the tokens after it."""
+"""Implements the loss of pre-training and supervised fine-tuning, with multi-token prediction (MTP)."""
 
 from typing import NamedTuple
 
@@ -25,13 +25,14 @@ class NextToken(Objective):
     """The objective of cross-entropy on the next token. A subclass adds terms to it through `extra_losses`."""
 
     def prepare(self, batch: Batch) -> list[Batch]:
-        """Gives a batch for each depth of prediction. Each is the one before it, moved on by a token."""
+        """Returns a batch for each depth of prediction. Each is the one before it, moved on by a token."""
         depths = [batch]
         for _ in range(self.config.mtp.mtp_num_layers):
             last = depths[-1]
             next_segment_ids = _shifted_left(last.segment_ids)
             within_segment = jnp.where(next_segment_ids == last.segment_ids, next_segment_ids, 0)
-            targets, loss_mask = _shifted_left(last.targets), _shifted_left(last.loss_mask)
+            targets = _shifted_left(last.targets)
+            loss_mask = _shifted_left(last.loss_mask)
             depths.append(Batch(last.targets, targets, last.positions, within_segment, loss_mask))
         return depths
 
@@ -67,14 +68,14 @@ class NextToken(Objective):
         return terms._replace(metrics=terms.metrics | extra)
 
     def extra_losses(self, model: Decoder, batch: Batch, hidden_BLD: jax.Array) -> dict[str, jax.Array]:
-        """A subclass gives losses of its own here, each as [rows, length] for this device's tokens.
+        """Returns the losses that a subclass adds, each as [rows, length] for this device's tokens.
 
         Each one's mean over the global batch's targets is added to the loss, and reported as learning/NAME.
         """
         return {}
 
     def held_out_loss(self, model: Decoder, prepared: list[Batch], denominators: Denominators) -> LossTerms:
-        """This is the plain next-token loss, without any auxiliary one."""
+        """Returns the plain next-token loss, without any auxiliary one."""
         batch = prepared[0]
         hidden, _ = model.hidden_states(batch.inputs, batch.positions, batch.segment_ids)
         loss, _ = self._cross_entropy(model, hidden, model.final_norm, batch, denominators.tokens[0])
@@ -83,13 +84,13 @@ class NextToken(Objective):
     def _cross_entropy(
         self, model: Decoder, hidden: jax.Array, norm: nnx.Param, batch: Batch, tokens: jax.Array, z_loss: float = 0.0
     ) -> tuple[jax.Array, jax.Array]:
-        """Gives this device's share of the mean loss, z-loss included, and its share of that z-loss alone."""
+        """Returns this device's share of the mean loss, z-loss included, and its share of that z-loss alone."""
         weights = batch.in_loss / jnp.maximum(tokens, 1)
         return model.lm_head._replace(norm=norm).cross_entropy(hidden, batch.targets, weights, z_loss)
 
 
 def _extra_means(by_token: dict[str, jax.Array], batch: Batch, targets: jax.Array) -> dict[str, jax.Array]:
-    """Gives this device's share of each loss's mean over the global batch's targets."""
+    """Returns this device's share of each loss's mean over the global batch's targets."""
     for name, loss in by_token.items():
         if jnp.shape(loss) != batch.targets.shape:
             raise InputError(

@@ -1,4 +1,4 @@
-"""What an objective supplies to the step and to the loop."""
+"""Defines `Objective`, which supplies the step with its loss and the loop with its batches."""
 
 import abc
 from collections.abc import Callable, Collection
@@ -22,7 +22,7 @@ SAMPLER_KEYS = ("moe_quant", "dense_quant", "moe_runner", "prompt", "max_new_tok
 
 
 class LossTerms(NamedTuple):
-    """One device's and one micro-batch's share of a step. Each field adds up to the step's own."""
+    """One device's and one micro-batch's share of a step. Each field adds up to that of the whole step."""
 
     loss: jax.Array
     metrics: dict[str, jax.Array]  # Each is reported as learning/NAME. They must include total_weights.
@@ -30,7 +30,7 @@ class LossTerms(NamedTuple):
     # Under QK-Clip, each stack's largest attention logits as [layers, heads]. The step takes their maximum instead.
     max_logits: dict[str, jax.Array] | None = None
     # Values as [rows, length] for this device's tokens. The step does not add these up: it lays them out as the batch
-    # is laid out, and the loop hands them to the batch's source.
+    # is laid out, and they go to `Objective.for_next_use`.
     by_token: jax.Array | None = None
 
 
@@ -43,11 +43,9 @@ class Present(NamedTuple):
 
 
 class BatchSource(Protocol):
-    """Gives the loop one global batch after another.
+    """An iterator of global batches, whose position can be saved.
 
     It may also have `metrics`, a dict about the batch that was taken last, which is reported with that batch's step.
-    One that cannot make a batch again has `unfinished_batch` and `go_on_with`, as `rollouts.RolloutSource` does.
-    If the loss gives `by_token`, the source has `keep`, which gets those values after each step on its batch.
     """
 
     error: InputError | RunError | None  # Why the next batch cannot be had. The loop saves, and then raises it.
@@ -56,19 +54,19 @@ class BatchSource(Protocol):
     def has_data(self) -> bool: ...
 
     def take(self) -> Any:
-        """Gives the next batch, with the shapes and shardings that were declared.
+        """Returns the next batch, with the shapes and shardings that were declared.
 
         It may raise InputError, RunError or `stopping.Interrupted`, on all hosts together. The loop then saves.
         """
 
     def position(self) -> dict[str, Any]:
-        """Gives what a checkpoint must hold for the source to go on from here. All hosts call it together."""
+        """Returns what a checkpoint must hold for the source to go on from here. All hosts call it together."""
 
     def close(self) -> None: ...
 
 
 class Objective(abc.ABC):
-    """What a run trains for: the fields of its batches, their source, and the loss.
+    """The interface of what a run trains for: the fields of its batches, their source, and the loss.
 
     The step differentiates `loss` on each device and micro-batch, and adds up the results.
     So that these simply add, a loss divides by counts over the whole global batch, which `denominators` takes first.
@@ -77,6 +75,7 @@ class Objective(abc.ABC):
     switch = ""  # The boolean key that turns this objective on. Without one, it applies to any config.
     trains_prediction_layers = True  # Otherwise those of multi-token prediction are left as they are.
     progress_metrics: tuple[str, ...] = ("loss",)  # The console shows these metrics of each step, if it has them.
+    uses_per_batch = 1  # Each training batch serves this many steps in a row.
     loss_unit = "nats a token"  # It labels the loss in report.png.
     counts_all_flops = True  # Otherwise much of a step's time goes to work that TFLOP/s leaves out, such as sampling.
     present: Callable[[], Present]  # The loop sets this before it opens a source.
@@ -86,6 +85,7 @@ class Objective(abc.ABC):
 
     @classmethod
     def applies_to(cls, config: Config) -> bool:
+        """Says whether a run with this config may take this objective."""
         return not cls.switch or getattr(config, cls.switch)
 
     def generation_keys(self) -> tuple[str, ...]:
@@ -93,11 +93,11 @@ class Objective(abc.ABC):
         return CHAT_KEYS if self.config.data.use_sft else ()
 
     def compiled_settings(self) -> dict[str, Any]:
-        """Gives the values that the loss is compiled with, other than those of the step's own config sections."""
+        """Returns the values that the loss is compiled with, other than those of the step's config sections."""
         return {}
 
     def declare_row(self) -> Any:
-        """Gives the fields of a batch, each with its shape in one row: (length, ...) by token, or () by row."""
+        """Returns the fields of a batch, each with its shape in one row: (length, ...) by token, or () by row."""
         by_token = jax.ShapeDtypeStruct((self.config.batch.max_target_length,), jnp.int32)
         return Batch(*[by_token] * len(Batch._fields))
 
@@ -109,8 +109,15 @@ class Objective(abc.ABC):
         return Dataset(self.config, rows, is_training, all_hosts())
 
     def open_source(self, dataset: Dataset, declared: Any, position: dict[str, Any] | None) -> BatchSource:
-        """`declared` is the batch, with leading axes of micro-batches and rows on each field of `declare_row`."""
+        """Opens a source of `dataset`'s batches, at a `position` that such a source has given, or at the start.
+
+        `declared` is the batch, with leading axes of micro-batches and rows on each field of `declare_row`.
+        """
         return Feed(dataset, declared, position)
+
+    def for_next_use(self, batch: Any, by_token: jax.Array) -> Any:
+        """Returns a batch as its next step must see it, given the `LossTerms.by_token` of its last step."""
+        return batch
 
     def close(self) -> None:  # noqa: B027
         """Frees what the sources of a run have shared."""
@@ -121,7 +128,7 @@ class Objective(abc.ABC):
 
     @abc.abstractmethod
     def denominators(self, prepared: Any) -> Any:
-        """Counts over the whole global batch."""
+        """Returns the counts over the whole global batch by which `loss` divides, as any tree of arrays."""
 
     def frozen_models(self, model: Decoder, trainable: Collection[str]) -> dict[str, FrozenModel]:
         """Declares, by name, the models that the loss consults beside the declared `model`. It loads no weights."""
@@ -133,17 +140,17 @@ class Objective(abc.ABC):
 
     @abc.abstractmethod
     def loss(self, model: Decoder, prepared: Any, denominators: Any) -> LossTerms:
-        """Runs inside shard_map, on this device's part of one micro-batch."""
+        """Returns this device's share of the loss. It runs inside shard_map, on its part of one micro-batch."""
 
     def held_out_loss(self, model: Decoder, prepared: Any, denominators: Any) -> LossTerms:
-        """Evaluation reports the mean of this loss over its batches, weighted by their total_weights."""
+        """Returns the loss that evaluation reports, as a mean over its batches, weighted by their total_weights."""
         return self.loss(model, prepared, denominators)
 
     def with_layer_terms(
         self, loss: jax.Array, metrics: dict[str, jax.Array], stats: StackStats, size: BatchSize
     ) -> LossTerms:
-        """Adds the layers' auxiliary losses, metrics and counts to an objective's own terms."""
-        losses, of_layers = layer_terms(self.config, stats, size)
+        """Adds the layers' auxiliary losses, metrics and counts to an objective's loss and metrics."""
+        losses, of_layers = layer_terms(self.config.objective, self.config.moe.num_experts_per_tok, stats, size)
         counts = {name: stack.router.counts_E for name, stack in stats.items() if stack.router is not None}
         max_logits = {name: stack.max_logits_H for name, stack in stats.items() if stack.max_logits_H is not None}
         return LossTerms(loss + sum(losses.values()), metrics | losses | of_layers, counts, max_logits or None)

@@ -1,1 +1,1 @@
-"""The train step, its optimizer and state, and the loop that runs it."""
+"""Trains a model: the train step, its optimizer and state, and the loop that runs it."""

@@ -13,6 +13,7 @@ logger = logging.getLogger(__name__)
 
 
 def warn_of_likely_mistakes(config: Config, steps: Steps) -> None:
+    """Logs what the run will not do although its keys suggest it, and what costs more than it seems to."""
     moves_bias = steps.trainable.selection_biases and config.objective.routed_bias_update_rate
     if config.moe_layer_count and config.objective.routed_bias_update_rate and not moves_bias:
         logger.info("The selection bias is frozen. For routed_bias_update_rate, name it in trainable_parameters_mask.")

@@ -20,13 +20,15 @@ _UNITS = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30, "T": 1 << 40}
 
 
 class DoesNotFit(InputError):
+    """The error for a step that needs more memory than a device has. `needed_bytes` is None if it is not known."""
+
     def __init__(self, needed_bytes: int | None, detail: str) -> None:
         super().__init__(f"The step does not fit a device's memory. {detail} {MEMORY_ADVICE}")
         self.needed_bytes = needed_bytes
 
 
 def compile_step(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
-    """Turns the compiler's pages about memory into a few lines."""
+    """Compiles a step. If memory runs out, it raises a short error in place of the compiler's many pages."""
     try:
         return lowered.compile()
     except jax.errors.JaxRuntimeError as error:
@@ -50,13 +52,13 @@ def _identity(steps: Steps) -> dict[str, Any]:
     source = hashlib.sha256()
     for path in sorted(Path(__file__).parents[1].rglob("*.py")):
         source.update(path.read_bytes())
-    settings, mesh = steps.config.to_dict(), steps.mesh
+    settings = steps.config.to_dict()
     return {
         "maxmoe's source": source.hexdigest()[:12],
         "jax": jax.__version__,
         "libtpu": steps.layout.target.compiler_version,
         "the device": steps.layout.target.device_kind,
-        "the mesh": dict(mesh.shape),
+        "the mesh": dict(steps.mesh.shape),
         "the objective": type(steps.objective).__qualname__,
         "the grouped matmul": steps.model.context.backends.wi.describe(),
         **{key: settings[key] for key in PROGRAM_KEYS},
@@ -65,13 +67,14 @@ def _identity(steps: Steps) -> dict[str, Any]:
 
 
 def save_step(compiled: jax.stages.Compiled, steps: Steps, name: str) -> None:
+    """Writes a compiled train step to a file, with all that `load_step` needs to check that it suits a run."""
     payload = serialize_executable.serialize(compiled)[0]
     header = {"identity": _identity(steps), "sha256": hashlib.sha256(payload).hexdigest()}
     write_bytes(name, _MAGIC + json.dumps(header).encode() + b"\n" + payload, advice="Set compiled_trainstep_file.")
 
 
 def load_step(steps: Steps, name: str) -> jax.stages.Compiled:
-    """The file holds a program, so like any other it must come from a source that you trust."""
+    """Reads the step that `save_step` wrote. The file holds a program, so it must come from a source that you trust."""
     content = read_bytes(name, advice="It is the compiled_trainstep_file, which train_compile writes.")
     first_line, _, payload = content.removeprefix(_MAGIC).partition(b"\n")
     try:

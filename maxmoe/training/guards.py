@@ -19,27 +19,27 @@ from maxmoe.training.reporting.metrics import StepReport, Tracker
 
 logger = logging.getLogger(__name__)
 
+_LOST_HOST = re.compile("gloo|nccl|coordination|heartbeat|UNAVAILABLE", re.IGNORECASE)
+
 
 @contextlib.contextmanager
 def advising_on_memory() -> Iterator[None]:
+    """Turns running out of memory into an InputError that names the keys which save some."""
     try:
         yield
     except (MemoryError, ValueError, jax.errors.JaxRuntimeError) as error:
-        if isinstance(error, MemoryError) or any(
-            sign in str(error) for sign in ("RESOURCE_EXHAUSTED", "Out of memory")
-        ):
+        if isinstance(error, MemoryError) or re.search("RESOURCE_EXHAUSTED|Out of memory", str(error)):
             raise InputError(f"Out of memory ({first_line(error)[:200]}). {MEMORY_ADVICE}") from None
         raise
 
 
 @contextlib.contextmanager
 def reporting_lost_hosts() -> Iterator[None]:
+    """Turns a collective that has failed between hosts into a RunError, so that the cluster restarts the job."""
     try:
         yield
     except (ValueError, jax.errors.JaxRuntimeError) as error:
-        if jax.process_count() > 1 and re.search(
-            r"gloo|nccl|coordination|heartbeat|UNAVAILABLE", str(error), re.IGNORECASE
-        ):
+        if jax.process_count() > 1 and _LOST_HOST.search(str(error)):
             raise RunError(
                 f"Another host has been lost ({first_line(error)[:200]}). The same command resumes."
             ) from None
@@ -58,7 +58,7 @@ def check_host_memory(what: str, device_bytes: int) -> None:
 
 
 class FiniteCheck(Tracker):
-    """Raises RunError at a step that is not finite, or at the `most_faults`-th in a row if they are being skipped."""
+    """The tracker that stops a run at a step that is not finite, or after `most_faults` skipped ones in a row."""
 
     def __init__(self, most_faults: int) -> None:
         self._most_faults = most_faults

@@ -1,4 +1,4 @@
-"""How the steps of a run use up its data: the batch size at each step, and the batches that are passed over."""
+"""Says how the steps of a run use up its data: the batch-size ramp-up, and the batches of `skip_data_steps`."""
 
 import copy
 import math
@@ -12,7 +12,7 @@ from maxmoe.parallel.layout import Layout
 
 
 class Phase(NamedTuple):
-    """From `first_step` on, the batch has this size."""
+    """One stretch of a ramp-up: from `first_step` on, the batch has this size."""
 
     first_step: int
     per_device_batch_size: float
@@ -55,6 +55,7 @@ class Pacing:
                 )
 
     def record(self) -> dict[str, Any]:
+        """Returns what a checkpoint must hold for a later job to go on at the same pace."""
         skips = {"passed_over": self._passed_over, "skipped_batches": self._skipped_batches}
         return {"rampup_step": self._rampup_step, **skips}
 
@@ -65,7 +66,7 @@ class Pacing:
         return [self.phase(first_step), *(phase for phase in self.phases if first_step < phase.first_step < end_step)]
 
     def batches_to_pass_over(self, step: int) -> int:
-        """Counts those of one range that are left to pass over before this step."""
+        """Counts the batches that are still to be skipped before this step, in the range that it has reached."""
         batch = step + self._passed_over
         return max(
             (last + 1 - batch for first, last in self._skipped_batches.values() if first <= batch <= last), default=0
@@ -94,7 +95,7 @@ class Pacing:
 
 
 def _phases(batch: BatchConfig, rampup: RampupConfig, layout: Layout, first_step: int) -> list[Phase]:
-    """As in MaxText, each size before the last takes an equal share of `global_rampup_samples`."""
+    """Lists the batch sizes. As in MaxText, each before the last takes an equal share of `global_rampup_samples`."""
 
     def rows_at(size: float) -> int:
         resized = batch.model_copy(update={"per_device_batch_size": size})

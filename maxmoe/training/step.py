@@ -1,4 +1,4 @@
-"""The training and evaluation steps of one config on one mesh."""
+"""Builds the train step and the evaluation step, which sum an objective's loss over micro-batches and devices."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +10,7 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from maxmoe.checkpoint.storage.store import Checkpoint
+from maxmoe.config.origins import Origin
 from maxmoe.config.schema import Config
 from maxmoe.model.declaring import declare_model
 from maxmoe.model.layers import weights
@@ -23,7 +24,7 @@ from maxmoe.training.optim.fused_adamw import fused_adamw
 from maxmoe.training.optim.optimizer import Arrays, Optimizer, clipping_factor, global_norm
 from maxmoe.training.optim.schedule import learning_rate
 from maxmoe.training.state import TrainState, declare_state, shardings
-from maxmoe.training.trainable import matching, trainable_set
+from maxmoe.training.trainable import matching, refuse_unmatched, trainable_set
 
 # From the weights, a micro-batch, its number and the denominators, this gives a device's loss terms and any gradients.
 _MicroStep = Callable[[Arrays, Any, Any, Any], tuple[LossTerms, Arrays]]
@@ -41,7 +42,10 @@ class Steps:
         self.objective = objective or choose_objective(config)
         self.model = declare_model(config, mesh)
         self.layout = self.model.context.layout
-        self.trainable = trainable_set(config, self.model)
+        for key in ("trainable_parameters_mask", "adamw_mask"):
+            if config.origin(key) is not Origin.SAVED_CONFIG:  # A run goes on with the patterns that it was saved with.
+                refuse_unmatched(key, getattr(config, key), self.model)
+        self.trainable = trainable_set(self.model)
 
         declared = weights.named_weights(self.model)
         arrays = weights.values(self.model)
@@ -50,12 +54,15 @@ class Steps:
         if not self.objective.trains_prediction_layers:  # With no gradient, decay alone would wear them away.
             undecayed |= {name for name in self._params if name.startswith("mtp/")}
         decays = {name: name not in undecayed for name in self._params}
-        self.optimizer = Optimizer(config, decays, [name for name in self._params if declared[name].info.is_matrix])
-        self._fused_adamw = fused_adamw(config, self.model, decays)
+        matrices = [name for name in self._params if declared[name].info.is_matrix]
+        self.optimizer = Optimizer(config.optimizer, decays, matrices, config.numerics.mu_dtype)
+        self._fused_adamw = fused_adamw(config.optimizer, config.numerics.mu_dtype, self.model, decays)
         self._adjustments = choose_adjustments(config.objective, config.optimizer, self.model, self.trainable)
-        self.state = declare_state(arrays, jax.eval_shape(self.initial_moments), self.layout, config)
-        self._frozen_models = self.objective.frozen_models(self.model, sum(self.trainable, ()))
-        self.state = self.state._replace(frozen_models={name: x.own_weights for name, x in self._frozen_models.items()})
+
+        moments = jax.eval_shape(self.initial_moments)
+        state = declare_state(arrays, moments, self.layout, config.optimizer, config.memory)
+        self._frozen_models = self.objective.frozen_models(self.model, self.trainable.names)
+        self.state = state._replace(frozen_models={name: x.held_weights for name, x in self._frozen_models.items()})
 
         micro_batches = config.batch.gradient_accumulation_steps
         rows = self.layout.micro_batch_rows(config.batch)
@@ -67,6 +74,11 @@ class Steps:
             self.objective.declare_row(),
         )
 
+    def with_batch_size(self, per_device_batch_size: float) -> "Steps":
+        """Returns the steps for one of the smaller batches of a ramp-up."""
+        config = self.config.with_values(per_device_batch_size=per_device_batch_size, enable_rampup_batch_size=False)
+        return Steps(config, self.mesh, self.objective)
+
     def initial_moments(self) -> Any:
         return self.optimizer.initial_moments(self._params)
 
@@ -77,7 +89,13 @@ class Steps:
         loaded = {name: x.load(state.weights, checkpoint, is_resumed) for name, x in self._frozen_models.items()}
         return state._replace(frozen_models=loaded)
 
+    def saved_weights(self, arrays: dict[str, Any], frozen_record: dict[str, Any]) -> dict[str, Any]:
+        """Returns the weights that a checkpoint holds: those that train, or all if it has no `frozen_record`."""
+        declared = weights.named_weights(self.model)
+        return {name: x for name, x in arrays.items() if not (frozen_record and declared[name].info.is_frozen)}
+
     def saved_frozen_models(self, state: TrainState) -> dict[str, Arrays]:
+        """Returns the weights of the frozen models that a checkpoint holds, by the model's name."""
         return {name: state.frozen_models[name] for name, x in self._frozen_models.items() if x.is_saved}
 
     def lower_train(self) -> jax.stages.Lowered:
@@ -85,7 +103,7 @@ class Steps:
         return jax.jit(self.train_step, donate_argnums=0, out_shardings=out_shardings).lower(self.state, self.batch)
 
     def train_step_trees(self) -> tuple[Any, Any]:
-        """Gives the structures of the train step's arguments and results."""
+        """Returns the structures of the train step's arguments and results."""
         outputs = jax.eval_shape(self.train_step, self.state, self.batch)
         return jax.tree.structure(((self.state, self.batch), {})), jax.tree.structure(outputs)
 
@@ -93,6 +111,7 @@ class Steps:
         return jax.jit(self.eval_step).lower(self.state.weights, self.batch, self.state.frozen_models)
 
     def train_step(self, state: TrainState, batch: Any) -> tuple[TrainState, Arrays]:
+        """Updates the weights from one global batch. It returns the next state, and the step's metrics by name."""
         config = self.config
         terms, gradients = self.gradients(state.weights, batch, state.frozen_models, state.step)
         is_concatenated = config.numerics.grad_dtype == "bfloat16" and not config.memory.scan_layers
@@ -145,7 +164,7 @@ class Steps:
     def eval_step(
         self, arrays: Arrays, batch: Any, frozen: dict[str, Arrays] | None = None
     ) -> tuple[jax.Array, jax.Array]:
-        """Gives the batch's held-out loss, and its weight in the mean over batches."""
+        """Returns the batch's held-out loss, and its weight in the mean over batches."""
 
         def micro_step(arrays: Arrays, prepared: Any, _: Any, denominators: Any) -> tuple[LossTerms, Arrays]:
             return self.objective.held_out_loss(weights.with_values(self.model, arrays), prepared, denominators), {}
@@ -156,9 +175,9 @@ class Steps:
     def gradients(
         self, arrays: Arrays, batch: Any, frozen: dict[str, Arrays] | None = None, step: Any = 0
     ) -> tuple[LossTerms, Arrays]:
-        """Gives the whole batch's loss terms, and the raw gradient of each parameter that trains.
+        """Returns the whole batch's loss terms, and the raw gradient of each parameter that trains.
 
-        `frozen` holds each frozen model's own weights, and `step` seeds `lora_dropout`.
+        `frozen` has each frozen model's `held_weights`, and `step` seeds `lora_dropout`.
         """
         names = self.trainable.parameters
 
@@ -211,7 +230,7 @@ class Steps:
         term_specs: Any = [jax.P()] * (len(LossTerms._fields) - 1) + [partition_spec(by_token)]
         out_specs = (LossTerms(*term_specs), {name: weight_specs[name] for name in gradient_names})
         specs_by_model = {name: weights.partition_specs(x.declared) for name, x in others.items()}
-        frozen_specs = {name: {weight: specs_by_model[name][weight] for weight in own} for name, own in frozen.items()}
+        frozen_specs = {name: {x: specs_by_model[name][x] for x in held} for name, held in frozen.items()}
         run = layout.per_device(on_device, (weight_specs, frozen_specs, batch_specs, jax.P()), out_specs)
         return run(arrays, frozen, prepared, self.objective.denominators(prepared))
 

@@ -1,9 +1,9 @@
-"""The summary with which a run starts."""
+"""Logs the summary with which a run starts: its model, mesh, kernels and batch."""
 
 import logging
 import math
 
-from maxmoe.config.schema import Config
+from maxmoe.config.groups.weights import WeightSettings
 from maxmoe.config.sections.tuning import LoraConfig
 from maxmoe.model.layers import weights
 from maxmoe.model.sources.adapters import shapes_of
@@ -15,12 +15,13 @@ from maxmoe.training.step import Steps
 logger = logging.getLogger(__name__)
 
 
-def peak_tflops(config: Config, target: Target) -> float | None:
-    """Gives the maker's figure for one device in the run's number format, if the chip is a known one."""
-    return target.known_chip.peak_flops(config.numerics.quantization) / 1e12 if target.known_chip else None
+def peak_tflops(quantization: str, target: Target) -> float | None:
+    """Returns the maker's figure for one device in the run's number format, if the chip is a known one."""
+    return target.known_chip.peak_flops(quantization) / 1e12 if target.known_chip else None
 
 
 def _what_trains(lora: LoraConfig, steps: Steps) -> dict[str, str]:
+    """Returns the summary's line on trained and frozen weights, or nothing if all of them train."""
     declared = weights.named_weights(steps.model)
     frozen = [weight for weight in declared.values() if weight.info.is_frozen]
     if not frozen:
@@ -34,14 +35,16 @@ def _what_trains(lora: LoraConfig, steps: Steps) -> dict[str, str]:
     return {"trains": f"{count} parameters{adapters}. The frozen ones take {held} in {dtype}{experts}"}
 
 
-def log_summary(config: Config, steps: Steps, size: ModelSize, **more_lines: str) -> None:
-    model, moe, context = config.model, config.moe, steps.model.context
+def log_summary(config: WeightSettings, steps: Steps, size: ModelSize, **more_lines: str) -> None:
+    """Logs one labelled line for each aspect of the run, and then `more_lines`."""
+    moe = config.moe
+    context = steps.model.context
     experts = f", {moe.num_experts_per_tok} of {moe.num_experts} experts" if config.moe_layer_count else ""
     precision = " and ".join(filter(None, [context.dtype, config.numerics.quantization]))
     kernels = sorted({context.attention.for_shape(shape).describe() for shape in config.spec.attention_shapes})
     attention = f", with {' and '.join(kernels)} attention" if kernels else ""
     lines = {
-        "model": f"{config.run.model_name}, {model.base_num_decoder_layers} layers{experts}, "
+        "model": f"{config.run.model_name}, {config.model.base_num_decoder_layers} layers{experts}, "
         f"{short_count(size.total_params)} parameters ({short_count(size.active_params)} active)",
         **_what_trains(config.lora, steps),
         "mesh": steps.layout.describe(),
@@ -51,7 +54,7 @@ def log_summary(config: Config, steps: Steps, size: ModelSize, **more_lines: str
     }
     notes = dict.fromkeys(mixer.kernel_note for mixer in steps.model.mixers.values())
     lines["kernel"] = ". ".join([lines["kernel"], *filter(None, notes)])
-    if peak := peak_tflops(config, steps.layout.target):
+    if peak := peak_tflops(config.numerics.quantization, steps.layout.target):
         lines["peak"] = f"{peak:,.0f} TFLOP/s a device, for dense products on the {steps.layout.target.device_kind}"
     for label, text in (lines | more_lines).items():
         logger.info("%-8s %s", f"{label.capitalize()}:", text)

@@ -18,7 +18,8 @@ def test_shards_and_copies_give_the_update_and_the_norms_of_whole_arrays():
         {name: generator.normal(size=steps.state.weights[name].shape).astype(np.float32) for name in decays}
         for _ in range(2)
     )
-    fused, plain = fused_adamw(steps.config, steps.model, decays), Optimizer(steps.config, decays, [])
+    fused = fused_adamw(steps.config.optimizer, "", steps.model, decays)
+    plain = Optimizer(steps.config.optimizer, decays, [])
     moments = jax.jit(plain.update)(params, params, plain.initial_moments(params), 0.1, 0)[1]
 
     def norm(arrays):

@@ -40,7 +40,7 @@ def test_the_bits_differ_by_step_and_name_and_not_by_mesh():
 
 
 def test_small_updates_and_a_slow_second_moment_add_up_as_in_float32():
-    optimizer = Optimizer(maxmoe.load_config(adam_b2=0.999, adam_weight_decay=0), {"w": True}, [])
+    optimizer = Optimizer(maxmoe.load_config(adam_b2=0.999, adam_weight_decay=0).optimizer, {"w": True}, [])
 
     def after_2000_steps(dtype):
         params = {"w": np.ones(4096, dtype)}

@@ -12,11 +12,12 @@ import numpy as np
 import pytest
 
 import maxmoe
-from maxmoe.checkpoint.provenance import saved_config, trained_length
+from maxmoe.checkpoint.provenance import trained_length
+from maxmoe.checkpoint.storage.store import Checkpoint, chosen_step
 from maxmoe.commands import cli
 from maxmoe.io.errors import InputError
 from maxmoe.model.layers import weights
-from tests.support import FIXTURES, learning_figures, read_metrics, saved_arrays
+from tests.support import FIXTURES, arguments, learning_figures, read_metrics, saved_arrays
 from tests.training.runs import KEYS, RUN, steps_in_tensorboard, train, words, write_data
 
 TOKENS_IN_A_PASS = sum(len(f"{i} squared is {i * i}") + 1 for i in range(17))
@@ -98,7 +99,8 @@ def test_checkpoint_step_chooses_the_weights_and_a_stage_remembers_its_origin(fi
         embedding(checkpoint_step=5)
 
     assert train(**QUICK, steps=11) == 0
-    assert [saved_config(maxmoe.load_config(**KEYS, checkpoint_step=x))["steps"] for x in (10, -1)] == [10, 11]
+    chosen = [chosen_step(maxmoe.load_config(**KEYS, checkpoint_step=step)) for step in (10, -1)]
+    assert [Checkpoint(path).config["steps"] for path in chosen] == [10, 11]
     not_started = maxmoe.load_config(**KEYS | {"run_name": "next"}, load_full_state_path=RUN / "checkpoints/8")
     assert trained_length(not_started) == 16
 
@@ -147,6 +149,22 @@ def test_the_summary_says_which_part_ends_the_run_and_warns_before_step_0(capsys
     assert "the data will run out after 6 steps, before steps=10" in before
     assert "The data ran out after 6 steps" in after
     assert column("data/tokens_by_part")[:5] == [[48, 16]] * 5
+
+
+@pytest.mark.slow
+def test_without_steps_the_schedule_ends_with_the_data_also_after_a_restart(capsys):
+    unset = ("steps", "learning_rate_schedule_steps")
+    keys = {key: value for key, value in (KEYS | QUICK | {"num_epoch": 2}).items() if key not in unset}
+    command = ["train", "base.yml", *arguments(keys)]
+    assert cli.run(command) == 0
+    rates = column("learning/current_learning_rate")
+    assert sum(column("learning/total_weights")) == 2 * TOKENS_IN_A_PASS
+    assert (max(rates), rates[-1]) == pytest.approx((0.01, 0.001))
+    shutil.rmtree(RUN / f"checkpoints/{len(rates)}")
+    assert cli.run(command) == 0
+    assert column("learning/current_learning_rate") == rates
+    output = capsys.readouterr().out
+    assert "Resuming at step 8" in output and "Warning" not in output
 
 
 def test_show_data_prints_rows_and_starts_no_run(capsys):
@@ -201,9 +219,8 @@ def killed_after_a_checkpoint(keys, step):
     script = f"""if True:
         import sys, time
         from maxmoe.commands import cli
-        from maxmoe.training.loop import Run
-        start = Run._start_step
-        Run._start_step = lambda run, batch: time.sleep(600) if run.step == {step + 2} else start(run, batch)
+        from maxmoe.training.reporting.hook import Hook
+        Hook.before_step = lambda hook, step, state: time.sleep(600 * (step == {step + 2}))
         sys.exit(cli.run(["train", *sys.argv[1:]]))"""
     with subprocess.Popen([sys.executable, "-c", script, *words(**keys)], stdout=subprocess.DEVNULL) as process:
         while process.poll() is None and not Path(f"my runs/{keys['run_name']}/checkpoints/{step}").exists():

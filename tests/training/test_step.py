@@ -145,7 +145,7 @@ def test_muon_makes_each_experts_update_orthogonal_by_itself():
     sizes = np.float32([1, 1e-2, 1e2])[:, None, None]
     gradients = {"experts": sizes * np.float32(generator.normal(size=(2, 3, 8, 4))), "head": np.float32([[3, -2]] * 2)}
     muon, zeros = (
-        Optimizer(config, dict.fromkeys(gradients, True), list(gradients)),
+        Optimizer(config.optimizer, dict.fromkeys(gradients, True), list(gradients)),
         jax.tree.map(np.zeros_like, gradients),
     )
     updates, _ = jax.jit(muon.update)(zeros, gradients, muon.initial_moments(zeros), 1.0, 0)

@@ -1,6 +1,5 @@
 import pytest
 
-import maxmoe
 from maxmoe.parallel.hardware import CHIPS
 from maxmoe.parallel.target import HOST, Target
 from maxmoe.training.reporting.metrics import StepReport
@@ -15,7 +14,7 @@ H100 = Target.of_chip(CHIPS["h100-80gb"])
 )
 def test_a_run_ends_with_its_usual_share_of_the_cards_peak(target, quantization, share, caplog):
     caplog.set_level("INFO", "maxmoe")
-    display = StepDisplay(0, 3, 1, peak_tflops(maxmoe.load_config(quantization=quantization), target))
+    display = StepDisplay(range(3), 1, peak_tflops(quantization, target))
     others = ("learning/loss", "learning/total_weights", "perf/step_time_seconds", "perf/per_device_tokens_per_sec")
     for step, tflops in enumerate([3, 400, 410]):
         display.log_step(

@@ -16,16 +16,17 @@ import pytest
 
 import maxmoe
 from maxmoe.checkpoint.storage import writer
-from maxmoe.checkpoint.storage.store import saved_steps
+from maxmoe.checkpoint.storage.store import Checkpoint, saved_steps
 from maxmoe.commands import cli
 from maxmoe.io.errors import InputError
 from maxmoe.parallel.process import allocator, runtime
 from maxmoe.training.hooks import open_writers
 from maxmoe.training.reporting import metrics_file
 from maxmoe.training.reporting.metrics import StepReport
+from maxmoe.training.resume.changes import log_changes
 from maxmoe.training.run_folder import claims
 from tests.support import learning_figures, read_metrics, saved_arrays
-from tests.training.runs import RUN, steps_in_tensorboard, train, words, write_data
+from tests.training.runs import KEYS, RUN, steps_in_tensorboard, train, words, write_data
 
 
 @pytest.fixture(scope="module")
@@ -64,6 +65,17 @@ def test_a_resumed_run_logs_each_changed_key_and_the_rate_before_and_after(capsy
     assert rates[5] == 0 and "steps 5 to 5 have a learning rate of 0" in output
 
 
+def test_a_new_schedule_that_keeps_the_rate_is_no_warning_and_shows_that_rate_once(caplog):
+    checkpoint = Checkpoint(RUN / "checkpoints/4")
+    checkpoint.config |= {"lr_schedule_type": "wsd"}
+    caplog.set_level("INFO", "maxmoe")
+    log_changes(
+        checkpoint, maxmoe.load_config(**KEYS | {"lr_schedule_type": "wsd", "learning_rate_schedule_steps": 20})
+    )
+    assert caplog.messages[-1] == "The schedule has changed from step 4 on. The learning rate there stays 0.01."
+    assert {record.levelname for record in caplog.records} == {"INFO"}
+
+
 def files_of_the_first_run():
     return {path: path.read_bytes() for path in (*RUN.rglob("*"), Path("out/metrics.jsonl")) if path.is_file()}
 
@@ -100,13 +112,12 @@ def test_a_metrics_file_is_free_once_its_run_is_gone_and_one_with_no_claim_is_on
 
 
 def test_of_two_runs_that_start_together_only_one_gets_a_new_metrics_file():
-    first, second = (maxmoe.load_config(run_name=name, metrics_file="both.jsonl") for name in "ab")
-    for config in (first, second):
-        claims.check_outputs(config)
-        Path(config.directory).mkdir(parents=True)
-    claims.claim_metrics_file(first)
+    for folder in ("runs/a", "runs/b"):
+        claims.check_outputs(folder, "both.jsonl")
+        Path(folder).mkdir(parents=True)
+    claims.claim_metrics_file("runs/a", "both.jsonl")
     with pytest.raises(InputError, match="holds the metrics of the run"):
-        claims.claim_metrics_file(second)
+        claims.claim_metrics_file("runs/b", "both.jsonl")
 
 
 def test_expert_load_is_labelled_with_each_layers_own_number():

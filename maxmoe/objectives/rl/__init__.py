@@ -1,1 +1,1 @@
-"""Reinforcement learning: rollouts, and the reward functions that score them."""
+"""Samples the rollouts of reinforcement learning, and scores them with the user's reward functions."""

@@ -56,7 +56,7 @@ class Parameters:
         return not (set(self._first_two) & set(_TRL_EXTRAS) or (self._catch_all and are_all_known))
 
     def required_columns(self, columns: Collection[str]) -> list[str]:
-        """Gives the parameters that only a column can fill. `columns` are those known to exist."""
+        """Returns the parameters that only a column can fill. `columns` are those known to exist."""
         filled = (*_PROVIDED, *(self._first_two if self._is_positional(columns) else ()))
         named = [x for x in self._all.values() if x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD)]
         return [x.name for x in named if x.default is x.empty and x.name not in filled]
@@ -64,7 +64,7 @@ class Parameters:
     def bind(
         self, samples: list[Sample], columns: Collection[str], probe: "MessageProbe | None", extras: dict[str, Any]
     ) -> tuple[list[Any], dict[str, Any]]:
-        """Gives the positional and keyword arguments. They are copies, so no function can change what another sees.
+        """Returns the positional and keyword arguments. They are copies, so no function can change what another sees.
 
         With a `probe`, a conversation is passed as its text, and otherwise as messages.
         """
@@ -95,7 +95,7 @@ def _prompt_and_completion(sample: Sample, probe: "MessageProbe | None") -> tupl
 
 
 class MessageProbe:
-    """Finds out whether a function reads its texts as messages, as in `completion[0]["content"]`.
+    """A probe that finds out whether a function reads its texts as messages, as in `completion[0]["content"]`.
 
     A signature does not tell, and neither does an error, since many functions catch theirs and return 0. So the texts
     are of a subclass of `str` that reports such a read here.

@@ -1,4 +1,4 @@
-"""The user's reward functions, and the advantages that follow from their scores."""
+"""Loads and calls the user's reward functions, and computes the advantages from their scores."""
 
 import asyncio
 import contextlib
@@ -49,13 +49,13 @@ def advantages(rewards_PG: np.ndarray) -> np.ndarray:
 
 
 def rewards_file(name: str) -> str:
-    """As with a config, a file that is not in the working folder may be one that maxmoe ships."""
+    """Returns the file's path. As with a config, one that is not in the working folder may be one that maxmoe ships."""
     shipped = SHIPPED / name.removeprefix("configs/")
     return os.fspath(shipped if not exists(name) and shipped.is_file() else as_path(name))
 
 
 class RewardLog:
-    """What reward functions report about a batch through their arguments `log_metric` and `log_extra`."""
+    """The values that reward functions report about a batch through their arguments `log_metric` and `log_extra`."""
 
     def __init__(self) -> None:
         self.metrics: dict[str, list[float]] = defaultdict(list)
@@ -117,7 +117,7 @@ class _Call:
 
 @functools.cache
 def _event_loop() -> asyncio.AbstractEventLoop:
-    """One loop serves all calls, since a client that a function keeps between them is bound to its loop."""
+    """Returns the one loop of all async calls, since a client that a function keeps is bound to its loop."""
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, daemon=True).start()
     return loop
@@ -151,7 +151,7 @@ class RewardFunctions:
         return module
 
     def find_columns(self, rounds: Iterable[Iterable[str]], data: str) -> list[str]:
-        """Gives the columns that functions are offered, and refuses a function that needs one which no record has.
+        """Returns the columns that functions are offered, and refuses a function that needs one which no record has.
 
         Each of the `rounds` holds the columns of some more records of `data`. They are read only while one is missing.
         """
@@ -172,7 +172,7 @@ class RewardFunctions:
     def __call__(
         self, samples: list[Sample], known_columns: Collection[str], state: TrainerState
     ) -> tuple[np.ndarray, RewardLog]:
-        """Gives [samples, functions], with NaN where a function returned None, and what the functions logged."""
+        """Returns [samples, functions], with NaN where a function returned None, and what the functions logged."""
         columns = list(dict.fromkeys([*known_columns, *(name for x in samples for name in x.prompt.columns)]))
 
         def start(name: str, is_watched: bool = True) -> _Call:
@@ -200,7 +200,7 @@ class RewardFunctions:
         return np.stack(scores, axis=1), log
 
     def _failure(self, what: str, error: BaseException, hint: str = "") -> InputError | RunError:
-        """A restart samples the same completions, so it can help only if the fault was one of a server or a disk."""
+        """Describes an error in the user's code. A restart repeats it, unless a server or a disk was the cause."""
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == self._path]
         where = f"{self._path}, line {lines[-1]}" if lines else self._path
         kind = RunError if faults.classify(error) is faults.Fault.PASSING else InputError
@@ -227,6 +227,7 @@ def _as_list(result: Any) -> Any:
 
 
 def _checked(name: str, values: Any, samples: list[Sample]) -> np.ndarray:
+    """Returns a function's results as floats, with NaN for None, and refuses what is no reward for each sample."""
     if not isinstance(values, list):
         raise InputError(f"The reward function {name} returned {_shown(values)}, and not a list of numbers.")
     if len(values) != len(samples):
@@ -240,6 +241,7 @@ def _checked(name: str, values: Any, samples: list[Sample]) -> np.ndarray:
 
 
 def _fault_of(reward: Any) -> str:
+    """Says why a value is no valid reward. The text is empty if it is one."""
     try:
         size = math.fabs(reward)
     except OverflowError:

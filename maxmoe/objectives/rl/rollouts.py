@@ -1,4 +1,4 @@
-"""GRPO's source of batches: it syncs the sampler, samples groups of completions, and has them scored."""
+"""Makes GRPO's batches: it syncs the sampler, samples groups of completions, and has them scored."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -43,7 +43,7 @@ class Rollouts(NamedTuple):
 
 
 class Actor:
-    """Keeps one sampler in step with the trainer, for the training prompts and the held-out ones alike.
+    """The policy that generates rollouts: one sampler, kept in step with the trainer, for all prompts of a run.
 
     The sampler must hold the trainer's present weights when it is passed in.
     """
@@ -66,7 +66,7 @@ class Actor:
         return self._sampler.runner_choices
 
     def complete(self, prompts: list[Prompt], rows: int, place: list[int]) -> list[Completion]:
-        """`place` tells this batch from all others of the run, and seeds it together with `decode_seed`."""
+        """Samples each prompt's group. `place` identifies the batch in the run, and seeds it with `decode_seed`."""
         step, _, model = self._present()
         if step != self._synced_step:
             self._sampler.sync_weights(model, only_trained=True)
@@ -75,7 +75,7 @@ class Actor:
         return self._sampler.sample_groups([x.ids for x in prompts], rows, self._strategy, seed)
 
     def as_sample(self, prompt: Prompt, completion: Completion) -> Sample:
-        """The text leaves out only padding and the token that ended the completion."""
+        """Decodes a completion for the rewards. The text leaves out only padding and the token that ended it."""
         ids = completion.ids.tolist()
         spelled = [x for x in ids[: len(ids) - completion.has_ended] if x != self._padding_id]
         return Sample(prompt, self._tokenizer.decode(spelled, keep_special=True), ids, bool(completion.has_ended))
@@ -86,7 +86,7 @@ Score = Callable[[list[Sample]], tuple[np.ndarray, RewardLog]]
 
 
 class RolloutSource:
-    """The `BatchSource` of GRPO, which gives each batch of rollouts `num_iterations` times.
+    """The `BatchSource` of GRPO, which samples and scores a batch of rollouts when it is taken.
 
     A batch depends on the weights, `decode_seed` and the position alone, so a resumed run samples the same one.
     """
@@ -111,11 +111,8 @@ class RolloutSource:
         self._declared = declared
         self._rows = declared.lengths.size
         self._size = settings.num_generations
-        self._uses = settings.num_iterations if dataset.is_training else 1
         self._progress = dataset.progress(position)
         self._prompts = dataset.prompts(position, self._rows // self._size)
-        self._batch: Rollouts | None = None
-        self._uses_left = 0
         self.metrics: dict[str, Any] = {}
         self._read_ahead()
 
@@ -128,24 +125,21 @@ class RolloutSource:
 
     @property
     def has_data(self) -> bool:
-        return self._uses_left > 0 or self._next is not None
+        return self._next is not None
 
     def take(self) -> Rollouts:
-        """If a reward function fails or is interrupted, all hosts raise, and the position stays before the batch."""
+        """Makes the next batch. If a reward fails or is interrupted, all hosts raise, and the position stays."""
+        assert self._next is not None
+        prompts, progress = self._next
         self.metrics = {}
-        if not self._uses_left:
-            assert self._next is not None
-            prompts, progress = self._next
-            completions = self._actor.complete(prompts, self._rows, [self._dataset.is_training, self._progress.rows])
-            self._batch = self._scored([prompt for prompt in prompts for _ in range(self._size)], completions)
-            self._progress = progress
-            self._uses_left = self._uses
-            self._read_ahead()
-        self._uses_left -= 1
-        assert self._batch is not None
-        return self._batch
+        completions = self._actor.complete(prompts, self._rows, [self._dataset.is_training, self._progress.rows])
+        batch = self._scored([prompt for prompt in prompts for _ in range(self._size)], completions)
+        self._progress = progress
+        self._read_ahead()
+        return batch
 
     def _scored(self, prompts: list[Prompt], completions: list[Completion]) -> Rollouts:
+        """Scores each completion, and lays it out after its prompt in a row of the batch, on the devices."""
         rewards = self._rewards([self._actor.as_sample(*pair) for pair in zip(prompts, completions, strict=True)])
         batch = jax.tree.map(lambda x: np.zeros((self._rows, *x.shape[2:]), x.dtype), self._declared)
         batch.old_log_probs.fill(np.nan)
@@ -165,7 +159,7 @@ class RolloutSource:
         return jax.tree.map(_on_devices, batch, self._declared)
 
     def _rewards(self, samples: list[Sample]) -> np.ndarray:
-        """Each host scores whole groups, and all then use those scores, also of a function that is not repeatable."""
+        """Returns [samples, functions]. Each host scores a share of the groups, and all hosts then get all scores."""
         groups = np.arange(len(samples)).reshape(-1, self._size)
         rows = groups[jax.process_index() :: jax.process_count()].ravel().tolist()
         share = [samples[row] for row in rows]
@@ -189,27 +183,11 @@ class RolloutSource:
         # The scores travel as pairs of int32, since JAX would round a float64.
         return np.array(multihost_utils.process_allgather(rewards.view(np.int32))).view(np.float64).sum(axis=0)
 
-    def keep(self, by_token: jax.Array) -> None:
-        """Takes the trainer's log-probabilities from a step, as the old ones for the later uses of that batch."""
-        assert self._batch is not None
-        self._batch = self._batch._replace(
-            old_log_probs=jax.device_put(by_token, self._declared.old_log_probs.sharding)
-        )
-
     def position(self) -> dict[str, Any]:
-        runners = sorted(self._actor.runner_choices.items())
-        return self._dataset.position(self._progress) | {"uses_left": self._uses_left, "runners": runners}
-
-    def unfinished_batch(self) -> Rollouts | None:
-        """The weights that sampled it are gone, so a checkpoint must hold it."""
-        return self._batch if self._uses_left else None
-
-    def go_on_with(self, batch: Rollouts, position: dict[str, Any]) -> None:
-        self._batch = batch
-        self._uses_left = position["uses_left"]
+        return self._dataset.position(self._progress) | {"runners": sorted(self._actor.runner_choices.items())}
 
     def close(self) -> None:
-        """It reads nothing in the background."""
+        """Does nothing, since nothing is read in the background."""
 
 
 def _on_devices(whole: np.ndarray, declared: jax.ShapeDtypeStruct) -> jax.Array:
@@ -217,7 +195,7 @@ def _on_devices(whole: np.ndarray, declared: jax.ShapeDtypeStruct) -> jax.Array:
 
 
 def _shown(samples: list[Sample], rewards: np.ndarray, log: RewardLog, size: int) -> str:
-    """Gives Markdown for TensorBoard, in which indented lines keep a model's text from being read as markup."""
+    """Returns Markdown for TensorBoard, in which indented lines keep a model's text from being read as markup."""
 
     def as_code(text: str) -> str:
         return "\n".join(f"    {line}" for line in text.splitlines() or [""])

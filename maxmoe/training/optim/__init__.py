@@ -1,1 +1,1 @@
-"""The optimizer, its learning-rate schedule, and the adjustments that follow each update."""
+"""Updates the weights: the optimizer, its learning-rate schedule, and the adjustments that follow each update."""

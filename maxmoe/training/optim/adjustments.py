@@ -1,4 +1,4 @@
-"""The changes to the weights that follow the optimizer's update, within the compiled step."""
+"""Changes the weights after the optimizer's update, within the compiled step: selection biases, and QK-Clip."""
 
 import functools
 from collections.abc import Callable, Collection
@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from maxmoe.config.sections.step import ObjectiveConfig, OptimizerConfig
 from maxmoe.model.decoder import Decoder
 from maxmoe.model.layers.moe.router import updated_bias
-from maxmoe.model.pipeline.slots import into_slots
+from maxmoe.model.pipeline.stacks import staged_values
 from maxmoe.objectives.objective import LossTerms
 from maxmoe.parallel.layout import Layout
 from maxmoe.training.optim.optimizer import Arrays
@@ -20,6 +20,7 @@ Adjustment = Callable[[Arrays, LossTerms], tuple[Arrays, Arrays]]
 def choose_adjustments(
     objective: ObjectiveConfig, optimizer: OptimizerConfig, model: Decoder, trainable: TrainableSet
 ) -> list[Adjustment]:
+    """Returns the adjustments that the keys turn on, in the order in which the step applies them."""
     chosen: list[Adjustment] = []
     if rate := objective.routed_bias_update_rate:
         chosen.append(functools.partial(_move_biases, model.context.layout, trainable.selection_biases, rate))
@@ -35,7 +36,7 @@ def _move_biases(
     """Moves each selection bias towards an even load."""
     stacks = {name: name.removesuffix("/router/bias") for name in biases}
     moved = {
-        name: updated_bias(weights[name], into_slots(layout, stack, terms.counts[stack]), rate)
+        name: updated_bias(weights[name], staged_values(layout.pipeline, stack, terms.counts[stack]), rate)
         for name, stack in stacks.items()
         if stack in terms.counts
     }

@@ -1,4 +1,4 @@
-"""Clipping and AdamW on a CPU, as one pass over each parameter. XLA:CPU takes three, and a fourth for its norm."""
+"""Runs clipping and AdamW on a CPU in one pass over each parameter, where XLA:CPU takes four with the norm."""
 
 import functools
 import logging
@@ -9,7 +9,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from maxmoe.config.schema import Config
 from maxmoe.config.sections.step import OptimizerConfig
 from maxmoe.kernels.passes.cpu import CpuPasses
 from maxmoe.model.decoder import Decoder
@@ -23,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class FusedAdamW:
-    """It keeps the moments that `Optimizer` does, so a checkpoint of either serves the other."""
+    """AdamW as a C++ kernel. It keeps the same moments as `Optimizer`, so a checkpoint of either serves the other."""
 
     config: OptimizerConfig
     passes: CpuPasses
@@ -40,7 +39,7 @@ class FusedAdamW:
     def update(
         self, params: Arrays, gradients: Arrays, clipping: jax.Array, moments: Any, rate: jax.Array
     ) -> tuple[Arrays, Any, jax.Array]:
-        """Gives the new parameters and moments, and the global norm of those parameters."""
+        """Returns the new parameters and moments, and the global norm of those parameters."""
         adam, *others = moments
         count = adam.count + 1
         corrections = [1 - decay**count for decay in (self.config.adam_b1, self.config.adam_b2)]
@@ -51,7 +50,7 @@ class FusedAdamW:
                 name: self.passes.adamw(self.config, decays, [group[name] for group in groups], of_step)
                 for name, decays in self.decays.items()
             }
-            *new, squares = ({name: own[place] for name, own in results.items()} for place in range(4))
+            *new, squares = ({name: result[place] for name, result in results.items()} for place in range(4))
             return *new, self._norm_from(squares)
 
         run = self.layout.per_device(on_device, (jax.P(), *[self._specs] * 4), (*[self._specs] * 3, jax.P()))
@@ -63,23 +62,24 @@ class FusedAdamW:
         return {name: partition_spec(split) for name, split in self.splits.items()}
 
     def _norm_from(self, squares: Arrays) -> jax.Array:
-        """From the parts of each shard's sum of squares. Shards add up along the axes that split their weight."""
+        """Returns the global norm, from partial sums of squares. Shards add up along the axes that split a weight."""
         by_axes = defaultdict(list)
         for name, parts in squares.items():
             by_axes[sum(self.splits[name], ())].append(parts)
         return jnp.sqrt(sum(jax.lax.psum(jnp.concatenate(parts).sum(), axes) for axes, parts in by_axes.items()))
 
 
-def fused_adamw(config: Config, model: Decoder, decays: dict[str, bool]) -> FusedAdamW | None:
-    """Gives None where `Optimizer` must do the work. `decays` has an entry for each parameter that trains."""
-    passes, declared = model.context.passes, weights.named_weights(model)
-    if not isinstance(passes, CpuPasses) or config.optimizer.opt_type != "adamw":
+def fused_adamw(settings: OptimizerConfig, mu_dtype: str, model: Decoder, decays: dict[str, bool]) -> FusedAdamW | None:
+    """Returns the fused optimizer, or None where `Optimizer` must do the work. `decays` is as for that class."""
+    passes = model.context.passes
+    declared = weights.named_weights(model)
+    if not isinstance(passes, CpuPasses) or settings.opt_type != "adamw":
         return None
-    if config.numerics.mu_dtype == "bfloat16" or any(declared[name].dtype != jnp.float32 for name in decays):
+    if mu_dtype == "bfloat16" or any(declared[name].dtype != jnp.float32 for name in decays):
         _say_it_is_slower()
         return None
     splits = {name: declared[name].info.split for name in decays}
-    return FusedAdamW(config.optimizer, passes, model.context.layout, splits, decays)
+    return FusedAdamW(settings, passes, model.context.layout, splits, decays)
 
 
 @functools.cache  # So that it logs once.

@@ -1,4 +1,4 @@
-"""The optimizer, as one function of parameters, gradients and moments."""
+"""Applies Optax's AdamW, Muon or SGD, as one function of parameters, gradients and moments."""
 
 from collections.abc import Collection
 from typing import Any
@@ -7,26 +7,35 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from maxmoe.config.schema import Config
+from maxmoe.config.sections.step import OptimizerConfig
 from maxmoe.training.optim.rounding import round_stochastically
 
 Arrays = dict[str, jax.Array]
 
 
 class Optimizer:
-    """`decays` says of each trained parameter whether it has weight decay. Muon takes those among `matrices`."""
+    """The optimizer that `opt_type` names. It holds no arrays.
 
-    def __init__(self, config: Config, decays: dict[str, bool], matrices: Collection[str]) -> None:
-        self._config, self._decays, self._matrices = config, decays, matrices
+    `decays` says of each trained parameter whether it has weight decay, and Muon takes those among `matrices`.
+    The first moments are stored in `mu_dtype`, or without one in their parameter's type.
+    """
+
+    def __init__(
+        self, settings: OptimizerConfig, decays: dict[str, bool], matrices: Collection[str], mu_dtype: str = ""
+    ) -> None:
+        self._settings = settings
+        self._decays = decays
+        self._matrices = matrices
+        self._mu_dtype = mu_dtype
 
     def initial_moments(self, params: dict[str, Any]) -> Any:
         zeros = {name: jnp.zeros_like(param) for name, param in params.items()}
-        return self._transformation(0.0, self._config.numerics.mu_dtype or None).init(zeros)
+        return self._transformation(0.0, self._mu_dtype or None).init(zeros)
 
     def update(
         self, params: Arrays, gradients: Arrays, moments: Any, rate: jax.Array | float, step: jax.Array
     ) -> tuple[Arrays, Any]:
-        """Gives the new parameters and moments. The arithmetic is in float32, however they are stored."""
+        """Returns the new parameters and moments. The arithmetic is in float32, however they are stored."""
         exact_params, exact_gradients, exact_moments = jax.tree.map(_widened, (params, gradients, moments))
         updates, new_moments = self._transformation(rate, None).update(exact_gradients, exact_moments, exact_params)
 
@@ -39,8 +48,8 @@ class Optimizer:
         )
 
     def _transformation(self, rate: jax.Array | float, mu_dtype: str | None) -> optax.GradientTransformation:
-        """The rate is a value rather than a schedule, so that the optimizer's state does not depend on the schedule."""
-        settings = self._config.optimizer
+        """Builds Optax's chain. It takes a rate and no schedule, so that its state does not depend on the schedule."""
+        settings = self._settings
         if settings.opt_type == "sgd":
             return optax.sgd(rate)
         adam = optax.adamw(
@@ -79,4 +88,5 @@ def global_norm(arrays: Arrays) -> jax.Array:
 
 
 def clipping_factor(norm: jax.Array, threshold: float) -> jax.Array:
+    """Returns the factor that brings a gradient of this norm down to `threshold`. A threshold of 0 clips nothing."""
     return threshold / jnp.maximum(norm, threshold) if threshold else jnp.ones(())

@@ -1,4 +1,4 @@
-"""The learning rate at each step."""
+"""Computes the learning rate at each step: a warm-up, and then a cosine or warmup-stable-decay schedule."""
 
 from typing import Any
 
@@ -8,11 +8,12 @@ from maxmoe.config.sections.step import ScheduleConfig
 
 
 def schedule_steps(config: ScheduleConfig, run_steps: int) -> int:
+    """Returns the length of the schedule, which by default is that of the run."""
     return run_steps if config.learning_rate_schedule_steps == -1 else config.learning_rate_schedule_steps
 
 
 def learning_rate(config: ScheduleConfig, run_steps: int, step: Any, numpy: Any = jnp) -> Any:
-    """Rises from 0 to the peak, and falls to its final fraction on the schedule's last step.
+    """Returns the rate at `step`. It rises from 0 to the peak, and falls to its final fraction on the last step.
 
     The host passes NumPy itself as `numpy`, to know a rate without compiling anything.
     """

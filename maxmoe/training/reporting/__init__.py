@@ -1,1 +1,1 @@
-"""What a run says about itself: its progress, metrics, TensorBoard events, profile and plot."""
+"""Reports on a run, through hooks and trackers: its progress, metrics, TensorBoard events, profile and plot."""

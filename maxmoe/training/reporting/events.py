@@ -15,7 +15,7 @@ from tensorboardX.record_writer import masked_crc32c
 
 from maxmoe.io.faults import attempt
 from maxmoe.io.paths import is_remote, list_folder, make_folder, write_bytes
-from maxmoe.training.reporting.metrics import EvaluationReport, StepReport, Tracker, max_load_ratios, without_lists
+from maxmoe.training.reporting.metrics import StepReport, Tracker, max_load_ratios, without_lists
 
 _REMOTE_FILE_BYTES = 4 << 20  # An object cannot grow, so each flush writes its file again.
 
@@ -62,8 +62,8 @@ class TensorBoard(Tracker):
             self._write(step, idle, {f"{tag}/tokens": counts for tag, counts in layers.items()})
             self.flush()
 
-    def log_evaluation(self, report: EvaluationReport) -> None:
-        self._write(report.step, without_lists(report.scalars))
+    def log_scalars(self, step: int, scalars: dict[str, Any]) -> None:
+        self._write(step, without_lists(scalars))
 
     def _write(self, step: int, scalars: dict[str, float], histograms: dict[str, np.ndarray] | None = None) -> None:
         event = Event(step=step)

@@ -1,4 +1,4 @@
-"""A thinned record of the whole run, across restarts."""
+"""Keeps a thinned record of the whole run, across restarts."""
 
 import contextlib
 import json
@@ -30,6 +30,10 @@ class History(Tracker):
         self.load = np.array(self._kept["load"])
 
     @property
+    def points(self) -> list[Any]:
+        return self._kept["points"]
+
+    @property
     def evaluations(self) -> list[Any]:
         return self._kept["evaluations"]
 
@@ -52,17 +56,14 @@ class History(Tracker):
         content = json.dumps(self._kept | {"load": self.load.round(1).tolist()})
         write_bytes(self._folder / "history.json", content.encode())
 
-    @property
-    def points(self) -> list[Any]:
-        return self._kept["points"]
-
 
 def last_evaluated(folder: epath.Path, first_step: int) -> int:
-    """Gives the number of finished steps at a resumed run's last evaluation."""
+    """Returns the number of finished steps at a resumed run's last evaluation."""
     return max((step + 1 for step, _ in History(folder, first_step).evaluations), default=0)
 
 
 def _merged(first: list[float], second: list[float]) -> list[float]:
+    """Merges two neighbouring points into one, whose means are weighted by their steps."""
     count = first[1] + second[1]
     return [
         second[0],

@@ -1,4 +1,4 @@
-"""The interface through which reporters, the profiler and watchdogs follow the training loop."""
+"""Defines the interface through which reporters, the profiler and watchdogs follow the training loop."""
 
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ class LaunchedStep(NamedTuple):
 
     step: int
     metrics: dict[str, jax.Array]  # Reading these waits for the step.
-    device_tokens: float  # The batch's tokens for each device, with padding.
+    rows: int  # The size of its global batch.
     source_metrics: dict[str, Any]  # Numbers and texts from the batch's source.
 
 
@@ -39,16 +39,16 @@ class Hook:
         """Is called before each training batch, evaluation batch and checkpoint."""
 
     def before_step(self, step: int, state: Any) -> None:
-        """`state` holds the results of the previous step, which may still be running."""
+        """Is called before a step's batch is taken. `state` is from the previous step, which may still be running."""
 
     def after_launch(self, launched: LaunchedStep) -> None:
-        """Must not wait for the step that was launched, or the devices would idle until the next is ready."""
+        """Is called once a step is launched. It must not wait for that step, or the devices would idle after it."""
 
     def catch_up(self) -> None:
         """Waits for the last step and deals with its results. It is called before an evaluation or a checkpoint."""
 
     def after_evaluation(self, step: int, sets: list[SetLoss]) -> None:
-        """`step` is the last one that was trained."""
+        """Is called with each evaluation set's result. `step` is the last one that was trained."""
 
     def before_save(self) -> dict[str, Any]:
         """Writes out all that a resumed run will not repeat, and gives entries for the checkpoint's JSON record."""

@@ -1,4 +1,4 @@
-"""The reports of a step and of an evaluation, and the interface of all that receives them."""
+"""Defines the reports of a step and of an evaluation, and `Tracker`, the interface of all that receives them."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -45,17 +45,22 @@ class EvaluationReport(NamedTuple):
 
 
 class Tracker:
-    """A receiver of a run's metrics, such as the console or TensorBoard. Each method does nothing by default.
+    """A receiver of a run's metrics, such as the console or TensorBoard.
 
-    Reports come in the order of their steps. A resumed run reports again those after its checkpoint.
+    One that needs only numbers overrides `log_scalars`, which gets those of both kinds of report. Reports come in the
+    order of their steps. A resumed run reports again those after its checkpoint.
     """
 
     # An error that is set here makes the run save and stop. One that is raised ends it without a checkpoint.
     error: InputError | RunError | None = None
 
-    def log_step(self, report: StepReport) -> None: ...
+    def log_step(self, report: StepReport) -> None:
+        self.log_scalars(report.step, report.scalars)
 
-    def log_evaluation(self, report: EvaluationReport) -> None: ...
+    def log_evaluation(self, report: EvaluationReport) -> None:
+        self.log_scalars(report.step, report.scalars)
+
+    def log_scalars(self, step: int, scalars: dict[str, Any]) -> None: ...
 
     def flush(self) -> None:
         """Writes out what it has buffered. It is called before each checkpoint."""
@@ -99,7 +104,7 @@ class Writers(Tracker):
 
 
 class StepCallback(Tracker):
-    """Passes each step's number and scalars to a function, such as the `on_step` of `fit`."""
+    """The tracker that passes each step's number and scalars to a function, such as the `on_step` of `fit`."""
 
     def __init__(self, function: OnStep) -> None:
         self._function = function
@@ -109,12 +114,12 @@ class StepCallback(Tracker):
 
 
 def max_load_ratios(counts_LE: np.ndarray) -> np.ndarray:
-    """Gives each layer's busiest expert's load over the mean load. 1 is perfect balance."""
+    """Returns each layer's busiest expert's load over the mean load. 1 is perfect balance."""
     return counts_LE.max(axis=1) * counts_LE.shape[1] / np.maximum(counts_LE.sum(axis=1), 1)
 
 
 def without_lists(scalars: dict[str, Any]) -> dict[str, float]:
-    """Gives each number of a list a curve of its own, such as data/tokens_by_part/0."""
+    """Flattens lists, so that each of their numbers has a curve, such as data/tokens_by_part/0."""
     lists = {name: value for name, value in scalars.items() if isinstance(value, list)}
     items = {f"{name}/{number}": item for name, value in lists.items() for number, item in enumerate(value)}
     return {name: value for name, value in scalars.items() if name not in lists} | items

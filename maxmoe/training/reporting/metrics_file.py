@@ -1,4 +1,4 @@
-"""`metrics_file`, which has a line of JSON for each step and each evaluation."""
+"""Writes `metrics_file`, which has a line of JSON for each step and each evaluation."""
 
 import json
 import math
@@ -7,11 +7,11 @@ from typing import Any
 
 from maxmoe.io.errors import InputError
 from maxmoe.io.faults import attempt
-from maxmoe.training.reporting.metrics import EvaluationReport, StepReport, Tracker
+from maxmoe.training.reporting.metrics import Tracker
 
 
 def without_nan(value: Any) -> Any:
-    """JSON has no NaN or infinity, so null takes their place."""
+    """Replaces NaN and infinity by None at any depth, since JSON has neither."""
     if isinstance(value, dict):
         return {name: without_nan(item) for name, item in value.items()}
     if isinstance(value, list):
@@ -33,13 +33,7 @@ class MetricsFile(Tracker):
 
         self._descriptor = attempt(f"write metrics_file {self._path}", open_file)
 
-    def log_step(self, report: StepReport) -> None:
-        self._append(report.step, report.scalars)
-
-    def log_evaluation(self, report: EvaluationReport) -> None:
-        self._append(report.step, report.scalars)
-
-    def _append(self, step: int, scalars: dict[str, Any]) -> None:
+    def log_scalars(self, step: int, scalars: dict[str, Any]) -> None:
         unwritten = bytearray(json.dumps({"step": step, **without_nan(scalars)}).encode() + b"\n")
 
         def write() -> None:

@@ -17,12 +17,14 @@ _SHORT_NAMES = {"completion_length": "length", "cut_share": "cut"}  # The bar mu
 
 
 class StepDisplay(Tracker):
-    """The tracker that prints to the console. It shows the metrics `learning/NAME` whose names are in `shown`."""
+    """The tracker that prints to the console. It shows the metrics `learning/NAME` whose names are in `shown`.
+
+    `steps` are those that this job will take.
+    """
 
     def __init__(
         self,
-        first_step: int,
-        steps: int,
+        steps: range,
         devices: int,
         peak_tflops: float | None = None,
         shown: tuple[str, ...] = ("loss",),
@@ -38,7 +40,7 @@ class StepDisplay(Tracker):
         if jax.process_index() == 0 and console.file.isatty() and console.is_interactive:
             columns = (BarColumn(24), MofNCompleteColumn(), TextColumn("{task.description}"), TimeRemainingColumn())
             self._bar = Progress("Training", *columns, "left", console=console, refresh_per_second=2)
-            self._task = self._bar.add_task("", total=steps, completed=first_step)
+            self._task = self._bar.add_task("", total=steps.stop, completed=steps.start)
             self._bar.start()
 
     def log_step(self, report: StepReport) -> None:

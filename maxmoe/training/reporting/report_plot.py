@@ -1,4 +1,4 @@
-"""The tracker that draws report.png."""
+"""Draws report.png at the end of a run."""
 
 import dataclasses
 import logging
@@ -13,7 +13,7 @@ logger = logging.getLogger(__name__)
 
 @dataclasses.dataclass
 class ReportPlot(Tracker):
-    """Draws a run's history of loss, speed and expert load, once the run is complete."""
+    """The tracker that draws a run's history of loss, speed and expert load, once the run is complete."""
 
     history: History
     path: epath.Path

@@ -13,11 +13,17 @@ from maxmoe.training.reporting.router_health import RouterHealth
 
 
 class Reporter(Hook):
-    """The hook that adds speed and expert load to each step's metrics, and sends them to each tracker in turn."""
+    """The hook that adds speed and expert load to each step's metrics, and sends them to each tracker in turn.
 
-    def __init__(self, trackers: Sequence[Tracker], health: RouterHealth, flops_per_token: int) -> None:
+    `device_tokens_per_row` is the length of a row over the number of devices.
+    """
+
+    def __init__(
+        self, trackers: Sequence[Tracker], health: RouterHealth, device_tokens_per_row: float, flops_per_token: int
+    ) -> None:
         self._trackers = trackers
         self._health = health
+        self._device_tokens_per_row = device_tokens_per_row
         self._flops_per_token = flops_per_token
         self._running: LaunchedStep | None = None
         self._last_finish = time.perf_counter()
@@ -39,7 +45,8 @@ class Reporter(Hook):
             tracker.log_step(report)
 
     def _report(self, launched: LaunchedStep) -> StepReport:
-        step, on_devices, device_tokens, of_source = launched
+        step, on_devices, rows, of_source = launched
+        device_tokens = rows * self._device_tokens_per_row
         metrics = jax.device_get(on_devices)
         now = time.perf_counter()
         seconds = now - self._last_finish

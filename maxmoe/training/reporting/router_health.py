@@ -19,7 +19,7 @@ def starved_experts(counts_LE: np.ndarray) -> np.ndarray:
 
 
 class RouterHealth:
-    """Counts dead experts, and warns once if routing collapses. Both look at the last `period` steps.
+    """A monitor that counts dead experts, and warns once if routing collapses. Both look at the last `period` steps.
 
     `layers` are the numbers of the MoE layers, and `steps` those that this job will take. `idle_experts` is what
     `record` gave for the checkpoint that the run goes on from.
@@ -47,11 +47,11 @@ class RouterHealth:
         self._has_warned = False
 
     def record(self) -> list[list[int]]:
-        """Gives what a checkpoint must hold for a resumed run to count the same dead experts."""
+        """Returns what a checkpoint must hold for a resumed run to count the same dead experts."""
         return [[*place, int(self._idle_steps_LE[tuple(place)])] for place in np.argwhere(self._idle_steps_LE).tolist()]
 
     def add_step(self, step: int, counts_LE: np.ndarray) -> int:
-        """Gives the number of experts that got no token in the last `log_period` steps, or in all steps so far."""
+        """Returns the number of experts that got no token in the last `period` steps, or in all steps so far."""
         layers = len(counts_LE)  # An objective may leave out the layers of multi-token prediction, which come last.
         self._idle_steps_LE[:layers] = np.where(counts_LE > 0, 0, self._idle_steps_LE[:layers] + 1)
         self._window_LE[:layers] += counts_LE
@@ -63,7 +63,7 @@ class RouterHealth:
         return int(np.sum(self._idle_steps_LE >= min(self._period, step + 1)))
 
     def _warn_of_collapse(self, step: int) -> None:
-        """A layer has collapsed when half of its experts are starved, or all but those that each token must take."""
+        """Warns if half of a layer's experts are starved, or all but as many as each token must take."""
         moe = self._moe
         starved = starved_experts(self._window_LE)
         enough = max(1, min(moe.num_experts / 2, moe.num_experts - moe.num_experts_per_tok))

@@ -13,7 +13,7 @@ from typing import Any
 from maxmoe.config.sections.host import ReportingConfig
 from maxmoe.io.errors import first_line
 from maxmoe.io.paths import as_path, is_remote, read_if_present, write_bytes
-from maxmoe.training.reporting.metrics import EvaluationReport, StepReport, Tracker, without_lists
+from maxmoe.training.reporting.metrics import Tracker, without_lists
 
 logger = logging.getLogger(__name__)
 
@@ -43,13 +43,7 @@ class WandbRun(Tracker):
         self._thread = threading.Thread(target=self._run, name="wandb", daemon=True)
         self._thread.start()
 
-    def log_step(self, report: StepReport) -> None:
-        self._queue(report.step, report.scalars)
-
-    def log_evaluation(self, report: EvaluationReport) -> None:
-        self._queue(report.step, report.scalars)
-
-    def _queue(self, step: int, scalars: dict[str, Any]) -> None:
+    def log_scalars(self, step: int, scalars: dict[str, Any]) -> None:
         if self._thread.is_alive() and self._records.qsize() < _MOST_WAITING_RECORDS:
             self._records.put((step, without_lists(scalars)))
 
@@ -78,6 +72,7 @@ class WandbRun(Tracker):
             _end_service(wandb)
 
     def _start(self, wandb: Any) -> Any:
+        """Starts or resumes the W&B run. If the server cannot be reached, it starts an offline one."""
         folder = tempfile.gettempdir() if is_remote(self._run_folder) else os.fspath(as_path(self._run_folder))
         options = {
             "project": self._settings.wandb_project_name or None,
@@ -115,9 +110,9 @@ def _end_service(wandb: Any) -> None:
 
 
 def _run_id(run_folder: str, first_step: int, keys: dict[str, Any]) -> str:
-    """The id lies in the run's folder, so a restart keeps it, and a new run of the same name gets another.
+    """Returns the W&B id of the run. It is stored in the run's folder, so a restart keeps it.
 
-    So does a run that starts over with other settings, since the server drops steps that it has had already.
+    A run that starts over with other settings gets a new id, since the server drops steps that it has had already.
     """
     path = as_path(run_folder) / "wandb_id"
     settings = f"{zlib.crc32(json.dumps(keys).encode()):08x}"

@@ -3,14 +3,13 @@
 import functools
 import itertools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from etils import epath
 
 from maxmoe.checkpoint.storage.orbax_arrays import Damaged
-from maxmoe.checkpoint.storage.store import Checkpoint, saved_steps
-from maxmoe.config.schema import Config
+from maxmoe.checkpoint.storage.store import Checkpoint
 from maxmoe.io.errors import InputError
 from maxmoe.io.paths import exists, move_folder, write_bytes
 from maxmoe.parallel.process import hosts
@@ -20,10 +19,10 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
-def resume(config: Config, restore: Callable[[Checkpoint], T]) -> tuple[Checkpoint, T] | None:
-    """Gives the newest checkpoint that `restore` does not find damaged, with its result, or None for a new run."""
+def restore_newest(newest_first: Iterable[epath.Path], restore: Callable[[Checkpoint], T]) -> T | None:
+    """Returns what `restore` makes of the newest checkpoint that is not damaged, or None if there is no checkpoint."""
     damaged: list[tuple[epath.Path, Damaged]] = []
-    for path in hosts.on_every_host(lambda: saved_steps(config)):
+    for path in newest_first:
         try:
             checkpoint = hosts.on_every_host(functools.partial(Checkpoint, path), Damaged)
             restored = restore(checkpoint)
@@ -32,7 +31,7 @@ def resume(config: Config, restore: Callable[[Checkpoint], T]) -> tuple[Checkpoi
             continue
         for newer, reason in damaged:
             hosts.on_first_host(functools.partial(_set_aside, newer, reason))
-        return checkpoint, restored
+        return restored
     if damaged:  # Starting afresh in silence could cost weeks.
         raise InputError(
             f"The run's checkpoints are all damaged, and are left as they are. {damaged[0][1]}\n"

@@ -1,1 +1,1 @@
-"""The folder of a run: which job owns it, which files are its own, and which checkpoint it resumes from."""
+"""Protects a run's folder and metrics file from other jobs, and pins the hub's commits that the run reads."""

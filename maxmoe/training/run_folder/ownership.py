@@ -52,6 +52,7 @@ def owning(folder: epath.Path) -> Iterator[Callable[[], None]]:
 
 
 def _lock(folder: epath.Path) -> filelock.BaseFileLock | None:
+    """Locks the folder, or returns None if its file system has no locks."""
     path = folder / ".lock"
     path.touch()  # This tells a folder that cannot be written from a file system that has no locks.
     # The library's stand-in for a lock is a file, which a killed job would leave behind.
@@ -68,15 +69,19 @@ def _lock(folder: epath.Path) -> filelock.BaseFileLock | None:
 
 
 class Heartbeat:
-    """A live job keeps rewriting a file. Only its changes count, so clocks need not agree.
+    """A stand-in for a lock: a file that a live job keeps rewriting. Only changes count, so clocks need not agree.
 
     A job that could not beat for a while may have been taken for dead, so each beat first reads whose the file is.
     """
 
     def __init__(self, folder: epath.Path) -> None:
-        self._folder, self._path = folder, folder / ".heartbeat"
-        self._job, self._counter = f"{_this_process()}\n{uuid.uuid4()}\n".encode(), itertools.count()
-        self._done, self._beating, self._is_lost = threading.Event(), threading.Lock(), False
+        self._folder = folder
+        self._path = folder / ".heartbeat"
+        self._job = f"{_this_process()}\n{uuid.uuid4()}\n".encode()
+        self._counter = itertools.count()
+        self._done = threading.Event()
+        self._beating = threading.Lock()
+        self._is_lost = False
         if left := read_if_present(self._path):
             logger.info("Waiting %.0f s to see whether the last job here is alive", _MISSED_BEATS * BEAT_SECONDS)
             self._watch(left, _MISSED_BEATS)
@@ -87,6 +92,7 @@ class Heartbeat:
             threading.Thread(target=work, daemon=True).start()
 
     def _watch(self, seen: bytes, beats: float) -> None:
+        """Waits for so many beats, and refuses the folder if another job changes the file meanwhile."""
         for _ in range(round(4 * beats)):
             time.sleep(BEAT_SECONDS / 4)
             if (now := read_if_present(self._path)) not in (seen, None):
@@ -95,13 +101,13 @@ class Heartbeat:
     def _next_beat(self) -> bytes:
         return self._job + str(next(self._counter)).encode()
 
-    def _is_own(self) -> bool:
+    def _is_still_held(self) -> bool:
         self._is_lost = self._is_lost or not (read_if_present(self._path) or b"").startswith(self._job)
         return not self._is_lost
 
     def _beat(self) -> None:
         with self._beating:
-            if not self._done.is_set() and self._is_own():
+            if not self._done.is_set() and self._is_still_held():
                 started = time.monotonic()
                 # This write is tried once. A later try could replace the heartbeat of a job that has come since.
                 with written_whole(self._path) as file:
@@ -124,12 +130,13 @@ class Heartbeat:
                 )
 
     def check(self) -> None:
+        """Raises RunError if another job has taken the folder."""
         is_overdue = time.monotonic() - self._last_beat > (_MISSED_BEATS - 1) * BEAT_SECONDS
-        if self._is_lost or (is_overdue and not self._is_own()):
+        if self._is_lost or (is_overdue and not self._is_still_held()):
             raise RunError(f"Another job has taken {self._folder}, so this one stops and writes nothing more there.")
 
     def close(self) -> None:
         self._done.set()
         with self._beating, contextlib.suppress(InputError, RunError):  # One that is left only delays the next start.
-            if self._is_own():
+            if self._is_still_held():
                 remove(self._path)
