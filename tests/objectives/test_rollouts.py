@@ -1,9 +1,11 @@
 """Sampling for GRPO, and whole runs of it."""
 
+import functools
 import json
 import re
 import shutil
 import socket
+import typing
 from pathlib import Path
 
 import jax
@@ -12,12 +14,14 @@ import pytest
 
 import maxmoe
 from maxmoe.commands import cli
+from maxmoe.config.parsing.fields import ExpertFormat
 from maxmoe.generation.choice import Strategy
 from maxmoe.generation.forward import Forward
 from maxmoe.generation.groups import GroupSampler
 from maxmoe.kernels.runners import selection
 from maxmoe.kernels.runners.xla import run_xla
 from maxmoe.model.layers import weights
+from maxmoe.objectives.objective import Present
 from tests.objectives import helpers
 from tests.support import (
     FAMILIES,
@@ -198,6 +202,33 @@ def test_rounding_is_never_clipped_and_an_update_is(keys):
     assert [line["learning/clipped_share"] > 0 for line in lines] == [False, False, True, False, True, True]
     gaps = [line["learning/sampler_logprob_gap"] for line in lines]
     assert min(gaps) > 1e-3 and gaps == [gaps[0]] * 3 + [gaps[3]] * 3
+
+
+# The clipping bounds leave no room at all. The widths are those that every format can pack.
+ROUNDING = KEYS | {"base_emb_dim": 32, "base_moe_mlp_dim": 32, "dtype": "bfloat16", "grpo_epsilon": 0, "grpo_beta": 0}
+
+
+@functools.cache
+def loss_function(algorithm):
+    """A sampler's format is no part of the step, so each loss compiles once."""
+    steps = small_steps(**ROUNDING, loss_algo=algorithm)
+    return jax.jit(lambda arrays, batch: steps.gradients(arrays, batch)[0].metrics)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sampler_format", typing.get_args(ExpertFormat))
+def test_a_first_iteration_clips_no_token_with_any_sampler_format_and_either_loss(sampler_format):
+    steps = small_steps(**ROUNDING, moe_quant=sampler_format, dense_quant=sampler_format, moe_runner="xla")
+    arrays = jax.device_put(random_weights(steps))
+    objective = steps.objective
+    objective.present = lambda: Present(0, 1, weights.with_values(steps.model, arrays))
+    batch = objective.open_source(objective.open_dataset(8, True), steps.batch, None).take()
+    for algorithm in ("grpo", "gspo-token"):
+        metrics = loss_function(algorithm)(arrays, batch)
+        assert metrics["clipped_share"] == 0 < metrics["sampler_logprob_gap"]
+        # A ratio to the sampler's probabilities would have clipped this batch.
+        to_sampler = batch._replace(old_log_probs=batch.sampler_log_probs)
+        assert loss_function(algorithm)(arrays, to_sampler)["clipped_share"] > 0
 
 
 @pytest.mark.slow

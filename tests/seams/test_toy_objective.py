@@ -4,13 +4,16 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
+import maxmoe
+from maxmoe.data import packing
 from maxmoe.objectives import OBJECTIVES
 from maxmoe.objectives.feed import Feed
 from maxmoe.objectives.layer_terms import BatchSize
 from maxmoe.objectives.objective import Objective
-from tests.support import learning_figures
+from tests.support import FEWEST_WEIGHTS, learning_figures, small_config
 from tests.training.runs import train, write_data
 
 
@@ -55,3 +58,41 @@ def test_it_trains_alike_under_accumulation_on_a_mesh_and_across_a_restart(tmp_p
     assert learning_figures("spread.jsonl") == [pytest.approx(line, rel=1e-3) for line in alone]
     assert alone[0]["learning/reward"] > alone[0]["learning/total_weights"]
     assert alone[-1]["eval/avg_loss"] < alone[0]["learning/loss"] - 0.5
+
+
+class Counting:
+    """A source with only the members that `BatchSource` requires. Its nth batch has n targets in each row."""
+
+    error = None
+    has_data = True
+
+    def __init__(self, declared, position):
+        self.declared = declared
+        self.taken = position["taken"] if position else 0
+
+    def take(self):
+        self.taken += 1
+        rows = packing.pack([[np.arange(self.taken + 1, dtype=np.uint32)]] * 8, 16)
+        return jax.tree.map(lambda x, declared: jax.device_put(x[None], declared.sharding), rows, self.declared)
+
+    def position(self):
+        return {"taken": self.taken}
+
+    def close(self):
+        pass
+
+
+class Repeating(maxmoe.NextToken):
+    uses_per_batch = 2
+
+    def open_source(self, dataset, declared, position):
+        return Counting(declared, position)
+
+
+@pytest.mark.slow
+def test_a_source_of_its_own_resumes_between_two_uses_of_a_batch():
+    metrics = {}
+    for steps in (3, 5):
+        config = small_config(**FEWEST_WEIGHTS, dataset_type="synthetic", steps=steps, enable_report=False)
+        maxmoe.fit(config, Repeating, metrics.__setitem__)
+    assert [x["learning/total_weights"] / 8 for x in metrics.values()] == [1, 1, 2, 2, 3]

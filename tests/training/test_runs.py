@@ -321,9 +321,8 @@ def test_a_bad_config_is_exit_2_without_a_traceback():
     assert "Did you mean steps?" in result.stderr
 
 
-def test_an_unbalanced_moe_gets_a_warning(copy_of_finished, capsys):
-    assert train(routed_bias_update_rate=0) == 0
-    assert "Nothing balances the experts' load" in capsys.readouterr().out
+def test_a_new_router_is_balanced_without_being_asked(finished):
+    assert saved_arrays(finished[0] / RUN / "checkpoints/4")["weights"]["moe_layers"]["router"]["bias"].any()
 
 
 @pytest.mark.slow
