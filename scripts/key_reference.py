@@ -59,11 +59,7 @@ def page() -> str:
             above.append(line[2:])
         elif entry := re.fullmatch(r"(\w+): ?(.*?)(?: +# (.*))?", line):
             key, default, meaning = entry.groups("")
-            kind = (
-                type_name(Config.sections()[Config.section_of_key()[key]].model_fields[key].annotation)
-                if key in Config.section_of_key()
-                else "boolean"
-            )
+            kind = type_name(Config.field(key).annotation) if key in Config.section_of_key() else "boolean"
             meaning = re.sub(r"([*<])", r"\\\1", " ".join([*above, meaning]).strip())
             shown = f"`{default}`" if default else "in `base.yml`"
             limit = "" if limit_of(key) is None else show_limit(limit_of(key))

@@ -105,7 +105,8 @@ def run(argv: Sequence[str] | None = None) -> int:
     arguments, unknown = _parser().parse_known_args(hide_secrets(sys.argv[1:] if argv is None else argv))
     if unknown:  # Without its value, which may be a secret.
         _parser().error(f"{unknown[0].partition('=')[0]}: write a key as key=value, with no dashes, after CONFIG.")
-    logger, handler = logging.getLogger("maxmoe"), _StdoutHandler()
+    logger = logging.getLogger("maxmoe")
+    handler = _StdoutHandler()
     # Only the first host prints. Until JAX has started, only the environment can tell which that is.
     rank = next((os.environ[name] for name in _RANK_VARIABLES if name in os.environ), "0")
     logger.setLevel(logging.INFO if rank == "0" else logging.ERROR)

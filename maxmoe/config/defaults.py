@@ -16,16 +16,14 @@ from maxmoe.config.schema import Config
 from maxmoe.config.sources import Layer
 
 _FLAG_KEYS = ("libtpu_flags", "xla_flags")
-RULES, OVERRIDE_RULES = "logical_axis_rules", "override_logical_axis_rules"
+RULES = "logical_axis_rules"
+OVERRIDE_RULES = "override_logical_axis_rules"
+MERGED_KEYS = (*_FLAG_KEYS, RULES, OVERRIDE_RULES)  # A higher layer adds to their values, where it replaces any other.
 
 
 def parse(key: str, layer: Layer) -> Any:
     """Gives one key's value in its own type, and raises ValueError if it has none."""
-    annotation: Any = (
-        Config.sections()[Config.section_of_key()[key]].model_fields[key].annotation
-        if key in Config.section_of_key()
-        else bool
-    )
+    annotation: Any = Config.field(key).annotation if key in Config.section_of_key() else bool
     return _adapter(annotation).validate_python(values.prepare(layer[key].value, annotation))
 
 
@@ -33,7 +31,7 @@ _adapter = functools.cache(TypeAdapter)
 
 
 def parse_or(fallback: Any, key: str, layer: Layer) -> Any:
-    """For a key that is needed before validation, which then reports a bad value."""
+    """Gives a key's value before validation, or `fallback` for a bad one, which validation will report."""
     with contextlib.suppress(ValueError):
         return parse(key, layer)
     return fallback
@@ -51,13 +49,13 @@ def flatten(layers: Sequence[Layer]) -> Layer:
 
 
 def _merge_flags(key: str, layers: Sequence[Layer]) -> list[str]:
-    """A layer's compiler flags replace lower ones of the same name, and keep the rest."""
+    """Joins all layers' compiler flags. Of those with one name, the highest layer's stays."""
     flags = (flag for layer in layers if key in layer for flag in parse(key, layer))
     return list({flag.partition("=")[0]: flag for flag in flags}.values())
 
 
 def _merge_rules(layers: Sequence[Layer]) -> list[tuple[str, tuple[str, ...]]]:
-    """A layer's rules replace lower ones of the same name, or all of them under the override flag."""
+    """Joins the layers' rules. A layer's replace lower ones of the same name, or all under the override flag."""
     rules: list[tuple[str, tuple[str, ...]]] = []
     above: Layer = {}
     replaced = False
@@ -81,8 +79,8 @@ def validate(settings: Layer, fallback: Layer) -> tuple[Config, dict[str, str]]:
         try:
             parts[name] = section(**given)
         except ValidationError as error:
-            faults |= (own := faults_by_key(error))
-            parts[name] = section(**given | {key: fallback[key].value for key in own})
+            faults |= (bad := faults_by_key(error))
+            parts[name] = section(**given | {key: fallback[key].value for key in bad})
     return Config.model_validate(parts), faults
 
 

@@ -19,6 +19,11 @@ class Origin(enum.Enum):
         return self in (Origin.FILE, Origin.COMMAND_LINE, Origin.KEYWORD)
 
     @property
+    def is_file(self) -> bool:
+        """Whether this key is from the config file that the user named, or from its `base_config` chain."""
+        return self in (Origin.SAVED_CONFIG, Origin.FILE)
+
+    @property
     def is_direct(self) -> bool:
         """Whether the user wrote this key for this one command or call, and not in a file."""
         return self in (Origin.COMMAND_LINE, Origin.KEYWORD)

@@ -19,7 +19,7 @@ Slots = tuple[int, ...] | None
 
 
 class Pass(NamedTuple):
-    """All stages run one layer of the same spec together, or else run it idly.
+    """One step of a pipeline's program, in which each stage runs a layer of the same spec, or runs it idly.
 
     Stages never take different branches of the program, since a collective within a layer may wait for every device.
     """
@@ -32,7 +32,10 @@ class Pass(NamedTuple):
 
 @dataclass(frozen=True)
 class PipelinePlan:
-    """A chunk is a run of layers that a stage takes a micro-batch through in one tick, before it passes it on."""
+    """Which stage runs which layers, and when.
+
+    A chunk is a run of layers that a stage takes a micro-batch through in one tick, before it passes it on.
+    """
 
     stages: int
     micro_batches: int
@@ -73,13 +76,14 @@ class PipelinePlan:
             together = []
             while longest := max(left, key=len):
                 spec = longest[0].spec
-                together.append((spec, tuple(own.popleft() if own and own[0].spec == spec else None for own in left)))
+                layers = tuple(chunk.popleft() if chunk and chunk[0].spec == spec else None for chunk in left)
+                together.append((spec, layers))
             return together or [(self.layers[0].spec, (None,) * self.stages)]  # Micro-batches still have to move on.
 
         passes = []
         for tick in range(self.ticks):
-            own = merged(tuple((tick - stage) // self.micro_batches for stage in range(self.stages)))
-            passes += [Pass(tick, *one, ends_tick=count == len(own)) for count, one in enumerate(own, 1)]
+            of_tick = merged(tuple((tick - stage) // self.micro_batches for stage in range(self.stages)))
+            passes += [Pass(tick, *one, ends_tick=count == len(of_tick)) for count, one in enumerate(of_tick, 1)]
         return tuple(passes)
 
     @property
@@ -101,7 +105,8 @@ class PipelinePlan:
         """
         slots = {}
         for stack in dict.fromkeys(layer.stack for layer in self.layers):
-            share, outside = self.outside_slots(stack), [layer.place for layer in self.outside if layer.stack == stack]
+            share = self.outside_slots(stack)
+            outside = [layer.place for layer in self.outside if layer.stack == stack]
             by_stage = [
                 _filled(outside[stage * share : (stage + 1) * share], share)
                 + [
@@ -112,7 +117,7 @@ class PipelinePlan:
                 ]
                 for stage in range(self.stages)
             ]
-            slots[stack] = tuple(place for own in by_stage for place in _filled(own, max(map(len, by_stage))))
+            slots[stack] = tuple(place for places in by_stage for place in _filled(places, max(map(len, by_stage))))
         return slots
 
     def outside_slots(self, stack: str) -> int:
@@ -124,6 +129,7 @@ class PipelinePlan:
         return next((self.slots[part] for part in name.split("/") if part in self.slots), None)
 
     def describe(self) -> str:
+        """Gives the pipeline's line in the summary of a run."""
         waiting = (
             f", and {self.idle_share:.1%} with the waits for uneven stages"
             if self.idle_share > self.bubble + 1e-9
@@ -146,7 +152,7 @@ def _filled(places: list[int], length: int) -> list[int]:
 
 
 def plan_pipeline(config: ModelSettings, stages: int) -> PipelinePlan:
-    """`stages` is the size of the mesh axis, which only the devices can tell if a key leaves it at -1."""
+    """Plans the pipeline. `stages` is the size of its mesh axis, which only the devices can tell if its key is -1."""
     leading_dense = config.moe.first_num_dense_layers if config.moe_layer_count else 0
     return _plan(config.spec.layers, leading_dense, config.pipeline, stages)
 
@@ -157,7 +163,8 @@ def _plan(layers: tuple[Layer, ...], leading_dense: int, keys: PipelineConfig, s
     if micro_batches % stages:
         raise InputError(f"num_pipeline_microbatches={micro_batches} must be a multiple of the {stages} stages.")
     count = _count_pipelined(layers, leading_dense, keys, stages)
-    outside, inside = layers[: len(layers) - count], layers[len(layers) - count :]
+    outside = layers[: len(layers) - count]
+    inside = layers[len(layers) - count :]
 
     def plan(repeats: int) -> PipelinePlan:
         shortest, longer = divmod(count, stages * repeats)  # The first chunks take one more, so stages stay even.
@@ -177,7 +184,7 @@ def _plan(layers: tuple[Layer, ...], leading_dense: int, keys: PipelineConfig, s
 
 
 def _count_pipelined(layers: tuple[Layer, ...], leading_dense: int, keys: PipelineConfig, stages: int) -> int:
-    """As in MaxText, the dense layers with which a model such as DeepSeek-V3 begins stay outside unless asked for."""
+    """Counts the pipelined layers. As in MaxText, a model's leading dense ones stay outside unless asked for."""
     if keys.pipeline_parallel_layers > len(layers):
         raise InputError(
             f"pipeline_parallel_layers={keys.pipeline_parallel_layers} is more than the model's {len(layers)} layers."

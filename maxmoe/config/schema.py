@@ -39,7 +39,7 @@ class Config(GenerationSettings, DataSettings):
 
 
 def _as_written(value: Any) -> Any:
-    """Text is always in quotes, so that none reads as None, and each key has one line."""
+    """Prepares a value for YAML. Text goes in quotes, so that none reads as None, and a list stays on one line."""
     if isinstance(value, list):
         return tuple(map(_as_written, value))
     if isinstance(value, dict):

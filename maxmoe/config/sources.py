@@ -21,9 +21,10 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs/base.yml").is_file() else _PACKAGE.parent / "configs"
 BASE = SHIPPED / "base.yml"
 NO_PRESET = "default"
-SECRET_KEY, HIDDEN = "hf_access_token", "***"
+SECRET_KEY = "hf_access_token"
+HIDDEN = "***"
 
-# A saved config has every key, and a file that someone wrote never has all of these.
+# A file that has all of these spells out every key: it is a run's saved config, or a copy of base.yml.
 _MARKS_OF_A_SAVED_CONFIG = {
     "override_model_config",
     "run_name",
@@ -36,6 +37,7 @@ _SECRETS = re.compile(rf"hf_[A-Za-z0-9]{{20,}}|(?<={SECRET_KEY})\W+\S+")
 
 
 def without_secrets(text: str) -> str:
+    """Hides anything in a message that looks like a token for the hub."""
     return _SECRETS.sub(HIDDEN, text)
 
 
@@ -44,25 +46,25 @@ class Setting:
     """One key's value as it was written, before validation."""
 
     value: Any
-    origin: str  # Where it was written, in words for an error.
-    from_file: bool = False
-    kind: Origin = Origin.DEFAULT
+    place: str  # Where it was written, in words for an error.
+    origin: Origin = Origin.DEFAULT
 
     def describe(self, key: str) -> str:
         """Says what a key was set to and where, for an error about it."""
         if key in (SECRET_KEY, "logical_axis_rules"):
-            return f"{key} ({self.origin})"
+            return f"{key} ({self.place})"
         is_short_text = isinstance(self.value, str) and len(self.value) < 200
-        return f"{key}={without_secrets(self.value if is_short_text else reprlib.repr(self.value))} ({self.origin})"
+        return f"{key}={without_secrets(self.value if is_short_text else reprlib.repr(self.value))} ({self.place})"
 
 
-Layer = dict[str, Setting]
+Layer = dict[str, Setting]  # The keys that one place sets, such as a file or the command line.
 
 
 def read_file(path: Path) -> Layer:
+    """Reads one YAML file, without its `base_config`."""
     name = path.relative_to(SHIPPED) if path.is_relative_to(SHIPPED) else path
     entries = yaml_text.parse_file(read_bytes(path, end=yaml_text.MAX_BYTES + 1), str(path))
-    return {key: Setting(value, f"{name}, line {line}", from_file=True) for key, (value, line) in entries.items()}
+    return {key: Setting(value, f"{name}, line {line}") for key, (value, line) in entries.items()}
 
 
 @functools.cache
@@ -84,21 +86,35 @@ def read_chain(name: str | os.PathLike[str]) -> list[Layer]:
         if parent is None or values.is_nothing(parent.value):
             break
         if not isinstance(parent.value, str):
-            raise InputError(f"base_config ({parent.origin}) must name one file.")
+            raise InputError(f"base_config ({parent.place}) must name one file.")
         path = _find(parent.value, named_by=path)
     return layers
 
 
 def read_user_chain(name: str | os.PathLike[str]) -> list[Layer]:
+    """Reads the chain of the file that a user has named, and gives each key its origin."""
     path = _find(os.fspath(name), named_by=None)
     if path.resolve() in presets().values():
         raise InputError(f"{name} is a preset. Choose it with: base.yml model_name={path.stem}")
-    return [_as_users_layer(layer) for layer in read_chain(path)]
+    return [_with_origins(layer) for layer in read_chain(path)]
 
 
-def _as_users_layer(layer: Layer) -> Layer:
-    kind = Origin.SAVED_CONFIG if layer.keys() >= _MARKS_OF_A_SAVED_CONFIG else Origin.FILE
-    return {key: replace(setting, kind=kind) for key, setting in layer.items()}
+def _with_origins(layer: Layer) -> Layer:
+    """Tells the keys that a user wrote from those that a saved config spells out. No other code decides this."""
+    base = read_base()
+    spells_out_keys = layer.keys() >= _MARKS_OF_A_SAVED_CONFIG
+    is_copy_of_base = SECRET_KEY in layer  # A saved config never has this key.
+
+    def origin(key: str) -> Origin:
+        is_edited = key not in base or (is_copy_of_base and layer[key].value != base[key].value)
+        return Origin.SAVED_CONFIG if spells_out_keys and not is_edited else Origin.FILE
+
+    return {key: replace(setting, origin=origin(key)) for key, setting in layer.items()}
+
+
+def saved_keys(layer: Layer) -> Layer:
+    """Gives the part of a layer that comes from a run's saved config."""
+    return {key: setting for key, setting in layer.items() if setting.origin is Origin.SAVED_CONFIG}
 
 
 def _is_base(path: Path) -> bool:
@@ -109,6 +125,7 @@ def _is_base(path: Path) -> bool:
 
 
 def _find(name: str, named_by: Path | None) -> Path:
+    """Finds a config file beside the one that names it, or in the working folder, or else among the shipped ones."""
     local = (named_by.parent if named_by else Path()) / os.path.expanduser(name)
     shipped = SHIPPED / name.removeprefix("configs/")
     names_itself = named_by is not None and os.path.exists(local) and local.samefile(named_by)
@@ -132,12 +149,14 @@ def _has_only_our_keys(path: Path) -> bool:
 
 
 def presets() -> dict[str, Path]:
+    """Gives the file of each value of `model_name`."""
     return {path.stem: path for path in sorted((SHIPPED / "models").glob("*.yml"))}
 
 
 def read_environment() -> Layer:
+    """Reads the M_<KEY> variables."""
     return {
-        name[2:].lower(): Setting(value, f"environment variable {name}", kind=Origin.COMMAND_LINE)
+        name[2:].lower(): Setting(value, f"environment variable {name}", origin=Origin.COMMAND_LINE)
         for name, value in os.environ.items()
         if name.startswith("M_")
     }

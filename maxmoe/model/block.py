@@ -89,7 +89,7 @@ class Block(nnx.Module):
     mlp_connection: Connection
 
     def __init__(self, context: Context, spec: LayerSpec) -> None:
-        """The layers of a stack may differ in `window` and `rope`, so `mix` takes those from the layer that it runs."""
+        """Declares the weights. A stack's layers may differ in `window` and `rope`, which `mix` takes from each."""
         self.context = context
         self.spec = spec
         if spec.mixer:

@@ -1,4 +1,4 @@
-"""What Python code can ask of a model about whole rows of ids, on whatever mesh the model has."""
+"""Computes the logits, log-probabilities and routing of whole rows of ids, for `Decoder`'s public methods."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 def checked(model: "Decoder", tokens: ArrayLike, segment_ids: ArrayLike | None = None) -> tuple[Any, Any]:
-    """JAX would clamp an id that is out of range in silence."""
+    """Gives the ids and segment ids as arrays, or raises ValueError. JAX would silently clamp an id out of range."""
     ids = tokens if isinstance(tokens, jax.core.Tracer) else np.asarray(tokens)
     if ids.ndim != 2 or not ids.size or not jnp.issubdtype(ids.dtype, jnp.integer):
         raise ValueError(f"Expected integer ids as [batch, length], not {ids.dtype} {ids.shape}.")
@@ -66,8 +66,9 @@ def routing(model: "Decoder", tokens: jax.Array, segment_ids: jax.Array) -> TopK
         routed = local.spec.moe_layers
 
         def run(layer: Layer, stored: Block, carry: Any, sequences: Sequences, _: Any = None) -> tuple[Any, LayerStats]:
-            """The choices travel with their tokens, and so also come back from a pipeline's other stages."""
-            (x, choices), block = carry, weights.gathered(stored, stored.context.dtype)
+            """Runs a layer. Its choices travel with their tokens, and so come back from a pipeline's stages too."""
+            (x, choices) = carry
+            block = weights.gathered(stored, stored.context.dtype)
             mixed = block.mix(x, sequences, layer)
             if mixed.top_k is not None:
                 row = jnp.array([row for row, other in enumerate(routed) if other.stack == layer.stack])[layer.place]
@@ -100,14 +101,15 @@ def _documents(segment_ids_BL: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 def _by_token(model: "Decoder", on_device: Callable[..., Any], *fields: jax.Array) -> Any:
     """Runs a function of each device's tokens, after padding the fields to a size that the mesh can split."""
-    layout, (rows, length) = model.context.layout, fields[0].shape
+    layout = model.context.layout
+    (rows, length) = fields[0].shape
     padding = [
         (0, -rows % layout.row_multiple),
         (0, -length % layout.size(layout.length_axes)),
     ]
     spec = partition_spec(layout.token_split)
     run = layout.per_device(
-        lambda arrays, own: on_device(weights.with_values(model, arrays), *own),
+        lambda arrays, rows: on_device(weights.with_values(model, arrays), *rows),
         (weights.partition_specs(model), spec),
         spec,
     )

@@ -15,19 +15,20 @@ _KEYS = ("lora_rank", "lora_alpha", "lora_module_path", "lora_weight_qtype")
 
 
 def without_idle_adapter_keys(layers: list[Layer]) -> list[Layer]:
-    """The saved config of a run without LoRA spells out its keys, which must not turn off an adapter named later."""
+    """Drops LoRA's keys from files that have it off, such as a saved config, if the command line names an adapter."""
     given = flatten(layers)
-    adapter, switch = given.get("lora_restore_path"), given.get("enable_lora")
-    is_named_later = adapter and adapter.value and not adapter.from_file and switch and switch.from_file
+    adapter = given.get("lora_restore_path")
+    switch = given.get("enable_lora")
+    is_named_later = adapter and adapter.value and not adapter.origin.is_file and switch and switch.origin.is_file
     if not is_named_later or parse_or(True, "enable_lora", given):
         return layers
     has_mask = parse_or((), "trainable_parameters_mask", given)
     idle = ("enable_lora", "lora_dropout", *_KEYS, *(() if has_mask else ("trainable_parameters_mask",)))
-    return [{key: x for key, x in layer.items() if not (key in idle and x.from_file)} for layer in layers]
+    return [{key: x for key, x in layer.items() if not (key in idle and x.origin.is_file)} for layer in layers]
 
 
 def implied_by_adapter(base: Layer, given: Layer) -> Layer:
-    """A saved config has all of these keys, and so outlives the adapter's folder."""
+    """Gives the adapter's rank, scale and targets. Its folder is not read if `given` has them all."""
     name = parse_or("", "lora_restore_path", base | given)
     if not name or ("enable_lora" in given and not parse_or(True, "enable_lora", given)):
         return {}
@@ -38,7 +39,7 @@ def implied_by_adapter(base: Layer, given: Layer) -> Layer:
 
 
 def _of_peft_folder(name: str, settings: Layer) -> dict[str, Any]:
-    """An adapter that was trained under another chat template than its model's brings that template along."""
+    """Gives the keys of a PEFT folder, with its chat template if that differs from the model's."""
     token = parse_or("", SECRET_KEY, settings)
     folder = ModelFolder(name, token)
     keys = PeftSettings(folder).as_keys()
@@ -62,6 +63,7 @@ def _chat_template(folder: ModelFolder) -> str:
 
 
 def _of_checkpoint(name: str) -> dict[str, Any]:
+    """Gives the keys of the adapters in a checkpoint, or nothing if the folder is no checkpoint."""
     folder = as_path(name).parent if os.path.basename(name.rstrip("/")) in ("items", "arrays") else as_path(name)
     if (content := read_if_present(folder / "run" / "metadata")) is None:
         return {}

@@ -14,7 +14,8 @@ _NAMES_THE_SECRET = re.compile(r"-*(\w*(hf|access|auth)[\w-]*token|token)(?=[\s:
 
 def hide_secrets(words: Sequence[str]) -> list[str]:
     """Replaces a token that is not written as key=value, before anything can quote the words in an error."""
-    kept, may_be_token = [], False
+    kept = []
+    may_be_token = False
     for word in words:
         key, equals, value = word.partition("=")
         is_setting = bool(equals) and (
@@ -42,11 +43,12 @@ def split_config(words: Sequence[str]) -> tuple[str, list[str]]:
 
 def read_arguments(words: Sequence[str]) -> tuple[Layer, list[str]]:
     """Gives the settings, of which the last for a key wins, and a message for each word that is not one."""
-    settings, problems = {}, []
+    settings = {}
+    problems = []
     for word in hide_secrets(words):
         key, equals, value = word.partition("=")
         if key and equals:
-            settings[key] = Setting(value, "command line", kind=Origin.COMMAND_LINE)
+            settings[key] = Setting(value, "command line", origin=Origin.COMMAND_LINE)
         else:
             hint = f" A token is written {SECRET_KEY}=TOKEN." if HIDDEN in word else ""
             shown = repr(without_secrets(word))

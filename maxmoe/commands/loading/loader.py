@@ -11,13 +11,13 @@ from pydantic import PrivateAttr
 from maxmoe.commands.loading import maxtext, model
 from maxmoe.commands.loading.adapters import implied_by_adapter, without_idle_adapter_keys
 from maxmoe.commands.loading.arguments import read_arguments
-from maxmoe.commands.loading.model import HF_MODEL, OVERRIDE_MODEL
+from maxmoe.commands.loading.model import HF_MODEL
 from maxmoe.commands.loading.objectives import for_scoring, with_columns_of_new_objective
 from maxmoe.commands.loading.saved_runs import without_stale_keys
 from maxmoe.config import sources
-from maxmoe.config.checks import conflicts
+from maxmoe.config.checks.conflicts import conflicts
 from maxmoe.config.checks.idle_keys import idle_keys
-from maxmoe.config.defaults import flatten, parse_or, validate
+from maxmoe.config.defaults import MERGED_KEYS, changed_keys, flatten, parse_or, validate
 from maxmoe.config.groups.group import config_error
 from maxmoe.config.origins import Origin
 from maxmoe.config.parsing.values import is_nothing
@@ -27,11 +27,15 @@ from maxmoe.config.sources import Layer, Setting
 
 logger = logging.getLogger(__name__)
 
+_OVERRIDE_MODEL = "override_model_config"
 # Other keys' defaults follow from these, or their values are merged with lower layers'.
 _KEYS_WITH_CONSEQUENCES = {
-    *("model_name", HF_MODEL, "hf_revision", "upcycle", "tokenizer_path", "lora_restore_path"),
-    *("use_sft", "use_dpo", "use_grpo", "num_experts", "routed_bias"),
+    *("model_name", HF_MODEL, "hf_revision", "upcycle", "tokenizer_path", "run_name", "base_output_directory"),
+    *("load_parameters_path", "load_full_state_path", "lora_restore_path", "enable_lora"),
+    *("use_sft", "use_dpo", "use_grpo", "submit_command"),
+    *("num_experts", "routed_bias", "routed_bias_update_rate", "load_balance_loss_weight"),
     *("decode_sampling_temperature", "decode_sampling_top_k", "decode_sampling_nucleus_p"),
+    *MERGED_KEYS,
 }
 
 
@@ -42,10 +46,12 @@ class _Request(NamedTuple):
     above: list[Layer]  # The environment, the command line, and each later change.
     opens_run: bool = False  # Whether the run's folder may be read even in a bucket.
     evaluates: bool = False
+    model_commit: str = ""  # The commit of `hf_model_path` on the hub, once it has been looked up.
 
-    def with_keys(self, keys: dict[str, Any], kind: Origin) -> "_Request":
-        layer = {key: Setting(value, "keyword argument", kind=kind) for key, value in keys.items()}
-        return self._replace(above=[*self.above, layer])
+    def with_keys(self, keys: dict[str, Any], origin: Origin) -> "_Request":
+        layer = {key: Setting(value, "keyword argument", origin) for key, value in keys.items()}
+        commit = "" if keys.keys() & {HF_MODEL, "hf_revision"} else self.model_commit
+        return self._replace(above=[*self.above, layer], model_commit=commit)
 
 
 class LoadedConfig(Config):
@@ -56,7 +62,7 @@ class LoadedConfig(Config):
     def replace(self, **keys: Any) -> Self:
         if keys.keys() <= Config.section_of_key().keys() - _KEYS_WITH_CONSEQUENCES:
             return super().replace(**keys)
-        return cast(Self, _resolve(self._request.with_keys(keys, Origin.KEYWORD), [], checks_combinations=False))
+        return cast(Self, _resolve(self._request.with_keys(keys, Origin.KEYWORD), [], is_replacement=True))
 
     def _with(self, keys: dict[str, Any], origin: Origin) -> Self:
         copy = super()._with(keys, origin)
@@ -85,55 +91,66 @@ def config_from_arguments(
     return _resolve(_Request(sources.read_user_chain(path), above, opens_run, evaluates), problems)
 
 
-def _resolve(request: _Request, problems: list[str], checks_combinations: bool = True) -> Config:
-    base, above = sources.read_base(), flatten(request.above)
-    columns = with_columns_of_new_objective(flatten(request.files), above)
-    user_layers = [dict(layer) for layer in (*without_stale_keys(request.files, above), columns, *request.above)]
-    translation = maxtext.translate(user_layers)
-    problems += translation.problems + _take_unknown_keys(user_layers, known=base)
-    evaluates = request.evaluates or parse_or("", "submit_command", base | flatten(user_layers)) == "evaluate"
-    user_layers.append(for_scoring(flatten(user_layers)) if evaluates else {})
-    user_layers.append(model.remembered_revisions(base | flatten(user_layers), request.opens_run))
-    user_layers.append(model.pinned_revision(base | flatten(user_layers)))
+def _resolve(request: _Request, problems: list[str], is_replacement: bool = False) -> Config:
+    """Gives the config, or raises InputError with `problems` and all further ones.
 
-    given = flatten(user_layers := without_idle_adapter_keys(user_layers))
+    A replacement may be one link of a chain, so its combinations of keys are neither checked nor reported.
+    """
+    base = sources.read_base()
+    user_layers, translation = _user_layers(request, problems)
+    given = flatten(user_layers)
     model_layers = model.read_model(base, given, problems)
-    default_layers = [
-        base,
-        *model_layers,
-        model.implied(flatten([base, *model_layers]), given),
-        implied_by_adapter(base, given),
-    ]
+    implied = model.implied(flatten([base, *model_layers]), given)
+    default_layers = [base, *model_layers, implied, implied_by_adapter(base, given)]
+
     fallback = flatten([base, *(layer for layer in model_layers if HF_MODEL not in layer)])
     defaults, _ = validate(flatten(default_layers), fallback)
     settings = flatten([*default_layers, *user_layers])
     config, faults = validate(settings, fallback)
     problems += [f"{settings[key].describe(key)}: {fault}." for key, fault in faults.items()]
 
-    changed = {key for key in Config.section_of_key() if getattr(config, key) != getattr(defaults, key)}
+    changed = changed_keys(config, defaults)
     preset_keys = flatten(model_layers).keys() - (MoeConfig.model_fields.keys() if config.hub.upcycle else set())
     contradicted = [key for key in ARCHITECTURE_KEYS if key in changed and key in preset_keys]
     is_model_named = "model_name" in given or bool(config.hub.hf_model_path)
     problems += _contradictions(config, defaults, settings, contradicted, is_model_named)
-    for keys, reason in conflicts.conflicts(config, changed) if checks_combinations else ():
+    for keys, reason in () if is_replacement else conflicts(config, changed):
         if not faults.keys() & keys:  # Otherwise the check saw a default that stands in for a bad value.
             problems.append(f"{', '.join(settings[key].describe(key) for key in keys)}: {reason}")
     if problems:
         raise config_error(problems)
 
-    if contradicted and checks_combinations:
-        listed = ", ".join(f"{key}={getattr(config, key)}" for key in contradicted)
-        logger.info("Changed from %s: %s", _model_name(config), listed)
-    if checks_combinations:
-        _log_keys_without_effect(config.with_values(eval_interval=1) if evaluates else config, changed, translation)
+    if not is_replacement:
+        in_use = config.with_values(eval_interval=1) if _evaluates(request, given) else config
+        _log_notes(in_use, changed, contradicted, translation)
     loaded = LoadedConfig.model_validate(dict(config))
     idle = {key: setting for key, setting in translation.idle.items() if not is_nothing(setting.value)}
-    loaded._origins = {key: setting.kind for key, setting in (given | idle).items()}
-    loaded._request = request
+    loaded._origins = {key: setting.origin for key, setting in (given | idle).items()}
+    loaded._request = request._replace(model_commit=config.hub.hf_revision)
     return loaded
 
 
+def _user_layers(request: _Request, problems: list[str]) -> tuple[list[Layer], maxtext.Translation]:
+    """Gives the layers that rank above all defaults, lowest first, with only known keys in maxmoe's spelling."""
+    base = sources.read_base()
+    above = flatten(request.above)
+    columns = with_columns_of_new_objective(flatten(request.files), above)
+    layers = [dict(layer) for layer in (*without_stale_keys(request.files, above), columns, *request.above)]
+    translation = maxtext.translate(layers)
+    problems += translation.problems + _take_unknown_keys(layers, known=base)
+    if _evaluates(request, flatten(layers)):
+        layers.append(for_scoring(flatten(layers)))
+    layers.append(model.remembered_revisions(base | flatten(layers), request.opens_run))
+    layers.append(model.pinned_revision(base | flatten(layers), request.model_commit))
+    return without_idle_adapter_keys(layers), translation
+
+
+def _evaluates(request: _Request, given: Layer) -> bool:
+    return request.evaluates or parse_or("", "submit_command", sources.read_base() | given) == "evaluate"
+
+
 def _take_unknown_keys(layers: list[Layer], known: Layer) -> list[str]:
+    """Removes unknown keys from the layers, and gives a problem for each."""
     problems = []
     for layer in layers:
         for key in [key for key in layer if key not in known]:
@@ -141,7 +158,7 @@ def _take_unknown_keys(layers: list[Layer], known: Layer) -> list[str]:
             name = re.sub(r"[^\w.\s-].*|(?<=\S)\s.*", " ...", sources.without_secrets(key), flags=re.DOTALL)
             is_parent = key == "base_config"
             reason = "unknown key. Only a file can have one." if is_parent else maxtext.explain_unknown(name, known)
-            problems.append(f"{name} ({layer.pop(key).origin}): {reason}")
+            problems.append(f"{name} ({layer.pop(key).place}): {reason}")
     return problems
 
 
@@ -152,24 +169,28 @@ def _model_name(config: Config) -> str:
 def _contradictions(
     config: Config, defaults: Config, settings: Layer, contradicted: list[str], is_model_named: bool
 ) -> list[str]:
-    """A file that disagrees with its preset is more often a mistake than a wish, so it must say that it is meant."""
-    is_meant = parse_or(None, OVERRIDE_MODEL, settings)
+    """Gives a problem if a file contradicts its preset without saying that it means to. That is mostly a mistake."""
+    is_meant = parse_or(None, _OVERRIDE_MODEL, settings)
     if is_meant is None:
-        return [f"{settings[OVERRIDE_MODEL].describe(OVERRIDE_MODEL)}: expected true or false."]
-    from_files = [key for key in contradicted if settings[key].from_file]
+        return [f"{settings[_OVERRIDE_MODEL].describe(_OVERRIDE_MODEL)}: expected true or false."]
+    from_files = [key for key in contradicted if settings[key].origin.is_file]
     if is_meant or not from_files:
         return []
     listed = ", ".join(f"{settings[key].describe(key)} against {getattr(defaults, key)}" for key in from_files)
-    advice = f"To mean it, add `{OVERRIDE_MODEL}: true`."
+    advice = f"To mean it, add `{_OVERRIDE_MODEL}: true`."
     if not is_model_named:
         advice = (
             f"That preset is the default. For a model of your own sizes, add `model_name: {sources.NO_PRESET}`. "
-            f"To keep the preset's attention, shared expert and other settings, add `{OVERRIDE_MODEL}: true`."
+            f"To keep the preset's attention, shared expert and other settings, add `{_OVERRIDE_MODEL}: true`."
         )
     return [f"A file contradicts {_model_name(config)}: {listed}. {advice}"]
 
 
-def _log_keys_without_effect(config: Config, changed: Set[str], translation: maxtext.Translation) -> None:
+def _log_notes(config: Config, changed: Set[str], contradicted: list[str], translation: maxtext.Translation) -> None:
+    """Logs the keys that differ from the model's, that have no effect, or that were respelt."""
+    if contradicted:
+        listed = ", ".join(f"{key}={getattr(config, key)}" for key in contradicted)
+        logger.info("Changed from %s: %s", _model_name(config), listed)
     if idle := idle_keys(config, changed):
         logger.warning("These keys have no effect here: %s", idle)
     if translation.idle:

@@ -41,6 +41,8 @@ _REFUSED_VALUES = {
 
 @dataclasses.dataclass
 class Translation:
+    """What `translate` found: the keys without effect, the respelt values, and the problems."""
+
     idle: Layer = dataclasses.field(default_factory=dict)
     respelt: list[str] = dataclasses.field(default_factory=list)  # A sentence for each value that was replaced.
     problems: list[str] = dataclasses.field(default_factory=list)
@@ -82,7 +84,7 @@ def _unnest(layer: Layer) -> list[str]:
             continue
         for key, value in entries.items():
             if key in layer:
-                problems.append(f"{block}.{key} ({setting.origin}), {layer[key].describe(key)}: one key, set twice.")
+                problems.append(f"{block}.{key} ({setting.place}), {layer[key].describe(key)}: one key, set twice.")
             layer[key] = dataclasses.replace(setting, value=value)
     return problems
 
@@ -95,7 +97,8 @@ def all_keys() -> frozenset[str]:
 
 def explain_unknown(key: str, ours: Iterable[str]) -> str:
     """Says why a key is refused. A key of MaxText's is no typo, so it is offered no look-alike of ours."""
-    ours, name = set(ours), key.rpartition(".")[2].lower()
+    ours = set(ours)
+    name = key.rpartition(".")[2].lower()
     if name in all_keys() - ours:
         return "this is a key of MaxText's that maxmoe lacks."
     nearest = difflib.get_close_matches(name, ours | all_keys(), n=1, cutoff=0.85)

@@ -18,10 +18,9 @@ from maxmoe.io.errors import InputError, did_you_mean
 from maxmoe.io.hub import ModelFolder
 from maxmoe.io.paths import is_remote, read_if_present
 
-HF_MODEL, OVERRIDE_MODEL = "hf_model_path", "override_model_config"
+HF_MODEL = "hf_model_path"
 # The keys that can name a repository on the hub, and for each the key that holds its commit.
 REVISION_KEYS = {HF_MODEL: "hf_revision", "tokenizer_path": "tokenizer_revision"}
-_MAIN_SIZES = {OVERRIDE_MODEL, "base_emb_dim", "base_num_decoder_layers", "vocab_size"}
 _TOKENIZERS = {
     "tokenizer.json": "huggingface",
     "tokenizer.model": "sentencepiece",
@@ -39,6 +38,7 @@ def _folder(key: str, settings: Layer) -> ModelFolder:
 
 
 def directory_of(settings: Layer) -> str:
+    """Gives the folder of the run that these settings describe."""
     keys = ("base_output_directory", "run_name", HF_MODEL, "model_name")
     return run_directory(*(_text(key, settings) for key in keys))
 
@@ -65,12 +65,15 @@ def remembered_revisions(settings: Layer, opens_run: bool) -> Layer:
     return remembered
 
 
-def pinned_revision(settings: Layer) -> Layer:
-    """Turns the model's branch or tag into its commit, so that all of its files are read from one."""
+def pinned_revision(settings: Layer, known_commit: str) -> Layer:
+    """Turns the model's branch or tag into its commit, so that all of its files are read from one.
+
+    The hub is asked only if no commit is known from an earlier loading of the same model.
+    """
     folder = _folder(HF_MODEL, settings)
     with contextlib.suppress(InputError):  # Reading the model reports it.
         if folder.is_on_the_hub:
-            return {"hf_revision": dataclasses.replace(settings["hf_revision"], value=folder.commit())}
+            return {"hf_revision": dataclasses.replace(settings["hf_revision"], value=known_commit or folder.commit())}
     return {}
 
 
@@ -85,7 +88,7 @@ def read_model(base: Layer, given: Layer, problems: list[str]) -> list[Layer]:
     try:
         ours = from_hf.read_model(_folder(HF_MODEL, settings))
     except InputError:
-        if given.keys() >= _MAIN_SIZES:  # A saved or submitted config holds the architecture, and outlives the folder.
+        if sources.saved_keys(given):  # A saved config holds the architecture, and outlives the folder.
             return presets
         raise
     ours = (
@@ -99,7 +102,8 @@ def read_model(base: Layer, given: Layer, problems: list[str]) -> list[Layer]:
 
 
 def _read_preset(model_name: Setting, problems: list[str]) -> list[Layer]:
-    name, presets = str(model_name.value), sources.presets()
+    name = str(model_name.value)
+    presets = sources.presets()
     if name in presets:
         return sources.read_chain(presets[name])
     if name != sources.NO_PRESET:
@@ -144,4 +148,4 @@ def _sampling_strategy(settings: Layer, given: Layer) -> dict[str, Any]:
     temperature, top_k, nucleus = (key in given and parse_or(0, key, settings) > 0 for key in keys)
     if top_k or nucleus:
         return {"decode_sampling_strategy": "composite" if top_k and nucleus else "topk" if top_k else "nucleus"}
-    return {"decode_sampling_strategy": "weighted"} if temperature and given[keys[0]].kind.is_chosen else {}
+    return {"decode_sampling_strategy": "weighted"} if temperature and given[keys[0]].origin.is_chosen else {}

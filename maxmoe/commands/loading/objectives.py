@@ -4,7 +4,7 @@ import logging
 
 from maxmoe.config.defaults import parse_or
 from maxmoe.config.sections.tuning import DpoConfig, GrpoConfig
-from maxmoe.config.sources import Layer, Setting, read_base
+from maxmoe.config.sources import Layer, Setting, read_base, saved_keys
 
 logger = logging.getLogger(__name__)
 
@@ -13,22 +13,24 @@ _COLUMNS = {"use_dpo": ("prompt", "chosen", "rejected"), "use_grpo": ("prompt",)
 
 
 def default_columns(settings: Layer) -> tuple[str, ...]:
+    """Gives the fields of a record that the run's objective reads, unless the user names others."""
     chosen = [key for key in _COLUMNS if key in settings and parse_or(False, key, settings)]
     return _COLUMNS[chosen[0]] if chosen else ("text",)
 
 
 def with_columns_of_new_objective(from_files: Layer, above: Layer) -> Layer:
-    """A saved config spells out its objective's default columns, which another objective must not inherit."""
-    old, new = default_columns(from_files), default_columns(from_files | above)
-    inherited = [key for key in COLUMN_KEYS if key in from_files and parse_or(None, key, from_files) == old]
+    """Gives another objective its default columns, in place of the defaults that a saved config spells out."""
+    old = default_columns(from_files)
+    new = default_columns(from_files | above)
+    inherited = [key for key in COLUMN_KEYS if key in saved_keys(from_files) and parse_or(None, key, from_files) == old]
     return {key: Setting(new, "implied") for key in inherited if new != old}
 
 
 def for_scoring(given: Layer) -> Layer:
-    """`evaluate` scores text or conversations, whatever the weights were trained for."""
+    """Turns DPO and GRPO off, since `evaluate` scores text or conversations whatever the weights were trained for."""
     if not any(key in given and parse_or(False, key, given) for key in ("use_dpo", "use_grpo")):
         return {}
     logger.info("evaluate reads text, or with use_sft=true conversations. Only train scores pairs and rewards.")
     plain = {key: read_base()[key] for key in (*DpoConfig.model_fields, *GrpoConfig.model_fields, "routing_replay")}
     columns = Setting(default_columns(given | plain), "implied")
-    return plain | {key: columns for key in COLUMN_KEYS if key in given and given[key].from_file}
+    return plain | {key: columns for key in COLUMN_KEYS if key in given and given[key].origin.is_file}

@@ -8,7 +8,6 @@ from maxmoe.commands.loading import model
 from maxmoe.commands.loading.model import HF_MODEL, REVISION_KEYS
 from maxmoe.config import sources
 from maxmoe.config.defaults import flatten, parse_or
-from maxmoe.config.origins import Origin
 from maxmoe.config.sections.host import TOKENIZER_IDENTITY_KEYS
 from maxmoe.config.sources import Layer, Setting
 
@@ -19,10 +18,10 @@ def without_stale_keys(files: list[Layer], above: Layer) -> list[Layer]:
     """Gives the layers of the config files, less what the keys `above` them have outdated."""
     from_files = flatten(files)
     stale = {revision for key, revision in REVISION_KEYS.items() if _is_replaced(key, from_files, above)}
-    saved = {key: setting for key, setting in from_files.items() if setting.kind is Origin.SAVED_CONFIG}
+    saved = sources.saved_keys(from_files)
     stale |= _stale_start(saved, above) | _stale_tokenizer(saved, from_files | above)
     kept = [{key: setting for key, setting in layer.items() if key not in stale} for layer in files]
-    return [*kept, _own_metrics_file(from_files, above) if "metrics_file" in saved else {}]
+    return [*kept, _new_metrics_file(from_files, above) if "metrics_file" in saved else {}]
 
 
 def _is_replaced(key: str, lower: Layer, above: Layer) -> bool:
@@ -51,10 +50,11 @@ def _stale_tokenizer(saved: Layer, given: Layer) -> set[str]:
     return {"tokenizer_type"} if is_bytes and names_a_tokenizer else set()
 
 
-def _own_metrics_file(from_files: Layer, above: Layer) -> Layer:
+def _new_metrics_file(from_files: Layer, above: Layer) -> Layer:
     """Gives a run in another folder a metrics file of its own."""
     settings = sources.read_base() | from_files
-    old, directory = parse_or("", "metrics_file", settings), model.directory_of(settings | above)
+    old = parse_or("", "metrics_file", settings)
+    directory = model.directory_of(settings | above)
     is_same_run = os.path.abspath(directory) == os.path.abspath(model.directory_of(settings))
     if not old or is_same_run or "metrics_file" in above:
         return {}

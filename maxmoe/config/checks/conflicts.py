@@ -94,7 +94,8 @@ def _routing_conflicts(config: Config, changed: Set[str]) -> Iterator[Conflict]:
 
 
 def _kernel_conflicts(config: Config) -> Iterator[Conflict]:
-    kernels, backend = config.kernels, config.kernels.accelerator_backend
+    kernels = config.kernels
+    backend = config.kernels.accelerator_backend
     if kernels.gmm_backend == "auto" and kernels.use_gmm_v2 and not kernels.use_tokamax_gmm:
         yield ("use_gmm_v2", "use_tokamax_gmm"), "GMM v2 is tokamax's, so use_gmm_v2 needs use_tokamax_gmm=true."
     if kernels.use_gmm_v2_tiling_fn and backend != "tokamax_v2" and not kernels.use_gmm_v2:
@@ -160,7 +161,9 @@ def _upcycling_conflicts(config: Config) -> Iterator[Conflict]:
 
 
 def _data_conflicts(config: Config) -> Iterator[Conflict]:
-    data, tokenizer, evaluates = config.data, config.tokenizer, config.evaluation.eval_interval > 0
+    data = config.data
+    tokenizer = config.tokenizer
+    evaluates = config.evaluation.eval_interval > 0
     if data.dataset_type == "grain" and evaluates and not data.grain_eval_files:
         yield ("eval_interval", "grain_eval_files"), "evaluation needs files. Name some, or set eval_interval=-1."
     if data.dataset_type == "hf" and evaluates and not (data.hf_eval_files or data.hf_eval_split):
@@ -209,7 +212,9 @@ def _duration_conflicts(config: Config) -> Iterator[Conflict]:
 
 
 def _run_conflicts(config: Config) -> Iterator[Conflict]:
-    run_name, schedule, sampling = config.run.run_name, config.schedule, config.sampling
+    run_name = config.run.run_name
+    schedule = config.schedule
+    sampling = config.sampling
     if os.path.isabs(run_name) or ".." in run_name.split("/"):
         yield ("run_name",), "a run's folder must lie inside base_output_directory."
     if schedule.lr_schedule_type == "wsd" and schedule.warmup_steps_fraction + schedule.wsd_decay_steps_fraction > 1:

@@ -14,8 +14,8 @@ from maxmoe.config.sections.step import SplashConfig, TileConfig
 def failed_causes(config: Group, key: str) -> list[str]:
     """Lists the keys whose values leave `key` without effect."""
     section = Config.sections()[Config.section_of_key()[key]]
-    own = [note for note in section.model_fields[key].metadata if isinstance(note, Applies)]
-    return [condition.cause_in(config) for condition in (*section.applies, *own) if not condition.holds(config)]
+    of_key = [note for note in Config.field(key).metadata if isinstance(note, Applies)]
+    return [condition.cause_in(config) for condition in (*section.applies, *of_key) if not condition.holds(config)]
 
 
 def idle_keys(config: Config, changed: Set[str]) -> str:

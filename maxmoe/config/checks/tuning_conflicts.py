@@ -7,6 +7,7 @@ from maxmoe.config.schema import Config
 
 
 def tuning_conflicts(config: Config) -> Iterator[Conflict]:
+    """Gives each impossible combination of an objective with the other keys."""
     objectives = tuple(key for key in ("use_sft", "use_dpo", "use_grpo") if getattr(config, key))
     if len(objectives) > 1:
         yield objectives, "a run has one objective. Start the next from its checkpoint, with load_parameters_path."

@@ -4,14 +4,19 @@ Such a config still loads, so that `plan` and `train_compile` take any of MaxTex
 """
 
 from maxmoe.config.checks.idle_keys import failed_causes
-from maxmoe.config.defaults import preset_config
+from maxmoe.config.defaults import changed_by_user
 from maxmoe.config.groups.group import config_error
 from maxmoe.config.schema import Config
 
-# An unused key of these sections would have changed what is learnt. Those of the others only tune speed, memory and
-# reports, or size a part that the model lacks.
+# These sections and keys would have changed what is learnt. The others only tune speed, memory and reports, or size a
+# part that the model lacks, and loading names them in a warning.
 _LEARNING_SECTIONS = ("rope", "lora", "dpo", "rl", "rampup", "optimizer", "schedule")
-_LEARNING_KEYS = ("sft_train_on_completion_only", "mtp_loss_scaling_factor", "routing_replay")
+_LEARNING_KEYS = (
+    *("sft_train_on_completion_only", "mtp_loss_scaling_factor", "routing_replay", "load_balance_scope"),
+    *("use_qk_norm", "qk_norm_across_heads", "clip_qkv", "attention_multiplier", "partial_rotary_factor"),
+    *("sliding_window_pattern", "num_experts_per_tok", "shared_experts", "gated_shared_expert"),
+    *("topk_routing_group", "routing_group_top_k"),
+)
 _DATA_KEYS = {
     "grain": ("grain_train_files", "grain_eval_files", "grain_file_type"),
     "hf": ("hf_path", "hf_name", "hf_data_dir", "hf_train_files", "hf_eval_files", "hf_eval_split"),
@@ -41,17 +46,12 @@ def refuse_unread_data(config: Config) -> None:
 def refuse_unused_keys(config: Config) -> None:
     """Refuses training with a key whose switch the user never set. A switch that is turned off on purpose stands."""
     refuse_unread_data(config)
-    defaults = preset_config(config.run.model_name)
-    keys = [
-        key
-        for key, section in Config.section_of_key().items()
-        if section in _LEARNING_SECTIONS or key in _LEARNING_KEYS
-    ]
+    changed = changed_by_user(config) - set(_WEIGHT_KEYS)
     problems = [
         f"{key}={getattr(config, key)} has no effect with {cause}={getattr(config, cause)}. "
         f"Set {cause}, or leave {key} out."
-        for key in keys
-        if key not in _WEIGHT_KEYS and config.origin(key).is_chosen and getattr(config, key) != getattr(defaults, key)
+        for key, section in Config.section_of_key().items()
+        if key in changed and (section in _LEARNING_SECTIONS or key in _LEARNING_KEYS)
         for cause in failed_causes(config, key)[:1]
         if cause != key and not config.origin(cause).is_chosen
     ]

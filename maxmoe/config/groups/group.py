@@ -4,6 +4,7 @@ import functools
 from typing import TYPE_CHECKING, Any, Self, cast
 
 from pydantic import BaseModel, ConfigDict, PrivateAttr, ValidationError
+from pydantic.fields import FieldInfo
 
 from maxmoe.config.origins import Origin
 from maxmoe.config.parsing.fields import Section, faults_by_key
@@ -26,7 +27,13 @@ class Group(BaseModel):
     @classmethod
     @functools.cache
     def section_of_key(cls) -> dict[str, str]:
+        """Gives the name of each key's section, by the key."""
         return {key: name for name, section in cls.sections().items() for key in section.model_fields}
+
+    @classmethod
+    def field(cls, key: str) -> FieldInfo:
+        """Gives a key's declaration, with its type, limits and conditions."""
+        return cls.sections()[cls.section_of_key()[key]].model_fields[key]
 
     def __eq__(self, other: object) -> bool:
         """Two groups are equal if their values are, wherever those came from."""
@@ -78,5 +85,6 @@ class Group(BaseModel):
 
 
 def config_error(problems: list[str]) -> InputError:
+    """Gives one error that lists all of a config's problems."""
     heading = "The config has a problem:" if len(problems) == 1 else f"The config has {len(problems)} problems:"
     return InputError("\n  - ".join([heading, *problems]))

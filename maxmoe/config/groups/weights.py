@@ -21,5 +21,6 @@ class WeightSettings(ModelSettings, TokenizerSettings):
 
 
 def run_directory(base_output_directory: str, run_name: str, hf_model_path: str, model_name: str) -> str:
+    """Gives a run's folder. A run without a name is named after its model."""
     model = os.path.basename(hf_model_path.rstrip("/.")) or model_name
     return os.path.join(os.path.expanduser(base_output_directory), run_name or model)

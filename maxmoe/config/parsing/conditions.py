@@ -14,6 +14,8 @@ Conflict = tuple[tuple[str, ...], str]
 
 @dataclass(frozen=True)
 class Applies:
+    """A condition that must hold for a key to have an effect."""
+
     # The key to name as the reason when the condition fails, or a function of the config that finds that key.
     cause: str | Callable[[Any], str]
     holds: Callable[[Any], Any]
@@ -23,19 +25,22 @@ class Applies:
 
 
 def only(key: str, *values: Any) -> Applies:
+    """Gives a condition that holds where `key` has one of these values."""
     return Applies(key, lambda config: getattr(config, key) in values)
 
 
 def unless(key: str, *values: Any) -> Applies:
+    """Gives a condition that holds where `key` has none of these values."""
     return Applies(key, lambda config: getattr(config, key) not in values)
 
 
 def needs(key: str) -> Applies:
-    """Holds where `key` is true, or is neither 0 nor empty."""
+    """Gives a condition that holds where `key` is true, or is neither 0 nor empty."""
     return Applies(key, lambda config: getattr(config, key))
 
 
 def with_mixer(name: str) -> Applies:
+    """Gives a condition that holds where some layer has this kind of mixer."""
     return Applies("attention_type", lambda config: name in config.heads.mixers)
 
 

@@ -91,10 +91,13 @@ if TYPE_CHECKING:  # A type checker cannot read a Literal from a table.
     BackendName = str
     FileTypeName = str
 else:
-    BackendName, FileTypeName = Literal["auto", *BACKENDS], Literal["", *FILE_TYPES]
+    BackendName = Literal["auto", *BACKENDS]
+    FileTypeName = Literal["", *FILE_TYPES]
 
 
 class Section(BaseModel):
+    """A frozen set of related keys. Each value is parsed by its type, so it may be given as text."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, protected_namespaces=())
 
     applies: ClassVar[tuple[Applies, ...]] = ()  # The conditions that all keys of the section share.

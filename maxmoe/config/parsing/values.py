@@ -17,7 +17,8 @@ _NOTHING = {"", "~", "none", "null"}
 
 def prepare(value: Any, annotation: Any) -> Any:
     """Brings `value` to a form that pydantic validates against `annotation`."""
-    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    origin = typing.get_origin(annotation)
+    arguments = typing.get_args(annotation)
     if origin is typing.Annotated:
         return prepare(value, arguments[0])
     if origin in (typing.Union, types.UnionType):
@@ -44,6 +45,7 @@ def prepare(value: Any, annotation: Any) -> Any:
 
 
 def is_nothing(value: Any) -> bool:
+    """Tells whether a value is empty, or is one of the spellings of None without quotes."""
     if isinstance(value, yaml_text.Quoted):
         return value == ""
     return value is None or (isinstance(value, str) and value.lower() in _NOTHING)

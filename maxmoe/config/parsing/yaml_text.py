@@ -24,6 +24,8 @@ class Plain(str):
 
 
 class Entry(NamedTuple):
+    """The value of a key in a file, and the line that it is on."""
+
     value: Any
     line: int
 
@@ -48,6 +50,7 @@ def parse_file(content: bytes, source: str) -> dict[str, Entry]:
 
 
 def parse_value(text: str, source: str) -> Any:
+    """Reads one value, such as a list on the command line. An error names it as `source`."""
     root = _compose(str(text), source)  # The parser takes no subclass of str, such as Quoted.
     return "" if root is None else _Expander(source).value(root)
 
@@ -89,7 +92,8 @@ class _Expander:
     """Turns nodes into lists, dicts and text. It counts them as it goes, since aliases can repeat a node endlessly."""
 
     def __init__(self, source: str) -> None:
-        self._source, self._nodes = source, 0
+        self._source = source
+        self._nodes = 0
 
     def value(self, node: Any, level: int = 0) -> Any:
         self._nodes += 1
@@ -107,7 +111,8 @@ class _Expander:
                 raise InputError(
                     f"{self._source}: {key.value} is set twice, on lines {lines[key.value]} and {_line(key)}."
                 )
-            lines[key.value], value = _line(key), self.value(child, level + 1)
+            lines[key.value] = _line(key)
+            value = self.value(child, level + 1)
             if key.value == "<<" and isinstance(value, dict):
                 mapping = value | mapping
             else:

@@ -22,11 +22,14 @@ from maxmoe.config.parsing.fields import (
 
 Width = Annotated[Positive, at_most(2**20)]
 Heads = Annotated[Positive, at_most(2**16)]
-MOST_LAYERS, MOST_EXPERTS = at_most(10_000), at_most(2**20)
+MOST_LAYERS = at_most(10_000)
+MOST_EXPERTS = at_most(2**20)
 
-GROUPED_QUERY, LATENT = with_mixer("global"), with_mixer("mla")
+GROUPED_QUERY = with_mixer("global")
+LATENT = with_mixer("mla")
 DELTA_NET = with_mixer("gated_delta_net")
-YARN, LLAMA3 = only("rope_type", "yarn"), only("rope_type", "llama3.1")
+YARN = only("rope_type", "yarn")
+LLAMA3 = only("rope_type", "llama3.1")
 # Latent attention has as many key heads as query heads, so a config that says so is not corrected.
 HAS_KV_HEADS = Applies(
     "attention_type",
@@ -38,6 +41,8 @@ HAS_GROUPS = Applies(
 
 
 class ModelConfig(Section):
+    """The sizes of the model, and the scales of its embedding, residual stream and logits."""
+
     base_emb_dim: Width
     base_mlp_dim: Annotated[Positive, at_most(2**22)]
     base_num_decoder_layers: Annotated[Positive, MOST_LAYERS]
@@ -58,6 +63,8 @@ class ModelConfig(Section):
 
 
 class AttentionConfig(Section):
+    """The kind of mixer that each layer has, and the sizes and options of each kind."""
+
     attention_type: MixerName
     mixer_pattern: tuple[MixerName, ...]
     base_num_query_heads: Heads
@@ -106,6 +113,8 @@ class AttentionConfig(Section):
 
 
 class RopeConfig(Section):
+    """The rotary position embedding (RoPE), and how it is stretched for long contexts."""
+
     rope_type: Literal["default", "yarn", "llama3.1"]
     rope_max_timescale: Annotated[PositiveReal, Field(gt=1)]
     rope_interleave: bool
@@ -142,6 +151,8 @@ class RopeConfig(Section):
 
 
 class MlpConfig(Section):
+    """The biases and the activation function of dense MLPs and experts alike."""
+
     mlp_bias: bool
     mlp_activations_limit: Factor
     swiglu_alpha: PositiveReal
@@ -149,6 +160,8 @@ class MlpConfig(Section):
 
 
 class MoeConfig(Section):
+    """The routed and shared experts, the layers that have them, and how a router chooses among them."""
+
     applies = (WITH_EXPERTS,)
 
     num_experts: Annotated[Positive, MOST_EXPERTS]

@@ -24,12 +24,17 @@ from maxmoe.config.parsing.fields import (
     at_most,
 )
 
-MOST_NEW_TOKENS, MOST_SKIPPED_RANGES = 2**24, 1000
+MOST_NEW_TOKENS = 2**24
+MOST_SKIPPED_RANGES = 1000
 
-FILES, HF_DATA = only("dataset_type", "grain"), only("dataset_type", "hf")
-RECORDS, REAL_DATA = only("dataset_type", "grain", "hf"), unless("dataset_type", "synthetic")
+FILES = only("dataset_type", "grain")
+HF_DATA = only("dataset_type", "hf")
+RECORDS = only("dataset_type", "grain", "hf")
+REAL_DATA = unless("dataset_type", "synthetic")
 EVALUATING = Applies("eval_interval", lambda config: config.eval_interval > 0)
-SAVING, PROFILING, PLAIN_TEXT = needs("enable_checkpointing"), needs("profiler"), only("use_sft", False)
+SAVING = needs("enable_checkpointing")
+PROFILING = needs("profiler")
+PLAIN_TEXT = only("use_sft", False)
 SAMPLING = Applies(
     "decode_sampling_strategy", lambda config: config.decode_sampling_strategy != "greedy" or config.use_grpo
 )
@@ -62,6 +67,8 @@ Columns = Annotated[Names, RECORDS]
 
 
 class RunConfig(Section):
+    """The name, folder, length and devices of a run."""
+
     run_name: str
     base_output_directory: str
     model_name: str
@@ -75,6 +82,8 @@ class RunConfig(Section):
 
 
 class CompilingConfig(Section):
+    """The compilers' flags, and the target for which `plan` and `train_compile` work."""
+
     compile_topology: str
     compile_topology_num_slices: Annotated[PositiveOrUnset, at_most(4096), needs("compile_topology")]
     dcn_gigabits_per_second: Annotated[Weight, needs("compile_topology")]
@@ -89,6 +98,8 @@ class CompilingConfig(Section):
 
 
 class DataConfig(Section):
+    """The training and evaluation data, and how its records become rows."""
+
     dataset_type: Literal["builtin", "synthetic", "grain", "hf"]
     grain_train_files: Annotated[str, FILES]
     grain_eval_files: Annotated[str, FILES, EVALUATING]
@@ -123,6 +134,8 @@ class DataConfig(Section):
 
 
 class RampupConfig(Section):
+    """The growth of the batch at the start of a run."""
+
     enable_rampup_batch_size: bool
     per_device_batch_size_start: Annotated[PositiveReal, at_most(2**20), RAMPING_UP]
     per_device_batch_size_increment: Annotated[PositiveReal, at_most(2**20), RAMPING_UP]
@@ -141,6 +154,8 @@ TOKENIZER_IDENTITY_KEYS = (
 
 
 class TokenizerConfig(Section):
+    """The tokenizer and its chat template."""
+
     tokenizer_type: Literal["", "byte", "huggingface", "sentencepiece", "tiktoken"]
     tokenizer_path: str
     tokenizer_revision: Annotated[str, needs("tokenizer_path")]
@@ -151,6 +166,8 @@ class TokenizerConfig(Section):
 
 
 class EvaluationConfig(Section):
+    """When a run evaluates, and which benchmark tasks `evaluate` runs."""
+
     eval_interval: Annotated[int, Field(ge=-1), at_most(10**18)]
     eval_steps: Annotated[PositiveOrUnset, INT32, EVALUATING]
     eval_tasks: Names
@@ -161,6 +178,8 @@ class EvaluationConfig(Section):
 
 
 class CheckpointConfig(Section):
+    """When checkpoints are saved, and which one a command starts from."""
+
     enable_checkpointing: bool
     checkpoint_period: Annotated[Positive, SAVING]
     checkpoint_period_seconds: Annotated[Seconds, SAVING]
@@ -176,6 +195,8 @@ class CheckpointConfig(Section):
 
 
 class ReportingConfig(Section):
+    """Where metrics, profiles and the final report go."""
+
     metrics_file: str
     enable_tensorboard: bool
     log_period: Positive
@@ -196,6 +217,8 @@ def _stripped(value: Any) -> Any:
 
 
 class HubConfig(Section):
+    """The Hugging Face model that is read, and the folder that `export` writes."""
+
     hf_model_path: str
     hf_revision: Annotated[str, needs("hf_model_path")]
     hf_access_token: Annotated[str, BeforeValidator(_stripped), Field(pattern=r"^[!-~]*$", exclude=True, repr=False)]
@@ -206,6 +229,8 @@ class HubConfig(Section):
 
 
 class SamplingConfig(Section):
+    """The prompts, the choice of tokens, and the sampler's kernels and number formats."""
+
     prompt: str
     system_prompt: str
     prompts_file: str
@@ -229,6 +254,8 @@ class SamplingConfig(Section):
 
 
 class LaunchConfig(Section):
+    """Where and how `submit` starts a job."""
+
     launcher: Literal["xpk", "jobset", "local"]
     submit_command: Literal["train", "evaluate", "decode", "check"]
     dry_run: bool

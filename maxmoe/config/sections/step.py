@@ -1,4 +1,4 @@
-"""The other keys that a compiled train step depends on."""
+"""The keys of the train step: its losses, kernels, memory, mesh, batch and optimizer."""
 
 from typing import Annotated, Literal
 
@@ -30,17 +30,22 @@ Devices = Annotated[PositiveOrUnset, at_most(2**20)]
 Tile = Annotated[PositiveOrUnset, INT32]
 Block = Annotated[Positive, INT32]
 
-CUSTOM_REMAT, QUANTIZED = only("remat_policy", "custom"), needs("quantization")
-ADAM, MUON = unless("opt_type", "sgd"), only("opt_type", "muon")
-WITH_MTP, WITH_SPIKES = needs("mtp_num_layers"), needs("skip_step_on_spikes")
-AUTO_BACKEND, TOKAMAX_SPLASH = only("gmm_backend", "auto"), needs("use_tokamax_splash")
+CUSTOM_REMAT = only("remat_policy", "custom")
+QUANTIZED = needs("quantization")
+ADAM = unless("opt_type", "sgd")
+MUON = only("opt_type", "muon")
+WITH_MTP = needs("mtp_num_layers")
+WITH_SPIKES = needs("skip_step_on_spikes")
+AUTO_BACKEND = only("gmm_backend", "auto")
+TOKAMAX_SPLASH = needs("use_tokamax_splash")
 NEXT_TOKEN = only("use_dpo", False), only("use_grpo", False)
 WITHOUT_2D_FSDP = only("use_2d_fsdp_sharding", False)
 UnfusedBlock = Annotated[Block, only("sa_use_fused_bwd_kernel", False), only("use_tokamax_splash", False)]
 
 
 def _with_parallelism(kind: str) -> Applies:
-    within, across = f"ici_{kind}_parallelism", f"dcn_{kind}_parallelism"
+    within = f"ici_{kind}_parallelism"
+    across = f"dcn_{kind}_parallelism"
     return Applies(within, lambda config: (getattr(config, within), getattr(config, across)) != (1, 1))
 
 
@@ -58,6 +63,8 @@ WeightGradientBuffers = Annotated[Positive, at_most(64), _with_backend("tokamax"
 
 
 class DispatchConfig(Section):
+    """How tokens reach their experts, and which are dropped on the way."""
+
     applies = (WITH_EXPERTS,)
 
     use_ring_of_experts: Annotated[bool, EXPERT_PARALLEL, WITHOUT_2D_FSDP]
@@ -72,6 +79,8 @@ BALANCE_KEYS = ("routed_bias_update_rate", "load_balance_loss_weight", "load_bal
 
 
 class ObjectiveConfig(Section):
+    """The auxiliary losses and the balancing of experts, which any objective may have."""
+
     routed_bias_update_rate: Annotated[Weight, WITH_EXPERTS]
     load_balance_loss_weight: Annotated[Weight, WITH_EXPERTS]
     load_balance_scope: Annotated[Literal["sequence", "global"], WITH_EXPERTS, needs("load_balance_loss_weight")]
@@ -89,6 +98,8 @@ class PredictionConfig(Section):
 
 
 class NumericsConfig(Section):
+    """The number formats of activations, weights, gradients and moments."""
+
     dtype: FloatType
     weight_dtype: FloatType
     grad_dtype: FloatType
@@ -100,6 +111,8 @@ class NumericsConfig(Section):
 
 
 class KernelConfig(Section):
+    """The choice of the kernels for grouped matmuls, attention and the embedding."""
+
     kernel_check: bool
     gmm_backend: BackendName
     megablox: Annotated[bool, AUTO_BACKEND]
@@ -131,6 +144,8 @@ class KernelConfig(Section):
 
 
 class TileConfig(Section):
+    """The tiles and buffers of a TPU's grouped matmuls."""
+
     applies = (
         _with_backend("megablox", "tokamax", "tokamax_v2"),
         Applies("use_gmm_v2_tiling_fn", lambda config: not config.kernels.has_heuristic_tiles),
@@ -163,6 +178,8 @@ class TileConfig(Section):
 
 
 class SplashConfig(Section):
+    """The blocks and layouts of splash attention, on a TPU."""
+
     applies = (unless("attention", "dot_product"),)
 
     use_tokamax_splash: bool
@@ -184,6 +201,8 @@ class SplashConfig(Section):
 
 
 class MemoryConfig(Section):
+    """What the backward pass keeps, offloads to the host or computes again."""
+
     scan_layers: bool
     remat_policy: Literal["none", "minimal", "full", "custom"]
     optimizer_memory_host_offload: Annotated[bool, ADAM]
@@ -216,10 +235,13 @@ MESH_AXES = {
 
 
 def size_key(network: str, axis: str) -> str:
+    """Gives the key that holds the size of a mesh axis on "ici" or "dcn"."""
     return f"{network}_{MESH_AXES[axis]}_parallelism"
 
 
 class MeshConfig(Section):
+    """The mesh of devices, and the rules by which it splits each array."""
+
     mesh_axes: Names
     data_sharding: tuple[Names, ...]
     override_logical_axis_rules: bool
@@ -253,6 +275,8 @@ class MeshConfig(Section):
 
 
 class PipelineConfig(Section):
+    """How layers and micro-batches are shared out among the stages of a pipeline."""
+
     applies = (PIPELINED,)
 
     num_pipeline_microbatches: Annotated[PositiveOrUnset, at_most(2**16)]
@@ -263,6 +287,8 @@ class PipelineConfig(Section):
 
 
 class BatchConfig(Section):
+    """The number and length of a step's rows."""
+
     per_device_batch_size: Annotated[PositiveReal, at_most(2**20)]
     gradient_accumulation_steps: Annotated[Positive, at_most(2**20)]
     max_target_length: Annotated[Positive, at_most(2**24)]
@@ -296,6 +322,8 @@ class OptimizerConfig(TrainableConfig):
 
 
 class ScheduleConfig(Section):
+    """The learning rate, and its course over the run."""
+
     learning_rate: Weight
     lr_schedule_type: Literal["cosine", "wsd"]
     learning_rate_schedule_steps: Annotated[PositiveOrUnset, INT32]

@@ -19,6 +19,8 @@ from maxmoe.config.parsing.fields import (
 
 
 class LoraConfig(Section):
+    """Low-rank adapters (LoRA) on a frozen model."""
+
     applies = (needs("enable_lora"),)
 
     enable_lora: bool
@@ -31,6 +33,8 @@ class LoraConfig(Section):
 
 
 class DpoConfig(Section):
+    """Direct preference optimization (DPO)."""
+
     applies = (needs("use_dpo"),)
 
     use_dpo: bool
@@ -39,6 +43,8 @@ class DpoConfig(Section):
 
 
 class GrpoConfig(Section):
+    """Group relative policy optimization (GRPO), and its reward functions."""
+
     applies = (needs("use_grpo"),)
 
     use_grpo: bool

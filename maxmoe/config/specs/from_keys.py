@@ -21,7 +21,8 @@ from maxmoe.config.tables.mixers import MIXERS, imported
 def model_spec(
     model: ModelConfig, heads: AttentionConfig, rope: RopeConfig, mlp: MlpConfig, moe: MoeConfig, mtp: PredictionConfig
 ) -> ModelSpec:
-    """The two tables are read outside the cache, since a program may add to them at any time."""
+    """Gives the spec of the model that these sections describe."""
+    # The two tables are read outside the cache, since a program may add to them at any time.
     mixers = tuple(imported(MIXERS[name]) for name in heads.mixers)
     residual = next(filter(None, (path.from_keys(model) for path in RESIDUAL_PATHS)))
     return _model_spec(model, heads, rope, mlp, moe, mtp, mixers, residual)

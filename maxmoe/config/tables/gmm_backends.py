@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 
 class Support(NamedTuple):
+    """Where a back end is implemented, and the platforms and 8-bit recipes that it supports."""
+
     module: str  # In kernels/gmm, with a function build(request).
     platforms: tuple[str, ...]  # An accelerator's kernel runs on "cpu" in Pallas's interpreter.
     recipes: tuple[str, ...]
@@ -24,7 +26,7 @@ BACKENDS = {
 
 
 def unsupported(backend: str, quantization: str, platform: str | None = None, chip: str | None = None) -> str:
-    """Why not, as the end of a sentence that begins with the back end. Empty if it can."""
+    """Says why a back end cannot serve, as the end of a sentence that begins with its name. It is empty if it can."""
     if quantization and quantization not in BACKENDS[backend].recipes:
         able = ", ".join(name for name, support in BACKENDS.items() if quantization in support.recipes)
         return f"cannot do {quantization}. These can: {able}."

@@ -1,4 +1,4 @@
-"""What every layer uses: the norm and the dense projection."""
+"""The RMS norm and the dense projection, which every layer uses."""
 
 import functools
 from collections.abc import Callable
@@ -18,11 +18,12 @@ from maxmoe.model.layers.weights import scale_of
 def rms_norm(
     context: Context, x: jax.Array, scale: nnx.Variable | jax.Array, epsilon: float | None = None
 ) -> jax.Array:
+    """Normalizes the last axis by its root mean square, and scales it. `epsilon` is by default the model's."""
     return context.passes.rms_norm(x, scale_of(scale), epsilon or context.norm_epsilon)
 
 
 def project(context: Context, x: jax.Array, kernel: nnx.Param | Adapted, bias: nnx.Param | None = None) -> jax.Array:
-    """A dense projection of the last axis."""
+    """Multiplies the last axis by a matrix, and adds the output of its adapter and its bias if it has them."""
     rows = x.reshape(-1, x.shape[-1])
 
     def product(matmul: Matmul, rows: jax.Array, matrix: nnx.Param, addend: jax.Array | None = None) -> jax.Array:
@@ -37,11 +38,11 @@ def project(context: Context, x: jax.Array, kernel: nnx.Param | Adapted, bias: n
         narrow = scaled(product(Matmul(context.backends.head), kernel.after_dropout(rows), kernel.lora_a), kernel.scale)
         change = product(Matmul(context.backends.head), narrow, kernel.lora_b)
     result = dense(rows, matrix, change).reshape(*x.shape[:-1], -1)
-    return result if bias is None else (result + own_share(context, bias)).astype(x.dtype)
+    return result if bias is None else (result + bias_share(context, bias)).astype(x.dtype)
 
 
-def own_share(context: Context, bias: nnx.Param) -> jax.Array:
-    """Tensor-parallel peers sum their partial products, so only one of them may add the bias of such a sum."""
+def bias_share(context: Context, bias: nnx.Param) -> jax.Array:
+    """Gives the bias that this device adds. Where tensor-parallel peers sum their products, only the first adds it."""
     axes = context.layout.tensor_axes
     return bias[...] * (jax.lax.axis_index(axes) == 0) if axes and bias.info.axes[-1] == "summed" else bias[...]
 

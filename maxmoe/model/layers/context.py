@@ -1,4 +1,4 @@
-"""What every layer needs to know about how it is run."""
+"""The settings and the positions of tokens that every layer is given."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -50,11 +50,13 @@ class Sequences(NamedTuple):
     sampled_experts: dict[str, jax.Array] | None = None
 
     def sampled_experts_of(self, layer: Layer) -> jax.Array | None:
+        """Gives the experts that a sampler chose in this layer, or None if the batch has none."""
         if self.sampled_experts is None or layer.stack not in self.sampled_experts:
             return None
         return jax.lax.dynamic_index_in_dim(self.sampled_experts[layer.stack], layer.place, axis=2, keepdims=False)
 
     @classmethod
     def of(cls, layout: Layout, positions_BL: jax.Array, segment_ids_BL: jax.Array) -> "Sequences":
+        """Gathers what a device needs of its peers' positions and segment ids. It runs inside shard_map."""
         positions = gather(positions_BL, ((), layout.tensor_axes))
         return cls(segment_ids_BL != 0, positions, gather(segment_ids_BL, ((), layout.length_axes)))

@@ -11,13 +11,14 @@ from maxmoe.kernels.ops.rotary_pairs import swap_pairs
 
 
 def frequencies(config: RopeConfig, size: int) -> np.ndarray:
-    """Radians for each position, for each of the size / 2 pairs."""
+    """Gives the angle by which each of the size / 2 pairs turns from one position to the next, in radians."""
     pairs = np.arange(size // 2)
     plain = config.rope_max_timescale ** (-2 * pairs / size)
     if config.rope_type == "default":
         return plain / config.rope_linear_scaling_factor
     if config.rope_type == "llama3.1":
-        turns, low = config.llama3_original_context * plain / (2 * math.pi), config.llama3_low_freq_factor
+        turns = config.llama3_original_context * plain / (2 * math.pi)
+        low = config.llama3_low_freq_factor
         plain_share = np.clip((turns - low) / (config.llama3_high_freq_factor - low), 0, 1)
         return plain * plain_share + plain / config.llama3_rope_factor * (1 - plain_share)
 
@@ -34,13 +35,16 @@ def frequencies(config: RopeConfig, size: int) -> np.ndarray:
 
 
 def rotate(config: RopeConfig, x_BLHD: jax.Array, positions_BL: jax.Array) -> jax.Array:
+    """Rotates each pair of a head's elements by its frequency times the token's position."""
     size = x_BLHD.shape[-1]
     pairs_shape, pair_axis = ((size // 2, 2), -1) if config.rope_interleave else ((2, size // 2), -2)
     first, second = np.moveaxis(np.arange(size).reshape(pairs_shape), pair_axis, 0)
-    rates, signs = np.empty(size, np.float32), np.ones(size, np.float32)
+    rates = np.empty(size, np.float32)
+    signs = np.ones(size, np.float32)
     rates[first] = rates[second] = frequencies(config, size)
     signs[first] = -1
 
     angles = positions_BL[:, :, None, None] * rates
-    cosines, sines = config.rotary_gain * jnp.cos(angles), config.rotary_gain * signs * jnp.sin(angles)
+    cosines = config.rotary_gain * jnp.cos(angles)
+    sines = config.rotary_gain * signs * jnp.sin(angles)
     return (x_BLHD * cosines + swap_pairs(x_BLHD, pairs_shape, pair_axis) * sines).astype(x_BLHD.dtype)

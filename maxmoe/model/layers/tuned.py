@@ -27,7 +27,7 @@ class Dropout:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Adapted:
-    """Stands for `unadapted + scale x lora_a @ lora_b`, as in LoRA (arXiv:2106.09685)."""
+    """A matrix with its adapter. It stands for `unadapted + scale x lora_a @ lora_b` (arXiv:2106.09685)."""
 
     unadapted: Any
     lora_a: Any  # [..., inputs, rank]. The experts' up has None here if their gate has one, which then serves both.
@@ -51,7 +51,9 @@ class Adapted:
 
     def __getitem__(self, index: Any) -> jax.Array:
         """Gives the sum, for code that reads a small matrix itself. `project` and the experts never form it."""
-        a, b, matrix = self.lora_a[...], self.lora_b[...], self.unadapted[...]
+        a = self.lora_a[...]
+        b = self.lora_b[...]
+        matrix = self.unadapted[...]
         change = jnp.matmul(a, b, precision="highest", preferred_element_type=jnp.float32)
         return (matrix + self.scale * change).astype(matrix.dtype)[index]
 
@@ -59,7 +61,7 @@ class Adapted:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class PackedMatrices:
-    """Frozen experts in 4 or 8 bits, laid out as `quant.frozen` says."""
+    """Frozen experts in 4 or 8 bits, laid out as kernels/quant/frozen.py says."""
 
     packed_values: Any
     packed_scales: Any
@@ -78,4 +80,5 @@ class PackedMatrices:
 
 
 def unadapted(weight: Any) -> Any:
+    """Gives a matrix without its adapter, if it has one."""
     return weight.unadapted if isinstance(weight, Adapted) else weight

@@ -23,6 +23,8 @@ _SMALL_WEIGHT = 1 << 19  # Elements.
 
 @dataclass(frozen=True)
 class WeightInfo:
+    """What is declared about a weight: its logical axes, its initial distribution, and how it is used and split."""
+
     axes: tuple[str | None, ...]
     mean: float
     std: float
@@ -50,18 +52,22 @@ class SelectionBias(nnx.Variable):
 
 
 def declare(shape: tuple[int, ...], info: WeightInfo, kind: type[nnx.Variable] = nnx.Param) -> Any:
+    """Declares a weight, which has a shape and no values yet."""
     return kind(jax.ShapeDtypeStruct(shape, jnp.float32), info=info)
 
 
 def matrix(inputs: int, outputs: int, axes: tuple[str | None, str | None]) -> nnx.Param:
+    """Declares a matrix whose initial values keep the variance of its input."""
     return declare((inputs, outputs), WeightInfo(axes, mean=0, std=inputs**-0.5, is_matrix=True))
 
 
 def bias(shape: tuple[int, ...], axes: tuple[str | None, ...], is_present: bool) -> nnx.Param | None:
+    """Declares a bias that starts at 0, or gives None if the layer has none."""
     return declare(shape, WeightInfo(axes, mean=0, std=0, is_precise=True)) if is_present else None
 
 
 def norm_scale(size: int, is_zero_centered: bool = False, axis: str = "norm") -> nnx.Param:
+    """Declares a norm's weight, whose initial values scale by 1."""
     offset = float(is_zero_centered)
     return declare((size,), WeightInfo((axis,), mean=1 - offset, std=0, is_precise=True, offset=offset))
 
@@ -72,33 +78,35 @@ def scale_of(norm: nnx.Variable | jax.Array) -> jax.Array:
 
 
 def map_weights(function: Callable[[str, Any], Any], tree: Tree) -> Tree:
-    """A copy of a module with function(name, variable) in place of each variable."""
+    """Gives a copy of a module with function(name, variable) in place of each variable."""
     return jax.tree.map_with_path(lambda path, weight: function(_name(path), weight), tree, is_leaf=_is_variable)
 
 
 def named_weights(tree: Any, kind: type[nnx.Variable] = nnx.Variable) -> dict[str, Any]:
-    """A module's variables, by names such as moe_layers/attention/out."""
+    """Gives a module's variables, by names such as moe_layers/attention/out."""
     found = jax.tree.leaves_with_path(tree, is_leaf=_is_variable)
     return {_name(path): weight for path, weight in found if isinstance(weight, kind)}
 
 
 def values(tree: Any, kind: type[nnx.Variable] = nnx.Variable) -> dict[str, Any]:
+    """Gives the arrays of a module's weights, by name."""
     return {name: weight.get_raw_value() for name, weight in named_weights(tree, kind).items()}
 
 
 def packed_matrices(tree: Any) -> dict[str, PackedMatrices]:
-    """A module's packed experts, by the names that they have unpacked."""
+    """Gives a module's packed experts, by the names that they have unpacked."""
     found = jax.tree.leaves_with_path(tree, is_leaf=lambda node: isinstance(node, PackedMatrices))
     return {_name(path): node for path, node in found if isinstance(node, PackedMatrices)}
 
 
 def unpacked_shapes(tree: Any) -> dict[str, tuple[int, ...]]:
-    """The names and shapes under which a module's weights lie in files."""
+    """Gives the names and shapes under which a module's weights lie in files."""
     found = jax.tree.leaves_with_path(tree, is_leaf=lambda node: isinstance(node, PackedMatrices | nnx.Variable))
     return {_name(path): node.shape for path, node in found}
 
 
 def with_values(tree: Tree, arrays: dict[str, Any]) -> Tree:
+    """Gives a copy of a module whose weights hold these arrays."""
     return map_weights(lambda name, weight: weight.replace(arrays[name]), tree)
 
 
@@ -107,13 +115,13 @@ def _is_variable(node: Any) -> bool:
 
 
 def _name(path: Any) -> str:
-    """A matrix keeps its name when it gets an adapter, and the fields of `layers.tuned` add to that name."""
+    """Names a weight. A matrix keeps its name when it gets an adapter, and the fields of tuned.py add to it."""
     name = jax.tree_util.keystr(path, simple=True, separator="/")
     return name.replace("/unadapted", "").replace("/lora_", "_lora_").replace("/packed_", "_packed_")
 
 
 def stacked(layer: Tree, count: int) -> Tree:
-    """The declaration of `count` such layers, with a leading axis on every weight."""
+    """Declares `count` such layers, with a leading axis on every weight."""
 
     def add_axis(_: str, weight: Any) -> Any:
         info = dataclasses.replace(weight.info, axes=("layers", *weight.info.axes))
@@ -135,16 +143,17 @@ def placed(model: Tree, layout: Layout) -> Tree:
 
 
 def partition_specs(model: Any) -> dict[str, jax.P]:
+    """Gives the way in which the mesh splits each weight, by name."""
     return {name: partition_spec(weight.info.split) for name, weight in named_weights(model).items()}
 
 
 def gather_split(weight: Any) -> Split:
-    """What is left to gather, less the axis of layers once a scan has taken that away."""
+    """Gives the mesh axes along which a weight must still be gathered, for each axis that it has left in a scan."""
     return weight.info.gathers[-weight.ndim :]
 
 
 def gathered(tree: Tree, dtype: str, with_experts: bool = False) -> Tree:
-    """Inside shard_map, a module whose weights are ready to compute with. They are cast before they travel."""
+    """Gives a module whose weights are cast and then gathered, ready to compute with. It runs inside shard_map."""
 
     def prepare(_: str, weight: Any) -> Any:
         if weight.info.is_expert and not with_experts:
@@ -158,7 +167,7 @@ def gathered(tree: Tree, dtype: str, with_experts: bool = False) -> Tree:
 
 
 def initial_values(model: Any, key: jax.Array) -> dict[str, jax.Array]:
-    """Random weights that depend on the key and each weight's name alone, and so not on the mesh."""
+    """Draws random weights that depend on the key and each weight's name alone, and so not on the mesh."""
     declared = named_weights(model)
     keys = {name: np.uint32(zlib.crc32(name.encode())) for name, weight in declared.items() if weight.info.std}
 

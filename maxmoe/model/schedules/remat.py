@@ -1,4 +1,4 @@
-"""What a layer keeps for its backward pass, on the device or the host, and what it computes again."""
+"""Rematerialization: what a layer keeps for its backward pass, on the device or the host, and what it recomputes."""
 
 from collections.abc import Callable
 from typing import Any
@@ -22,6 +22,7 @@ def placements(config: MemoryConfig) -> dict[str, str]:
 def rematerialized(
     layer: Callable[..., Any], config: MemoryConfig, in_loop: bool, **other_places: str
 ) -> Callable[..., Any]:
+    """Wraps a layer in the remat policy. `other_places` overrides the placement of tensors by name."""
     if config.remat_policy == "none":
         return layer
     places = placements(config) | {ROUTING: "device"} | other_places

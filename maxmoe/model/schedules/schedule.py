@@ -29,7 +29,7 @@ def run_layers(
     """Takes a device's residual stream through the layers in order, and gives it back with their statistics."""
 
     def kind_of_split(layer: Layer) -> Hashable:
-        """Layers can share an interleaved loop if each one's block can finish the work of the others."""
+        """Gives a key that is equal for layers which can finish one another's work, and so share a loop."""
         spec = layer.spec
         return _splits_batch(stacks[layer.stack]) and (spec.experts, spec.mlp is None, spec.norms)
 
@@ -70,7 +70,7 @@ def experts_in_place(stack: Block, index: jax.Array | int) -> InStack | None:
 
 
 def _splits_batch(block: Block) -> bool:
-    """Only a layer with experts has any traffic of tokens to hide."""
+    """Tells whether a block interleaves micro-batches. Only one with experts has any traffic of tokens to hide."""
     return block.spec.is_moe and block.context.layout.batch_splits > 1
 
 

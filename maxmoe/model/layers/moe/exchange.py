@@ -32,11 +32,13 @@ class ExpertRows(NamedTuple):
 
 
 class Exchange(Protocol):
+    """Sends tokens to their experts' rows, and brings the results back. Both methods run inside shard_map."""
+
     def dispatch(self, tokens_BLD: jax.Array, choices: TopK) -> tuple[ExpertRows, CombineIndices]:
-        """The rows, and the indices that `combine` needs."""
+        """Gives the rows of this device's experts, and the indices that `combine` needs."""
 
     def combine(self, results_MD: jax.Array, indices: CombineIndices) -> jax.Array:
-        """Each token's sum, as [tokens, width]. It is linear, so its gradient needs only the indices."""
+        """Gives each token's sum, as [tokens, width]. It must be linear, so its gradient needs only the indices."""
 
 
 def _kept(indices: Any) -> Any:
@@ -46,7 +48,7 @@ def _kept(indices: Any) -> Any:
 def _sorted_rows(
     passes: Passes, tokens: jax.Array, choices: TopK, groups: int, rows: int
 ) -> tuple[ExpertRows, Permutation]:
-    """The first `rows` choices in the order of their experts. Those of expert number `groups` sort last."""
+    """Gives the first `rows` choices in the order of their experts. Those of expert number `groups` sort last."""
     experts_TK = choices.experts.reshape(-1, choices.experts.shape[-1])
     permutation = _kept(sort_by_expert(experts_TK, rows))
     ends = jnp.cumsum(count_choices(experts_TK, groups, axis=(0, 1)))
@@ -69,7 +71,7 @@ class Buffers:
         return self.num_experts // self.shards
 
     def rows(self, batch: int, length: int, top_k: int) -> int:
-        """For one piece of this size on each device. Without a bound, it is enough for every token to come here."""
+        """Counts the rows for a batch of this size on each device. Without a bound, every token could come here."""
         rows = self.shards * batch * length * min(top_k, self.groups)
         if self.config.capacity_factor > 0:
             whole_row = length * self.context_shards * self.config.num_moe_token_chunks
@@ -82,7 +84,7 @@ class Buffers:
 
 @dataclass(frozen=True)
 class LocalExchange:
-    """Every device has every expert, so no token travels."""
+    """The exchange where every device has every expert, so that no token travels."""
 
     buffers: Buffers
     passes: Passes
@@ -98,23 +100,26 @@ class LocalExchange:
 
 @dataclass(frozen=True)
 class AllGatherExchange:
-    """Every device gets every token, picks out its own experts' rows, and reduce-scatters their results."""
+    """The exchange in which each device gets all tokens, picks its experts' rows, and reduce-scatters the results."""
 
     buffers: Buffers
     passes: Passes
 
     def dispatch(self, tokens_BLD: jax.Array, choices: TopK) -> tuple[ExpertRows, Permutation]:
-        groups, rows = self.buffers.groups, self.buffers.rows(*choices.experts.shape)
+        groups = self.buffers.groups
+        rows = self.buffers.rows(*choices.experts.shape)
         tokens, experts, weights = (gather(x, ((_AXIS,),)) for x in (tokens_BLD, *choices))
         experts -= jax.lax.axis_index(_AXIS) * groups
-        own = jnp.where((experts >= 0) & (experts < groups), experts, groups)
-        return _sorted_rows(self.passes, tokens, TopK(own, weights), groups, rows)
+        local_experts = jnp.where((experts >= 0) & (experts < groups), experts, groups)
+        return _sorted_rows(self.passes, tokens, TopK(local_experts, weights), groups, rows)
 
     def combine(self, results_MD: jax.Array, indices: Permutation) -> jax.Array:
         return scatter_sum(unroute(self.passes, results_MD, indices), ((_AXIS,),))
 
 
 class _Trip(NamedTuple):
+    """The indices of an all-to-all: the local order of rows, and the slices that travel each way."""
+
     permutation: Permutation
     there: Slices
     back: Slices
@@ -122,14 +127,16 @@ class _Trip(NamedTuple):
 
 @dataclass(frozen=True)
 class AllToAllExchange:
-    """Each row travels only to its expert's device, and lands there already sorted by expert."""
+    """The exchange in which each row travels only to its expert's device, and lands there sorted by expert."""
 
     buffers: Buffers
     passes: Passes
     is_emulated: bool
 
     def dispatch(self, tokens_BLD: jax.Array, choices: TopK) -> tuple[ExpertRows, _Trip]:
-        shards, groups, rows = self.buffers.shards, self.buffers.groups, self.buffers.rows(*choices.experts.shape)
+        shards = self.buffers.shards
+        groups = self.buffers.groups
+        rows = self.buffers.rows(*choices.experts.shape)
         local, permutation = _sorted_rows(
             self.passes, tokens_BLD, choices, self.buffers.num_experts, choices.experts.size
         )
@@ -143,7 +150,8 @@ class AllToAllExchange:
         sizes = jnp.minimum(counts, rows - targets)
 
         here = jax.lax.axis_index(_AXIS)
-        sent, received = sizes[here].ravel(), sizes[:, here].ravel()
+        sent = sizes[here].ravel()
+        received = sizes[:, here].ravel()
         there = Slices(sources[here].ravel(), sent, targets[here].ravel(), received)
         back = Slices(targets[:, here].ravel(), received, sources[:, here].ravel(), sent)
         trip = _Trip(permutation, there, back)
@@ -178,6 +186,7 @@ _bring_back.defvjp(
 
 
 def choose_exchange(config: DispatchConfig, num_experts: int, layout: Layout, passes: Passes) -> Exchange:
+    """Gives the exchange that suits the mesh's expert parallelism."""
     buffers = Buffers(config, num_experts, layout.size(layout.expert_axes), layout.size(layout.context_axes))
     if not layout.expert_axes:
         return LocalExchange(buffers, passes)

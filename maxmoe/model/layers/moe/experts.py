@@ -14,7 +14,7 @@ from maxmoe.kernels.gmm.backend import Backend, InStack, add_group_bias, untuned
 from maxmoe.kernels.quant.formats import Packed
 from maxmoe.kernels.quant.frozen import widen
 from maxmoe.kernels.quant.recipes import Recipe
-from maxmoe.model.layers.basic import own_share, scaled
+from maxmoe.model.layers.basic import bias_share, scaled
 from maxmoe.model.layers.context import Context
 from maxmoe.model.layers.moe.exchange import ExpertRows
 from maxmoe.model.layers.tuned import Adapted, PackedMatrices, unadapted
@@ -50,17 +50,19 @@ class Experts(nnx.Module):
         results = self._product(hidden, "down", work.sizes_G, origin, change)
         if self.down_bias is None:
             return results
-        return add_group_bias(results, own_share(self.context, self.down_bias), work.sizes_G, weights_M1)
+        return add_group_bias(results, bias_share(self.context, self.down_bias), work.sizes_G, weights_M1)
 
     def gate_and_up(self, work: ExpertRows, origin: InStack | None = None) -> tuple[jax.Array, jax.Array]:
+        """Gives the two inputs of the activation function, for each row."""
+
         def product(weight: str, change: jax.Array | None, bias: nnx.Param | None, name: str) -> jax.Array:
             result = self._product(work.rows_MD, weight, work.sizes_G, origin, change)
             return checkpoint_name(result if bias is None else add_group_bias(result, bias[...], work.sizes_G), name)
 
         of_gate, of_up = self.changes(work.rows_MD, ("gate", "up"), work.sizes_G, origin)
-        return product("gate", of_gate, self.gate_bias, "moe_mlpwi_0"), product(
-            "up", of_up, self.up_bias, "moe_mlpwi_1"
-        )
+        gate = product("gate", of_gate, self.gate_bias, "moe_mlpwi_0")
+        up = product("up", of_up, self.up_bias, "moe_mlpwi_1")
+        return gate, up
 
     @property
     def has_adapters(self) -> bool:
@@ -88,7 +90,8 @@ class Experts(nnx.Module):
         def matrices_of(experts: Experts) -> Any:
             return unadapted(getattr(experts, name))
 
-        context, matrices = self.context, matrices_of(self)
+        context = self.context
+        matrices = matrices_of(self)
         backend = context.backends.wo if name == "down" else context.backends.wi
         if not isinstance(matrices, PackedMatrices):
             return self._grouped(backend, context.recipe, rows, matrices_of, sizes_G, origin, change)
