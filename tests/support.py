@@ -12,8 +12,9 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 import maxmoe
-from maxmoe.checkpoint.weights import find_weights, weight_shapes
+from maxmoe.checkpoint.weights import find_weights
 from maxmoe.data.batch import Batch
+from maxmoe.model.sources.adapters import weight_shapes
 from maxmoe.model.sources.source import read_part, whole
 from maxmoe.parallel.mesh import build_mesh
 from maxmoe.parallel.process import runtime
@@ -108,14 +109,33 @@ def assert_follows_the_reference(**overrides):
     def loss(arrays):
         return reference.losses(steps.config, arrays, batch)[0]["loss"]
 
-    expected = loss(arrays)
-    np.testing.assert_allclose(terms.loss, expected, rtol=1e-5)
+    np.testing.assert_allclose(terms.loss, loss(arrays), rtol=1e-5)
+    assert_slopes_agree(loss, arrays, gradients)
+
+
+def assert_slopes_agree(loss, arrays, gradients, tolerance=1e-3, noise=None):
+    """Each gradient is far from 0, and gives the slope of `loss`, a function of all weights in float64.
+
+    The direction is the gradient's own, which shows a wrong scale, plus a random one, which shows any missing part.
+    `noise` may give, for each weight, the norm of a rounding error that its gradient is known to have.
+    """
+    arrays = {name: np.asarray(array, np.float64) for name, array in arrays.items()}
+    here = loss(arrays)
     generator = np.random.default_rng(2)  # With the weights' own seed, each direction would only scale its weight.
+    wrong = {}
     for name, gradient in gradients.items():
-        direction = generator.normal(size=gradient.shape)
-        slope = (loss(arrays | {name: arrays[name] + 1e-7 * direction}) - expected) / 1e-7
-        assert abs(slope) > 1e-6, f"{name} does not change the loss"
-        np.testing.assert_allclose(np.vdot(gradient, direction), slope, rtol=2e-3, atol=2e-5, err_msg=name)
+        size = np.linalg.norm(gradient)
+        rounding = noise[name] if noise else 0
+        assert size > max(10 * rounding, 1e-9), f"{name} gets no gradient"
+        direction = gradient / size + generator.normal(size=gradient.shape) / 2
+        for step in (1e-6, -1e-6):  # A token may change its experts on one side, and then the other side counts.
+            slope = (loss(arrays | {name: arrays[name] + step * direction}) - here) / step
+            error = abs(slope - np.vdot(gradient, direction))
+            if error < tolerance * size + 2 * rounding:
+                break
+        else:
+            wrong[name] = error / size
+    assert wrong == {}, "These gradients differ from the reference's, by these shares of their size"
 
 
 def assert_samples_as_it_scores(config, model):

@@ -4,7 +4,7 @@ import pytest
 import maxmoe
 from maxmoe.model.layers import rope, weights
 from tests import reference
-from tests.support import ALL_LOSSES, gradient_function, packed_batch, random_weights, small_config
+from tests.support import ALL_LOSSES, assert_slopes_agree, gradient_function, packed_batch, random_weights, small_config
 
 YARN = {"rope_type": "yarn", "rope_max_timescale": 50, "original_max_position_embeddings": 32, "beta_fast": 4}
 MODELS = {
@@ -58,15 +58,7 @@ def test_losses_counts_and_gradients_follow_the_formulas(name):
     found = {(stack, layer): list(row) for stack, rows in terms.counts.items() for layer, row in enumerate(rows)}
     assert found == {layer: list(row) for layer, row in counts.items()}
 
-    # Each kind of weight moves along a random direction, and the reference's loss must follow the gradient.
-    generator, step = np.random.default_rng(0), 1e-6
-    for kind in ("embedding", "head", "norm", "attention/", "mlp/", "router/", "experts/", "merge"):
-        direction = {key: generator.normal(size=value.shape) for key, value in gradients.items() if kind in key}
-        moved = arrays | {key: arrays[key] + step * value for key, value in direction.items()}
-        slope = (reference.losses(steps.config, moved, batch)[0]["loss"] - expected["loss"]) / step
-        assert sum(np.vdot(gradients[key], value) for key, value in direction.items()) == pytest.approx(
-            slope, abs=1e-3
-        ), kind
+    assert_slopes_agree(lambda moved: reference.losses(steps.config, moved, batch)[0]["loss"], arrays, gradients)
 
 
 def test_padding_reaches_no_loss_statistic_or_gradient():
