@@ -97,6 +97,17 @@ class PipelinePlan:
         return 1 - len(self.layers) * self.micro_batches / (self.stages * len(self.passes))
 
     @functools.cached_property
+    def stack_lengths(self) -> dict[str, int]:
+        """Counts the layers that each pipelined stack makes room for: as many on each stage as on the fullest."""
+        lengths = {}
+        for stack in dict.fromkeys(layer.stack for layer in self.layers):
+            outside = math.ceil(sum(layer.stack == stack for layer in self.outside) / self.stages)
+            by_stage = (sum(self.chunks[stage :: self.stages], ()) for stage in range(self.stages))
+            fullest = max(sum(layer.stack == stack for layer in layers) for layers in by_stage)
+            lengths[stack] = self.stages * (outside + fullest)
+        return lengths
+
+    @functools.cached_property
     def slots(self) -> dict[str, tuple[int, ...]]:
         """For each stack with a pipelined layer, the place of the layer in each slot of its leading axis.
 
@@ -180,7 +191,7 @@ def _plan(layers: tuple[Layer, ...], leading_dense: int, keys: PipelineConfig, s
     # layer, and with idle passes and empty slots for the others. So chunks may grow, to two periods at the most.
     period = max(len(period.layers) for period in periods(inside))
     plans = [plan(math.ceil(count / (stages * depth))) for depth in range(1, 2 * period + 1)]
-    return min(plans, key=lambda plan: len(plan.passes) * sum(map(len, plan.slots.values())))
+    return min(plans, key=lambda plan: len(plan.passes) * sum(plan.stack_lengths.values()))
 
 
 def _count_pipelined(layers: tuple[Layer, ...], leading_dense: int, keys: PipelineConfig, stages: int) -> int:

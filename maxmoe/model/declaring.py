@@ -23,7 +23,7 @@ from maxmoe.model.decoder import Decoder
 from maxmoe.model.layers import weights
 from maxmoe.model.layers.context import Context
 from maxmoe.model.lora.tuning import check_packed_layout, for_tuning
-from maxmoe.model.pipeline.slots import drawn_into_slots, with_slots
+from maxmoe.model.pipeline.stacks import drawn_by_stages, staged_model
 from maxmoe.parallel.layout import STAGE, TENSOR_PARALLEL, Layout
 from maxmoe.parallel.target import HOST, Target
 
@@ -77,7 +77,7 @@ def _declare(config: ModelSettings, spec: ModelSpec, mesh: Mesh) -> Decoder:
     backends = choose_backends(config.kernels, config.tiles, numerics.quantization, layout.target, numerics.dtype)
     model = Decoder(_context(config, layout, backends, choose_recipe(numerics)), spec)
     check_layout(model, config, layout)
-    return weights.placed(with_slots(for_tuning(model, config)), layout)
+    return weights.placed(staged_model(layout.pipeline, for_tuning(model, config)), layout)
 
 
 def declare_shapes(config: ModelSettings) -> Decoder:
@@ -132,6 +132,6 @@ def initialize(model: Decoder, seed: int) -> Decoder:
     @functools.partial(jax.jit, out_shardings=shardings)
     def draw_weights(seed: jax.Array) -> dict[str, jax.Array]:
         key = jax.random.key(seed, impl="threefry2x32")
-        return drawn_into_slots(model, lambda declared: weights.initial_values(declared, key))
+        return drawn_by_stages(model.context.layout, model, lambda declared: weights.initial_values(declared, key))
 
     return weights.with_values(model, draw_weights(np.uint32(seed)))

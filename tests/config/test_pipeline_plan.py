@@ -5,8 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import maxmoe
-from maxmoe.config.pipeline_plan import EMPTY, plan_pipeline
+from maxmoe.config.pipeline_plan import plan_pipeline
 from maxmoe.io.errors import InputError
+from maxmoe.model.pipeline.slots import EMPTY, slots_by_stack
 from tests.support import small_steps
 
 DEEPSEEK = maxmoe.load_config(model_name="deepseek3-671b")
@@ -38,13 +39,13 @@ def test_every_micro_batch_meets_every_layer_once_and_in_order(model, layers, st
             inboxes[(stage + together.ends_tick) % stages][places[stage]] = number, (*met, layer) if layer else met
     assert inboxes[0] == [(number, config.spec.layers) for number in range(plan.micro_batches)]
 
-    for stack, slots in plan.slots.items():
+    by_stack = slots_by_stack(plan)
+    assert {stack: len(slots) for stack, slots in by_stack.items()} == plan.stack_lengths
+    for stack, slots in by_stack.items():
         assert sorted(set(slots) - {EMPTY}) == list(range(len(slots) - slots.count(EMPTY)))
         assert max(slots) + 1 == len(config.spec.stacks[stack]) and len(slots) % stages == 0
     for index, chunk in enumerate(plan.chunks):  # Each layer is stored by the stage that runs it.
-        assert all(
-            plan.slots[x.stack].index(x.place) * stages // len(plan.slots[x.stack]) == index % stages for x in chunk
-        )
+        assert all(by_stack[x.stack].index(x.place) * stages // len(by_stack[x.stack]) == index % stages for x in chunk)
 
 
 @pytest.mark.parametrize(
@@ -71,7 +72,7 @@ def test_the_bubble_and_the_waits_are_counted():
 def test_by_default_a_hybrid_goes_round_by_whole_periods_and_leaves_no_slot_empty():
     plan = plan_pipeline(HYBRID, 4)
     assert (plan.repeats, plan.depth) == (3, 4) and plan.idle_share == pytest.approx(plan.bubble)
-    assert not any(EMPTY in slots for slots in plan.slots.values())
+    assert not any(EMPTY in slots for slots in slots_by_stack(plan).values())
 
 
 @pytest.mark.parametrize(
