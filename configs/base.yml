@@ -402,7 +402,8 @@ max_target_length: 256          # Each sequence, or row, has this many tokens.
 dataset_type: builtin
 # The run trains on this file, folder or glob, which may be in a bucket. A mixture reads "a/*.parquet,0.3;b.txt,0.7".
 grain_train_files: ""
-# These files are held out. Each part between semicolons is reported as a set of its own.
+# These files are held out. Each part between semicolons is reported as a set of its own. A file that training also
+# reads is refused.
 grain_eval_files: ""
 # The files are text, jsonl, csv, parquet, arrow, arrayrecord, npy or mmap (.bin). If this is empty, their extensions
 # tell.
@@ -426,7 +427,8 @@ packing: true                   # Rows are filled with several documents, which 
 enable_data_shuffling: true     # Records are shuffled anew for each pass.
 data_shuffle_seed: 0            # The shuffles, and synthetic ids, are drawn from this seed.
 num_epoch: 1                    # The data ends after this many passes. Builtin and synthetic data never ends.
-grain_worker_count: 1           # Each host indexes files with this many threads. With -1 it has one for each core.
+# Each host indexes files with this many workers. With -1 it has one for each core, up to 16.
+grain_worker_count: -1
 skip_bad_records: false         # Records that cannot be used are left out, and their number is reported.
 # The ids in a .bin file with no .idx are uint16 or uint32. If this is empty, the file's content tells.
 token_dtype: ""

@@ -13,8 +13,6 @@ from maxmoe.config.sections import architecture, host, step, tuning
 class Config(GenerationSettings, DataSettings):
     """A resolved config, with every section. Read any key as an attribute, such as `config.steps`."""
 
-    dpo: tuning.DpoConfig
-    rl: tuning.GrpoConfig
     optimizer: step.OptimizerConfig
     compiling: host.CompilingConfig
     rampup: host.RampupConfig

@@ -6,7 +6,7 @@ from typing import NamedTuple
 class FileType(NamedTuple):
     """A format of data files, with its reader and the extensions that imply it."""
 
-    reader: str  # It names what makes a DataFile in data/formats, from a path, a Field and the config.
+    reader: str  # It names what makes a DataFile in data/formats, from a path, a Field and the DataSettings.
     extensions: tuple[str, ...]
 
 
