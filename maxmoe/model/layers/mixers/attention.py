@@ -68,6 +68,10 @@ class Attention(Mixer):
         """Gives the width of each further tensor that it names for remat policies."""
         return {}
 
+    def input_residuals(self, saved: dict[str, int], item_bytes: int) -> int:
+        """Counts a token's bytes that autodiff keeps of `inputs`, beside those in `saved`."""
+        return sum(self.compressed_sizes().values()) * item_bytes  # Each latent is kept after its norm too.
+
     # ---- Training and sampling
 
     def __call__(self, x_BLD: jax.Array, sequences: Sequences, layer: LayerSpec) -> tuple[jax.Array, AuxiliaryLosses]:
@@ -186,14 +190,18 @@ class Attention(Mixer):
         cached = saved.get("kv_wa_proj", received)  # MLA's latent stands for all its heads.
         is_balanced = bool(layout.context_axes) and layout.config.context_parallel_load_balance
         traded = self.spec.width * item_bytes * is_balanced  # Half of the inputs, and half of the outputs.
+        # The results are kept again with their heads joined, and so is the slope of a gate.
+        residuals = saved["context"] * (1 + self.spec.has_output_gate) + self.input_residuals(saved, item_bytes)
+        # The input of the norms waits for the kernel's gradients, as do a gate, its result and its gradient.
+        waiting = saved.get("before the norms", 0) + 3 * saved["context"] * self.spec.has_output_gate
         if has_ring(layout):
             # Besides its own block, it has one in use and one on its way, their gradients in float32, and the queries'.
             in_float32 = (saved["query_proj"] + 2 * keys_and_values) * 4 // item_bytes
-            working = 2 * (own + keys_and_values + row_statistics) + 2 * keys_and_values + in_float32
-            return Footprint(saved, working, 0, received, traded, cached)
+            working = 2 * (own + keys_and_values + row_statistics) + 2 * keys_and_values + in_float32 + waiting
+            return Footprint(saved, working, 0, received, traded, cached, residuals)
         operands = own + keys_and_values * layout.size(layout.context_axes)
-        working = 2 * (operands + row_statistics)  # Each is there with its gradient.
-        return Footprint(saved, working, keys_and_values, received, traded, cached)
+        working = 2 * (operands + row_statistics) + waiting  # Each operand is there with its gradient.
+        return Footprint(saved, working, keys_and_values, received, traded, cached, residuals)
 
 
 @functools.cache  # So that it logs once.

@@ -199,7 +199,8 @@ class GatedDeltaNet(Mixer):
         key_size = self.spec.key_size
         value_size = self.spec.value_size
         value_heads = self.spec.value_heads // layout.size(layout.tensor_axes)
-        keys = heads_on_a_shard(self.spec.key_heads, layout) * key_size * item_bytes
+        key_heads = heads_on_a_shard(self.spec.key_heads, layout)
+        keys = key_heads * key_size * item_bytes
         values = value_heads * value_size * item_bytes
         saved = dict(zip((*_PROJECTIONS, "context"), (keys, keys, values, values), strict=True))
         saved |= {"convolved": 2 * keys + values, "gate, normed and gated": 3 * values}
@@ -215,7 +216,9 @@ class GatedDeltaNet(Mixer):
 
         received = value_heads * key_size * width * 4 // tokens
         cached = -(-value_heads * key_size * value_size * 4 // length)
-        return Footprint(saved, working, gathered=received, received=received, cached=cached)
+        # In float32: the input of the gates, and for each head of keys its queries, its keys and two squares.
+        residuals = 4 * (self.spec.width + 2 * key_heads * (key_size + delta_rule.CHUNK))
+        return Footprint(saved, working, gathered=received, received=received, cached=cached, residuals=residuals)
 
 
 @recomputed

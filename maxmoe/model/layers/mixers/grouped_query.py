@@ -68,6 +68,13 @@ class GroupedQueryAttention(Attention):
         powers = np.full((spec.query_heads, spec.sizes.key), 1 / len(sides))
         return {side + kind: powers for side in sides for kind in kinds}
 
+    def input_residuals(self, saved: dict[str, int], item_bytes: int) -> int:
+        """A norm across heads keeps three float32 arrays in place of its input, and a clip keeps two masks."""
+        queries_and_keys = saved["query_proj"] + saved["key_proj"]
+        of_norms = queries_and_keys * (3 * 4 // item_bytes - 1) if self.spec.qk_norm == "row" else 0
+        of_clips = 2 * (queries_and_keys + saved["value_proj"]) if self.spec.clip else 0
+        return of_norms + of_clips
+
     def _normed_across_heads(self, x_BLC: jax.Array, norm: nnx.Param) -> jax.Array:
         precise = x_BLC.astype(jnp.float32)
         mean_square = jnp.mean(precise**2, axis=2, keepdims=True)

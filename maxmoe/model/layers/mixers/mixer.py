@@ -30,6 +30,7 @@ class Footprint(NamedTuple):
     received: int = 0  # What it receives from each such shard, in one pass.
     traded: int = 0  # What it sends in one pass to balance the shards' work, unless the layer has a window.
     cached: int = 0  # What a sampler keeps, if the row is of full length.
+    residuals: int = 0  # What autodiff keeps beside `saved` where no layer is recomputed.
 
 
 class Mixer(nnx.Module):
