@@ -4,8 +4,9 @@ import functools
 import logging
 from collections.abc import Callable
 
-from maxmoe.checkpoint.choice import require_checkpoint
+from maxmoe.checkpoint.choice import choose_weights, require_checkpoint
 from maxmoe.checkpoint.provenance import as_trained
+from maxmoe.checkpoint.storage.store import Checkpoint
 from maxmoe.checkpoint.weights import load_model
 from maxmoe.config.checks.unused_keys import refuse_unread_data
 from maxmoe.config.defaults import base_config
@@ -64,7 +65,10 @@ def _open_sets(config: Config) -> dict[str, Dataset]:
             raise InputError(f"There is nothing to evaluate on. Set {key}, or eval_tasks.")
     if config.evaluation.eval_tasks and not files.get(data.dataset_type, config.evaluation.eval_interval > 0):
         return {}
-    return Dataset(config, rows=1, is_training=False, hosts=all_hosts()).sets()
+    dataset = Dataset(config, rows=1, is_training=False, hosts=all_hosts())
+    if path := choose_weights(config).checkpoint:
+        dataset.refuse_trained_files(Checkpoint(path).data_position or {})
+    return dataset.sets()
 
 
 def _evaluate_sets(config: Config, datasets: dict[str, Dataset], scorer: Callable[[], Scorer]) -> list[SetResult]:
