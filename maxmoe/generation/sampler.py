@@ -15,7 +15,6 @@ from jax.experimental import multihost_utils
 from maxmoe.checkpoint.provenance import as_trained
 from maxmoe.checkpoint.weights import find_weights, log_origin
 from maxmoe.config.checks.conflicts import refuse_conflicts
-from maxmoe.config.defaults import logical_axes
 from maxmoe.config.schema import Config
 from maxmoe.config.sections.host import MOST_NEW_TOKENS
 from maxmoe.data.tokenization.tokenizers import Tokenizer
@@ -76,7 +75,7 @@ class Sampler:
         devices: Sequence[jax.Device] | None = None,
         tokenizer: Tokenizer | None = None,
     ) -> None:
-        refuse_conflicts(config, logical_axes())
+        refuse_conflicts(config)
         if config.sampling.moe_quant and not config.moe_layer_count:
             raise InputError("moe_quant packs experts, and the model has none. dense_quant packs its other matrices.")
         grid = _grid(config, devices or runtime.devices(config.run))

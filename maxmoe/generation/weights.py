@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from maxmoe.checkpoint.fingerprints import settle
+from maxmoe.checkpoint.storage.tally import settle
 from maxmoe.config.schema import Config
 from maxmoe.generation.dense import PROJECTIONS, DenseFormat, PackedMatrix
 from maxmoe.io.errors import InputError
@@ -17,9 +17,8 @@ from maxmoe.kernels.quant.frozen import packed_format
 from maxmoe.kernels.runners.fused import prepare
 from maxmoe.model.decoder import Decoder
 from maxmoe.model.layers import weights
-from maxmoe.model.pipeline.slots import slot_of
-from maxmoe.model.sources.adapters import as_packed, check_adapter_scale
-from maxmoe.model.sources.packed import widened_layer
+from maxmoe.model.sources.adapters import as_packed
+from maxmoe.model.sources.in_memory import InMemory
 from maxmoe.model.sources.source import Shapes, Source, load_array
 from maxmoe.parallel.target import Target
 
@@ -158,18 +157,10 @@ class SamplerWeights:
 
     def sync(self, model: Decoder, only_trained: bool = False) -> None:
         """Copies, so that the trainer may donate its own arrays, and the sampler delete its own."""
-        arrays, packed = weights.values(model), weights.packed_matrices(model)
-        if gone := [name for name, array in arrays.items() if isinstance(array, jax.Array) and array.is_deleted()]:
-            raise InputError(
-                f"{gone[0]} of that model has been donated to a step. Pass the model that the step returned."
-            )
-        check_adapter_scale(model, self._config)
+        source = InMemory(model, self._config.lora)
 
         def fetch(name: str, at: tuple[int, ...], declared: jax.ShapeDtypeStruct) -> jax.Array:
-            at = tuple(slot_of(model.context.layout, name, place) for place in at)
-            if name in packed:
-                return jax.device_put(widened_layer(packed[name], *at, declared.dtype), declared.sharding)
-            return jax.device_put(_copy_of(arrays[name], at, declared.dtype), declared.sharding)
+            return jax.device_put(source.copy(name, at, declared.dtype), declared.sharding)
 
         trained = {name for name, weight in weights.named_weights(model).items() if not weight.info.is_frozen}
         changed = [key for key, entry in self._entries.items() if trained & entry.inputs.keys()]
@@ -195,8 +186,3 @@ class SamplerWeights:
 
 def _one_layer(array: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
     return array.update(shape=array.shape[1:], sharding=array.sharding.update(spec=jax.P(*array.sharding.spec[1:])))
-
-
-@functools.partial(jax.jit, static_argnums=2)
-def _copy_of(array: jax.Array, at: tuple[int, ...], dtype: Any) -> jax.Array:
-    return jnp.array(array[at], dtype, copy=True)

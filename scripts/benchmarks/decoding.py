@@ -22,8 +22,8 @@ import workloads
 from safetensors.numpy import save_file
 
 import maxmoe
-from maxmoe.checkpoint.weights import weight_shapes
 from maxmoe.hf.families import family_of
+from maxmoe.model.sources.adapters import weight_shapes
 
 SETTINGS = {
     "model_type": "qwen3_moe",

@@ -180,7 +180,7 @@ def test_a_wrong_model_changes_nothing_and_half_a_sync_stops_generation(monkeypa
     assert sampler.generate(PROMPTS, 4) == before
 
     with monkeypatch.context() as patch, pytest.raises(TypeError):
-        patch.setattr(sampler_weights, "_copy_of", None)
+        patch.setattr(sampler_weights.InMemory, "copy", None)
         sampler.sync_weights(model)
     with pytest.raises(RunError, match="failed half way"):
         sampler.generate(PROMPTS, 4)
