@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 
 class Batch(NamedTuple):
-    """Each field is an int32 array of [rows, length]."""
+    """A batch of packed rows. Each field is an int32 array of [rows, length]."""
 
     inputs: Any
     targets: Any

@@ -1,4 +1,4 @@
-"""Opens the data that a config names, as the weighted parts of a mixture, and says what is odd about it."""
+"""Opens the data that the settings name as the weighted parts of a mixture, and reports what it leaves out."""
 
 import logging
 import os
@@ -67,8 +67,10 @@ def _files_key(data: DataConfig, field: Field) -> str:
 
 
 def open_sources(settings: DataSettings, field: Field, find_files: Callable[[str, str], list[str]]) -> list[Sources]:
-    """`find_files` takes a key and one of its patterns."""
-    data, key, is_training = settings.data, _files_key(settings.data, field), field.split == "train"
+    """Opens the files of each part, without reading them. `find_files` takes a key and one of its patterns."""
+    data = settings.data
+    key = _files_key(settings.data, field)
+    is_training = field.split == "train"
     if data.dataset_type == "builtin" and field.kind != "text":
         return [Sources("the built-in spelling task", 1.0, [SpellingTask("spelling task", field, settings)])]
     if data.dataset_type == "builtin":
@@ -94,8 +96,11 @@ def open_sources(settings: DataSettings, field: Field, find_files: Callable[[str
 
 
 def open_parts(settings: DataSettings, encoder: Encoder, indexer: indexing.Indexer) -> list[Part]:
-    field, is_builtin = encoder.field, settings.data.dataset_type == "builtin"
-    is_training, key = field.split == "train", _files_key(settings.data, field)
+    """Indexes the files of each part. It raises InputError for a part that gives nothing to train."""
+    field = encoder.field
+    is_builtin = settings.data.dataset_type == "builtin"
+    is_training = field.split == "train"
+    key = _files_key(settings.data, field)
     selector = selection.FileSelector(settings)
     mixture = open_sources(settings, field, lambda key, pattern: selector.data_files(key, pattern, is_training))
     directory = "" if is_builtin else indexer.directory
@@ -174,7 +179,9 @@ def _warn_of_shared_files(parts: list[Part], key: str) -> None:
 
 
 def _standard_library(is_training: bool) -> list[str]:
-    root, found = Path(sysconfig.get_path("stdlib")), []
+    """Lists the source files of Python's standard library that the demo corpus trains on, or holds out."""
+    root = Path(sysconfig.get_path("stdlib"))
+    found = []
     for folder, subfolders, names in os.walk(root):
         subfolders[:] = [name for name in subfolders if name.isidentifier() and name not in _LEFT_OUT_OF_BUILTIN]
         for path in (Path(folder, name) for name in names if name.endswith(".py") and "sysconfigdata" not in name):

@@ -1,4 +1,4 @@
-"""The training or evaluation set of a run, as a sequence of batches with a position that can be saved."""
+"""A run's training or evaluation set, as a sequence of batches with a position that can be saved."""
 
 import copy
 import dataclasses
@@ -32,7 +32,7 @@ _SYNTHETIC_EVAL_BATCHES = 8
 
 @dataclasses.dataclass(frozen=True)
 class Progress:
-    """How far an iterator has come. Every host has the same."""
+    """How far an iterator has come in its data set, which is the same on every host."""
 
     rows: int  # This many rows have been given, in all stages of the run.
     places: tuple[Place, ...]
@@ -44,7 +44,12 @@ class Progress:
 
 
 class Dataset:
-    """A training or evaluation set. Its rows depend on the data keys and the length alone, and not on `rows`."""
+    """A training or evaluation set. Making one indexes its files, so all of `hosts` must do that together.
+
+    The data is one sequence of rows, which depends on the data's keys and the row length alone. A batch is the next
+    `rows` of them. `parts` are the weighted parts of the mixture, of which synthetic data has none, and `keys` identify
+    them by their content.
+    """
 
     def __init__(self, settings: DataSettings, rows: int, is_training: bool, hosts: Hosts = ALONE) -> None:
         self.settings = settings
@@ -69,7 +74,7 @@ class Dataset:
         self._entries: dict[str, Any] = {}  # A position has one for each part of this stage and of earlier ones.
 
     def sets(self) -> dict[str, "Dataset"]:
-        """Gives each `;` part of the evaluation files as a data set by itself, by the name that the user gave it."""
+        """Returns each `;` part of the evaluation files as a data set by itself, by the name that the user gave it."""
         sets = {}
         for name, part in zip(_distinct([part.name for part in self._named_parts]), self._named_parts, strict=True):
             sets[name] = copy.copy(self)
@@ -94,6 +99,7 @@ class Dataset:
         logger.warning("The tokenizer names no EOS token, so documents end with none. %s, if it has one.", advice)
 
     def describe(self) -> str:
+        """Returns one line about the data, for the summary at the start of a run."""
         settings = self.settings
         if not self.parts:
             return "synthetic, uniformly random tokens"
@@ -105,9 +111,9 @@ class Dataset:
     def batches(
         self, position: Position | None = None, own_rows: Sequence[int] | None = None, rows: int | None = None
     ) -> Any:
-        """Iterates over these rows of each batch, from a saved position. It reads ahead until it is closed.
+        """Returns an iterator over `own_rows` of each batch after `position`, which prefetches until it is closed.
 
-        Its `get_state()` gives the Progress after the batch that it gave last. `rows` sets another batch size.
+        Its `get_state()` returns the Progress after the last batch that it gave. `rows` sets another batch size.
         """
         rows = rows or self.rows
         progress = self.progress(position)
@@ -116,7 +122,7 @@ class Dataset:
         return grain.experimental.ThreadPrefetchDatasetIterator(batches, _PREFETCHED_BATCHES)
 
     def order(self, position: Position | None) -> Order:
-        """Gives the rows that follow a position, to count or to rehearse."""
+        """Returns the rows that follow a position, to count or to rehearse."""
         return self._order(self.progress(position))
 
     def _order(self, progress: Progress) -> Order:
@@ -129,6 +135,7 @@ class Dataset:
         return Order(self.parts, rules, progress.places, progress.mixed)
 
     def can_resume(self, position: Position) -> bool:
+        """Checks that a position was saved on this data, as `positions.can_resume` does."""
         return positions.can_resume(position, self._order_settings, self._files)
 
     def refuse_trained_files(self, position: Position) -> None:
@@ -143,6 +150,7 @@ class Dataset:
             )
 
     def progress(self, position: Position | None) -> Progress:
+        """Reads a saved position, and keeps its entries for earlier stages' parts, which `position` saves again."""
         if position is None or not self.can_resume(position):
             return Progress(0, (Place(),) * len(self.parts), (0,) * len(self.parts))
         self._entries = position["parts"]
@@ -150,7 +158,7 @@ class Dataset:
         return Progress(position["rows"], places, tuple(position["mixed"]))
 
     def position(self, progress: Progress) -> Position:
-        """Gives what a checkpoint stores."""
+        """Returns the JSON that a checkpoint stores for this progress."""
         entries = dict(self._entries)
         for key, part, place in zip(self.keys, self.parts, progress.places, strict=True):
             entries[key] = entries.get(key, {}) | {"name": part.name, "place": place._asdict()}
@@ -162,7 +170,7 @@ class Dataset:
         return list(progress.tokens_by_part)
 
     def next_stage(self, saved: Position) -> Position:
-        """Gives the position at which this data goes on from another run's. A part that both have keeps its place."""
+        """Returns the position at which this data goes on from another run's. A part that both have keeps its place."""
         self._entries = dict(saved["parts"])
         self._follow_row_length(saved)
         self._warn_of_lost_places(saved)
@@ -172,7 +180,7 @@ class Dataset:
         return position | {"mixed": saved["mixed"]} if position["mixture"] == saved["mixture"] else position
 
     def _follow_row_length(self, saved: Position) -> None:
-        """Conversations are cut to the length of a row, so a part may have had other ids in the earlier stage."""
+        """Moves the places of parts whose ids differ only because the earlier stage cut them to another length."""
         length = saved["settings"]["max_target_length"]
         if length == self.settings.batch.max_target_length or self.encoder.field.kind not in ("messages", "ids"):
             return
@@ -187,7 +195,9 @@ class Dataset:
                     self._entries[key] = self._entries.pop(old_key) | {"place": place._asdict()}
 
     def _warn_of_lost_places(self, saved: Position) -> None:
-        names, checksums = {entry["name"] for entry in saved["parts"].values()}, {x for _, x in saved["files"]}
+        """Reports each part that resembles one of the earlier stage, but starts from its beginning."""
+        names = {entry["name"] for entry in saved["parts"].values()}
+        checksums = {x for _, x in saved["files"]}
         for key, part in zip(self.keys, self.parts, strict=True):
             seems_known = part.name in names or any(x in checksums for _, x in part.named_checksums())
             if seems_known and key not in self._entries:
@@ -199,12 +209,12 @@ class Dataset:
 
 
 def _distinct(keys: list[str]) -> list[str]:
-    """Two parts with the same content still have a place each."""
+    """Makes repeated keys distinct, so that two parts with the same content have a place each."""
     return [key + "+" * keys[:number].count(key) for number, key in enumerate(keys)]
 
 
 class _Batches(grain.DatasetIterator):
-    """An iterator that ends on every host at the same batch, which is the only one with empty rows."""
+    """An iterator over one host's rows. All hosts end at the same batch, which alone may have empty rows."""
 
     def __init__(self, dataset: Dataset, order: Order, done: int, rows: int, local_rows: Sequence[int]) -> None:
         super().__init__()

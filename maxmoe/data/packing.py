@@ -9,7 +9,7 @@ from maxmoe.data.records.documents import CONTEXT_BIT, SEGMENT_BIT
 
 
 def read_rows(parts: list[Part], rows: list[Row]) -> list[list[np.ndarray]]:
-    """Gives the ids of each span of each row. Each part is asked once, for all that the rows need of it."""
+    """Returns the ids of each span of each row. Each part is asked once, for all that the rows need of it."""
     spans = np.array([span for row in rows for span in row], np.int64).reshape(-1, 3)
     ids_of_parts = {}
     for number in np.unique(spans[:, 0]).tolist():
@@ -19,13 +19,15 @@ def read_rows(parts: list[Part], rows: list[Row]) -> list[list[np.ndarray]]:
 
 
 def pack(rows: list[list[np.ndarray]], length: int) -> Batch:
-    """Each run of ids becomes a segment, in which every id but the first is a target. Padding fills the rest."""
+    """Lays out rows as a batch. Each run of ids becomes a segment, in which every id but the first is a target."""
     batch = Batch(*np.empty((5, len(rows), length), np.int32))
     if not rows:
         return batch
-    zeros, counting = np.zeros(length + 1, np.int32), np.arange(length, dtype=np.int32)
+    zeros = np.zeros(length + 1, np.int32)
+    counting = np.arange(length, dtype=np.int32)
     # With its padding as one more run, each row is full, and so each field is a single concatenation.
-    runs, segments = [], []
+    runs = []
+    segments = []
     for row in rows:
         room = length - sum(len(ids) - 1 for ids in row)
         runs += [*row, zeros[: room + 1]]
@@ -43,7 +45,8 @@ def pack(rows: list[list[np.ndarray]], length: int) -> Batch:
 
 def _apply_marks(batch: Batch) -> None:
     """Acts on the marks in the two highest bits of the ids, and clears them."""
-    inputs, targets = batch.inputs.view(np.uint32), batch.targets.view(np.uint32)
+    inputs = batch.inputs.view(np.uint32)
+    targets = batch.targets.view(np.uint32)
     if max(inputs.max(), targets.max()) < SEGMENT_BIT:  # Plain text has none.
         return
     batch.loss_mask[...] &= targets < CONTEXT_BIT
@@ -54,7 +57,9 @@ def _apply_marks(batch: Batch) -> None:
 
 
 def _start_segments(batch: Batch, is_further_start: np.ndarray) -> None:
-    is_token, places = batch.segment_ids != 0, np.arange(batch.positions.shape[1])
+    """Numbers the segments and their positions again, with a new segment at each of these tokens too."""
+    is_token = batch.segment_ids != 0
+    places = np.arange(batch.positions.shape[1])
     is_start = (batch.positions == 0) | is_further_start
     batch.segment_ids[...] = np.cumsum(is_start, axis=1) * is_token
     batch.positions[...] = places - np.maximum.accumulate(np.where(is_start, places, 0), axis=1)

@@ -14,12 +14,13 @@ from maxmoe.data.dataset import Dataset
 from maxmoe.data.prompt_dataset import PromptDataset
 from maxmoe.data.tokenization.tokenizers import Tokenizer
 
-_OPEN, _CLOSE = "\u27e6", "\u27e7"
+_OPEN = "\u27e6"
+_CLOSE = "\u27e7"
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # The data must not steer the terminal.
 
 
 def show_data(settings: DataSettings) -> None:
-    """Rows do not depend on the batch size, so this needs no devices."""
+    """Prints the first `show_data` rows or prompts. It needs no devices, as rows do not depend on the batch size."""
     kind = settings.record_kind()
     if kind == "prompts":
         return _show_prompts(settings)
@@ -50,20 +51,22 @@ def _printable(text: str) -> str:
 
 
 def _segments(batch: Batch, spell: Callable[[list[int]], str], has_pairs: bool) -> Iterator[str]:
+    """Yields the text of each segment of a row, with its trained runs in brackets."""
     for segment in range(1, batch.segment_ids.max() + 1):
         inside = batch.segment_ids == segment
         # The first id of a segment is only read. Each of the others is a target.
         ids = np.append(batch.inputs[inside][0], batch.targets[inside])
         is_trained = np.append(False, batch.in_loss[inside])
         if has_pairs and segment % 2:  # A chosen side's last target is only the start of the rejected one.
-            ids, is_trained = ids[:-1], is_trained[:-1]
+            ids = ids[:-1]
+            is_trained = is_trained[:-1]
         runs = np.split(ids, np.flatnonzero(np.diff(is_trained)) + 1)
         texts = (_printable(spell(run.tolist())) for run in runs)
         yield "".join(f"{_OPEN}{text}{_CLOSE}" if number % 2 else text for number, text in enumerate(texts))
 
 
 def _speller(tokenizer: Tokenizer) -> Callable[[list[int]], str]:
-    """Decoding leaves out special tokens, and they are what one wants to see here."""
+    """Returns a function that decodes ids, and spells out the special tokens among them."""
     markers = {number: token for token, number in tokenizer.added_tokens.items()}
 
     def spell(ids: list[int]) -> str:

@@ -1,4 +1,4 @@
-"""Prompts in the order of any other data, but counted by record: shuffles, shares and passes are all of prompts."""
+"""The prompts of reinforcement learning. They are shuffled and mixed like any data, but counted by record."""
 
 import dataclasses
 import math
@@ -16,7 +16,7 @@ from maxmoe.data.order.rows import Order, Rules
 
 @dataclasses.dataclass
 class _ByRecord:
-    """Shows a part to the order as if each of its records were one token, whose place is the record's number."""
+    """A view of a part in which each record is one token, whose place is the record's number."""
 
     part: Part
 
@@ -37,21 +37,25 @@ class PromptDataset(Dataset):
     """The prompts of a GRPO run, with a position that can be saved."""
 
     def describe(self) -> str:
-        count, kind = sum(part.passage_count for part in self.parts), self.settings.tokenizer.tokenizer_type
+        count = sum(part.passage_count for part in self.parts)
+        kind = self.settings.tokenizer.tokenizer_type
         return f"{'; '.join(part.name for part in self.parts)} ({count:,} prompts), {kind} tokenizer"
 
     def _order(self, progress: Progress) -> Order:
-        data, rl = self.settings.data, self.settings.rl
-        seed, pass_limit = data.data_shuffle_seed if data.enable_data_shuffling else None, float(data.num_epoch)
+        data = self.settings.data
+        rl = self.settings.rl
+        seed = data.data_shuffle_seed if data.enable_data_shuffling else None
+        pass_limit = float(data.num_epoch)
         if not self.is_training:  # It is shuffled so that a few eval_steps sample the whole set.
-            seed, pass_limit = 0, 1
+            seed = 0
+            pass_limit = 1
         elif data.dataset_type == "builtin":
             pass_limit = math.inf
         rules = Rules(1, True, seed, pass_limit, uses=rl.num_generations * rl.num_iterations)
         return Order([cast(Part, _ByRecord(part)) for part in self.parts], rules, progress.places, progress.mixed)
 
     def prompts(self, position: Position | None, count: int) -> Iterator[tuple[list[Prompt], Progress]]:
-        """Yields so many prompts at a time, or at the end fewer, and the progress after them. Every host gets all."""
+        """Yields `count` prompts at a time, or at the end fewer, and the progress after them. Every host gets all."""
         progress = self.progress(position)
         order = self._order(progress)
         while records := [row[0] for row in (order.next_row() for _ in range(count)) if row]:

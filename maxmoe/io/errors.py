@@ -7,20 +7,21 @@ from collections.abc import Iterable
 
 
 class InputError(ValueError):
-    """The config, or a file that it names, is at fault. Running the same command again will not help."""
+    """An error in the config, or in a file that it names. Running the same command again will not help."""
 
 
 class RunError(RuntimeError):
-    """A run that started cannot go on."""
+    """An error that stops a run which has started, and which a restart may get past."""
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
-    """Gives a sentence that offers the nearest known name, or nothing if none is near."""
+    """Returns a sentence that offers the nearest known name, or nothing if none is near."""
     nearest = difflib.get_close_matches(name.lower(), list(known), n=1, cutoff=0.6)
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
 
 def first_line(error: BaseException) -> str:
+    """Returns the first line of an error's message, or its type if it has none."""
     return (str(error).strip().splitlines() or [type(error).__name__])[0][:400]
 
 
@@ -32,7 +33,7 @@ def require(module: str, purpose: str, extra: str) -> None:
 
 
 def check_writable(key: str, name: str) -> None:
-    """Finds a bad local output path before minutes of compiling, and creates nothing."""
+    """Refuses a local output path that cannot be written, before minutes of compiling. It creates nothing."""
     if not name or "://" in name:
         return
     path = nearest = os.path.abspath(os.path.expanduser(name))

@@ -1,8 +1,8 @@
 """The one rule for a read or write that fails, whether of a disk, a bucket or the Hugging Face hub.
 
-What may pass is tried again for at most five minutes and is then a RunError, so that the command exits with 1 and the
-cluster restarts it. What a restart cannot mend is an InputError, which exits with 2. Only an answer that a file is
-absent is `Missing`: a request that failed never is.
+A transient error is retried for at most five minutes and is then a RunError, so that the command exits with 1 and the
+cluster restarts it. A permanent one is an InputError, which exits with 2. Only an answer that a file is absent is
+`Missing`: a request that failed never is.
 """
 
 import enum
@@ -27,29 +27,34 @@ PATIENCE_VARIABLE = "MAXMOE_RETRY_SECONDS"
 LONGEST_PATIENCE_SECONDS = 240.0
 # A job that is ending anyway still tries to save, but it does not wait for minutes at each further file.
 _PATIENCE_WHILE_ENDING_SECONDS = 10.0
-_FIRST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS = 0.25, 20.0
+_FIRST_WAIT_SECONDS = 0.25
+_LONGEST_WAIT_SECONDS = 20.0
 
 _MISSING_ERRNOS = {errno.ENOENT, errno.ENOTDIR}
-_LASTING_ERRNOS = {
+_PERMANENT_ERRNOS = {
     *(errno.EACCES, errno.EPERM, errno.EROFS, errno.EISDIR, errno.EEXIST),
     *(errno.ENAMETOOLONG, errno.ELOOP, errno.EINVAL, errno.EFBIG, errno.ENXIO, errno.ESPIPE),
 }
 # TensorStore and ArrayRecord report a fault as text that starts with one of Abseil's status codes.
-_PASSING_CODES = re.compile(r"(UNAVAILABLE|DEADLINE_EXCEEDED|RESOURCE_EXHAUSTED|ABORTED|CANCELLED|INTERNAL|UNKNOWN)\b")
-_LASTING_CODES = re.compile(r"(PERMISSION_DENIED|UNAUTHENTICATED)\b")
+_TRANSIENT_CODES = re.compile(
+    r"(UNAVAILABLE|DEADLINE_EXCEEDED|RESOURCE_EXHAUSTED|ABORTED|CANCELLED|INTERNAL|UNKNOWN)\b"
+)
+_PERMANENT_CODES = re.compile(r"(PERMISSION_DENIED|UNAUTHENTICATED)\b")
 _OS_ERROR_CODE = re.compile(r"os_error_code='(\d+)'")
 # Cloud Storage answers an exhausted quota with 403, and a token that has just expired with 401.
-_PASSING_REFUSALS = re.compile(r"rate ?limit|quota|invalid credentials", re.IGNORECASE)
+_TRANSIENT_REFUSALS = re.compile(r"rate ?limit|quota|invalid credentials", re.IGNORECASE)
 _NETWORK_LIBRARIES = re.compile(r"(aiohttp|gcsfs|google\.auth|grpc|httpcore2?|httpx2?|requests|urllib3)\b")
 
 
 class Missing(InputError):
-    """The disk or the server has answered that there is no such file."""
+    """The error for a file that the disk or the server has reported absent."""
 
 
 class Fault(enum.Enum):
-    PASSING = enum.auto()
-    LASTING = enum.auto()
+    """The kind of a failed read or write."""
+
+    PASSING = enum.auto()  # The error is transient, and worth a retry.
+    LASTING = enum.auto()  # The error is permanent.
     MISSING = enum.auto()
 
 
@@ -57,7 +62,7 @@ _has_given_up = False
 
 
 def reset() -> None:
-    """Gives a new command in this process its full patience."""
+    """Restores the full time for retries, for a new command in this process."""
     global _has_given_up
     _has_given_up = False
 
@@ -69,12 +74,14 @@ def attempt(what: str, action: Callable[[], T], advice: str = "") -> T:
     writing, such as a parser's, is raised as it is.
     """
     global _has_given_up
-    start, wait = time.monotonic(), _FIRST_WAIT_SECONDS
+    start = time.monotonic()
+    wait = _FIRST_WAIT_SECONDS
     while True:
         try:
             return action()
         except Exception as error:
-            fault, message = classify(error), f"Cannot {what}: {describe(error)}."
+            fault = classify(error)
+            message = f"Cannot {what}: {describe(error)}."
             if fault is None:
                 raise
             if fault is not Fault.PASSING:
@@ -91,14 +98,15 @@ def attempt(what: str, action: Callable[[], T], advice: str = "") -> T:
 
 
 def _pause(seconds: float) -> None:
-    """Ends early when a signal arrives, since the job may then have only seconds left to save in."""
-    end, was_asked_to_stop = time.monotonic() + seconds, stopping.is_requested()
+    """Sleeps, but ends early when a signal arrives, since the job may then have only seconds left to save in."""
+    end = time.monotonic() + seconds
+    was_asked_to_stop = stopping.is_requested()
     while time.monotonic() < end and stopping.is_requested() == was_asked_to_stop:
         time.sleep(min(seconds, 0.1))
 
 
 def patience() -> float:
-    """Gives the seconds for which a fault that may pass is retried."""
+    """Returns the seconds for which a transient error is retried."""
     text = os.environ.get(PATIENCE_VARIABLE, "")
     if text and not re.fullmatch(r"\d+(\.\d*)?", text):
         raise InputError(f"{PATIENCE_VARIABLE}={text} must be a number of seconds.")
@@ -111,7 +119,8 @@ def classify(error: BaseException) -> Fault | None:
     """Says what kind of fault an error is, or None if it is not a failed read or write at all."""
     if isinstance(error, InputError | RunError):
         return None
-    kinds, text = {kind.__name__ for kind in type(error).__mro__}, str(error)
+    kinds = {kind.__name__ for kind in type(error).__mro__}
+    text = str(error)
     if "JaxRuntimeError" in kinds:  # XLA reports its own errors with the same codes as TensorStore.
         return None
     if kinds & {"RepositoryNotFoundError", "RevisionNotFoundError"}:  # These are 404s, but not about one file.
@@ -126,19 +135,15 @@ def classify(error: BaseException) -> Fault | None:
     if status := _http_status(error):
         return _classify_status(status, text)
     if number := _os_error_number(error):
-        return (
-            Fault.MISSING
-            if number in _MISSING_ERRNOS
-            else Fault.LASTING
-            if number in _LASTING_ERRNOS
-            else Fault.PASSING
-        )
+        if number in _MISSING_ERRNOS:
+            return Fault.MISSING
+        return Fault.LASTING if number in _PERMANENT_ERRNOS else Fault.PASSING
     if isinstance(error, FileNotFoundError):  # This is gcsfs's 404.
         return Fault.MISSING
-    if _LASTING_CODES.match(text):
+    if _PERMANENT_CODES.match(text):
         return _classify_status(403, text)
     is_from_network = any(_NETWORK_LIBRARIES.match(kind.__module__) for kind in type(error).__mro__)
-    if _PASSING_CODES.match(text) or is_from_network or isinstance(error, ConnectionError | TimeoutError):
+    if _TRANSIENT_CODES.match(text) or is_from_network or isinstance(error, ConnectionError | TimeoutError):
         return Fault.PASSING
     return None
 
@@ -146,8 +151,8 @@ def classify(error: BaseException) -> Fault | None:
 def _classify_status(status: int, text: str) -> Fault:
     if status == 404:
         return Fault.MISSING
-    is_passing = status >= 500 or status in (408, 409, 410, 429) or _PASSING_REFUSALS.search(text)
-    return Fault.PASSING if is_passing else Fault.LASTING
+    is_transient = status >= 500 or status in (408, 409, 410, 429) or _TRANSIENT_REFUSALS.search(text)
+    return Fault.PASSING if is_transient else Fault.LASTING
 
 
 def _http_status(error: BaseException) -> int | None:
@@ -167,7 +172,7 @@ def _os_error_number(error: BaseException) -> int | None:
 
 
 def describe(error: BaseException) -> str:
-    """Gives the reason for a fault in one line, from the innermost error that is about reading or writing."""
+    """Returns the reason for a fault in one line, from the innermost error that is about reading or writing."""
     fault = classify(error)
     if fault and error.__cause__ is not None and classify(error.__cause__) is fault:
         return describe(error.__cause__)

@@ -11,6 +11,7 @@ _REQUEST_SECONDS = 60  # A request carries at most one block of a file, so one t
 
 @functools.cache
 def configure() -> None:
+    """Sets gcsfs's timeout, turns off its cache of listings, and patches two of its faults."""
     import fsspec
     from gcsfs.core import GCSFile, GCSFileSystem
 
@@ -26,7 +27,7 @@ def configure() -> None:
 
 
 async def _is_folder(client: Any, path: str) -> bool:
-    """gcsfs's own version also answers "no" when the request has failed, and Orbax would act on that."""
+    """Replaces gcsfs's `_isdir`, which answers "no" to a failed request. Orbax would act on that answer."""
     try:
         return (await client._info(path))["type"] == "directory"
     except FileNotFoundError:
@@ -34,13 +35,17 @@ async def _is_folder(client: Any, path: str) -> bool:
 
 
 class _CopyingBuffer(io.BytesIO):
+    """A buffer whose views are of a copy."""
+
     def getbuffer(self) -> memoryview:
         return memoryview(self.getvalue())
 
 
 def _upload_from_a_copy(file: Any, upload_chunk: Any, final: bool = False) -> Any:
-    """A failed upload leaves a view of its BytesIO in a traceback, and early releases of Python 3.12 crash when they
-    collect that. A view of a copy is harmless."""
+    """Uploads a chunk without taking a view of the file's buffer.
+
+    A failed upload leaves that view in a traceback, and early releases of Python 3.12 crash when they collect it.
+    """
     file.buffer = _CopyingBuffer(file.buffer.getvalue())
     file.buffer.seek(0, io.SEEK_END)
     return upload_chunk(file, final)

@@ -14,24 +14,28 @@ from maxmoe.io.errors import InputError, require
 from maxmoe.io.faults import Missing, attempt
 from maxmoe.io.paths import exists, read_bytes
 
-INDEX, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
-_HUB_ID, _COMMIT = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?"), re.compile(r"[0-9a-f]{40}")
+INDEX = "model.safetensors.index.json"
+SINGLE_FILE = "model.safetensors"
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_COMMIT = re.compile(r"[0-9a-f]{40}")
 _LARGEST_JSON = 100_000_000  # The safetensors format's own limit for a header.
 
 
 @dataclass(frozen=True)
 class ModelFolder:
+    """A Hugging Face model or tokenizer, named by a local folder or by a hub id."""
+
     name: str
     token: str = field(default="", repr=False)
     revision: str = ""  # A branch, tag or commit on the hub. Empty means its main branch.
 
     @property
     def is_on_the_hub(self) -> bool:
-        """A name that starts with a folder of this host is a path, even a mistyped one, and is never sent anywhere."""
+        """Whether the name is a hub id. One that starts with a local folder is a path, and is never sent anywhere."""
         return bool(_HUB_ID.fullmatch(self.name)) and not exists(Path(self.name).parts[0])
 
     def find(self, file_name: str) -> Path | None:
-        """Gives a local path to the file, downloaded if need be, or None if the model is known to have no such file."""
+        """Returns a local path to the file, downloaded if need be, or None if the model has no such file."""
         if self.is_on_the_hub:
             return self._download(file_name)
         folder = Path(os.path.expanduser(self.name))
@@ -76,12 +80,12 @@ class ModelFolder:
             return None
 
     def read_json(self, file_name: str) -> dict[str, Any]:
-        """The result is empty if there is no such file."""
+        """Reads a JSON object, which is empty if there is no such file."""
         path = self.find(file_name)
         return {} if path is None else _parse(read_bytes(path, end=_LARGEST_JSON + 1), path)
 
     def tensor_files(self) -> dict[str, str]:
-        """Gives the name of each tensor's file."""
+        """Returns the name of each tensor's file."""
         if self.find(INDEX) is None:
             if (path := self.find(SINGLE_FILE)) is None:
                 raise InputError(
@@ -100,7 +104,7 @@ class ModelFolder:
 
 @functools.cache
 def _quiet_the_hub_client() -> None:
-    """It prints several lines for each request that it repeats, and we report a fault in one."""
+    """Silences the client's several lines for each request that it repeats, since we report an error in one."""
     logging.getLogger("huggingface_hub.utils._http").setLevel(logging.ERROR)
 
 
@@ -115,7 +119,7 @@ def _parse(content: bytes, path: Path) -> dict[str, Any]:
 
 
 def read_header(path: Path) -> tuple[dict[str, Any], int]:
-    """Gives a safetensors file's entry for each tensor, and the offset from which their own offsets count."""
+    """Returns a safetensors file's entry for each tensor, and the offset from which their own offsets count."""
     start = read_bytes(path, end=8)
     (size,) = struct.unpack("<Q", start.ljust(8, b"\xff"))
     content = read_bytes(path, 8, 8 + size) if size <= _LARGEST_JSON else b""

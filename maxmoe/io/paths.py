@@ -38,7 +38,7 @@ def as_path(name: AnyPath) -> epath.Path:
 
 
 def bucket() -> Any:
-    """Gives the gcsfs client, whose calls belong inside `faults.attempt`."""
+    """Returns the gcsfs client, whose calls belong inside `faults.attempt`."""
     import fsspec
 
     gcs.configure()
@@ -68,7 +68,7 @@ def read_if_present(path: AnyPath) -> bytes | None:
 
 
 def exists(path: AnyPath) -> bool:
-    """Unlike `os.path.exists`, this does not answer "no" when the disk or the bucket has failed to answer."""
+    """Says whether a path exists. Unlike `os.path.exists`, it raises if the disk or the bucket fails to answer."""
     name = os.fspath(as_path(path))
     try:
         attempt(f"read {name}", lambda: bucket().info(name) if is_remote(name) else os.stat(name))
@@ -95,7 +95,7 @@ def list_folder(path: AnyPath) -> list[epath.Path]:
 
 
 def make_folder(path: AnyPath, advice: str = "") -> None:
-    """A bucket has no folders, so there it does nothing."""
+    """Makes a local folder and its parents. A bucket has no folders, so there it does nothing."""
     if not is_remote(path):
         attempt(f"write to {os.fspath(path)}", lambda: os.makedirs(as_path(path), exist_ok=True), advice)
 
@@ -108,7 +108,8 @@ def remove(path: AnyPath) -> None:
 
 
 def move_folder(source: AnyPath, target: AnyPath) -> None:
-    old, new = os.fspath(as_path(source)), os.fspath(as_path(target))
+    old = os.fspath(as_path(source))
+    new = os.fspath(as_path(target))
 
     def move() -> None:
         if not is_remote(old):
@@ -133,7 +134,7 @@ def write_bytes(path: AnyPath, content: bytes, advice: str = "") -> None:
 
 
 def write_with(path: AnyPath, fill: Callable[[Any], T], advice: str = "") -> T:
-    """Does as `write_bytes` for content that `fill` writes to a binary file. After a fault, `fill` is called again."""
+    """Replaces a file with what `fill` writes to a binary file, whole or not at all. A retry calls `fill` again."""
 
     def write() -> T:
         with written_whole(as_path(path)) as file:
@@ -144,7 +145,7 @@ def write_with(path: AnyPath, fill: Callable[[Any], T], advice: str = "") -> T:
 
 @contextlib.contextmanager
 def written_whole(path: epath.Path) -> Iterator[Any]:
-    """Gives a binary file that replaces `path` only once it is complete. It belongs inside `faults.attempt`."""
+    """Returns a binary file that replaces `path` only once it is complete. It belongs inside `faults.attempt`."""
     if is_remote(path):
         # An upload replaces the old object only when it ends, so a failed one has nothing to clear away. gcsfs's own
         # file is not used, since closing it commits whatever has been written so far.

@@ -1,4 +1,4 @@
-"""A signal to stop is an exit at once while there is nothing to save, and otherwise a request to the training loop."""
+"""Handles a signal to stop: by an exit while there is nothing to save, and otherwise by a request to the loop."""
 
 import atexit
 import contextlib
@@ -26,7 +26,7 @@ class Request:
 
 
 class Interrupted(BaseException):
-    """Ends work that runs under `interruptibly`. As with KeyboardInterrupt, `except Exception` does not catch it."""
+    """The exception that ends work under `interruptibly`. Like KeyboardInterrupt, it passes `except Exception`."""
 
     def __init__(self, signal_number: int) -> None:
         super().__init__(signal_number)
@@ -40,7 +40,7 @@ _is_guest = False  # The process is that of a caller of `fit`, and not ours to e
 
 @contextlib.contextmanager
 def handling_signals() -> Iterator[None]:
-    """A thread answers them, since Python's own handlers wait for the compiler to return, which can take minutes."""
+    """Handles signals for a command. A thread does it, since Python's handlers would wait minutes for the compiler."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -63,7 +63,7 @@ def handling_signals() -> Iterator[None]:
 
 
 def _leave_signals_to_child() -> None:
-    """A forked worker shares the socket, so the SIGTERM with which a library ends it would end this process instead."""
+    """Detaches a forked child from the signal socket, so that a SIGTERM to the child does not end its parent."""
     if _answering:
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -84,8 +84,11 @@ def _answer(reader: socket.socket) -> None:
 
 @contextlib.contextmanager
 def borrowing_signals() -> Iterator[None]:
-    """For a run in its caller's process. The caller's handler gets a signal once the run has saved, or at once if there
-    is nothing to save or the signal is the second."""
+    """Handles signals for a run inside its caller's process.
+
+    The caller's handler gets a signal once the run has saved. It gets it at once if there is nothing to save, or if the
+    signal is the second.
+    """
     global _is_guest
     held: list[int] = []
     handlers: dict[int, Any] = {}
@@ -143,6 +146,7 @@ def _requested_signal() -> int:
 
 
 def is_requested() -> bool:
+    """Says whether a signal to stop has come within `deferred`."""
     return bool(_requested_signal())
 
 
@@ -184,7 +188,7 @@ def interruptibly(action: Callable[[], None]) -> None:
 
 
 def _run_interruptible(action: Callable[[], None]) -> None:
-    """Its frame marks the part of the stack that `_interrupt` may unwind."""
+    """Runs the action in a frame that marks the part of the stack which `_interrupt` may unwind."""
     action()
 
 
@@ -211,7 +215,7 @@ def _interrupt(number: int, frame: FrameType | None, by_force: bool = False) -> 
 
 @contextlib.contextmanager
 def deferred() -> Iterator[Request]:
-    """Within this, a signal is only noted."""
+    """Yields a Request, in which a signal to stop is only noted, for as long as the context lasts."""
     _listening.append(Request())
     try:
         yield _listening[-1]

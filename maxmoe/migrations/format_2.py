@@ -27,11 +27,11 @@ _READING_KEYS = (
 
 
 class _OtherFiles(Exception):
-    """A part's files are not those that the position was saved with."""
+    """The error for a part whose files are not those that the position was saved with."""
 
 
 class _OldTextEncoder(Encoder):
-    """Tokenizes text without the tokens that only the tokenizer's settings list."""
+    """An encoder of text without the tokens that only the tokenizer's settings list, as format 2 read it."""
 
     @functools.cached_property
     def _tokenizer(self) -> Tokenizer:
@@ -51,7 +51,7 @@ class _OldIndex(Index):
 
 
 def follow_new_ids(dataset: Dataset, position: Position, saved_keys: dict[str, Any], is_same_run: bool) -> None:
-    """Rewrites `position` for each part whose files have their old names, and whose ids may differ through us alone."""
+    """Rewrites `position` for each part whose ids differ only because this release reads its files differently."""
     present = dataset.position(dataset.progress(None))
     old_encoder = _OldTextEncoder(dataset.settings, dataset.encoder.field)
     has_new_tokens = False
@@ -68,7 +68,8 @@ def follow_new_ids(dataset: Dataset, position: Position, saved_keys: dict[str, A
     end = 0
     for share, (_, file_count) in zip(position["mixture"], position["settings"][MIXTURE], strict=True):
         end += file_count
-        old_key, old_files = share[0], position["files"][end - file_count : end]
+        old_key = share[0]
+        old_files = position["files"][end - file_count : end]
         for number, (key, part) in enumerate(zip(dataset.keys, dataset.parts, strict=True)):
             if key in position["parts"] or [source.name for source, _ in part.files] != [x for x, _ in old_files]:
                 continue
@@ -86,7 +87,7 @@ def follow_new_ids(dataset: Dataset, position: Position, saved_keys: dict[str, A
 
 
 def _new_place(dataset: Dataset, number: int, place: Place, earlier: Part | None, is_same_run: bool) -> Place | None:
-    """It is None where a new stage cannot tell that it has the same records, and so starts the part afresh."""
+    """Returns a part's place in today's ids, or None for a new stage that cannot tell that it has the same records."""
     part = dataset.parts[number]
     if dataset.encoder.field.kind == "prompts":  # Their place counts records, and not ids.
         is_trusted = is_same_run and not dataset.settings.data.skip_bad_records
@@ -108,7 +109,7 @@ def _new_place(dataset: Dataset, number: int, place: Place, earlier: Part | None
 
 
 def _earlier_part(dataset: Dataset, part: Part, checksums: list[int], old_encoder: Encoder | None) -> Part | None:
-    """Gives the part with the ids that it had, if they can be made again or are still on disk."""
+    """Returns the part with the ids that it had, if they can be made again or are still on disk."""
     pairs = zip(part.files, checksums, strict=True)
     if any(isinstance(source, TokenFile) and summary.checksum != old for (source, summary), old in pairs):
         raise _OtherFiles
@@ -125,6 +126,7 @@ def _earlier_part(dataset: Dataset, part: Part, checksums: list[int], old_encode
 
 
 def _old_index(index: Index, encoder: Encoder, checksums: list[int], summaries: list[str]) -> Index | None:
+    """Finds the stored index, among the files `summaries`, that has these checksums for the files of `index`."""
     if [summary.checksum for summary in index.summaries] == checksums:
         return index
     for path in (x for x in summaries if os.path.basename(x).startswith(f"{index.sources[0].name[:80]}-")):

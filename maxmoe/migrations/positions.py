@@ -10,7 +10,7 @@ from maxmoe.migrations.format_1 import position as format_1
 
 
 def migrate_position(record: dict[str, Any], dataset: Dataset, is_same_run: bool) -> Position:
-    """Gives the position of a checkpoint's record in the present format, for a run that goes on with `dataset`.
+    """Returns the position of a checkpoint's record in the present format, for a run that goes on with `dataset`.
 
     Whatever is wrong with the data is left for `Dataset.can_resume` or `Dataset.next_stage` to find. All hosts call
     this together, since it may index files.

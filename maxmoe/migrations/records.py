@@ -15,7 +15,7 @@ _OLD_FINGERPRINT = re.compile(r"[0-9a-f]{16}")
 
 
 def migrate_record(record: dict[str, Any]) -> dict[str, Any]:
-    """Gives a record of any format with every present fact, and with every present key in its config.
+    """Returns a record of any format with every present fact, and with every present key in its config.
 
     Its data position stays as it was saved, for `positions.migrate_position`.
     """
@@ -30,6 +30,6 @@ def is_old_fingerprint(fingerprint: str) -> bool:
 
 
 def old_fingerprint(bits: np.ndarray, index: tuple[slice, ...], shape: tuple[int, ...]) -> int:
-    """Gives one part's share of a fingerprint of format 2: each row's sum of bfloat16 bits, times the row's place."""
+    """Returns one part's share of a fingerprint of format 2: each row's sum of bfloat16 bits, times the row's place."""
     places = np.ravel_multi_index(np.ogrid[(slice(0, 1), *index[:-1])], (1, *shape[:-1])) + 1
     return int((bits.sum(axis=-1, dtype=np.uint64) * places.astype(np.uint64)).sum())

@@ -173,8 +173,9 @@ def test_a_conversation_with_nothing_to_train_is_refused_and_an_icon_is_just_tex
 def test_a_template_gets_every_named_token():
     path, _ = hugging_face()
     write("folder/tokenizer_config.json", json.dumps({"pad_token": {"content": "P"}, "add_bos_token": True}))
-    config = maxmoe.load_config(tokenizer_path=path, chat_template="{{ pad_token }}{{ eos_token }}{{ add_bos_token }}")
-    assert ChatTemplate(load_tokenizer(config)).default_template.text(Conversation(MESSAGES)) == "P</s>"
+    template = "{{ pad_token }}{{ eos_token }}{{ add_bos_token }}{{ messages[0].content }}"
+    config = maxmoe.load_config(tokenizer_path=path, chat_template=template)
+    assert ChatTemplate(load_tokenizer(config)).text(Conversation(MESSAGES[1:2])) == "P</s>Hi"
 
 
 def test_a_conversation_keeps_the_whole_turns_that_fit_one_row(caplog):

@@ -15,9 +15,9 @@ import maxmoe
 from maxmoe.checkpoint.storage.orbax_arrays import OrbaxArrays
 from maxmoe.checkpoint.storage.writer import CheckpointWriter
 from maxmoe.commands import cli
+from maxmoe.commands import train as train_command
 from maxmoe.io import faults, paths
 from maxmoe.io.errors import InputError, RunError
-from maxmoe.training import loop
 from maxmoe.training.run_folder import ownership
 from maxmoe.training.step import Steps
 from tests.stand_ins import HANG_UP
@@ -116,7 +116,7 @@ def test_a_fault_at_any_request_of_a_resumed_run_loses_nothing(bucket, monkeypat
     objects = copy.deepcopy(storage.objects)
     contents = {name: storage.get_file("bucket", name) for name in objects["bucket"]}
     steps, numbers = small_steps(**KEYS | {"steps": 3}), itertools.count()
-    monkeypatch.setattr(loop, "Steps", lambda *_: steps)
+    monkeypatch.setattr(train_command, "Steps", lambda *_: steps)
     monkeypatch.setattr(Steps, "lower_train", functools.cache(Steps.lower_train))
 
     def resumed():

@@ -1,4 +1,4 @@
-"""The one pass over a data file, which checks and tokenizes every record, and the keeping of what it found.
+"""The index of data files: a cache of their token ids, made by one pass that checks and tokenizes every record.
 
 An index holds the ids of all documents in one array, and a table of passages in another. A passage is what gets
 shuffled: a document, or a piece of a very long one. Training reads these two arrays, and never parses a record again.
@@ -51,7 +51,11 @@ class FileSummary:
 
 
 class Index:
-    """The ids of one large file, or of a run of small ones. `directory` is empty to keep them in memory."""
+    """The token ids of one large file, or of several small ones. With an empty `directory` they stay in memory.
+
+    `load` or `build` must come before any read. A damaged index is rebuilt as it is read. With `watches_files`, a read
+    raises InputError once a file gives other ids than it did.
+    """
 
     def __init__(self, sources: list[DataFile], encoder: Encoder, directory: str, watches_files: bool = True) -> None:
         self.sources = sources
@@ -70,7 +74,7 @@ class Index:
         self._repairs = 0
 
     def load(self) -> bool:
-        """Takes over what an earlier start has stored, and says whether it could."""
+        """Opens the index that an earlier run has stored, and says whether there is a valid one."""
         content = paths.read_if_present(f"{self._stem}.json") if self.is_stored else None
         try:
             kept = json.loads(content or "")
@@ -83,6 +87,7 @@ class Index:
         return True
 
     def build(self, advance: files.Advance) -> None:
+        """Reads and encodes every file, and stores the result."""
         if self.is_stored:  # If this is cut short, no old summary may vouch for the new pages.
             paths.remove(f"{self._stem}.json")
         ids, table = self._new_arrays()
@@ -112,6 +117,7 @@ class Index:
         return ids, PagedArray(f"{self._stem}.table", "<u8", seed, is_read_often=True)
 
     def _adopt(self, summaries: list[FileSummary], ids: StoredArray, table: StoredArray) -> None:
+        """Switches to these arrays. After a repair, it refuses files whose ids have changed."""
         for source, before, now in zip(self.sources, self.summaries, summaries, strict=False):
             if before.checksum != now.checksum:
                 raise _changed(source, "changed")
@@ -121,12 +127,14 @@ class Index:
         self._ends_of_files = np.cumsum([summary.ids for summary in summaries])
 
     def _scan(self, source: DataFile, ids: Any, table: Any, first_id: int, advance: files.Advance) -> FileSummary:
+        """Appends one file's ids and passages to the arrays, and returns its summary."""
         summary = FileSummary()
         lengths = Counter[int]()
         checksum_of_ids = checksum_of_ends = document_start = 0
         for chunk in self._chunks(source, summary, advance):
             bounds = np.concatenate([[document_start], summary.ids + chunk.ends], dtype=np.int64)
-            entries, tokens = self._entries(first_id + bounds), np.maximum(np.diff(bounds) - 1, 0)
+            entries = self._entries(first_id + bounds)
+            tokens = np.maximum(np.diff(bounds) - 1, 0)
             table.append(entries)
             if not self._is_in_place:
                 ids.append(chunk.ids)
@@ -151,7 +159,7 @@ class Index:
         return self.encoder.chunks(source, summary.skipped, advance)
 
     def _entries(self, bounds: np.ndarray) -> np.ndarray:
-        """Gives the table's entries for the documents between these bounds."""
+        """Returns the table's entries for the documents between these bounds."""
         tokens = np.maximum(np.diff(bounds) - 1, 0)
         passage_counts = -(-tokens // PASSAGE_TOKENS)
         offsets = joined_ranges(np.zeros_like(tokens), passage_counts) * PASSAGE_TOKENS
@@ -160,11 +168,12 @@ class Index:
         return starts << _COUNT_BITS | counts
 
     def passages(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Gives the place of each passage's first id, and its number of tokens."""
+        """Returns the place of each passage's first id, and its number of tokens."""
         values, places = self._read(numbers, np.ones_like(numbers), of_table=True)
         return np.divmod(values[places].astype(np.int64), 1 << _COUNT_BITS)
 
     def ids(self, starts: np.ndarray, counts: np.ndarray) -> list[np.ndarray]:
+        """Reads these ranges of ids."""
         values, places = self._read(starts, counts, of_table=False)
         # A file is checked after it is read, so that no change can slip in between.
         touched = np.unique(self._ends_of_files.searchsorted(starts, side="right")).tolist()
@@ -175,6 +184,7 @@ class Index:
         return [values[start:end] for start, end in zip(places.tolist(), (places + counts).tolist(), strict=True)]
 
     def _read(self, starts: np.ndarray, counts: np.ndarray, of_table: bool) -> tuple[np.ndarray, np.ndarray]:
+        """Reads from one of the two arrays, and rebuilds the index once if that finds damage."""
         repairs = self._repairs
         try:
             return (self._table if of_table else self._ids).read(starts, counts)
@@ -194,7 +204,7 @@ class Index:
         return _stamp_during_run(source) != source.stamp
 
     def _repair(self, reason: str, repairs_before: int) -> None:
-        """The run goes on only if the files still give the very ids that they gave."""
+        """Rebuilds the index during a run. It raises InputError unless the files still give the same ids."""
         with self._repairing:
             if self._repairs != repairs_before:  # Another thread has done it meanwhile.
                 return
@@ -214,7 +224,7 @@ class Index:
 
 
 class _IdsInFile:
-    """A large array of ids is read where it lies."""
+    """A `StoredArray` over a large file of token ids, which is read in place and not copied."""
 
     def __init__(self, file: Any) -> None:
         self._file = file

@@ -17,7 +17,8 @@ from maxmoe.io.progress import progress
 logger = logging.getLogger(__name__)
 
 REMOTE_THREADS = 32
-_BUNDLE_FILES, _BUNDLE_BYTES = 1024, 32 << 20
+_BUNDLE_FILES = 1024
+_BUNDLE_BYTES = 32 << 20
 _ANNOUNCED_BYTES = 1 << 20
 _BYTES_WORTH_PROCESSES = 8 << 20  # Worker processes take about a second to start.
 _MOST_WORKERS = 16  # One process cannot read and parse records for more.
@@ -26,7 +27,7 @@ _MOST_WORKERS = 16  # One process cannot read and parse records for more.
 class Hosts(NamedTuple):
     """The hosts that open the same data at the same time."""
 
-    number: int = 0  # This is our own.
+    number: int = 0  # This host has this number.
     total: int = 1
     # It runs an action, waits for all other hosts to run theirs, and fails on all if it has failed on one.
     together: Callable[[Callable[[], None]], None] = lambda action: action()
@@ -36,14 +37,15 @@ ALONE = Hosts()
 
 
 def bundles(sources: list[DataFile]) -> Iterator[list[DataFile]]:
-    """Small files share an index, so that a folder of many does not cost a request and a file for each."""
+    """Groups files into indexes. Small ones share an index, so that each does not cost a request and a file."""
     bundle: list[DataFile] = []
     size = 0
     for source in sources:
         is_large = source.stamp.size >= LARGE_FILE_BYTES
         if bundle and (is_large or len(bundle) == _BUNDLE_FILES or size >= _BUNDLE_BYTES):
             yield bundle
-            bundle, size = [], 0
+            bundle = []
+            size = 0
         bundle.append(source)
         size += _BUNDLE_BYTES if is_large else source.stamp.size
     if bundle:
@@ -51,6 +53,7 @@ def bundles(sources: list[DataFile]) -> Iterator[list[DataFile]]:
 
 
 def in_threads(function: Callable[[Any], Any], things: list[Any], threads: int) -> list[Any]:
+    """Maps a function over things in up to `threads` threads, and returns the results in order."""
     if min(threads, len(things)) <= 1:
         return list(map(function, things))
     pool = ThreadPoolExecutor(threads, "data")
@@ -61,7 +64,7 @@ def in_threads(function: Callable[[Any], Any], things: list[Any], threads: int) 
 
 
 class Indexer(NamedTuple):
-    """Loads the indexes that exist, and builds the others."""
+    """Where indexes are stored, and the hosts and workers that share the work of building them."""
 
     directory: str
     worker_count: int  # It is `grain_worker_count`, in which -1 stands for the cores.
@@ -101,7 +104,7 @@ def _usable_cores() -> int:
 
 
 class _Abandoned(Exception):
-    """It ends a thread that still reads, once indexing has failed or been interrupted elsewhere."""
+    """The exception that ends a reading thread, once indexing has failed or been interrupted elsewhere."""
 
 
 @contextlib.contextmanager

@@ -17,23 +17,27 @@ from maxmoe.data.sources import files
 from maxmoe.io import paths
 from maxmoe.io.faults import Missing
 
-_PAGE_WORDS, _PAGE_BYTES, _PAYLOAD_BYTES = 64, 512, 504
+_PAGE_WORDS = 64
+_PAGE_BYTES = 512
+_PAYLOAD_BYTES = 504
 _PAGES_IN_A_FILE = 1 << 17
 _FACTORS = scrambled(np.arange(1, _PAGE_WORDS, dtype=np.uint64)) | np.uint64(1)
 WRITING_ADVICE = "Set data_index_directory to a folder that can be written."
 
 
 class Damaged(Exception):
-    """What is stored is not what was written, or is gone."""
+    """The error for stored pages that are gone, or are not what was written."""
 
 
 class StoredArray(Protocol):
+    """A one-dimensional array from which many ranges are read at once."""
+
     def read(self, starts: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Gives an array that holds each of these ranges, and the place in it at which each starts."""
+        """Returns an array that holds each of these ranges, and the place in it at which each starts."""
 
 
 class MemoryArray:
-    """It serves data that is too small to be worth an index on disk."""
+    """A `StoredArray` in memory, for data that is too small to be worth an index on disk."""
 
     def __init__(self, dtype: Any) -> None:
         self._parts = [np.zeros(0, dtype)]
@@ -49,12 +53,19 @@ class MemoryArray:
 
 
 class PagedArray:
-    """With `is_read_often`, files in a bucket are copied to a local disk when they are first needed."""
+    """A `StoredArray` in the files `stem`.0, `stem`.1 and so on. It is written by `append`, and then `finish`.
+
+    `read` raises Damaged for a page that fails its checksum. With `is_read_often`, a file in a bucket is copied to a
+    local disk when it is first needed.
+    """
 
     def __init__(self, stem: str, dtype: Any, seed: int, is_read_often: bool = False) -> None:
-        self._stem, self._dtype, self._seed = stem, np.dtype(dtype), np.uint64(seed)
+        self._stem = stem
+        self._dtype = np.dtype(dtype)
+        self._seed = np.uint64(seed)
         self._per_page = _PAYLOAD_BYTES // self._dtype.itemsize
-        self._page_count, self._part_of_a_page = 0, np.zeros(0, dtype)
+        self._page_count = 0
+        self._part_of_a_page = np.zeros(0, dtype)
         self._unwritten: list[np.ndarray] = []
         self._is_copied = is_read_often and paths.is_remote(stem)
         self._copies: dict[int, str] = {}
@@ -103,10 +114,11 @@ class PagedArray:
         return values, numbers.searchsorted(first_pages) * self._per_page + starts % self._per_page
 
     def _read_pages(self, numbers: np.ndarray) -> bytes:
-        """The pages lie in one file, and each run of neighbours takes one read."""
+        """Reads pages that lie in one file, with one request for each run of neighbours."""
         offsets = numbers % _PAGES_IN_A_FILE * _PAGE_BYTES
         is_gap = np.diff(numbers) > 1
-        starts, ends = offsets[np.append(True, is_gap)], offsets[np.append(is_gap, True)] + _PAGE_BYTES
+        starts = offsets[np.append(True, is_gap)]
+        ends = offsets[np.append(is_gap, True)] + _PAGE_BYTES
         try:
             return files.read_ranges(
                 self._readable(int(numbers[0]) // _PAGES_IN_A_FILE), starts.tolist(), ends.tolist()
@@ -115,6 +127,7 @@ class PagedArray:
             raise Damaged(f"{self._stem} is gone") from None
 
     def _readable(self, number: int) -> str:
+        """Returns the path from which to read one of the files, which may be that of its local copy."""
         if not self._is_copied:
             return f"{self._stem}.{number}"
         with self._copying:
@@ -131,6 +144,6 @@ def _scratch() -> tempfile.TemporaryDirectory[str]:
 
 
 def joined_ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """Gives start, start + 1 and so on for each range, one range after another."""
+    """Returns start, start + 1 and so on for each range, one range after another."""
     places_of_ranges = np.cumsum(counts) - counts
     return np.repeat(starts - places_of_ranges, counts) + np.arange(counts.sum())

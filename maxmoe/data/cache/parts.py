@@ -1,4 +1,4 @@
-"""One part of a mixture: the passages and ids of all its files, each numbered through."""
+"""One part of a mixture, which numbers the passages and the ids of all its files as one sequence."""
 
 import itertools
 import json
@@ -14,7 +14,10 @@ from maxmoe.data.cache.indexing import REMOTE_THREADS, in_threads
 
 
 class Part:
-    """The indexed files of one part. A pass goes over its records, each of which is a passage unless it is too long."""
+    """The indexed files of one part of a mixture.
+
+    A pass, or epoch, visits each record once. A record is one passage, unless no row can hold any of its answers.
+    """
 
     def __init__(self, name: str, weight: float, indexes: list[Index]) -> None:
         self.name = name
@@ -42,19 +45,20 @@ class Part:
         self._threads = REMOTE_THREADS if any(index.is_remote for index in indexes) else 1
 
     def pass_size(self, number: int) -> int:
-        """Records that are too long keep their turns, so that the order does not depend on the length of a row."""
+        """Counts the records in a pass. Those that are too long count too, so the order ignores the row length."""
         return self.passage_count + len(self._too_long)
 
     def passage_numbers(self, records: np.ndarray, pass_number: int = -1) -> np.ndarray:
-        """Gives the passage of each of these records of a pass, or -1 for one that is too long."""
+        """Returns the passage of each of these records of a pass, or -1 for one that is too long."""
         before = self._too_long.searchsorted(records)
         return np.where(self._too_long.searchsorted(records, side="right") > before, -1, records - before)
 
     def record_numbers(self, passages: np.ndarray) -> np.ndarray:
+        """Returns the record of each of these passages. It is the inverse of `passage_numbers`."""
         return passages + (self._too_long - np.arange(len(self._too_long))).searchsorted(passages, side="right")
 
     def named_checksums(self) -> list[list[Any]]:
-        """Gives each file's name, and a checksum of all in it that decides the order."""
+        """Returns each file's name, and a checksum of all in it that decides the order."""
         return [
             [source.name, summary.checksum ^ zlib.crc32(np.array(summary.skipped.too_long, "<i8").tobytes())]
             for source, summary in self.files
@@ -69,7 +73,7 @@ class Part:
         return counts
 
     def passages(self, numbers: np.ndarray) -> list[tuple[int, int]]:
-        """Gives the place of each passage's first id, and its number of tokens."""
+        """Returns the place of each passage's first id, and its number of tokens."""
 
         def look_up(index: int, chosen: np.ndarray) -> Any:
             starts, counts = self._readable[index].passages(numbers[chosen] - self._first_passages[index])
@@ -78,6 +82,8 @@ class Part:
         return self._by_index(self._first_passages, numbers, look_up)
 
     def ids(self, starts: np.ndarray, counts: np.ndarray) -> list[np.ndarray]:
+        """Reads these ranges of ids."""
+
         def read(index: int, chosen: np.ndarray) -> Any:
             return self._readable[index].ids(starts[chosen] - self._first_ids[index], counts[chosen])
 

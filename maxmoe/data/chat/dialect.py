@@ -1,4 +1,4 @@
-"""Spells a conversation as one chat template reads it. Made-up exchanges show, once, what the template knows."""
+"""Spells a conversation as one chat template reads it. Made-up exchanges show once what the template knows."""
 
 import functools
 import itertools
@@ -26,7 +26,7 @@ class Dialect:
         self._template = template
 
     def spell(self, conversation: Conversation) -> Conversation:
-        """Raises ValueError for a role or a field that the template has no place for."""
+        """Returns a conversation in the template's roles and fields, or raises ValueError for one that has no place."""
         messages = conversation.messages
         if any(len(message.get("tool_calls", ())) > 1 for message in messages) and not self._takes_parallel_calls:
             messages = _with_one_call_each(messages)
@@ -54,6 +54,7 @@ class Dialect:
         return message
 
     def _with_reasoning(self, message: Message) -> Message:
+        """Moves a message's reasoning to the template's field for it, or into <think> tags if there is none."""
         content = message["content"]
         reasoning = message.get("reasoning_content")
         if reasoning is None:
@@ -86,7 +87,7 @@ class Dialect:
         return call | {"function": function | {"arguments": arguments}}
 
     def _with_instructions_joined(self, messages: list[Message]) -> list[Message]:
-        """Data for gpt-oss opens with a system and a developer message, and most templates have room for one."""
+        """Joins the opening system and developer messages, unless the template renders both."""
         opening = list(itertools.takewhile(lambda message: message["role"] in ("system", "developer"), messages))
         if len(opening) < 2 or self._shows_both(opening[0]["role"], opening[1]["role"]):
             return messages
@@ -101,7 +102,7 @@ class Dialect:
         return PROBE in self._template.sample_or_nothing(*messages)
 
     def sample_call(self, name: str = "look", **fields: Any) -> Message:
-        """Gives a made-up message with a call that the template takes."""
+        """Returns a made-up message with a call that the template takes."""
         return _calling(name, "{}" if self._arguments_form is str else {}) | fields
 
     def sample_output(self, content: str, role: str = "") -> Message:
@@ -109,7 +110,7 @@ class Dialect:
 
     @functools.cached_property
     def _arguments_form(self) -> type | None:
-        """Most templates take a call's arguments as an object, and some as JSON text. None prints no calls."""
+        """The type in which the template takes a call's arguments: dict, str, or None if it prints no calls."""
         arguments = {"at": PROBE}
         text = self._template.sample_or_nothing(QUESTION, _calling("look", arguments))
         if PROBE in text and repr(arguments) not in text:
@@ -127,6 +128,7 @@ class Dialect:
 
     @functools.cached_property
     def tool_role(self) -> str:
+        """The role under which the template renders a tool's output."""
         shown = (x for x in _TOOL_ROLES if self._shows(QUESTION, self.sample_call(), self.sample_output(PROBE, x)))
         return next(shown, "tool")
 
@@ -145,7 +147,7 @@ class Dialect:
 
     @functools.cached_property
     def takes_words_for_reasoning(self) -> bool:
-        """gpt-oss's template takes the words beside a call for reasoning, and so drops them once an answer follows."""
+        """Whether the words beside a call count as reasoning, which gpt-oss drops once an answer follows."""
         return bool(self.reasoning_field) and self._shows(QUESTION, self.sample_call(content=PROBE))
 
 
@@ -186,7 +188,7 @@ def _with_one_call_each(messages: list[Message]) -> list[Message]:
 
 
 def _in_order_of(calls: list[dict[str, Any]], outputs: list[Message]) -> list[Message]:
-    """Outputs are matched to calls by their ids, or else by their names, or else by their order."""
+    """Sorts outputs to match their calls: by their ids, or else by their names, or else as they stand."""
     if outputs and len(outputs) != len(calls):
         raise ValueError(
             f"the chat template takes one call at a time, and {len(outputs)} tool messages follow {len(calls)} calls "

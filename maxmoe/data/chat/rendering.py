@@ -25,21 +25,24 @@ _UNKNOWN = -1  # This is the place of a piece that is in the text, where a probe
 
 
 class _Piece(NamedTuple):
+    """One thing that the text must hold: a message's text or reasoning, a call, or a tool's definition."""
+
     turn: int  # It is -1 for a tool's definition.
     field: str
     item: int = 0  # This counts a message's calls, or the tools.
 
 
 def words_of(text: str) -> str:
-    """Gives the part of a message's text that its probe follows, so that the template trims the rest as before."""
+    """Returns the part of a message's text that its probe follows, so that the template trims the rest as before."""
     # Qwen's templates take a user's message that ends in this tag for a tool's.
     return text.rstrip().removesuffix("</tool_response>").rstrip()
 
 
 class Rendering:
-    """A conversation's text. Making it raises ValueError if the template has left out a piece, and names that piece.
+    """A conversation's text, and the places of its pieces in it.
 
-    The exception is the reasoning of a message that others follow, which many templates drop by design.
+    Making one raises ValueError that names a piece which the template has left out. The exception is the reasoning of a
+    message that others follow, which many templates drop by design.
     """
 
     def __init__(self, template: Template, dialect: Dialect, conversation: Conversation, asks: bool) -> None:
@@ -78,7 +81,7 @@ class Rendering:
         return turn + 1 < len(self.messages) and self.messages[turn + 1]["role"] == "assistant"
 
     def _locate(self, numbers: range) -> dict[int, int]:
-        """Gives the places of those pieces that are in the text. Halving finds a probe that changes the text."""
+        """Returns the places of those pieces that are in the text. Halving finds a probe that changes the text."""
         parts = _NUMBERED_PROBE.split(self._template.text(self._probed(numbers), self._asks))
         texts = parts[::2]
         if "".join(texts) == self.text:
@@ -96,6 +99,7 @@ class Rendering:
         return {numbers[0]: len(texts[0]) if is_name and self.text.startswith(texts[0]) else _UNKNOWN}
 
     def _probed(self, numbers: range) -> Conversation:
+        """Returns a copy of the conversation with a numbered probe after each of these pieces."""
         messages = [dict(message) for message in self.messages]
         tools = self._conversation.tools and list(self._conversation.tools)
         for number in numbers:
@@ -115,6 +119,7 @@ class Rendering:
         return Conversation(messages, tools)
 
     def _prove(self, piece: _Piece, place: int | None) -> None:
+        """Raises ValueError unless the text holds a piece. `place` is where its probe was, or None if nowhere."""
         turn, field, item = piece
         if field == "tools":
             if place is None:
@@ -134,14 +139,17 @@ class Rendering:
             self.words_ends[turn] = place
 
     def _prove_changed_text(self, turn: int, field: str, words: str, place: int | None) -> None:
+        """Proves a text that the template has not copied exactly, as when it escapes it or drops its reasoning."""
         message = self.messages[turn]
         region = "" if place is None else self._around(place, reaches_on=False)
         if field != "content" or ("tool_calls" in message and self._dialect.takes_words_for_reasoning):
-            reasoning, answer = words, ""
+            reasoning = words
+            answer = ""
         elif message["role"] == "assistant":
             reasoning, _, answer = words.rpartition("</think>")
         else:
-            reasoning, answer = "", words
+            reasoning = ""
+            answer = words
         if not _holds(region, answer):
             raise _left_out(f"the {message['role']} message {excerpt(answer.strip())}")
         if not all(_holds(region, part) for part in _THINK_TAG.split(reasoning)):
@@ -168,7 +176,7 @@ class Rendering:
         return places[min(bisect.bisect_right(places, place), len(places) - 1)]
 
     def _around(self, place: int, reaches_on: bool) -> str:
-        """Gives the text from the end of the previous piece, to this place or to the end of the next piece."""
+        """Returns the text from the end of the previous piece, to this place or to the end of the next piece."""
         if place == _UNKNOWN:
             return self.text
         return self.text[self.previous_place(place) : self.next_place(place) if reaches_on else place]
@@ -192,7 +200,7 @@ def _leaves(value: Any) -> Iterator[str]:
 
 
 def _holds(region: str, text: str) -> bool:
-    """A template may quote or escape a text, or change its white space, but must keep each word."""
+    """Says whether a region has every word of a text, which a template may quote, escape or space differently."""
     if text.strip() in region or json.dumps(text, ensure_ascii=False)[1:-1] in region:
         return True
     missing = set(_WORD.findall(text)).difference(_WORD.findall(region))

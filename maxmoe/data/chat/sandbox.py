@@ -23,7 +23,8 @@ _TOOL = {"type": "function", "function": {"name": "look", "description": "Looks.
 _TODAY = datetime.datetime(2025, 1, 1)
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 # These go around what such tags enclose. Unicode keeps them for uses such as this.
-_OPEN, _CLOSE = "\ufdd0", "\ufdd1"
+_OPEN = "\ufdd0"
+_CLOSE = "\ufdd1"
 _TAG_BOUND = re.compile(f"[{_OPEN}{_CLOSE}]")
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _READING_METHODS = ("get", "items", "keys", "values")
@@ -70,6 +71,7 @@ def _to_json(value: Any, **options: Any) -> str:
 
 @functools.lru_cache(8)
 def compiled(source: str) -> jinja2.Template:
+    """Compiles a template, with its generation tags turned into marks in the text that it renders."""
     environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
     environment.filters |= {"tojson": _to_json, "generated": lambda text: _OPEN + text + _CLOSE}
     environment.globals |= {"raise_exception": _refuse, "strftime_now": functools.lru_cache(_TODAY.strftime)}
@@ -92,12 +94,12 @@ class Template:
         self._has_tags = bool(_GENERATION_TAG.search(source))
 
     def text(self, conversation: Conversation, asks: bool = False) -> str:
-        """With `asks`, the text ends with the generation prompt."""
+        """Renders a conversation. With `asks`, the text ends with the generation prompt."""
         text = self._tagged_text(conversation, asks)
         return text.replace(_OPEN, "").replace(_CLOSE, "") if self._has_tags else text
 
     def text_and_tags(self, conversation: Conversation, asks: bool = False) -> tuple[str, list[tuple[int, int]]]:
-        """Gives the text, and where each part of it starts and ends that the template's generation tags enclose."""
+        """Returns the text, and where each part of it starts and ends that the template's generation tags enclose."""
         text = self._tagged_text(conversation, asks)
         if not self._has_tags:
             return text, []

@@ -33,7 +33,7 @@ class Encoded(NamedTuple):
 
 
 class _Setup(NamedTuple):
-    """One template with one choice of variables, and what is known about it."""
+    """One template with one choice of variables, and what probing has found out about it."""
 
     template: Template
     dialect: Dialect
@@ -68,7 +68,7 @@ class ChatTemplate:
         return [name for name in variables if name not in self._words or name in _SET_BY_THE_RECORD]
 
     def _setup(self, conversation: Conversation) -> _Setup:
-        """As in transformers, a conversation with tools takes the template named tool_use, if there is one."""
+        """Selects a conversation's template. As in transformers, one with tools takes tool_use, if there is such."""
         name = "tool_use" if conversation.tools and "tool_use" in self._sources else "default"
         if name not in self._sources:
             raise InputError("The tokenizer has a chat template only for tools. Give another in chat_template.")
@@ -87,24 +87,20 @@ class ChatTemplate:
         return _Setup(template, dialect, TurnFinder(template, dialect, self._markers.values()))
 
     @property
-    def default_template(self) -> Template:
-        """It renders messages as they stand, and proves nothing."""
-        return self._setup(Conversation([])).template
-
-    @property
     def turns(self) -> TurnFinder:
         return self._setup(Conversation([])).turns
 
     def text(self, conversation: Conversation, asks: bool = False) -> str:
-        """With `asks`, the text ends with the generation prompt."""
+        """Renders a conversation. With `asks`, the text ends with the generation prompt."""
         setup = self._setup(conversation)
         return Rendering(setup.template, setup.dialect, self._spelled(setup, conversation), asks).text
 
     def _spelled(self, setup: _Setup, conversation: Conversation) -> Conversation:
-        """Text that has its BOS, or the token that ends its turn, gets no second one from the template."""
+        """Spells a conversation in the template's dialect, without any BOS or end token that the template adds."""
         conversation = setup.dialect.spell(conversation)
         messages = conversation.messages
-        bos, eos = self._tokenizer.bos, self._tokenizer.eos
+        bos = self._tokenizer.bos
+        eos = self._tokenizer.eos
         if bos and messages[0]["content"].startswith(bos):
             messages[0] = messages[0] | {"content": messages[0]["content"].removeprefix(bos)}
         for turn, message in enumerate(messages):
@@ -119,11 +115,15 @@ class ChatTemplate:
         return conversation
 
     def _is_templated(self, text: str, turns: TurnFinder) -> bool:
+        """Says whether a text ends with the generation prompt, and so has been rendered already."""
         prompt = turns.generation_prompt.strip()
         return text.endswith(prompt) and any(marker in prompt for marker in self._markers.values())
 
     def encode(self, conversation: Conversation, answers_only: bool = True, most_ids: float = math.inf) -> Encoded:
-        """A conversation of more than `most_ids` keeps the whole turns that fit. It has no ids if no answer does."""
+        """Tokenizes a conversation, and marks the assistant's turns as trained, or all without `answers_only`.
+
+        A conversation of more than `most_ids` keeps the whole turns that fit. It has no ids if no answer does.
+        """
         setup = self._setup(conversation)
         conversation = self._spelled(setup, conversation)
         encoded, rendering, ids = self._encode(setup, conversation, answers_only)
@@ -178,7 +178,7 @@ class ChatTemplate:
         return places
 
     def _anchors(self, text: str, ids: np.ndarray) -> list[tuple[int, int]]:
-        """Gives each marker's place in the text and among the ids, of those that are as many in both."""
+        """Returns each marker's place in the text and among the ids, if it occurs equally often in both."""
         (places,) = self._is_marker.take(ids).nonzero()
         tokens = [self._markers[number] for number in ids.take(places).tolist()]
         sure = {token for token in set(tokens) if text.count(token) == tokens.count(token)}
@@ -192,7 +192,10 @@ class ChatTemplate:
         return anchors
 
     def _tokens_within(self, ids: list[int], first: int, alone: list[int]) -> int:
-        """A text can end in other tokens alone than it has in the whole, as when one token takes two line ends."""
+        """Counts the tokens up to the end of a text that starts at `first`, and has the ids `alone` by itself.
+
+        Those may differ at its end from the ids that it has in the whole, as when one token takes two line ends.
+        """
         decode = self._tokenizer.decode
         alike = common_length(ids[first : first + len(alone)], alone)
         rest = decode(alone[alike:])
@@ -209,7 +212,7 @@ def _is_trained_answer(message: dict[str, Any]) -> bool:
 def _weighted_spans(
     turns: TurnFinder, rendering: Rendering, answers_only: bool, length: int
 ) -> list[tuple[int, int, int]]:
-    """Gives the start, end and weight of each stretch of text that has a weight. `length` counts an added closer."""
+    """Returns the start, end and weight of each stretch of text that has a weight. `length` counts an added closer."""
     messages = rendering.messages
     weights = [message.get("weight", 1) for message in messages if message["role"] == "assistant"]
     spans = rendering.tagged_spans
@@ -239,7 +242,7 @@ def _weighted_spans(
 
 
 def _weights_of_tags(tags: list[tuple[int, int]], turns: list[tuple[int, int]], weights: list[int]) -> list[int]:
-    """Generation tags may enclose a turn in parts, or several turns at once. Each has the weight of its turns."""
+    """Returns the weight of each generation tag, which may enclose part of a turn or several turns."""
     starts, ends = zip(*turns, strict=True)
     found = []
     for start, end in tags:
@@ -253,12 +256,12 @@ def _weights_of_tags(tags: list[tuple[int, int]], turns: list[tuple[int, int]], 
 
 
 def end_of_turn_id(tokenizer: Tokenizer) -> int | None:
-    """Gives the token that ends the assistant's turn under the tokenizer's chat template, if one token does."""
+    """Returns the token that ends the assistant's turn under the tokenizer's chat template, if one token does."""
     return _marker_id(tokenizer, lambda turns: turns.end_marker)
 
 
 def end_of_call_id(tokenizer: Tokenizer) -> int | None:
-    """Gives the token that ends a turn with a tool call, if one token does."""
+    """Returns the token that ends a turn with a tool call, if one token does."""
     return _marker_id(tokenizer, TurnFinder.end_marker_of_call)
 
 

@@ -23,7 +23,7 @@ _PROBED_ANSWER = {"role": "assistant", "content": PROBE}
 
 
 class TurnFinder:
-    """Finds the assistant's turns under one template.
+    """A finder of the assistant's turns in the text of one template.
 
     A marker is one of the tokenizer's added tokens, or a tag in angle brackets that the tokenizer spells out.
     """
@@ -56,6 +56,7 @@ class TurnFinder:
 
     @functools.cached_property
     def generation_prompt(self) -> str:
+        """The text that the template appends to ask for an answer."""
         prompt = self._template.sample(QUESTION, asks=True)
         return prompt[self._shared_length(prompt, self._template.sample(QUESTION)) :]
 
@@ -66,12 +67,12 @@ class TurnFinder:
         return markers[-1] if markers else ""
 
     def end_marker_of_call(self) -> str:
-        """Gives the marker at which a model stops after a tool call, or empty text if there is none."""
+        """Returns the marker at which a model stops after a tool call, or empty text if there is none."""
         calling = Conversation([QUESTION, self._dialect.sample_call()])
         return self.missing_closer(calling) or self._last_marker(self._after_sample_call)
 
     def missing_closer(self, conversation: Conversation) -> str:
-        """Where a template leaves the last turn open, this is the marker that a further message would start with."""
+        """Returns the marker that ends a last turn which the template leaves open, as a next message would."""
         last = conversation.messages[-1]
         if last["role"] != "assistant" or self._closer:
             return ""
@@ -83,7 +84,7 @@ class TurnFinder:
         return self._opening(before_output.rpartition(marker)[2], 0).lstrip() if marker else ""
 
     def spans(self, rendering: Rendering) -> list[tuple[int, int]]:
-        """Gives where in the text each of the assistant's turns starts and ends. It raises ValueError if unsure."""
+        """Returns where in the text each of the assistant's turns starts and ends. It raises ValueError if unsure."""
         spans: list[tuple[int, int]] = []
         for turn, message in enumerate(rendering.messages):
             if message["role"] != "assistant":
@@ -100,8 +101,10 @@ class TurnFinder:
         return spans
 
     def _prompt_after(self, role: str) -> tuple[str, str] | None:
-        """Gives what asks for an answer after the words of a message of this role, in two parts: before its first
-        marker, and from there on. It gives None where the template does not ask after such a message."""
+        """Returns the text between a message of this role and its answer, split before the first marker.
+
+        The result is None where the template asks for no answer after such a message.
+        """
         if role not in self._prompts:
             messages = [{"role": role, "content": PROBE}]
             if role == self._dialect.tool_role:
@@ -114,7 +117,7 @@ class TurnFinder:
         return self._prompts[role]
 
     def _start(self, rendering: Rendering, turn: int, within: int, earlier_end: int) -> int:
-        """`within` is a place in the turn."""
+        """Returns where a turn starts. `within` is a place inside it, and `earlier_end` ends the turn before."""
         previous = rendering.messages[turn - 1]
         if not turn or previous["role"] == "assistant" or not (prompt := self._prompt_after(previous["role"])):
             return self._start_after_header(rendering, turn, within, earlier_end)
@@ -136,15 +139,16 @@ class TurnFinder:
 
     @functools.cached_property
     def _header(self) -> str:
-        """This is as much of the generation prompt as an earlier turn keeps."""
+        """The part of the generation prompt that a turn keeps once others follow it."""
         prompt = self.generation_prompt
         after_question = self._around_earlier_answer[0].rpartition(QUESTION["content"])[2]
         header = next(x for x in (prompt[:n] for n in range(len(prompt), -1, -1)) if x in after_question)
         return header[: self._shared_length(prompt, header)]
 
     def _start_after_header(self, rendering: Rendering, turn: int, within: int, earlier_end: int) -> int:
-        """This serves a turn that nobody asked for: the first message, or one that follows another answer."""
-        text, message = rendering.text, rendering.messages[turn]
+        """Returns the start of a turn that follows no question: the first message, or one after another answer."""
+        text = rendering.text
+        message = rendering.messages[turn]
         if not self._header.strip():
             if turn not in rendering.words_ends:
                 return earlier_end
@@ -159,6 +163,7 @@ class TurnFinder:
         return found + self._shared_length(prompt, text[found : found + len(prompt)])
 
     def _end_of_words(self, rendering: Rendering, turn: int) -> int:
+        """Returns where a turn without calls ends, which is after the marker that closes it."""
         text = rendering.text
         ends = _ends_of_text(text, rendering.words_ends[turn], rendering.messages[turn]["content"])
         for end in ends:
@@ -171,7 +176,7 @@ class TurnFinder:
         return ends[0]
 
     def _after_name(self, message: Message) -> str:
-        """Gives what follows the name in a message's last call, up to the end of its turn, where that turn is last."""
+        """Returns the text from the name in a message's last call to the end of its turn, where that is the last."""
         *calls, last = message["tool_calls"]
         probed = last | {"function": last["function"] | {"name": last["function"]["name"] + PROBE}}
         said = self._template.sample(QUESTION, message | {"tool_calls": [*calls, probed]}).partition(PROBE)[2]
@@ -191,8 +196,12 @@ class TurnFinder:
         return marker if marker and self._after_sample_call.count(marker) == 1 else ""
 
     def _end_of_calls(self, rendering: Rendering, turn: int) -> int:
-        """No probe fits after a call. But templates keep the end of a call as it was when it was the last turn."""
-        text, message = rendering.text, rendering.messages[turn]
+        """Returns where a turn with calls ends.
+
+        No probe fits after a call. But templates keep the end of a call as it was when that turn was the last.
+        """
+        text = rendering.text
+        message = rendering.messages[turn]
         # A few templates put a message's words after its calls.
         name_end = rendering.name_ends[turn]
         limit = rendering.next_place(max(name_end, rendering.words_ends.get(turn, 0)))
@@ -216,7 +225,7 @@ class TurnFinder:
         return end if self._closer else end + len(self._opening(text, end))
 
     def _opening(self, text: str, place: int) -> str:
-        """Gives the marker that comes next, with any white space before it, or empty text if words come first."""
+        """Returns the marker that comes next, with any white space before it, or empty text if words come first."""
         found = self._next_marker.match(text, place)
         return found[0] if found else ""
 
@@ -232,11 +241,12 @@ class TurnFinder:
 
 
 def common_length(first: Any, second: Any) -> int:
+    """Counts the items that two sequences start with alike."""
     return len(os.path.commonprefix([first, second]))  # noqa: RUF071
 
 
 def _ends_of_text(text: str, place: int, content: str) -> list[int]:
-    """Gives where a message's text may end, whose words end at `place`: as it is stored, or trimmed."""
+    """Returns where a message's text may end, whose words end at `place`: as it is stored, or trimmed."""
     if not (rest := content[len(words_of(content)) :]):
         return [place]
     return [place + len(kept) for kept in (rest, rest.rstrip(), "") if text.startswith(kept, place)]

@@ -1,4 +1,4 @@
-"""Turns each kind of file into the ids of its documents."""
+"""Turns each kind of file into the token ids of its documents."""
 
 import contextlib
 import dataclasses
@@ -53,7 +53,7 @@ class EncodedRecord(NamedTuple):
 
 @dataclasses.dataclass
 class Skipped:
-    """Counts what is left out of a file: whole records, and parts of records."""
+    """The counts of what is left out of a file: whole records, and parts of records."""
 
     nulls: int = 0
     bad: int = 0
@@ -79,13 +79,18 @@ class Skipped:
 
 
 class _Piece(NamedTuple):
+    """A stretch of one document's text, which is tokenized in one call."""
+
     text: str
     before: str = ""  # This is the end of what precedes it in its document, if anything does.
     is_last: bool = True
 
 
 class Encoder:
-    """Checks and tokenizes the documents of files: text, stored ids or conversations, as `field` says."""
+    """A reader that checks and tokenizes the documents of files: text, stored ids or conversations, as `field` says.
+
+    A subclass reads another kind of record by overriding `encode`, and `identity` for any setting that it adds.
+    """
 
     def __init__(self, settings: DataSettings, field: Field) -> None:
         self._settings = settings
@@ -98,14 +103,14 @@ class Encoder:
         self._workers: WorkerPool | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        """A worker process gets the loaded tokenizer, so that it reads no file and asks no hub."""
+        """Returns what a worker process needs. That has the loaded tokenizer, so a worker asks no disk or hub."""
         sections = {name: getattr(self._settings, name) for name in DataSettings.sections()}
         state = {name: value for name, value in vars(self).items() if name != "_chat"}
         return state | {"_settings": DataSettings(**sections), "_tokenizer": self.tokenizer, "_workers": None}
 
     @contextlib.contextmanager
     def in_processes(self, count: int) -> Iterator[None]:
-        """Within this context, records that go through a chat template are shared among `count` processes."""
+        """Shares the work of `encode` among `count` worker processes, for as long as the context lasts."""
         with contextlib.closing(WorkerPool(self._try_to_encode, count)) as self._workers:
             try:
                 yield
@@ -126,11 +131,13 @@ class Encoder:
         return ChatTemplate(self.tokenizer, self._settings.tokenizer.chat_template_kwargs)
 
     def tokenizes(self, file: DataFile) -> bool:
+        """Says whether a file holds text to tokenize, as opposed to stored ids."""
         return self.field.kind != "ids" and not isinstance(file, TokenFile)
 
     def identity(self, file: DataFile) -> list[Any]:
-        """Gives every setting that decides the file's ids, and whether they pass the checks."""
-        settings, field = self._settings, self.field
+        """Returns every setting that decides the file's ids, and whether they pass the checks."""
+        settings = self._settings
+        field = self.field
         facts: list[Any] = [field.column, field.answers, field.kind, settings.data.skip_bad_records, self.dtype.name]
         if not self.tokenizes(file):
             return [*facts, field.vocab_size, None if isinstance(file, TokenFile) else self._row_length]
@@ -153,6 +160,7 @@ class Encoder:
         return np.array(self.tokenizer.marker(self.tokenizer.eos, self._settings.tokenizer.add_eos), self.dtype)
 
     def chunks(self, file: DataFile, skipped: Skipped, advance: files.Advance) -> Iterator[Chunk]:
+        """Yields all ids of a file, and counts in `skipped` what it leaves out."""
         if isinstance(file, TokenFile):
             return token_chunks(file, advance)
         if isinstance(file, TextFile):
@@ -226,19 +234,24 @@ class Encoder:
         )
 
     def _text_chunks(self, pieces: Iterable[_Piece]) -> Iterator[Chunk]:
-        """One group of pieces is tokenized while the next is parsed, since tokenizers leave the interpreter free."""
+        """Tokenizes text. One group is tokenized while the next is parsed, since tokenizers release the GIL."""
         with ThreadPoolExecutor(1, "tokenizer") as thread:
             pending = None
             for group in in_groups(pieces, lambda piece: len(piece.text), _CHUNK_SIZE):
                 texts = [piece.before + piece.text for piece in group]
-                earlier, pending = pending, (group, thread.submit(self.tokenizer.encode_plain, texts))
+                earlier = pending
+                pending = (group, thread.submit(self.tokenizer.encode_plain, texts))
                 if earlier:
                     yield self._text_chunk(earlier[0], earlier[1].result())
             if pending:
                 yield self._text_chunk(pending[0], pending[1].result())
 
     def _text_chunk(self, pieces: list[_Piece], encoded: list[Any]) -> Chunk:
-        runs, ends, size, bos, eos = [], [], 0, self._bos, self._eos
+        runs = []
+        ends = []
+        size = 0
+        bos = self._bos
+        eos = self._eos
         for piece, ids in zip(pieces, encoded, strict=True):
             if piece.before:
                 ids = ids_after_context(self.tokenizer.encode_plain, piece.before, piece.text, ids)
@@ -266,7 +279,7 @@ def _counted_ids(records: Iterable[EncodedRecord], skipped: Skipped) -> Iterator
 
 
 def ids_after_context(encode: Callable[[list[str]], list[Any]], before: str, text: str, ids_of_both: Any) -> Any:
-    """Tokenized after what precedes it, a piece gets the ids that it has in the whole document."""
+    """Returns the ids that a piece has in its whole document, given the ids of `before` and the piece together."""
     (context,) = encode([before])
     is_split_between = np.array_equal(ids_of_both[: len(context)], context)
     return ids_of_both[len(context) :] if is_split_between else encode([text])[0]
@@ -278,29 +291,37 @@ def _pieces_of_record(text: str) -> Iterable[_Piece]:
 
 def _pieces(blocks: Iterable[str]) -> Iterator[_Piece]:
     """Cuts one document. The cuts depend on its text alone, and not on the blocks that it arrives in."""
-    text, before = "", ""
+    text = ""
+    before = ""
     for block in blocks:
-        text, start = text + block, 0
+        text = text + block
+        start = 0
         while len(text) - start > 2 * PIECE_CHARACTERS:
             earliest = start + PIECE_CHARACTERS
             cuts = (pattern.search(text, earliest, earliest + PIECE_CHARACTERS) for pattern in _GOOD_CUTS)
             cut = next((found.start() for found in cuts if found), earliest)
             yield _Piece(text[start:cut], before, is_last=False)
-            before, start = (before + text[start:cut])[-_CONTEXT_CHARACTERS:], cut
+            before = (before + text[start:cut])[-_CONTEXT_CHARACTERS:]
+            start = cut
         text = text[start:]
     if text:
         yield _Piece(text, before)
 
 
 def whole_chunks(documents: Iterable[np.ndarray]) -> Iterator[Chunk]:
+    """Joins the ids of whole documents into chunks."""
     for group in in_groups(documents, len, _CHUNK_SIZE):
         yield Chunk(np.concatenate(group), np.cumsum([len(ids) for ids in group], dtype=np.int64))
 
 
 def token_chunks(file: TokenFile, advance: files.Advance) -> Iterator[Chunk]:
-    lengths, start, first_end = file.lengths(), 0, 0
+    """Yields the stored ids of a file as chunks."""
+    lengths = file.lengths()
+    start = 0
+    first_end = 0
     ends = np.cumsum(lengths, dtype=np.int64)
     for ids in file.checked_blocks(lengths, advance):
         last_end = int(ends.searchsorted(start + len(ids), side="right"))
         yield Chunk(ids, ends[first_end:last_end] - start)
-        start, first_end = start + len(ids), last_end
+        start = start + len(ids)
+        first_end = last_end

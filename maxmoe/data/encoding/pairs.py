@@ -1,4 +1,4 @@
-"""Preference pairs. A pair is one document, so that no row or batch parts it, and packing makes two segments of it."""
+"""Encodes preference pairs. A pair is one document, so that no row splits it, and packing makes two segments of it."""
 
 import dataclasses
 from collections.abc import Collection
@@ -27,7 +27,7 @@ class PairField(Field):
 
     @property
     def _needed_columns(self) -> tuple[str, ...]:
-        """A prompt that was not named may have another name, or be the start that both answers share."""
+        """The answers, and the prompt if the user has named it. Otherwise it may be the answers' shared start."""
         return self.answers if self.column == "prompt" else (self.column, *self.answers)
 
     def _advice(self, columns: Collection[str]) -> str:
@@ -35,7 +35,7 @@ class PairField(Field):
 
 
 class PairEncoder(TuningEncoder):
-    """Gives a pair's ids: the prompt with the chosen answer, and then the prompt with the rejected one."""
+    """An encoder of preference pairs, whose ids are the prompt and the chosen answer, then the prompt and the other."""
 
     def identity(self, file: DataFile) -> list[Any]:
         return [*super().identity(file), self._row_length if self._settings.data.skip_bad_records else None]
@@ -57,7 +57,7 @@ class PairEncoder(TuningEncoder):
         return sides[0]._replace(ids=ids, drops_reasoning=any(side.drops_reasoning for side in sides))
 
     def _text_sides(self, prompt: str, answers: list[str]) -> list[np.ndarray]:
-        """As in TRL, an answer is tokenized joined to its prompt, and starts where either side's ids differ."""
+        """Tokenizes each answer joined to its prompt, as TRL does. Training starts where either side's ids differ."""
         if not prompt and not common_length(*answers):
             raise ValueError(f"{reader.NO_PROMPT}. Name its column in {self.field.split}_data_columns")
         eos = self.tokenizer.eos

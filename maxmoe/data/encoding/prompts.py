@@ -1,4 +1,4 @@
-"""Prompts to sample from. An index holds each as a document: its ids, and then its text and columns as packed JSON."""
+"""Encodes prompts to sample from. An index holds each as its ids, and then its text and columns as packed JSON."""
 
 import dataclasses
 import json
@@ -26,6 +26,7 @@ class Prompt(NamedTuple):
     messages: list[Message] | None = None  # The template made the text from these. Plain text has none.
 
     def as_document(self) -> np.ndarray:
+        """Packs the prompt into one array of ids, which `from_document` unpacks."""
         fields = [self.text, self.columns, *([self.messages] if self.messages else [])]
         content = json.dumps(fields, default=str).encode()
         if len(self.ids) + len(content) / 3 > PASSAGE_TOKENS:
@@ -66,7 +67,7 @@ class PromptField(Field):
 
 
 class PromptEncoder(TuningEncoder):
-    """Gives each record as the document of a `Prompt`."""
+    """An encoder that turns each record into a packed `Prompt`."""
 
     def identity(self, file: DataFile) -> list[Any]:
         return [*super().identity(file), self._settings.batch.max_target_length]

@@ -1,4 +1,4 @@
-"""What preference pairs and prompts share: a prompt is plain text, or goes through the chat template."""
+"""The base of the encoders of preference pairs and of prompts, whose prompt is plain text or a conversation."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ def asks_as_chat(settings: DataSettings | GenerationSettings) -> bool:
 
 
 def text_ids(tokenizer: Tokenizer, start: list[int], text: str) -> list[int]:
-    """Gives a prompt's ids after `start`, which is a BOS or nothing.
+    """Returns a prompt's ids after `start`, which is a BOS or nothing.
 
     The text may come from a template. So it may spell special tokens, and it gets no second BOS.
     """

@@ -24,7 +24,7 @@ _BATCH_BYTES = 128 << 10
 
 
 class WorkerPool:
-    """Applies one picklable function to items, in up to `count` processes that start when they are first needed.
+    """A pool of up to `count` processes that apply one picklable function. They start when first needed.
 
     Several threads may call `map` at once. A worker ends with `close`, or when its parent dies.
     """
@@ -67,7 +67,7 @@ class WorkerPool:
 
 
 def _start_worker() -> subprocess.Popen[bytes]:
-    """The worker finds the same modules as this process. It has a session of its own, which Ctrl-C does not reach."""
+    """Starts a worker that finds the same modules as this process, in a session that Ctrl-C does not reach."""
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "OPENBLAS_NUM_THREADS": "1"}
     command = [sys.executable, "-P", "-m", __name__]
     pipe = subprocess.PIPE

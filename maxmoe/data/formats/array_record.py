@@ -70,7 +70,7 @@ class ArrayRecordFile(RecordFile):
 
 
 def _failed_read(message: str) -> OSError | None:
-    """The library gives a failed system call as text, such as "pread() failed: Input/output error; reading a"."""
+    """Recovers a failed system call from the library's text, such as "pread() failed: Input/output error; ..."."""
     reason = message.partition("() failed: ")[2].partition(";")[0]
     return next((OSError(number, reason) for number in errno.errorcode if os.strerror(number) == reason), None)
 

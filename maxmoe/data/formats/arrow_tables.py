@@ -12,6 +12,8 @@ _ROWS_AT_ONCE = 256
 
 
 class _TableFile(RecordFile):
+    """A file that pyarrow reads as batches of rows."""
+
     unit = "row"
 
     def batches(self, file: Any) -> Iterator[Any]:
@@ -68,7 +70,7 @@ class ArrowFile(_TableFile):
 
 
 def _with_json(value: Any, kind: Any) -> Any:
-    """`datasets` keeps objects whose fields differ from row to row as JSON text, in a type of Arrow's own."""
+    """Parses the values of Arrow's JSON type, in which `datasets` keeps objects whose fields differ by row."""
     if value is None or "json" not in str(kind):
         return value
     if isinstance(value, list):
@@ -79,11 +81,12 @@ def _with_json(value: Any, kind: Any) -> Any:
 
 
 def plain_record(record: dict[str, Any]) -> dict[str, Any]:
+    """Returns a row of Arrow's as the record that JSON would give."""
     return {name: _plain(value) for name, value in record.items()}
 
 
 def _plain(value: Any) -> Any:
-    """Arrow gives every object the fields of all, as nulls, and some writers store text as plain bytes."""
+    """Drops the null fields that Arrow adds to give all objects one schema, and decodes text stored as bytes."""
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items() if item is not None or key == "content"}
     if isinstance(value, list) and value and not isinstance(value[0], int):

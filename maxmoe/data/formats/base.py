@@ -1,4 +1,4 @@
-"""What every format gives: a file that is read once, from its start to its end, while it is indexed."""
+"""The interfaces of file formats. A file is read once, from its start to its end, while it is indexed."""
 
 import codecs
 import io
@@ -42,7 +42,7 @@ class DataFile:
 
     @property
     def identity(self) -> list[Any]:
-        """Together with the stamp, this decides what is read from the file."""
+        """The facts that, together with the stamp, decide what is read from the file."""
         return [type(self).__name__, os.fspath(paths.as_path(self.path))]
 
 
@@ -56,7 +56,7 @@ class RecordFile(DataFile):
         raise NotImplementedError
 
     def parsed(self, stored: Any) -> Any:
-        """Gives a record's columns by name. It raises ValueError with a reason, which is about this record alone."""
+        """Returns a record's columns by name. It raises ValueError with a reason, which is about this record alone."""
         return stored
 
 
@@ -72,7 +72,8 @@ def open_text(path: str, advance: files.Advance) -> io.BufferedReader:
 
 def decoded(path: str, stream: io.BufferedReader, block_bytes: int = 1 << 20) -> Iterator[str]:
     """Yields the text in blocks, with each CRLF as one line feed."""
-    decoder, line = codecs.getincrementaldecoder("utf-8")(), 1
+    decoder = codecs.getincrementaldecoder("utf-8")()
+    line = 1
     while True:
         block = stream.read(block_bytes)
         if block.endswith(b"\r") and stream.peek(1).startswith(b"\n"):

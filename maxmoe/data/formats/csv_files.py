@@ -1,4 +1,4 @@
-"""Tables as text, with a header, and with commas, semicolons or tabs between the columns."""
+"""CSV and TSV files with a header, whose delimiter is a comma, a semicolon or a tab."""
 
 import csv
 import io
@@ -41,7 +41,7 @@ class CsvFile(RecordFile):
             raise InputError(f"{self.path}, line {number}: its quotes do not match: {error}.") from None
 
     def _find_header(self, lines: Iterator[str]) -> tuple[int, str, list[str]]:
-        """The header is the first line that names the wanted column, and it tells the delimiter."""
+        """Returns the number, the delimiter and the cells of the first line that names the wanted column."""
         delimiters = "\t,;" if files.extension(self.path) == ".tsv" else ",;\t"
         first: list[str] = []
         for number, line in enumerate(itertools.islice(lines, _LINES_BEFORE_A_HEADER), 1):
@@ -57,7 +57,7 @@ class CsvFile(RecordFile):
         raise AssertionError("A header with the column would have been found.")
 
     def _names(self, cells: list[str]) -> list[str]:
-        """People type a header with capitals and spaces, which do not matter."""
+        """Returns a header's column names, without spaces around them, and known ones in their usual case."""
         known = {name.lower(): name for name in self.field.known_columns}
         names = (cell.strip(' "\ufeff') for cell in cells)
         return [known.get(name.lower(), name) if len(name) < 100 else name for name in names]

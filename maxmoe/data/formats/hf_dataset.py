@@ -22,9 +22,10 @@ class HfDataset(RecordFile):
     """One split of a data set that the `datasets` library loads."""
 
     def __init__(self, settings: DataSettings, field: Field, find_files: Callable[[str, str], list[str]]) -> None:
-        """`find_files` takes a key and its pattern."""
+        """Loads the split. `find_files` takes a key and its pattern."""
         require("datasets", "dataset_type=hf", extra="hf")
-        data, is_training = settings.data, field.split == "train"
+        data = settings.data
+        is_training = field.split == "train"
         if not data.hf_path:
             raise InputError("dataset_type=hf needs hf_path: a data set's name or folder, or a loader such as json.")
         key = "hf_eval_files" if data.hf_eval_files and not is_training else "hf_train_files"
@@ -49,11 +50,12 @@ class HfDataset(RecordFile):
                 raise
             except Exception as error:  # Each of its loaders raises its own kinds.
                 reason = first_line(error.__cause__ or error)
-                raise _passing_fault(error) or InputError(f"Cannot load {where} through datasets: {reason}") from None
+                raise _transient_error(error) or InputError(f"Cannot load {where} through datasets: {reason}") from None
 
         loaded, self._records = attempt(f"load {where} through datasets", load)
         # The fingerprint tells apart sets that share a path and a split, as training and evaluation often do.
-        self._fingerprint, self._size = loaded._fingerprint, loaded.data.nbytes
+        self._fingerprint = loaded._fingerprint
+        self._size = loaded.data.nbytes
         super().__init__(f"{data.hf_path}/{split}", field, settings)
 
     def current_stamp(self) -> files.Stamp:
@@ -77,8 +79,8 @@ class HfDataset(RecordFile):
         return plain_record(stored) if has_structs else stored
 
 
-def _passing_fault(error: BaseException | None) -> ConnectionError | None:
-    """The library words a failed request as a missing file. The errors that it was handling tell the truth."""
+def _transient_error(error: BaseException | None) -> ConnectionError | None:
+    """Finds a transient error behind one of the library's, which reports a failed request as a missing file."""
     if "OfflineModeIsEnabled" in str(error):  # No request was made, and a restart would make none either.
         return None
     while error is not None and classify(error) is not Fault.PASSING:

@@ -41,9 +41,11 @@ class JsonFile(RecordFile):
                 yield number, line
 
     def _elements(self, stream: io.BufferedReader) -> Iterator[tuple[int, Any]]:
-        """Such a file can be gigabytes long, so only the text around the next record is kept."""
+        """Yields the records of an array. The file may be gigabytes long, so only the text around one is kept."""
         blocks = decoded(self.path, stream)
-        text, place, number = next(blocks).lstrip().removeprefix("["), 0, 1
+        text = next(blocks).lstrip().removeprefix("[")
+        place = 0
+        number = 1
         while True:
             place = _SEPARATORS.match(text, place).end()  # type: ignore[union-attr]
             if text.startswith("]", place):
@@ -52,7 +54,8 @@ class JsonFile(RecordFile):
                 record, place = _DECODER.raw_decode(text, place)
             except (ValueError, RecursionError) as error:
                 # The record may only be incomplete so far. Doubling the text keeps the tries few.
-                text, place = text[place:], 0
+                text = text[place:]
+                place = 0
                 more = "".join(itertools.islice(blocks, 1 + (len(text) >> 20)))
                 if not more or len(text) > MAX_RECORD_BYTES:
                     reason = getattr(error, "msg", error)

@@ -20,6 +20,7 @@ class SpellingTask(RecordFile):
     def stored(self, advance: files.Advance) -> Iterator[tuple[int, Any]]:
         for number, letters in enumerate(itertools.permutations(_LETTERS, 3), 1):
             if (number % _HELD_OUT_SHARE == 0) == (self.field.split == "eval"):
-                last, other = letters[-1], _LETTERS.replace(letters[-1], "")[number // _HELD_OUT_SHARE % 7]
+                last = letters[-1]
+                other = _LETTERS.replace(letters[-1], "")[number // _HELD_OUT_SHARE % 7]
                 answers = {"chosen": 4 * last, "rejected": 4 * other, "letter": last}
                 yield number, {"prompt": "".join(letters), **answers}

@@ -21,7 +21,8 @@ _IDS_AT_ONCE = 1 << 21
 _MEGATRON_HEADER = struct.Struct("<9sQBQQ")  # It holds a magic, a version, a type, and counts of sequences and bounds.
 _MEGATRON_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 # The shards of llm.c and modded-nanogpt start with 256 int32, of which the first tells the type.
-_LLM_C_TYPES, _LLM_C_HEADER_BYTES = {20240520: "<u2", 20240801: "<u4"}, 1024
+_LLM_C_TYPES = {20240520: "<u2", 20240801: "<u4"}
+_LLM_C_HEADER_BYTES = 1024
 
 
 class Layout(NamedTuple):
@@ -38,10 +39,11 @@ class TokenFile(DataFile):
     kinds = ("text", "ids")
 
     def layout(self) -> Layout:
+        """Returns the type of the ids, and where they start."""
         raise NotImplementedError
 
     def lengths(self) -> np.ndarray:
-        """Gives the number of ids in each document."""
+        """Returns the number of ids in each document."""
         raise NotImplementedError
 
     def read(self, layout: Layout, starts: Sequence[int], ends: Sequence[int]) -> np.ndarray:
@@ -51,7 +53,9 @@ class TokenFile(DataFile):
         return np.frombuffer(content, layout.dtype, len(content) // size)
 
     def checked_blocks(self, lengths: np.ndarray, advance: files.Advance) -> Iterator[np.ndarray]:
-        layout, count = self.layout(), int(lengths.sum())
+        """Yields all ids in blocks. It raises InputError for a wrong file size, or an id out of range."""
+        layout = self.layout()
+        count = int(lengths.sum())
         if (needed := layout.offset + count * layout.dtype.itemsize) != self.stamp.size:
             raise InputError(f"{self.path} has {self.stamp.size:,} bytes, and its {count:,} ids need {needed:,}.")
         for start in range(0, count, _IDS_AT_ONCE):
@@ -66,7 +70,7 @@ class TokenFile(DataFile):
                 raise InputError(f"{where}: {error}.{self.advice()}") from None
 
     def advice(self) -> str:
-        """Gives a sentence on what else may put an id out of range."""
+        """Returns a sentence on what else may put an id out of range."""
         return ""
 
 
@@ -74,7 +78,8 @@ class NumpyFile(TokenFile):
     """A .npy file. With one axis or one column it is one document, and otherwise each row is."""
 
     def _header(self) -> tuple[tuple[int, ...], Layout]:
-        start, npy = io.BytesIO(files.read_ranges(self.path, [0], [1 << 14])), np.lib.format
+        start = io.BytesIO(files.read_ranges(self.path, [0], [1 << 14]))
+        npy = np.lib.format
         try:
             read_header = npy.read_array_header_1_0 if npy.read_magic(start) == (1, 0) else npy.read_array_header_2_0
             shape, is_column_major, dtype = read_header(start)
@@ -94,7 +99,7 @@ class NumpyFile(TokenFile):
 
 
 def binary_file(path: str, field: Field, settings: DataSettings) -> TokenFile:
-    """A .bin is Megatron's if an .idx lies beside it."""
+    """Opens a .bin file, which is Megatron's if an .idx lies beside it."""
     return (MegatronFile if paths.exists(_table_path(path)) else RawFile)(path, field, settings)
 
 
@@ -122,10 +127,11 @@ class MegatronFile(TokenFile):
         return self._header()[0]
 
     def lengths(self) -> np.ndarray:
-        """A document can be several sequences, such as its sentences."""
+        """Returns the number of ids in each document, which may be several sequences, such as its sentences."""
         layout, count, bound_count = self._header()
         table = paths.read_bytes(_table_path(self.path), _MEGATRON_HEADER.size)
-        sizes, pointers = np.frombuffer(table, "<i4", count), np.frombuffer(table, "<i8", count, 4 * count)
+        sizes = np.frombuffer(table, "<i4", count)
+        pointers = np.frombuffer(table, "<i8", count, 4 * count)
         starts = np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
         bounds = np.union1d([0, count], np.frombuffer(table, "<i8", bound_count, 12 * count))
         are_adjacent = np.all(sizes >= 0) and np.all(pointers == starts[:-1] * layout.dtype.itemsize)

@@ -18,7 +18,9 @@ Span = tuple[int, int]
 
 _PASSAGES_AT_ONCE = 2048
 # A long passage is read in strands of about this many rows, and each strand gives a row about this often.
-_ROWS_IN_A_STRAND, _ROWS_BETWEEN_VISITS, _MOST_STRANDS = 64, 1024, 256
+_ROWS_IN_A_STRAND = 64
+_ROWS_BETWEEN_VISITS = 1024
+_MOST_STRANDS = 256
 _WAITING_RECORDS = 128
 
 
@@ -34,7 +36,7 @@ class Place(NamedTuple):
     shuffled_by: int | None = None
 
     def pass_under_way(self, keeps_whole: bool) -> int:
-        """Gives the first pass of which something has not been handed out."""
+        """Returns the first pass of which something has not been handed out."""
         if keeps_whole and self.unfinished:
             return self.unfinished[0][0]
         return self.passes - bool(self.unfinished and not self.opened)
@@ -45,7 +47,7 @@ def _shuffle_key(part: Part, place: Place) -> int:
 
 
 def spans_at(part: Part, place: Place, turns: np.ndarray) -> list[Span | None]:
-    """Gives the passages that come at these turns of a place's pass. A record that no row can hold gives None."""
+    """Returns the passages that come at these turns of a place's pass. A record that no row can hold gives None."""
     records = turns if place.seed is None else shuffled(turns, part.pass_size(place.passes), _shuffle_key(part, place))
     numbers = part.passage_numbers(records, place.passes)
     spans = part.passages(np.maximum(numbers, 0))
@@ -53,10 +55,10 @@ def spans_at(part: Part, place: Place, turns: np.ndarray) -> list[Span | None]:
 
 
 class Cursor:
-    """Opens a part's passages in the order of each pass. A subclass decides how they fill rows."""
+    """A reader of one part, which opens its passages in the order of each pass. A subclass fits them into rows."""
 
     def __init__(self, part: Part, place: Place, length: int, seed: int | None, pass_limit: float) -> None:
-        """A new `seed` counts from the next pass on, since the one under way must keep its order."""
+        """Starts at `place`. A new `seed` counts from the next pass, since the one under way must keep its order."""
         self.part = part
         self._length = length
         self._next_seed = seed
@@ -77,10 +79,11 @@ class Cursor:
         return max(self._pass_limit * self.part.tokens - self.tokens, 0)
 
     def take(self, room: int) -> Span | None:
-        """Gives the next span of at most `room` tokens, or None if nothing fits. The part must have tokens left."""
+        """Returns the next span of at most `room` tokens, or None if nothing fits. The part must have tokens left."""
         raise NotImplementedError
 
     def _open(self) -> Span | None:
+        """Returns the next passage of the pass, or None for a record that is too long."""
         size = self.part.pass_size(self._passes)
         if not self._upcoming:
             turns = np.arange(self._opened, min(self._opened + _PASSAGES_AT_ONCE, size))
@@ -129,6 +132,7 @@ class TextCursor(Cursor):
         return spans[first]
 
     def _put_back(self, start: int, count: int, is_new: bool) -> None:
+        """Queues the rest of a passage, with the count of tokens at which it is due."""
         delay = 0
         if count > self._length and self._seed is not None:
             # The visits must be close enough together for the strand to end with its pass.
@@ -171,12 +175,16 @@ class WholeCursor(Cursor):
         if self._unfinished[0][2] + 4 * usual_count <= room:
             return 0  # The records that follow can still fill what it leaves.
         # Bit n of `sums` is set if some of the records so far have n tokens together.
-        sums, fitting, best, chosen = 1, (2 << room) - 1, 0, None
+        sums = 1
+        fitting = (2 << room) - 1
+        best = 0
+        chosen = None
         for number, (_, _, count) in enumerate(self._unfinished):
             if count <= room:
                 sums |= (sums << count) & fitting
                 if sums.bit_length() - 1 > best:
-                    best, chosen = sums.bit_length() - 1, number
+                    best = sums.bit_length() - 1
+                    chosen = number
                     if room - best <= self._length // 64:
                         break
         return chosen

@@ -21,7 +21,7 @@ _SPANS_AT_ONCE = 256
 
 
 class HeldOutOrder(Order):
-    """It goes once over a single part."""
+    """The order of an evaluation set, which makes one pass over a single part."""
 
     def __init__(self, part: Part, rules: Rules) -> None:
         super().__init__([part], rules, [Place()], [0])
@@ -34,8 +34,9 @@ class HeldOutOrder(Order):
 
 
 def _rows_of(part: Part, rules: Rules) -> Iterator[list[Span]]:
-    """Documents and rows are both shuffled, so that a few `eval_steps` sample the whole set."""
-    length, total = rules.length, part.passage_count
+    """Yields the spans of each row. Documents and rows are shuffled, so a few `eval_steps` sample the whole set."""
+    length = rules.length
+    total = part.passage_count
     for first in range(0, total, _PASSAGES_AT_ONCE):
         passages = part.passages(shuffled(np.arange(first, min(first + _PASSAGES_AT_ONCE, total)), total, key=0))
         pieces = [(start + at, min(length, count - at)) for start, count in passages for at in range(0, count, length)]
@@ -80,7 +81,8 @@ def predicted_bytes(order: Order, rows: int, tokenizer: Tokenizer) -> int:
 
 
 def _bytes_of_targets(marked_ids: np.ndarray, tokenizer: Tokenizer) -> int:
-    ids, is_target = (marked_ids & ~CONTEXT_BIT).tolist(), marked_ids < CONTEXT_BIT
+    ids = (marked_ids & ~CONTEXT_BIT).tolist()
+    is_target = marked_ids < CONTEXT_BIT
     is_target[0] = False
     total = 0
     for start, end in np.flatnonzero(np.diff(is_target, prepend=False, append=False)).reshape(-1, 2).tolist():

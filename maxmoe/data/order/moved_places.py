@@ -14,14 +14,14 @@ _PLACES_AT_ONCE = 1 << 18
 
 
 def indexed_again(part: Part, encoder: Encoder, indexer: Indexer) -> Part:
-    """Gives the same files with the ids that another encoder gives them."""
+    """Returns the same files with the ids that another encoder gives them."""
     indexes = [Index(index.sources, encoder, indexer.directory if index.is_stored else "") for index in part.indexes]
     indexer.prepare(indexes)
     return Part(part.name, part.weight, indexes)
 
 
 def moved_place(place: Place, earlier: Part, part: Part) -> Place | None:
-    """Gives the place in `part` that lacks the records which `place` lacks in `earlier`, or None if those differ.
+    """Returns the place in `part` that lacks the records which `place` lacks in `earlier`, or None if those differ.
 
     The pass under way keeps its order. A record that was read in part, and whose ids have changed, may come again.
     """
@@ -40,6 +40,8 @@ def moved_place(place: Place, earlier: Part, part: Part) -> Place | None:
 
 
 def _moved_span(span: Span, earlier: Part, part: Part) -> Span | None:
+    """Returns the span of `part` that covers a span of `earlier`, or None if its record is now too long."""
+
     def old_passage(number: int) -> Span:
         return earlier.passages(np.array([number]))[0]
 

@@ -11,11 +11,12 @@ logger = logging.getLogger(__name__)
 
 _REHEARSED_ROWS = 512
 _ENDLESS_TOKENS = 2**52
-_PACKED_FILL, _UNPACKED_FILL = 0.9, 0.5  # Rows that are emptier than this get a warning.
+_PACKED_FILL = 0.9  # Rows that are emptier than this get a warning.
+_UNPACKED_FILL = 0.5
 
 
 class Outlook(NamedTuple):
-    """How many rows the data has left, and how full they are."""
+    """An estimate of how many rows the data has left, and of how full they are."""
 
     rows: float  # The data has this many rows left, which is infinite for data that never runs out.
     is_exact: bool
@@ -23,8 +24,9 @@ class Outlook(NamedTuple):
 
 
 def look_ahead(order: Order) -> Outlook:
-    """Its cost does not grow with the data, so rows that are not simply full are estimated from the next few."""
-    tokens_left, length = sum(order.tokens_left()), order.length
+    """Estimates the rows that are left, in constant time. Rows that are not simply full are judged by the next few."""
+    tokens_left = sum(order.tokens_left())
+    length = order.length
     if order.has_full_rows:
         return Outlook(order.rows_left() if tokens_left < _ENDLESS_TOKENS else math.inf, True, 1.0)
     rehearsal = order.copy()
@@ -37,8 +39,9 @@ def look_ahead(order: Order) -> Outlook:
 
 
 def describe_passes(order: Order, outlook: Outlook, rows_wanted: float) -> list[str]:
-    """Gives a line for each part, with the passes that it will have had when the run ends."""
-    parts, first = order.parts, order.first_to_end()
+    """Returns a line for each part, with the passes that it will have had when the run ends."""
+    parts = order.parts
+    first = order.first_to_end()
     total_weight = sum(part.weight for part in parts)
     # A part gives this many tokens to a row, for each unit of weight.
     rate = outlook.fill * order.length / order.uses / total_weight
@@ -56,6 +59,7 @@ def describe_passes(order: Order, outlook: Outlook, rows_wanted: float) -> list[
 
 
 def warn_of_padding(settings: DataSettings, outlook: Outlook, rows_in_a_batch: int) -> None:
+    """Warns if much of each row, or of the only batch, will be padding."""
     if outlook.fill < (_PACKED_FILL if settings.data.packing else _UNPACKED_FILL):
         advice = "Longer rows hold whole records better" if settings.data.packing else "packing=true would fill them"
         logger.warning("Rows are only %.0f%% full, and the rest is padding. %s.", 100 * outlook.fill, advice)

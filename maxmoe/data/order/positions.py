@@ -23,11 +23,12 @@ _ORDER_KEYS = (
 
 
 def is_of_dataset(position: Position) -> bool:
-    """An objective with a source of its own can save a position of any other form."""
+    """Says whether a `Dataset` saved this position. An objective's custom source may save any other form."""
     return "settings" in position and "files" in position
 
 
 def order_settings(settings: DataSettings) -> dict[str, Any]:
+    """Returns the keys that decide the order of the data, with their values."""
     return {key: value for key, value in settings.to_dict().items() if key in _ORDER_KEYS}
 
 
@@ -38,7 +39,10 @@ def tokenizer_checksum(encoder: Encoder) -> int:
 
 
 def can_resume(position: Position, settings: dict[str, Any], files: list[Any]) -> bool:
-    """`files` holds each file's name and checksum. It says no only for the demo corpus, and otherwise raises."""
+    """Returns True if the position was saved with these settings and files, and otherwise raises InputError.
+
+    `files` holds each file's name and checksum. The result is False only for the demo corpus after a Python upgrade.
+    """
     differences = [
         f"{key} was {saved} and is {settings.get(key)}"
         for key, saved in position["settings"].items()
@@ -60,7 +64,8 @@ def can_resume(position: Position, settings: dict[str, Any], files: list[Any]) -
 
 
 def _file_differences(saved: list[Any], present: list[Any]) -> list[str]:
-    before, now = dict(saved), dict(present)
+    before = dict(saved)
+    now = dict(present)
     differences = [f"{name} is gone" for name in before if name not in now]
     differences += [f"{name} is new" for name in now if name not in before]
     differences += [f"{name} has changed" for name in now if before.get(name, now[name]) != now[name]]

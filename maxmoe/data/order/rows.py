@@ -17,6 +17,8 @@ Row = list[tuple[int, int, int]]
 
 
 class Rules(NamedTuple):
+    """The settings that decide how records are placed in rows."""
+
     length: int
     shares_rows: bool  # A row holds more than one document.
     seed: int | None  # It is None for the order of the files.
@@ -25,16 +27,23 @@ class Rules(NamedTuple):
 
 
 class Order:
-    """The part that is furthest behind its share of tokens comes next, so every stretch of rows has the shares."""
+    """The sequence of rows of a mixture.
+
+    The part that is furthest behind its share of tokens comes next, so the shares hold over any stretch of rows.
+    """
 
     def __init__(self, parts: list[Part], rules: Rules, places: Sequence[Place], mixed: Sequence[int]) -> None:
-        """`mixed` counts each part's tokens since the mixture last changed."""
-        self._rules, self.mixed, self._weights = rules, list(mixed), [part.weight for part in parts]
+        """Starts at these places. `mixed` counts each part's tokens since the mixture last changed."""
+        self._rules = rules
+        self.mixed = list(mixed)
+        self._weights = [part.weight for part in parts]
         self._cursors: list[Cursor] = [
             (WholeCursor if part.keeps_whole else TextCursor)(part, place, rules.length, rules.seed, rules.pass_limit)
             for part, place in zip(parts, places, strict=True)
         ]
-        self.parts, self.length, self.uses = parts, rules.length, rules.uses
+        self.parts = parts
+        self.length = rules.length
+        self.uses = rules.uses
         self.has_ended = not all(cursor.tokens_left for cursor in self._cursors)
 
     def places(self) -> tuple[Place, ...]:
@@ -45,7 +54,7 @@ class Order:
         return (self.mixed[part] + more_tokens + self.length / 2) / self._weights[part], part
 
     def next_row(self) -> Row:
-        """The row is empty once the data has ended."""
+        """Returns the spans of the next row, which is empty once the data has ended."""
         row: Row = []
         room = 0 if self.has_ended else self.length
         while room:
@@ -65,8 +74,9 @@ class Order:
         return 0
 
     def _add_spans(self, part: int, row: Row, room: int) -> int:
-        """Text fills all the room, since any other part would only make one more cut. A whole record comes alone."""
-        cursor, filled = self._cursors[part], 0
+        """Adds one whole record of a part, or as much of its text as fills the room. It returns the tokens added."""
+        cursor = self._cursors[part]
+        filled = 0
         wanted = min(room, cursor.tokens_left)
         goes_on = self._rules.shares_rows and not cursor.part.keeps_whole
         while filled < wanted and (span := cursor.take(room - filled)):
@@ -79,7 +89,7 @@ class Order:
         return filled
 
     def first_to_end(self) -> int:
-        """Gives the part that is expected to run out first."""
+        """Returns the part that is expected to run out first."""
         ends = [(mixed + x.tokens_left) / x.part.weight for mixed, x in zip(self.mixed, self._cursors, strict=True)]
         return ends.index(min(ends))
 
@@ -101,7 +111,7 @@ class Order:
             return sum(1 for _ in iter(rehearsal.next_row, []))
         length = self.length
         rows = [range(math.ceil(cursor.tokens_left / length)) for cursor in self._cursors]
-        last_due = min(self._due(part, own[-1] * length) for part, own in enumerate(rows))
+        last_due = min(self._due(part, of_part[-1] * length) for part, of_part in enumerate(rows))
 
         def rows_until_then(part: int) -> int:
             return bisect.bisect_right(rows[part], last_due, key=lambda row: self._due(part, row * length))

@@ -26,7 +26,8 @@ def shuffled(places: np.ndarray, count: int, key: int) -> np.ndarray:
     width = math.isqrt(count - 1) + 1
     height = -(-count // width)
     keys = [scrambled(key + number) for number in range(2 * _ROUNDS)]
-    things, pending = places.astype(np.uint64), np.arange(len(places))
+    things = places.astype(np.uint64)
+    pending = np.arange(len(places))
     while pending.size:
         row, column = np.divmod(things[pending], width)
         for row_key, column_key in zip(keys[::2], keys[1::2], strict=True):

@@ -37,7 +37,7 @@ _PART_KINDS = {
 
 
 class Conversation(NamedTuple):
-    """Messages, with all else that a chat template reads."""
+    """A list of messages, with the tools and the variables that a chat template also reads."""
 
     messages: list[Message]
     tools: list[dict[str, Any]] | None = None  # These define what the assistant may call, in OpenAI's form.
@@ -54,10 +54,11 @@ class Conversation(NamedTuple):
 
 
 class NullText(ValueError):
-    """A message has neither text nor a tool call, so its conversation cannot be used."""
+    """The error for a message with neither text nor a tool call. Its record is counted and left out."""
 
 
 def messages_in(value: Any, column: str) -> list[Message]:
+    """Returns the messages that a column holds, in the one form."""
     if isinstance(value, str) and value.lstrip().startswith("["):  # CSV and ArrayRecord hold a list as JSON text.
         value = parsed(value, f"the column {column}")
     if not isinstance(value, list) or not value or not all(isinstance(message, dict) for message in value):
@@ -77,13 +78,14 @@ def messages_in(value: Any, column: str) -> list[Message]:
 
 
 def _continues(messages: list[Message], stored: Message, message: Message) -> bool:
-    """The role tool_call gives each call of a turn a message, after the one that has the turn's words."""
+    """Says whether a message belongs to the previous turn, as each with the role tool_call does."""
     if stored.get("role", stored.get("from")) != "tool_call" or not messages or messages[-1]["role"] != "assistant":
         return False
     return "reasoning_content" not in message and messages[-1].get("weight", 1) == message.get("weight", 1)
 
 
 def _message(stored: Message, column: str) -> Message:
+    """Brings one stored message into the one form."""
     # Templates ask whether a field is there, so one that says nothing is left out.
     message = {key: value for key, value in stored.items() if value is not None and value != []}
     if "role" not in message and "from" in message:
@@ -126,6 +128,7 @@ def _message(stored: Message, column: str) -> Message:
 
 
 def _with_weight(message: Message) -> Message:
+    """Replaces a message's known mask fields by `weight`, and refuses any other that looks like a mask."""
     stated = {name: message.pop(name) for name in _MASK_FIELDS if name in message}
     refuse_masks(message, "a message's field", "Give each message a weight of 0 or 1 instead")
     for name, value in stated.items():
@@ -154,7 +157,7 @@ def refuse_masks(fields: Mapping[str, Any], what: str, advice: str) -> None:
 
 
 def _is_one_or_a_note(value: Any) -> bool:
-    """A CSV file holds even a number as text."""
+    """Says whether a value masks nothing: it is 1 or true, even as a CSV file's text, or it is free text."""
     if not isinstance(value, str):
         return value == 1
     try:
@@ -191,6 +194,7 @@ def _is_text_in_parts(content: Any) -> bool:
 
 
 def text_of(content: Any) -> str:
+    """Returns a message's content as one text, from text, parts of text or a number."""
     if content is None or isinstance(content, str):
         return check_size(content or "")
     if _is_text_in_parts(content):
@@ -201,7 +205,7 @@ def text_of(content: Any) -> str:
 
 
 def check_size(text: str) -> str:
-    """Gives the text back, unless it is too long or no tokenizer would take it."""
+    """Returns the text back, unless it is too long or no tokenizer would take it."""
     if len(text) > MAX_CHARACTERS:
         raise ValueError(f"a text has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}")
     if not text.isascii():
@@ -213,7 +217,7 @@ def check_size(text: str) -> str:
 
 
 def _call(stored: Any) -> dict[str, Any]:
-    """Arguments stay an object or JSON text, since the template decides which it takes."""
+    """Brings a tool call into OpenAI's form. Its arguments stay an object or JSON text, for the template to choose."""
     call = _wrapped(stored, "tool call", kept_outside=("id",))
     function = call["function"]
     if function.get("arguments") is None:
@@ -224,6 +228,7 @@ def _call(stored: Any) -> dict[str, Any]:
 
 
 def tools_in(value: Any, column: str) -> list[dict[str, Any]] | None:
+    """Returns the tool definitions that a column holds, in OpenAI's form."""
     tools = [_wrapped(tool, "tool") for tool in _listed(value or [], f"the column {column}")]
     for tool in tools:
         if "input_schema" in (function := tool["function"]):
@@ -232,7 +237,7 @@ def tools_in(value: Any, column: str) -> list[dict[str, Any]] | None:
 
 
 def _wrapped(stored: Any, what: str, kept_outside: tuple[str, ...] = ()) -> dict[str, Any]:
-    """Gives a call or a tool as {"type": "function", "function": {"name": ...}}, however it was wrapped."""
+    """Returns a call or a tool as {"type": "function", "function": {"name": ...}}, however it was wrapped."""
     outer = parsed(stored, f"a {what}")
     if isinstance(outer, dict) and outer.get("function") is None:
         inner = {key: x for key, x in outer.items() if key not in ("type", "function", *kept_outside)}
@@ -249,6 +254,7 @@ def _listed(value: Any, what: str) -> list[Any]:
 
 
 def parsed(value: Any, what: str) -> Any:
+    """Parses a value that is stored as JSON text, and returns any other as it is. `what` names it in an error."""
     if not isinstance(value, str):
         return value
     check_size(value)
@@ -259,6 +265,7 @@ def parsed(value: Any, what: str) -> Any:
 
 
 def excerpt(value: Any) -> str:
+    """Returns the start of a value as JSON, for an error message."""
     try:
         return json.dumps(value[:60] if isinstance(value, str | list) else value, default=repr)[:60]
     except RecursionError:
@@ -266,5 +273,5 @@ def excerpt(value: Any) -> str:
 
 
 def functions_called(message: Message) -> list[dict[str, Any]]:
-    """Gives the name and arguments of each call."""
+    """Returns the name and arguments of each call."""
     return [call["function"] for call in message.get("tool_calls", ())]

@@ -27,7 +27,10 @@ _DEFAULT_COLUMNS = ("text", "messages")
 
 @dataclasses.dataclass(frozen=True)
 class Field:
-    """What to take from each record. Its methods raise ValueError with a reason."""
+    """The columns to take from each record, and the kind of document that they hold.
+
+    Its methods raise ValueError with a reason, to which the caller adds the file and the record.
+    """
 
     column: str
     kind: RecordKind
@@ -37,10 +40,11 @@ class Field:
 
     @property
     def known_columns(self) -> tuple[str, ...]:
+        """The column names that have a meaning for this kind of record."""
         return (*CONVERSATION_COLUMNS, self.column, *self.answers)
 
     def document(self, record: Any) -> Any:
-        """Gives text, ids or a conversation, or None for a record whose document is null."""
+        """Returns text, ids or a conversation, or None for a record whose document is null."""
         if not isinstance(record, dict):
             raise ValueError(
                 f"expected an object such as {json.dumps(dict.fromkeys((self.column, *self.answers), '...'))}"
@@ -70,7 +74,7 @@ class Field:
         return [name for name in present if name == self.column or name in others]
 
     def is_in(self, columns: Collection[str]) -> bool:
-        """The usual other names count only while the user has not named a column."""
+        """Says whether these columns hold a document. Usual alternatives count only if the user named no column."""
         if self.column in columns or self.column not in _DEFAULT_COLUMNS or self.answers:
             return all(name in columns for name in self._needed_columns)
         return {"text": False, "ids": _IDS_COLUMN in columns, "messages": holds_conversation(columns)}[self.kind]
@@ -81,6 +85,7 @@ class Field:
         return f"Name one in {key} that holds messages, or a prompt's and its completion's, as in {key}=question,answer"
 
     def check_present(self, columns: Collection[str]) -> None:
+        """Raises ValueError, with advice, unless these columns hold a document."""
         if not self.is_in(columns):
             missing = next(name for name in self._needed_columns if name not in columns)
             present = ", ".join(columns)[:300] or "none"
@@ -141,6 +146,7 @@ class Field:
 
 
 def with_context_marked(ids: np.ndarray, is_trained: np.ndarray) -> np.ndarray:
+    """Returns the ids with CONTEXT_BIT set on each one that is not trained."""
     return ids.astype(np.uint32) | ~is_trained * CONTEXT_BIT
 
 

@@ -43,12 +43,12 @@ def holds_conversation(columns: Collection[str]) -> bool:
 
 
 def prompt_columns(column: str) -> tuple[str, ...]:
-    """The usual other names count only while the user has not named a column."""
+    """Returns the columns that may hold the prompt: the one that the user has named, or else the usual ones."""
     return _PROMPT_COLUMNS if column == _PROMPT_COLUMNS[0] else (column,)
 
 
 def columns_to_read(present: Collection[str], known: Collection[str]) -> list[str]:
-    """A table is read column by column. One that looks like a mask is read in order to be refused."""
+    """Selects a table's columns to read: the known ones, and those that look like masks, to refuse them."""
     return [name for name in present if name in known or looks_like_mask(name)]
 
 
@@ -92,6 +92,7 @@ def _trained_messages(record: Record, column: str, completion_column: str) -> li
 
 
 def _with_mask(stored: Any, column: str, mask: Any) -> Any:
+    """Copies a record's `message_loss_mask` into its messages."""
     if mask is None:
         return stored
     messages = parsed(stored, f"the column {column}")
@@ -104,7 +105,7 @@ def _with_mask(stored: Any, column: str, mask: Any) -> Any:
 
 
 def turns_in(record: Record, column: str) -> Turns:
-    """Gives a column's text, or its messages. CSV and ArrayRecord hold the latter as JSON text."""
+    """Returns a column's text, or its messages. CSV and ArrayRecord hold the latter as JSON text."""
     value = record[column]
     if value is None:
         raise ValueError(f"the column {column} is null")
@@ -116,6 +117,7 @@ def turns_in(record: Record, column: str) -> Turns:
 
 
 def _spells_messages(text: str) -> bool:
+    """Says whether a text is a list of messages as JSON."""
     if "".join(text[:64].split()).startswith('[{"'):
         with contextlib.suppress(ValueError):
             first = parsed(text, "a column")[0]
@@ -126,7 +128,7 @@ def _spells_messages(text: str) -> bool:
 
 
 def prompt_of(record: Record, column: str, may_be_empty: bool = True) -> tuple[str, Turns | None]:
-    """Gives the column that holds the prompt, and the prompt. Alpaca's is made of two columns, and names none."""
+    """Returns the column that holds the prompt, and the prompt. Alpaca's is made of two columns, and names none."""
     for name in prompt_columns(column):
         if record.get(name) is not None and (may_be_empty or record[name] not in ("", [])):
             return name, turns_in(record, name)
@@ -145,11 +147,12 @@ def is_chat(record: Record, *columns: Turns | None) -> bool:
 
 
 def as_messages(turns: Turns, role: str) -> list[Message]:
+    """Returns messages as they are, and plain text as one message of this role."""
     return [{"role": role, "content": turns}] if isinstance(turns, str) else turns
 
 
 def asking(prompt: Turns, record: Record) -> list[Message]:
-    """Gives a prompt as messages. Text is the user's message that follows the record's history."""
+    """Returns a prompt as messages. Text is the user's message that follows the record's history."""
     if not isinstance(prompt, str):
         return prompt
     history = parsed(record.get("history") or [], "the column history")
@@ -173,19 +176,19 @@ def in_context(messages: list[Message], record: Record) -> Conversation:
 
 
 def _as_context(messages: list[Message]) -> list[Message]:
-    """An answer within a prompt is not trained."""
+    """Gives the assistant's messages a weight of 0, since an answer within a prompt is not trained."""
     return [message | {"weight": 0} if message["role"] == "assistant" else message for message in messages]
 
 
 def pair_of(record: Record, column: str, answer_columns: tuple[str, ...]) -> tuple[Turns | None, list[Turns]]:
-    """Gives a preference pair's prompt, if it has one, and its chosen and rejected answer."""
+    """Returns a preference pair's prompt, if it has one, and its chosen and rejected answer."""
     named = (column, *answer_columns)
     refuse_masks({name: x for name, x in record.items() if name not in named}, "the column", _MASK_ADVICE)
     return prompt_of(record, column, may_be_empty=False)[1], [turns_in(record, name) for name in answer_columns]
 
 
 def sides_of(record: Record, prompt: Turns | None, answers: list[Turns]) -> list[Conversation]:
-    """Gives each side of a pair as a whole conversation, in which only what follows the prompt is trained."""
+    """Returns each side of a pair as a whole conversation, in which only what follows the prompt is trained."""
     sides = [as_messages(answer, "assistant") for answer in answers]
     # Sides that start with a question are whole conversations, and a prompt beside them only repeats it.
     if prompt is None or all(side[0]["role"] != "assistant" for side in sides):

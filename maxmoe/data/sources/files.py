@@ -16,15 +16,19 @@ from maxmoe.io.faults import attempt
 
 _COMPRESSED_EXTENSIONS = (".gz", ".gzip", ".zst", ".zstd")
 _ZSTD = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
-_GZIP_MAGIC, _ZSTD_MAGIC = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
+_GZIP_MAGIC = b"\x1f\x8b"
+_ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 _SHARD_SUFFIX = re.compile(r"-\d+-of-\d+$")  # It matches the end of c4.array_record-00000-of-01024.
-_LOCAL_BLOCK_BYTES, _REMOTE_BLOCK_BYTES = 1 << 20, 16 << 20
+_LOCAL_BLOCK_BYTES = 1 << 20
+_REMOTE_BLOCK_BYTES = 16 << 20
 
 # It is told the number of bytes after each read, for a progress bar.
 Advance = Callable[[int], None]
 
 
 class Stamp(NamedTuple):
+    """A file's size and version, which show whether it has changed."""
+
     size: int
     version: Any  # It changes whenever the file is written.
 
@@ -35,7 +39,7 @@ def without_compression(path: str) -> str:
 
 
 def extension(path: str) -> str:
-    """Gives the extension in lower case, apart from any for compression."""
+    """Returns the extension in lower case, apart from any for compression."""
     return os.path.splitext(without_compression(_SHARD_SUFFIX.sub("", path.lower())))[1]
 
 
@@ -70,10 +74,13 @@ def read_ranges(path: str, starts: Sequence[int], ends: Sequence[int]) -> bytes:
 
 
 class _Blocks(io.RawIOBase):
-    """Each read is a request of its own, so a failed one is repeated in its place and never looks like damage."""
+    """A raw file whose every read is a separate request. So a failed read is retried, and never looks like damage."""
 
     def __init__(self, path: str, advance: Advance) -> None:
-        self._path, self._size, self._place, self._advance = path, stamp(path).size, 0, advance
+        self._path = path
+        self._size = stamp(path).size
+        self._place = 0
+        self._advance = advance
 
     def readable(self) -> bool:
         return True
@@ -95,15 +102,18 @@ class _Blocks(io.RawIOBase):
 
 
 def open_file(path: str, advance: Advance) -> io.BufferedReader:
+    """Opens a file to read its bytes as they are stored."""
     block_bytes = _REMOTE_BLOCK_BYTES if paths.is_remote(path) else _LOCAL_BLOCK_BYTES
     return io.BufferedReader(_Blocks(path, advance), block_bytes)
 
 
 class _Unpacking(io.RawIOBase):
-    """The file beneath has dealt with failed reads, so any error that is left is about the content."""
+    """A decompressing stream. The file beneath retries failed reads, so any error here means damaged content."""
 
     def __init__(self, path: str, stream: Any, errors: tuple[type[Exception], ...]) -> None:
-        self._path, self._stream, self._errors = path, stream, errors
+        self._path = path
+        self._stream = stream
+        self._errors = errors
 
     def readable(self) -> bool:
         return True
@@ -116,7 +126,7 @@ class _Unpacking(io.RawIOBase):
 
 
 def open_unpacked(path: str, advance: Advance) -> io.BufferedReader:
-    """The content tells the compression, since downloads often keep or lose the extension wrongly."""
+    """Opens a file, and decompresses it if its first bytes say so. Downloads often have the wrong extension."""
     file = open_file(path, advance)
     start = file.peek(4)
     if start.startswith(_GZIP_MAGIC):

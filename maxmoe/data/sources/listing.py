@@ -13,10 +13,11 @@ from maxmoe.io.faults import Missing, attempt
 
 
 def parse_mixture(key: str, text: str, needs_weights: bool = True) -> list[tuple[str, float]]:
-    """Gives each part's pattern and weight."""
+    """Returns each part's pattern and weight."""
     if os.path.exists(os.path.expanduser(text)):
         return [(text, 1.0)]
-    parts, mixture = [part.strip() for part in text.split(";") if part.strip()], []
+    parts = [part.strip() for part in text.split(";") if part.strip()]
+    mixture = []
     for part in parts:
         pattern, _, number = part.rpartition(",")
         try:
@@ -33,13 +34,17 @@ def parse_mixture(key: str, text: str, needs_weights: bool = True) -> list[tuple
 
 
 def find_files(key: str, pattern: str) -> list[str]:
+    """Lists the files that one of `key`'s patterns matches, and raises InputError if there are none."""
     if found := matching_files(pattern):
         return found
     raise InputError(f"{key}={pattern} matches no file.")
 
 
 def matching_files(pattern: str) -> list[str]:
-    """A Megatron pair is named by its .bin, by its .idx or by their common stem. Hidden files must be spelt out."""
+    """Lists the files that a pattern matches, sorted. It has hidden files only if the pattern spells out their dot.
+
+    A Megatron pair may be named by its .bin, its .idx or their common stem, and is listed as its .bin.
+    """
     matches = _remote_matches if paths.is_remote(pattern) else _local_matches
     found = (path for path in matches(pattern) or matches(f"{pattern}.bin") if not path.endswith(("/", "/_SUCCESS")))
     return sorted({re.sub(r"\.idx$", ".bin", re.sub(r"\.IDX$", ".BIN", path)) for path in found})
@@ -82,7 +87,8 @@ def _remote_matches(pattern: str) -> list[str]:
     names = os.fspath(paths.as_path(pattern)).removeprefix("gs://").split("/")
     # As on a disk, a name such as v[2] means itself if there is such an object or folder.
     fixed = next((count for count in range(len(names)) if not _is_literal(names[: count + 1])), len(names))
-    folder, rest = "/".join(names[:fixed]), "/".join(names[fixed:])
+    folder = "/".join(names[:fixed])
+    rest = "/".join(names[fixed:])
 
     def find() -> list[str]:
         if not rest:

@@ -115,6 +115,7 @@ def _is_side_file(path: str) -> bool:
 
 
 def _outputs(found: list[str], base: str, output_paths: list[str]) -> set[str]:
+    """Selects the files that runs have written. `base` is the folder that holds the runs."""
     real = {path: real_path(path) for path in found}
     # Where the data and the runs share one folder, an earlier run is known by its config.
     configs = (path for path in real.values() if os.path.basename(path) == "config.yml")
@@ -127,7 +128,7 @@ def _outputs(found: list[str], base: str, output_paths: list[str]) -> set[str]:
 
 
 def _other_splits(found: list[str], kept: list[str], usual: tuple[str, ...], key: str) -> set[str]:
-    """A folder from DatasetDict.save_to_disk has a subfolder for each split."""
+    """Selects the files of a saved DatasetDict that are outside the first of the `usual` splits that it has."""
     others = set()
     for root in (os.path.dirname(path) for path in found if os.path.basename(path) == "dataset_dict.json"):
         splits = defaultdict(list)
@@ -141,7 +142,7 @@ def _other_splits(found: list[str], kept: list[str], usual: tuple[str, ...], key
 
 
 def _copies(found: list[str]) -> set[str]:
-    """Of several names for one content, the file itself is kept before a link, and a plain file before a packed one."""
+    """Selects the second names of files. A file is kept before a link to it, and before its compressed copy."""
     real = {path: real_path(path) for path in found}
 
     def preference(path: str) -> tuple[bool, bool]:

@@ -1,1 +1,1 @@
-"""The tokenizers."""
+"""Loads tokenizers, and runs them behind one interface."""

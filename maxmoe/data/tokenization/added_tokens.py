@@ -13,7 +13,7 @@ _USUAL_NAMES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token",
 
 
 def listed_tokens(settings: dict[str, Any]) -> list[AddedToken]:
-    """Gives the tokens of `added_tokens_decoder`, or of the older added_tokens.json, in the order of their ids."""
+    """Returns the tokens of `added_tokens_decoder`, or of the older added_tokens.json, in the order of their ids."""
     named = {token["content"] for token in _named_tokens(settings)}
     specials = named | {token["content"] for token in _extra_tokens(settings)}
     older = {number: {"content": x, "special": x in specials} for x, number in settings.get("added_tokens", {}).items()}
@@ -53,7 +53,7 @@ def with_added_tokens(content: bytes, settings: dict[str, Any], id_limit: int) -
 
 
 def _named_tokens(settings: dict[str, Any]) -> list[AddedToken]:
-    """Gives the tokens with a role, such as `pad_token`."""
+    """Returns the tokens with a role, such as `pad_token`."""
     extra = settings.get("extra_special_tokens")
     names = dict.fromkeys([*_USUAL_NAMES, *(key for key in settings if key.endswith("_token"))])
     return _as_specials([*map(settings.get, names), *(extra.values() if isinstance(extra, dict) else ())])

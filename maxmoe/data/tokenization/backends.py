@@ -1,4 +1,4 @@
-"""The tokenizers, which turn text into ids and back."""
+"""The `Tokenizer` interface, and its implementations for bytes, `tokenizers`, SentencePiece and tiktoken."""
 
 import base64
 import functools
@@ -56,27 +56,27 @@ class Tokenizer:
 
     @property
     def added_tokens(self) -> dict[str, int]:
-        """These are the tokens that stand for a whole marker, such as <|im_end|>."""
+        """The id of each token that stands for a whole marker, such as <|im_end|>."""
         return self.specials
 
     def encode(self, texts: list[str]) -> list[Any]:
-        """Gives a sequence of ids for each text, with nothing added."""
+        """Returns a sequence of ids for each text, with nothing added."""
         raise NotImplementedError
 
     def encode_plain(self, texts: list[str]) -> list[Any]:
-        """Does as `encode`, but text that spells a special token stays text."""
+        """Encodes as `encode` does, except that text which spells a special token stays text."""
         return self.encode(texts)
 
     def encode_with_specials(self, text: str) -> list[int]:
-        """Gives the ids of a text in which each special token stands for itself, as in a rendered chat template."""
+        """Returns the ids of a text in which each special token stands for itself, as in a rendered chat template."""
         raise NotImplementedError
 
     def decode(self, ids: Sequence[int], keep_special: bool = False) -> str:
-        """Leaves out ids past the vocabulary, and special tokens unless `keep_special` is set."""
+        """Returns the text of ids. It omits those past the vocabulary, and special ones unless `keep_special`."""
         raise NotImplementedError
 
     def marker(self, token: str, is_wanted: bool) -> list[int]:
-        """Gives `bos` or `eos` as a list, which is empty where the tokenizer has none."""
+        """Returns `bos` or `eos` as a list, which is empty where the tokenizer has none."""
         return [self.specials[token]] if is_wanted and token in self.specials else []
 
 
@@ -102,7 +102,7 @@ class _PlainTextTokenizer(Tokenizer):
         raise NotImplementedError
 
     def _decode_text(self, ids: list[int]) -> str:
-        """Leaves out the ids that the library does not know."""
+        """Returns the text of the ids that the library knows."""
         raise NotImplementedError
 
     def encode(self, texts: list[str]) -> list[Any]:
@@ -134,7 +134,7 @@ def _pattern_of(tokens: dict[str, int]) -> re.Pattern[str]:
 
 
 class ByteTokenizer(_PlainTextTokenizer):
-    """Gives each byte of UTF-8 its value as its id, and needs no file."""
+    """A tokenizer that needs no file, in which each byte of UTF-8 is its own id."""
 
     vocab_size = 258
     bos = "<s>"
@@ -152,13 +152,13 @@ class ByteTokenizer(_PlainTextTokenizer):
 
 
 def _named_tokens(settings: dict[str, Any]) -> dict[str, str]:
-    """A token that the settings say is absent gets empty text."""
+    """Returns the tokens with a role, such as `pad_token`. One that the settings mark as absent is empty text."""
     named = {key: x.get("content") if isinstance(x, dict) else x for key, x in settings.items()}
     return {key: x or "" for key, x in named.items() if key.endswith("_token") and isinstance(x, str | None)}
 
 
 class HuggingFaceTokenizer(Tokenizer):
-    """Runs a tokenizer.json through the `tokenizers` library."""
+    """A tokenizer.json, run by the `tokenizers` library."""
 
     def __init__(self, content: bytes, settings: dict[str, Any]) -> None:
         require("tokenizers", "tokenizer_type=huggingface", extra="hf")
@@ -183,7 +183,7 @@ class HuggingFaceTokenizer(Tokenizer):
         return {name: value for name, value in vars(self).items() if not name.startswith("_parsed")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """The library's compiled tokenizer cannot be pickled, so it is parsed again."""
+        """Parses the file again, since the library's compiled tokenizer cannot be pickled."""
         vars(self).update(state)
         self._parsed = self._parse()
 
@@ -202,7 +202,7 @@ class HuggingFaceTokenizer(Tokenizer):
 
     @functools.cached_property
     def _parsed_for_plain_text(self) -> Any:
-        """Before version 1 of the library, this is a setting of the tokenizer and not of a call."""
+        """A copy that ignores special tokens, which before version 1 of the library no call can ask for."""
         parsed = self._parse()
         parsed.encode_special_tokens = True
         return parsed
@@ -229,7 +229,7 @@ class HuggingFaceTokenizer(Tokenizer):
 
 
 class SentencePieceTokenizer(_PlainTextTokenizer):
-    """Runs a SentencePiece model."""
+    """A SentencePiece model."""
 
     def __init__(self, content: bytes, settings: dict[str, Any]) -> None:
         require("sentencepiece", "tokenizer_type=sentencepiece", extra="data")
@@ -249,7 +249,7 @@ class SentencePieceTokenizer(_PlainTextTokenizer):
 
 
 class TiktokenTokenizer(_PlainTextTokenizer):
-    """Runs a tiktoken file, with Llama 3's pattern and special tokens."""
+    """A tiktoken file of merges, with Llama 3's splitting pattern and special tokens."""
 
     bos = "<|begin_of_text|>"
     eos = "<|end_of_text|>"

@@ -1,4 +1,4 @@
-"""The tokenizers, which turn text into ids and back."""
+"""Finds and loads the tokenizer that the settings name, with its added tokens and its chat templates."""
 
 import re
 import zlib
@@ -25,8 +25,9 @@ _CLASSES = {"huggingface": HuggingFaceTokenizer, "sentencepiece": SentencePieceT
 
 
 def find_tokenizer(config: TokenizerSettings) -> tuple[Any, ModelFolder | None]:
-    """Gives the tokenizer's file and the folder of its settings. Either is None if there is none."""
-    kind, name = config.tokenizer.tokenizer_type, config.tokenizer.tokenizer_path or config.hub.hf_model_path
+    """Returns the tokenizer's file and the folder of its settings. Either is None if there is none."""
+    kind = config.tokenizer.tokenizer_type
+    name = config.tokenizer.tokenizer_path or config.hub.hf_model_path
     if not name:
         raise InputError(f"tokenizer_type={kind} needs tokenizer_path.")
     path = paths.as_path(name)
@@ -46,17 +47,21 @@ def has_tokenizer(config: TokenizerSettings) -> bool:
 
 
 def prompt_start(config: TokenizerSettings, tokenizer: Tokenizer, text: str) -> list[int]:
-    """Gives the BOS before a prompt, if any. A published model gets one only where its own tokenizer would put one."""
+    """Returns the BOS before a prompt, if any. A published model gets one only where its tokenizer would put one."""
     is_usual = tokenizer.starts_with_bos or not text or not config.hub.hf_model_path
     return tokenizer.marker(tokenizer.bos, config.tokenizer.add_bos and is_usual)
 
 
 def end_ids(config: GenerationSettings, tokenizer: Tokenizer | None) -> list[int]:
+    """Returns the ids that end a text: `eos_token_ids`, or else the tokenizer's EOS."""
     return list(config.sampling.eos_token_ids) or (tokenizer.marker(tokenizer.eos, True) if tokenizer else [])
 
 
 def load_tokenizer(config: TokenizerSettings, adds_tokens: bool = True) -> Tokenizer:
-    """Without `adds_tokens`, the vocabulary is that of the tokenizer's file alone, whatever its settings list."""
+    """Loads the tokenizer, or raises InputError if there is none or it has more ids than the model.
+
+    Without `adds_tokens`, the vocabulary is that of the tokenizer's file alone, whatever its settings list.
+    """
     if not (kind := config.tokenizer.tokenizer_type):
         raise InputError(
             "The weights come with no tokenizer. Name theirs in tokenizer_path, or to read text as bytes set "
@@ -110,7 +115,7 @@ def read_settings(folder: ModelFolder | None) -> dict[str, Any]:
 
 
 def _read_template_files(folder: ModelFolder) -> dict[str, str]:
-    """A model on the hub is not listed, so it is asked for the names that published models use."""
+    """Reads the .jinja templates by name. The hub is not listed, but asked for the names that published models use."""
     files = {"default": folder.find("chat_template.jinja")}
     if folder.is_on_the_hub:
         files |= {name: folder.find(f"{TEMPLATE_FOLDER}/{name}.jinja") for name in ("tool_use", "rag")}

@@ -64,13 +64,14 @@ class OldOrder:
         ]
 
     def _tokenizer_checksum(self, settings: DataSettings, position: Position) -> int | None:
+        """Returns the checksum that format 1 would have saved for this tokenizer."""
         has_messages = self.field.kind == "messages"
         if has_messages and settings.tokenizer.tokenizer_type == "byte" and not settings.tokenizer.chat_template:
             return position["settings"].get(positions.TOKENIZER)  # The built-in template was another one then.
         return zlib.crc32(self.tokenizer.chat_template.encode() * has_messages, self.tokenizer.checksum)
 
     def unread(self, part: int) -> tuple[int, list[tuple[int, int, int]]]:
-        """Gives the passes that a part has begun, and what they lack: each pass and passage, with its tokens read."""
+        """Returns the passes that a part has begun, and what they lack: each pass and passage, with its tokens read."""
         turns = [grain.MapDataset.range(2**40).map(lambda turn, x=x: (x, turn)) for x in range(len(self.parts))]
         mixed = grain.MapDataset.mix(turns, self._shares) if len(turns) > 1 else turns[0]
         indexes = [index for index, _ in self._streams.values()]

@@ -45,7 +45,8 @@ class Unpacker(Encoder):
         elif isinstance(file, RecordFile):
             yield from whole_chunks(self._stored(file, number, stored) for number, stored in file.stored(advance))
         elif isinstance(file, TextFile):
-            no_ends, has_text = np.zeros(0, np.int64), False
+            no_ends = np.zeros(0, np.int64)
+            has_text = False
             for block in file.blocks(advance):
                 has_text |= bool(block)
                 yield Chunk(np.frombuffer(block.encode(), np.uint8), no_ends)
@@ -56,7 +57,8 @@ class Unpacker(Encoder):
             record = file.parsed(stored)
             value = record[self.field.column]
             if self.field.kind == "ids":  # Format 1 ignored the labels, which count from now on.
-                ids, labels = self.field.ids(value, self.field.column), record.get("labels")
+                ids = self.field.ids(value, self.field.column)
+                labels = record.get("labels")
                 has_labels = isinstance(labels, list) and len(labels) == len(ids)
                 return with_context_marked(ids, np.array(labels) != IGNORED_LABEL) if has_labels else ids
             if self.field.kind == "messages":
@@ -93,8 +95,9 @@ class DocumentIndex(Index):
         return summary
 
     def bounds(self, number: int) -> np.ndarray:
-        """Gives where one file's documents start and end."""
-        earlier, count = self.summaries[:number], self.summaries[number].passages
+        """Returns where one file's documents start and end."""
+        earlier = self.summaries[:number]
+        count = self.summaries[number].passages
         values, (place,) = self._read(np.array([sum(x.passages for x in earlier)]), np.array([count]), of_table=True)
         return np.concatenate([[sum(x.ids for x in earlier)], values[place : place + count]], dtype=np.int64)
 
@@ -108,7 +111,10 @@ class Piece(NamedTuple):
 
 
 class Documents:
-    """One file. Its size counts bytes of text, or ids, and one more for each document. A conversation counts as one."""
+    """The documents of one file.
+
+    `size` counts bytes of text, or ids, and one more for each document. A conversation counts as one.
+    """
 
     def __init__(self, index: DocumentIndex, number: int) -> None:
         self._index = index
@@ -132,13 +138,14 @@ class Documents:
         return values.astype(np.uint32) if self.holds_ids else values.tobytes()
 
     def _whole(self, first: int, end: int) -> Iterator[Piece]:
-        starts, counts = self._bounds[first:end], np.diff(self._bounds[first : end + 1])
+        starts = self._bounds[first:end]
+        counts = np.diff(self._bounds[first : end + 1])
         stored = iter(self._index.ids(starts[counts > 0], counts[counts > 0]) if counts.any() else ())
         for values in (next(stored) if count else np.zeros(0, "u1") for count in counts):
             yield Piece(values.astype(np.uint32) if self.holds_ids else values.tobytes().decode())
 
     def passage(self, number: int, size: int) -> list[Piece]:
-        """Gives text or ids. The list can be empty, where a document is cut into fewer parts than its size allows."""
+        """Returns the pieces of a passage. There may be none, where a document has fewer parts than its size allows."""
         (first, start), (last, end) = (self._cut(place * size, size) for place in (number, number + 1))
         if first == last:
             return [self._part(first, start, end, size)] if start < end else []
@@ -146,7 +153,7 @@ class Documents:
         return [*head, *self._whole(first + len(head), last), *([self._part(last, 0, end, size)] if end else [])]
 
     def _cut(self, place: int, size: int) -> tuple[int, int]:
-        """Gives the last cut at or before a place, as a document and an offset in it."""
+        """Returns the last cut at or before a place, as a document and an offset in it."""
         count = self.summary.passages
         document = bisect.bisect_right(range(1, count + 1), place, key=self._size_before)
         if document == count:
@@ -160,7 +167,8 @@ class Documents:
         return document, part_at_place * length // parts
 
     def _part(self, document: int, start: int, end: int | None, size: int) -> Piece:
-        origin, reach = max(0, start - (1 if self.holds_ids else _CONTEXT_BYTES)), min(size, _SEARCHED_BYTES)
+        origin = max(0, start - (1 if self.holds_ids else _CONTEXT_BYTES))
+        reach = min(size, _SEARCHED_BYTES)
         content = self._read(document, origin, end if end is None or self.holds_ids else end + reach + 4)
         if self.holds_ids:
             return Piece(content[start - origin :], content[:1] if start else None, end is None)
@@ -192,7 +200,7 @@ class Passages:
         return self._starts[-1]
 
     def locate(self, index: int) -> tuple[int, int]:
-        """Gives the number of a passage's file, and its own number in that file."""
+        """Returns the number of a passage's file, and its own number in that file."""
         file = bisect.bisect_right(self._starts, index) - 1
         return file, index - self._starts[file]
 

@@ -28,7 +28,7 @@ _OLD_KEYS = (
 
 
 def from_streams(dataset: Dataset, saved: Position, saved_keys: dict[str, Any], is_same_run: bool) -> Position:
-    """Gives a position in `dataset`. A run's own data must be unchanged, and a new stage may have any other."""
+    """Returns the position in `dataset` after a saved one. The same run's data must be unchanged, unlike a stage's."""
     settings = dataset.settings
     position = dataset.position(dataset.progress(None))
     if saved_keys["dataset_type"] == "synthetic":
@@ -70,7 +70,7 @@ def from_streams(dataset: Dataset, saved: Position, saved_keys: dict[str, Any], 
 
 
 def reopen_unread(dataset: Dataset, position: Position) -> None:
-    """Gives each part whose position descends from format 1 its short pass again, or notes that it is past."""
+    """Restores the short pass of each part whose position descends from format 1, or drops it once it is past."""
     parts = dict(zip(dataset.keys, dataset.parts, strict=True))
     for key, entry in position["parts"].items():
         if not (origin := entry.get(_ORIGIN)):
@@ -100,7 +100,7 @@ def _shorten_pass(dataset: Dataset, part: Part, origin: dict[str, Any], open_ord
 
 
 def _old_order(settings: DataSettings, origin: dict[str, Any], indexer: indexing.Indexer) -> OldOrder:
-    """The files are looked for where the old run had them, and then where the present config has them."""
+    """Rebuilds the old run's order, from its files where it had them, or else where `settings` has them."""
     old_settings = settings.with_values(use_dpo=False, use_grpo=False, **origin["keys"])
     try:
         return OldOrder(old_settings, origin["position"], indexer)

@@ -1,4 +1,4 @@
-"""Gives what a run of format 1 has not read of a part as a file, which is indexed like any other."""
+"""Presents what a run of format 1 has not read of a part as a file, which is indexed like any other."""
 
 import itertools
 import json
@@ -21,7 +21,7 @@ from maxmoe.migrations.format_1.passages import Piece
 def index_of_unread(
     settings: DataSettings, encoder: Encoder, part: Part, origin: dict[str, Any], open_order: Callable[[], OldOrder]
 ) -> Index:
-    """`origin` names the old run's part. Its order is opened only if the index has to be made."""
+    """Returns the index of what is unread in the old part that `origin` names. Only building it opens the old order."""
     unread = _Unread(settings, encoder, part, origin, open_order)
     reader = encoder if encoder.is_for_conversations else _RunEncoder(settings, encoder.field)
     return Index([unread], reader, settings.index_directory, watches_files=False)
@@ -69,7 +69,7 @@ class _Unread(RecordFile):
         return [self._part.key, json.dumps(self._origin, sort_keys=True)]
 
     def _lacking(self, order: OldOrder) -> list[tuple[int, int, int]]:
-        """Leaves out the files that are no longer taken for data. Of several names for one file, the first counts."""
+        """Lists the unread passages of the files that are still data. Of several names for a file, the first counts."""
         passages = order.parts[self._origin["part"]]
         paths = [selection.real_path(file.source.path) for file in passages.sources]
         first_of_path = {path: number for number, path in reversed(list(enumerate(paths)))}
@@ -77,7 +77,7 @@ class _Unread(RecordFile):
         return [lacking for lacking in order.unread(self._origin["part"])[1] if passages.locate(lacking[1])[0] in kept]
 
     def stored(self, advance: files.Advance) -> Iterator[tuple[int, Any]]:
-        """A conversation was one passage. One that was read in part comes again, so that no answer lacks its prompt."""
+        """Yields the unread conversations. One that was read in part comes again, so no answer lacks its prompt."""
         order = self._open_order()
         passages = order.parts[self._origin["part"]]
         located = [(in_pass, *passages.locate(number)) for in_pass, number, _ in self._lacking(order)]
@@ -93,7 +93,7 @@ class _Unread(RecordFile):
         return source.parsed(record)
 
     def runs(self) -> Iterator[np.ndarray]:
-        """Pieces that follow one another in a document are joined again, so that longer rows find longer text."""
+        """Yields the unread text as runs of ids. Neighbouring pieces of a document are joined, for longer rows."""
         order = self._open_order()
         pending: list[np.ndarray] = []
         pending_ids = 0
@@ -119,7 +119,7 @@ class _Unread(RecordFile):
         yield from [np.concatenate(pending)] if pending else []
 
     def _text_runs(self, encode: Callable[[list[str]], list[Any]], pieces: list[Piece]) -> list[np.ndarray]:
-        """Gives the ids of each piece. One that starts within its document starts with the id before it."""
+        """Returns the ids of each piece. One that starts within its document starts with the id before it."""
         tokenizer = self._encoder.tokenizer
         bos = tokenizer.marker(tokenizer.bos, self._settings.tokenizer.add_bos)
         eos = tokenizer.marker(tokenizer.eos, self._settings.tokenizer.add_eos)
@@ -142,7 +142,7 @@ def _after_tokens(runs: list[np.ndarray], count: int) -> list[np.ndarray]:
 
 
 class _RunEncoder(Encoder):
-    """Passes on the runs of ids of an `_Unread`."""
+    """An encoder that passes on the runs of ids of an `_Unread`."""
 
     def identity(self, file: DataFile) -> list[Any]:
         return []  # The part's key covers its ids.
