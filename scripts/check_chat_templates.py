@@ -21,7 +21,8 @@ import transformers
 
 import maxmoe
 from maxmoe.data.chat.template import ChatTemplate, end_of_turn_id
-from maxmoe.data.records.conversations import Conversation, conversation_of, functions_called
+from maxmoe.data.records.conversations import Conversation, functions_called
+from maxmoe.data.records.reader import conversation_of
 from maxmoe.data.tokenization.tokenizers import load_tokenizer
 
 TODAY = datetime.datetime(2025, 1, 1)
@@ -76,7 +77,7 @@ def check(template: Path, conversations: list[Conversation], base: str, shows: b
     for number, conversation in enumerate(conversations, 1):
         expected = reference_ids(theirs, conversation)
         try:
-            ids, is_trained = chat.encode(conversation)
+            ids, is_trained, *_ = chat.encode(conversation)
         except ValueError as error:
             verdicts.append("both refuse" if expected is None else f"refused: {error}")
             continue

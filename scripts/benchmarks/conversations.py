@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import random
 import statistics
 import tempfile
@@ -14,7 +15,7 @@ from maxmoe.data.tokenization.tokenizers import find_tokenizer
 
 
 def write_conversations(path: Path, text: str, count: int, exchanges: int) -> None:
-    """A question has about 100 characters, and an answer about 300."""
+    """Writes conversations in which a question has about 100 characters, and an answer about 300."""
     generator = random.Random(0)
 
     def say(role: str, length: int) -> dict[str, str]:
@@ -31,12 +32,13 @@ def write_conversations(path: Path, text: str, count: int, exchanges: int) -> No
 
 
 def index(path: Path, keys: dict[str, object]) -> tuple[float, float]:
-    """Gives the seconds by the clock, and the CPU time of all threads, which other work changes less."""
+    """Returns the seconds by the clock, and the CPU time of this process and its workers."""
     with tempfile.TemporaryDirectory() as folder:
         config = maxmoe.load_config(grain_train_files=path, data_index_directory=folder, **keys)
-        start, cpu_start = time.perf_counter(), time.process_time()
+        start = time.perf_counter()
+        cpu_start = sum(os.times()[:4])
         Dataset(config, 1, is_training=True)
-        return time.perf_counter() - start, time.process_time() - cpu_start
+        return time.perf_counter() - start, sum(os.times()[:4]) - cpu_start
 
 
 def main() -> None:
@@ -44,14 +46,15 @@ def main() -> None:
     parser.add_argument("text", type=Path, help="any text to make messages from")
     parser.add_argument("--tokenizer", default="ibm-granite/granite-3.1-1b-a400m-instruct")
     parser.add_argument("--template", type=Path, help="a Jinja file to use in place of the tokenizer's template")
-    parser.add_argument("--exchanges", nargs="*", type=int, default=[1, 3, 500, 1000])
+    parser.add_argument("--exchanges", nargs="*", type=int, default=[1, 3, 6, 500, 1000])
     parser.add_argument("--total", type=int, default=90_000, help="how many exchanges each file has")
+    parser.add_argument("--workers", type=int, default=-1, help="grain_worker_count")
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
     keys: dict[str, object] = {"use_sft": True, "dataset_type": "grain", "vocab_size": 2**18}
     # With the tokenizer's file in place of a hub id, no pass waits for the hub.
     tokenizer_file = find_tokenizer(maxmoe.load_config(tokenizer_path=options.tokenizer, **keys))[0]
-    keys |= {"tokenizer_path": str(tokenizer_file), "max_target_length": 2**18}
+    keys |= {"tokenizer_path": str(tokenizer_file), "max_target_length": 2**18, "grain_worker_count": options.workers}
     keys |= {"chat_template": options.template.read_text()} if options.template else {}
     with tempfile.TemporaryDirectory() as folder:
         for exchanges in options.exchanges:
