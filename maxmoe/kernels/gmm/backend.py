@@ -102,12 +102,7 @@ class ScalesOutside:
     ) -> jax.Array:
         if first.scale is None or second.scale is None:
             return self.multiply_values(product, first.values, second.values, sizes_G, dtype)
-        scales = [(first.scale, product.value[0]), (second.scale, product.value[1])]
-        if any(
-            size > 1 and axis in (product.depth, "g")
-            for s, axes in scales
-            for size, axis in zip(s.shape, axes, strict=True)
-        ):
+        if has_block_scales(product, first, second):
             return self.multiply_values(product, first.dequantized(), second.dequantized(), sizes_G, dtype)
         result = self.multiply_values(product, first.values, second.values, sizes_G, self.unscaled_type(dtype))
         for operand, axes in zip((first, second), product.value, strict=False):
@@ -115,6 +110,16 @@ class ScalesOutside:
             shape = [-1 if axis == outer else 1 for axis in product.value[2]]
             result = result * operand.spread_scale(axes.index(outer)).reshape(shape)
         return result.astype(dtype)
+
+
+def has_block_scales(product: Product, first: Scaled, second: Scaled) -> bool:
+    """Says whether a scale changes along the contracted axis or by group, so that it cannot wait for the sum."""
+    return any(
+        size > 1 and axis in (product.depth, "g")
+        for operand, axes in zip((first, second), product.value, strict=False)
+        if operand.scale is not None
+        for size, axis in zip(operand.scale.shape, axes, strict=True)
+    )
 
 
 def row_tile(rows: int, groups: int, fewest: int) -> int:

@@ -22,6 +22,8 @@ from maxmoe.io.errors import InputError
 from maxmoe.kernels.gmm.backend import Product, ScalesOutside, without_spare_rows
 from maxmoe.kernels.gmm.request import Request
 from maxmoe.kernels.gmm.tiles import LANES, Problem, TileKeys, Tiles, resolve_tiles
+from maxmoe.kernels.pallas.indexing import round_up
+from maxmoe.kernels.quant.scaled import widened
 from maxmoe.parallel.target import Target
 
 _DIMENSION_NUMBERS = {
@@ -47,10 +49,6 @@ def _padded(product: Product, operands: list[jax.Array], wanted: dict[str, int])
         jnp.pad(x, [(0, wanted.get(axis, size) - size) for axis, size in zip(axes, x.shape, strict=True)])
         for x, axes in zip(operands, product.value, strict=False)
     ]
-
-
-def _round_up(size: int, unit: int) -> int:
-    return -(-size // unit) * unit
 
 
 @dataclass(frozen=True)
@@ -93,7 +91,7 @@ class TokamaxV1(_Tokamax):
         tiles = resolve_tiles(self.keys, problem, self.target.scoped_vmem_bytes)
         is_interpreted = self.target.platform != "tpu"
         whole_tiles = "mkn" if is_interpreted else "m"  # The interpreter cannot copy part of a tile.
-        wanted = {axis: _round_up(getattr(problem.size, axis), getattr(tiles, axis)) for axis in whole_tiles}
+        wanted = {axis: round_up(getattr(problem.size, axis), getattr(tiles, axis)) for axis in whole_tiles}
         first, second = _padded(product, [first, second], wanted)
         config = tpu.RaggedDotConfig(tile_m=tiles.m, tile_k=tiles.k, tile_n=tiles.n, input_buffer_count=problem.buffers)
         if is_interpreted:  # The kernel asks which chip it is on.
@@ -119,7 +117,7 @@ class TokamaxV2(_Tokamax):
             kernel = tpu.V2RaggedDot(config=config, bypass_device_check=True, num_actual_groups=len(sizes))
             return kernel(first, second, **_arguments(product, first, sizes, dtype))
 
-        first, second = _padded(product, [first, second], {"m": _round_up(len(first), LANES)})
+        first, second = _padded(product, [first, second], {"m": round_up(len(first), LANES)})
         config = tpu.V2RaggedDotConfig()  # Tiles left unset select tokamax's heuristic.
         if self.uses_heuristic:
             # tokamax shows its choice only in the kernel's name.
@@ -129,7 +127,7 @@ class TokamaxV2(_Tokamax):
         else:
             buffers = 2 if product == Product.DRHS else self.keys.buffers(product)
             problem = Problem.of(product, first, second, sizes, dtype)
-            problem = problem._replace(size=Tiles(*(_round_up(size, LANES) for size in problem.size)))
+            problem = problem._replace(size=Tiles(*(round_up(size, LANES) for size in problem.size)))
             limit = int(_V2_SHARE_OF_VMEM * self.target.chip.vmem_bytes)
             m, k, n = _in_v2_order(product, resolve_tiles(self.keys, problem, limit, _V2_DEFAULT_TILES))
             config = dataclasses.replace(config, tile_m=m, tile_k=k, tile_n=n, lhs_buffer_count=buffers)
@@ -159,7 +157,7 @@ class TokamaxGpu(_Tokamax):
         if product == Product.DRHS:
             first, second = without_spare_rows(first, sizes), without_spare_rows(second, sizes)
         if first.dtype.itemsize == 1:  # Its Mosaic kernels refuse 8-bit rows. bfloat16 holds them exactly.
-            first, second = first.astype(jnp.bfloat16), second.astype(jnp.bfloat16)
+            first, second = widened(first, jnp.bfloat16), widened(second, jnp.bfloat16)
         # Its third implementation, XLA's ragged_dot, would be a dense product in silence.
         kernels = ["mosaic_gpu", "triton"] if importlib.util.find_spec("jax_triton") else ["mosaic_gpu"]
         try:

@@ -15,7 +15,7 @@ from maxmoe.kernels.gmm.scales import Scales, arrange_scales
 from maxmoe.kernels.gmm.visits import largest_first, plan_visits
 from maxmoe.kernels.pallas.indexing import divide
 from maxmoe.kernels.pallas.triton import Span, dot, launch, load, store, tile_for
-from maxmoe.kernels.quant.scaled import BLOCK, Scaled
+from maxmoe.kernels.quant.scaled import BLOCK, Scaled, widened
 
 
 class Tiling(NamedTuple):
@@ -50,7 +50,7 @@ class TritonBackend:
     ) -> jax.Array:
         tiling = dict(self.tuned).get(product) or self.tilings(product, first, second, sizes_G)[0]
         if not self.has_fp8 and first.scale is not None and first.values.dtype != jnp.int8:
-            first, second = (x._replace(values=x.values.astype(jnp.bfloat16)) for x in (first, second))  # Exactly.
+            first, second = (x._replace(values=widened(x.values, jnp.bfloat16)) for x in (first, second))
         return _multiply(product, tiling, jnp.dtype(dtype), self.is_interpreted, first, second, sizes_G)
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from maxmoe.kernels.quant.scaled import narrowed
+from maxmoe.kernels.quant.scaled import kept_rounded, narrowed
 from maxmoe.parallel.collectives import MeshAxes
 
 _LARGEST = {"e4m3": 448.0, "e2m1": 6.0, "int4": 7.0}
@@ -69,7 +69,7 @@ def _power_of_two(exponent_byte: jax.Array) -> jax.Array:
 
 
 def _e4m3_bytes(x: jax.Array) -> jax.Array:
-    return jax.lax.bitcast_convert_type(narrowed(jnp.clip(x, -448, 448), "float8_e4m3fn"), jnp.uint8)
+    return jax.lax.bitcast_convert_type(kept_rounded(narrowed(jnp.clip(x, -448, 448), "float8_e4m3fn")), jnp.uint8)
 
 
 def _e4m3_values(stored: jax.Array) -> jax.Array:

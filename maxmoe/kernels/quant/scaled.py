@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from maxmoe.parallel.collectives import Split, gather
 
@@ -33,7 +34,7 @@ class Scaled(NamedTuple):
         return scale
 
     def dequantized(self) -> jax.Array:
-        return self.values.astype(jnp.float32) * self.spread_scale(*range(self.values.ndim))
+        return widened(self.values, jnp.float32) * self.spread_scale(*range(self.values.ndim))
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,19 @@ def narrowed(x: jax.Array, dtype: str) -> jax.Array:
     if dtype == "int8":
         return x.astype(dtype)
     return jax.lax.platform_dependent(x, cpu=lambda x: _float8_by_bits(x, dtype), default=lambda x: x.astype(dtype))
+
+
+def widened(values: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """Casts 8-bit values to a wider type, and keeps the rounding that made them."""
+    return kept_rounded(values).astype(dtype)
+
+
+def kept_rounded(values: jax.Array) -> jax.Array:
+    """Returns the values behind a barrier, except on a CPU, where they are rounded by integer operations.
+
+    The GPU compiler of JAX 0.11 deletes a cast to float8 that a cast to a wider type follows, and the rounding with it.
+    """
+    return jax.lax.platform_dependent(values, cpu=lambda x: x, default=jax.lax.optimization_barrier)
 
 
 def _float8_by_bits(x: jax.Array, dtype: str) -> jax.Array:

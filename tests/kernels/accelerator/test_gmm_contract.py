@@ -15,14 +15,13 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 import maxmoe
 from maxmoe.config.tables.gmm_backends import BACKENDS, unsupported
-from maxmoe.kernels.checking.cases import operands_of
 from maxmoe.kernels.gmm.api import Matmul, multiply
 from maxmoe.kernels.gmm.mosaic.backend import MosaicBackend
 from maxmoe.kernels.gmm.selection import choose_backends
 from maxmoe.kernels.quant.recipes import choose_recipe
 from maxmoe.parallel.target import Target
 from tests.kernels.dense_loop import dense_loop, random_operands
-from tests.kernels.quantized_loop import quantized_loop
+from tests.kernels.quantized_loop import E4M3, error_bounds, quantize, quantized_loop
 
 pytestmark = pytest.mark.accelerator
 
@@ -98,18 +97,10 @@ def uneven_operands(precision):
     ]
 
 
-def drhs_as_this_chip_rounds(lhs, rhs, dout, sizes, by_numpy):
-    """Quantizing 8-bit values again meets many exact ties, which a division that is not IEEE's breaks its own way."""
-
-    @jax.jit
-    def rounded(lhs, dout):
-        recipe = choose_recipe(maxmoe.load_config(quantization="fp8_block").numerics)
-        return [x.dequantized() for x in operands_of(recipe, lhs, rhs, dout)[2]]
-
-    left, right = rounded(np.nan_to_num(lhs), np.nan_to_num(dout))
-    drhs = dense_loop(left, rhs, right, sizes)[2]
-    assert np.linalg.norm(drhs - by_numpy) <= 0.03 * np.linalg.norm(by_numpy)
-    return drhs
+def sum_bits(backend, precision):
+    """The places after the leading one that a sum keeps. Hopper's FP8 units keep 13, and float32 keeps 23."""
+    is_in_float32 = (backend, precision) == ("xla", "fp8_block")  # It multiplies the dequantized operands.
+    return 13 if "fp8" in precision and TARGET.platform == "gpu" and not is_in_float32 else 23
 
 
 def assert_match(results, expected, precision):
@@ -135,9 +126,22 @@ def test_three_products_with_nan_past_the_last_group(backend, precision):
         results = products(backend, precision)(lhs, rhs, dout, sizes)
         assert {result.dtype for result in results} == {lhs.dtype}
         expected = quantized_loop(recipe_of(precision), lhs, rhs, dout, sizes)
-        if precision == "fp8_block" and not TARGET.is_host:
-            expected = *expected[:2], drhs_as_this_chip_rounds(lhs, rhs, dout, sizes, expected[2])
         assert_match(results, expected, precision)
+        if recipe_of(precision):
+            bounds = error_bounds(precision, lhs, rhs, dout, sizes, sum_bits(backend, precision))
+            for result, wanted, bound in zip(results, expected, bounds, strict=True):
+                assert (abs(np.float64(result) - wanted) <= bound).all()
+
+
+def test_a_gradient_whose_first_rounding_was_left_out_is_refused():
+    """That is what a compiler gives that deletes a cast to float8 and back."""
+    lhs, rhs, dout = uneven_operands("fp8_block")
+    sizes = np.int32(SIZES[0])
+    wanted = quantized_loop("fp8_block", lhs, rhs, dout, sizes)[2]
+    left, right = (np.multiply(*quantize(x, E4M3, (128, 1))) for x in (lhs, dout))
+    wrong = dense_loop(left, rhs, right, sizes)[2]
+    assert np.linalg.norm(wrong - wanted) / np.linalg.norm(wanted) == pytest.approx(0.032, abs=0.001)
+    assert (abs(wrong - wanted) > error_bounds("fp8_block", lhs, rhs, dout, sizes, sum_bits=13)[2]).any()
 
 
 @pytest.mark.parametrize(("backend", "precision"), marked(cases(PRECISIONS[2:])))

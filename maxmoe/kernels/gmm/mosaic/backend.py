@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from maxmoe.kernels.gmm.backend import Product
+from maxmoe.kernels.gmm.backend import Product, has_block_scales
 from maxmoe.kernels.gmm.mosaic import blackwell, hopper
 from maxmoe.kernels.gmm.mosaic.plan import Memory, Plan, Tiling
 from maxmoe.kernels.gmm.request import Request
@@ -34,7 +34,7 @@ class MosaicBackend:
 
     def tilings(self, product: Product, first: Scaled, second: Scaled, sizes_G: jax.Array) -> list[Tiling]:
         columns = second.values.shape[-2 if product is Product.DLHS else -1]
-        by_block = _has_block_scales(product, first, second)
+        by_block = has_block_scales(product, first, second)
         if self.instruction == "tcgen05":
             # Sums that are added up step by step must fit in the writer's registers.
             is_narrow = by_block or (first.values.dtype == jnp.int8 and product is Product.DRHS) or columns <= 128
@@ -59,15 +59,6 @@ class MosaicBackend:
     ) -> jax.Array:
         tiling = dict(self.tuned).get(product) or self.tilings(product, first, second, sizes_G)[0]
         return _multiply(self, product, tiling, jnp.dtype(dtype), first, second, sizes_G)
-
-
-def _has_block_scales(product: Product, first: Scaled, second: Scaled) -> bool:
-    return any(
-        size > 1 and axis in (product.depth, "g")
-        for operand, axes in zip((first, second), product.value, strict=False)
-        if operand.scale is not None
-        for size, axis in zip(operand.scale.shape, axes, strict=True)
-    )
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))  # So that equal products are traced and lowered once.
@@ -108,7 +99,7 @@ def _multiply(
         depth_is_minor=(depth_is_minor[0], depth_is_minor[1]),
         operand_types=(first.values.dtype, second.values.dtype),
         result_type=dtype,
-        scales_each_step=_has_block_scales(product, first, second),
+        scales_each_step=has_block_scales(product, first, second),
     )
     height, width = plan.pair_shape
     scales = arrange_scales(product, first, second, rows + height, round_up(columns + width, BLOCK))
