@@ -1,4 +1,4 @@
-"""The check command: each kernel of a config beside its reference, as a table fit for a bug report."""
+"""The `check` command compares each of a config's kernels with its reference, and prints a table for a bug report."""
 
 import importlib.metadata
 import logging
@@ -11,10 +11,10 @@ from maxmoe.config.schema import Config
 from maxmoe.generation.weights import expert_format
 from maxmoe.io.errors import check_writable
 from maxmoe.kernels.checking.cases import ExpertShape, runner_trial
+from maxmoe.kernels.checking.check import passes_check, run_checks
 from maxmoe.kernels.checking.comparison import TOLERANCE, Finding, run_trials
 from maxmoe.kernels.runners.selection import candidates
 from maxmoe.model.kernel_check import check_kernels
-from maxmoe.parallel.layout import Layout
 from maxmoe.parallel.mesh import build_mesh
 from maxmoe.parallel.process import runtime
 from maxmoe.parallel.target import Target
@@ -27,24 +27,26 @@ def check(config: Config) -> int:
     """Returns 1 if any kernel is wrong, even though training would go on with the next."""
     check_writable("report_file", config.compiling.report_file)
     mesh = build_mesh(config.mesh, runtime.start(config))
-    layout = Layout(mesh, config.mesh, Target.of(mesh.devices.flat[0]))
-    software = _software(layout.target)
-    logger.info("Devices: %d x %s, on %d hosts", mesh.size, layout.target.device_kind, jax.process_count())
+    target = Target.of(mesh.devices.flat[0])
+    software = _software(target)
+    logger.info("Devices: %d x %s, on %d hosts", mesh.size, target.device_kind, jax.process_count())
     logger.info("Software: %s", ", ".join(f"{name} {version}" for name, version in software.items()))
     logger.info("Numbers: %s", " and ".join(filter(None, [config.numerics.dtype, config.numerics.quantization])))
 
     findings = check_kernels(config, mesh)
+    if target.is_host and config.kernels.gmm_backend in ("auto", "cpu"):
+        findings += run_checks([passes_check(target, config.mlp, config.model.base_emb_dim, config.numerics.dtype)])
     if config.moe_layer_count:
         format = expert_format(config)
-        runners = candidates(config.sampling.moe_runner, format, layout.target)
+        runners = candidates(config.sampling.moe_runner, format, target)
         experts = ExpertShape(config.moe.num_experts, config.model.base_emb_dim, config.expert_size, rows=0)
-        case = (experts, config.mlp, format, config.numerics.dtype, layout.target)
+        case = (experts, config.mlp, format, config.numerics.dtype, target)
         findings += run_trials([runner_trial(name, runner, *case) for name, runner in runners.items() if name != "xla"])
     _log_table(findings)
     passed = all(finding.passed for finding in findings)
     kernels = [{key: _as_json(value) for key, value in finding._asdict().items()} for finding in findings]
     if jax.process_index() == 0:
-        report = {"passed": passed, "kernels": kernels, "device": layout.target.device_kind, "software": software}
+        report = {"passed": passed, "kernels": kernels, "device": target.device_kind, "software": software}
         write_report(config.compiling.report_file, report)
     return 0 if passed else 1
 

@@ -36,7 +36,7 @@ class KernelChoice:
         raise NotImplementedError
 
     def requested(self) -> str:
-        """Names the kernel that the config asks for, if any. That one is used or refused, and never passed over."""
+        """Names the kernel that the config asks for, if any. That one is refused if it cannot run the case."""
         return ""
 
     def usable(self) -> list[str]:

@@ -6,7 +6,6 @@ import maxmoe
 from maxmoe.kernels.attention.cpu import CpuAttention
 from maxmoe.kernels.attention.selection import AttentionKernels
 from maxmoe.kernels.attention.xla import XlaAttention
-from maxmoe.model.kernel_check import attention_shapes
 from maxmoe.parallel.hardware import CHIPS
 from maxmoe.parallel.target import Target
 from tests.kernels.attention_formula import assert_follows_the_formula, host_attention, random_case, with_gradients
@@ -44,7 +43,7 @@ def test_memory_is_linear_in_length(kernel):
 def test_each_mixer_gets_a_kernel_that_takes_its_own_heads():
     config = maxmoe.load_config(mixer_pattern="global,mla", head_dim=128, v_head_dim=512, dtype="bfloat16")
     kernels = AttentionKernels(Target.of_chip(CHIPS["h100-80gb"]), config.kernels, config.splash, config.dtype)
-    chosen = {shape.value_size: kernels.choice(shape).usable()[0] for shape in attention_shapes(config)}
+    chosen = {shape.value_size: kernels.choice(shape).usable()[0] for shape in config.spec.attention_shapes}
     assert chosen == {128: "mosaic_gpu", 512: "triton"}
 
 

@@ -19,6 +19,8 @@ from maxmoe.kernels.gmm.backend import Product
 from maxmoe.kernels.gmm.cpu import CpuBackend
 from maxmoe.kernels.gmm.selection import choose_backends
 from maxmoe.kernels.gmm.triton import Tiling
+from maxmoe.kernels.passes.cpu import CpuPasses
+from maxmoe.kernels.passes.selection import passes_beside
 from maxmoe.model import kernel_check
 from maxmoe.parallel.hardware import CHIPS
 from maxmoe.parallel.mesh import build_mesh
@@ -100,6 +102,18 @@ def test_attention_that_looks_across_documents_is_replaced(monkeypatch):
     assert matmul.name == "cpu" and attention.describe().startswith("xla")
 
 
+def test_wrong_passes_are_replaced_and_the_matmul_stays(monkeypatch):
+    config = maxmoe.load_config()
+    matmul = choose_backends(config.kernels, config.tiles, "", HOST).wi
+    assert isinstance(passes_beside(matmul), CpuPasses)
+    right = CpuPasses.sum_rows
+    monkeypatch.setattr(CpuPasses, "sum_rows", lambda *x, **named: right(*x, **named).at[3].set(0))
+    (finding,) = check.run_checks([check.passes_check(HOST, config.mlp, 40, "bfloat16")])
+    assert not finding.passed and not finding.fault
+    assert not isinstance(passes_beside(matmul), CpuPasses)
+    assert choose_backends(config.kernels, config.tiles, "", HOST).wi == matmul
+
+
 def test_the_fastest_tiling_is_used_and_remembered(monkeypatch, tmp_path):
     monkeypatch.setattr("maxmoe.kernels.timing.build.cache_directory", lambda: tmp_path)
     monkeypatch.setattr(check, "_WORTH_TUNING_FLOPS", 0)
@@ -125,7 +139,7 @@ def test_the_command_prints_a_table_and_writes_its_report(is_right, monkeypatch,
     assert cli.run(["check", "base.yml", *keys]) == (0 if is_right else 1)
     report, output = json.loads(Path("report.json").read_text()), capsys.readouterr().out
     assert report["passed"] == is_right and ("WRONG no such instruction" in output) != is_right
-    assert len(report["kernels"]) == 5 and report["kernels"][-1]["name"] == "triton runner, w4a16"
+    assert len(report["kernels"]) == 6 and report["kernels"][-1]["name"] == "triton runner, w4a16"
     for kernel in report["kernels"]:
         assert kernel["name"] in output
         assert kernel["relative_error"] < 0.06 if kernel["passed"] else kernel["tflops_per_second"] is None

@@ -19,7 +19,6 @@ from maxmoe.kernels.attention.kernel import Arrays
 from maxmoe.kernels.pallas.indexing import round_up
 from maxmoe.kernels.pallas.mosaic_gpu import Ring, along_columns, along_rows, launch, load_vector, operand_buffer
 
-LARGEST_HEAD = 256
 _WORKERS, _ROWS = 2, 64
 _BLOCK = _WORKERS * _ROWS
 _SHARED_MEMORY_BYTES = 224 << 10

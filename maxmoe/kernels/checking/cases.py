@@ -1,5 +1,6 @@
 """The operands on which kernels are tried: at the run's own widths, with fewer rows, experts and heads."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from maxmoe.kernels.attention.xla import XlaAttention
 from maxmoe.kernels.checking.comparison import Trial
 from maxmoe.kernels.gmm.backend import Backend, Product
 from maxmoe.kernels.gmm.xla import XlaBackend
+from maxmoe.kernels.passes.xla import Passes
 from maxmoe.kernels.quant.formats import QUANT_FORMATS
 from maxmoe.kernels.quant.recipes import Operands, Recipe, choose_recipe
 from maxmoe.kernels.quant.scaled import Scaled
@@ -56,7 +58,7 @@ def skewed_sizes(rows: int, groups: int) -> np.ndarray:
     return sizes
 
 
-def _noise(seed: int, shape: tuple[int, ...], dtype: str, deviation: float = 1.0) -> jax.Array:
+def noise(seed: int, shape: tuple[int, ...], dtype: str, deviation: float = 1.0) -> jax.Array:
     """Even noise from a hash of each place, which compiles far sooner than a random generator."""
     bits = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape) + jnp.uint32(seed * 0x9E3779B9 % 2**32)
     for factor in (0x7FEB352D, 0x846CA68B, 0x7FEB352D):
@@ -79,8 +81,8 @@ def matmul_trial(
     def draw() -> tuple[Any, ...]:
         def uneven(seed: int, shape: tuple[int, ...]) -> jax.Array:
             """Rows and columns of unlike sizes, so that a misplaced scale shows."""
-            by_row, by_column = (_noise(seed + 3, x, "float32", 0.5) for x in [(*shape[:-1], 1), shape[-1:]])
-            return (_noise(seed, shape, "float32") * jnp.exp2(by_row + by_column)).astype(dtype)
+            by_row, by_column = (noise(seed + 3, x, "float32", 0.5) for x in [(*shape[:-1], 1), shape[-1:]])
+            return (noise(seed, shape, "float32") * jnp.exp2(by_row + by_column)).astype(dtype)
 
         lhs, rhs, dout, sizes_G = uneven(1, (m, k)), uneven(2, (groups, k, n)), uneven(3, (m, n)), jnp.asarray(sizes)
         # The VJP clears spare rows before they can reach a scale. Without a recipe they may hold anything.
@@ -118,10 +120,10 @@ def attention_trial(kernel: AttentionKernel, shape: AttentionShape, length: int,
     segment_ids = np.stack([np.ones(length), packed]).astype(np.int32)
 
     def draw() -> tuple[Any, ...]:
-        query = _noise(1, (2, length, key_heads * sharing, shape.key_size), dtype, shape.key_size**-0.5)
-        key = _noise(2, (2, length, key_heads, shape.key_size), dtype)
-        value, dout = (_noise(3 + x, (*like.shape[:3], shape.value_size), dtype) for x, like in enumerate([key, query]))
-        sinks = _noise(5, query.shape[2:3], "float32") if shape.has_sinks else None
+        query = noise(1, (2, length, key_heads * sharing, shape.key_size), dtype, shape.key_size**-0.5)
+        key = noise(2, (2, length, key_heads, shape.key_size), dtype)
+        value, dout = (noise(3 + x, (*like.shape[:3], shape.value_size), dtype) for x, like in enumerate([key, query]))
+        sinks = noise(5, query.shape[2:3], "float32") if shape.has_sinks else None
         return (query, key, value), dout, sinks, jnp.asarray(segment_ids)
 
     def both_passes(attend: AttentionKernel, inputs: Any, dout: jax.Array, sinks: Any, ids: jax.Array) -> Any:
@@ -142,6 +144,23 @@ def attention_trial(kernel: AttentionKernel, shape: AttentionShape, length: int,
     return Trial(f"{kernel.describe()} attention, {sizes}", draw, lambda *x: both_passes(kernel, *x), reference, flops)
 
 
+def passes_trial(name: str, passes: Passes, mlp: MlpConfig, width: int, dtype: str) -> Trial:
+    """Tries the norm and the activation with their gradients, the sum of rows, and the gradient of the softmax."""
+    rows = 256
+
+    def draw() -> tuple[Any, ...]:
+        indices = jnp.arange(2 * rows).reshape(rows, 2) * 7 % (rows + 1)  # Some are past the last row.
+        return *(noise(seed, (rows, width), dtype) for seed in range(3)), noise(3, (width,), "float32"), indices
+
+    def by(passes: Passes, x: jax.Array, up: jax.Array, dout: jax.Array, scale: jax.Array, indices: jax.Array) -> Any:
+        out, pull_back = jax.vjp(lambda x, up: passes.activate(mlp, passes.rms_norm(x, scale, 1e-6), up), x, up)
+        of_softmax = passes.softmax_gradient(x.astype(jnp.float32), indices[:, 0] % width, jnp.ones(rows), 1e-4, dtype)
+        return out, *pull_back(dout), passes.sum_rows(x, indices, are_in_bounds=False), *of_softmax
+
+    kernel, reference = (functools.partial(by, x) for x in (passes, Passes()))
+    return Trial(f"{name} passes, {rows} rows of {width}", draw, kernel, reference, flops=40 * rows * width)
+
+
 def runner_trial(
     name: str, runner: Runner, shape: ExpertShape, mlp: MlpConfig, format: str, dtype: str, target: Target
 ) -> Trial:
@@ -154,9 +173,9 @@ def runner_trial(
 
     def draw() -> tuple[Any, ...]:
         shapes = {"gate": (groups, width, size), "up": (groups, width, size), "down": (groups, size, width)}
-        arrays = {key: _noise(seed, x, "float32", x[1] ** -0.5) for seed, (key, x) in enumerate(shapes.items())}
+        arrays = {key: noise(seed, x, "float32", x[1] ** -0.5) for seed, (key, x) in enumerate(shapes.items())}
         experts = prepare(arrays, quant_format, target.platform)
-        return experts, _noise(3, (rows, width), dtype), jnp.ones(rows), jnp.asarray(sizes)
+        return experts, noise(3, (rows, width), dtype), jnp.ones(rows), jnp.asarray(sizes)
 
     def by(runner: Runner) -> Callable[..., jax.Array]:
         return lambda *operands: run_experts(runner, quant_format, mlp, *operands)

@@ -7,15 +7,17 @@ from typing import Any, NamedTuple
 
 import jax
 
+from maxmoe.config.sections.architecture import MlpConfig
 from maxmoe.config.sections.step import NumericsConfig
 from maxmoe.config.specs.mixers import AttentionShape
 from maxmoe.kernels.attention.selection import AttentionKernels
-from maxmoe.kernels.checking.cases import ExpertShape, attention_trial, matmul_trial, multiplying
+from maxmoe.kernels.checking.cases import ExpertShape, attention_trial, matmul_trial, multiplying, passes_trial
 from maxmoe.kernels.checking.comparison import Finding, Trial, compiled_together, run_trials, time_calls
 from maxmoe.kernels.checking.tiles import tile_trial
 from maxmoe.kernels.choice import REFERENCE, KernelChoice
 from maxmoe.kernels.gmm.backend import Backend, Product, Tunable, untuned
 from maxmoe.kernels.gmm.selection import MatmulChoice
+from maxmoe.kernels.passes.selection import PassesChoice
 from maxmoe.kernels.timing import fastest_of
 from maxmoe.parallel.target import Target
 
@@ -79,6 +81,12 @@ def attention_check(kernels: AttentionKernels, shape: AttentionShape, length: in
         return [whole, tile_trial(kernel, unwindowed, shape.soft_cap)]
 
     return Check(choice, trials)
+
+
+def passes_check(target: Target, mlp: MlpConfig, width: int, dtype: str) -> Check:
+    """Gives the check of a CPU's passes, on rows of this width."""
+    choice = PassesChoice(target)
+    return Check(choice, lambda name: [passes_trial(name, choice.build(name), mlp, width, dtype)])
 
 
 def matmul_check(choice: MatmulChoice, experts: ExpertShape, numerics: NumericsConfig) -> Check:
