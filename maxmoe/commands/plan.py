@@ -1,4 +1,4 @@
-"""`plan`: will it fit, and how should it be sharded? It starts no compiler."""
+"""The `plan` command estimates whether a step fits, and ranks the ways to shard it. It starts no compiler."""
 
 import itertools
 import math
@@ -8,12 +8,13 @@ from typing import Any
 from maxmoe.config.schema import Config
 from maxmoe.config.sections.step import size_key
 from maxmoe.io.errors import InputError, check_writable
+from maxmoe.objectives import choose_objective
 from maxmoe.parallel.hardware import parse_topology
 from maxmoe.parallel.target import Target
 from maxmoe.planning.layouts import Estimate, Planner, Verdict
-from maxmoe.planning.report import MEMORY_ADVICE, short_bytes, short_count, warn_if_past_pool, write_report
+from maxmoe.planning.report import MEMORY_ADVICE, short_bytes, short_count, write_report
 from maxmoe.planning.search import Keys, ranked
-from maxmoe.planning.timing import dcn_bandwidth, roofline
+from maxmoe.planning.timing import roofline
 from maxmoe.planning.traffic import bytes_by_axis
 
 _LAYOUTS_SHOWN = 5
@@ -36,57 +37,59 @@ def planner_for(config: Config) -> Planner:
     if not config.compiling.compile_topology:
         raise InputError("plan needs compile_topology, such as tpu7x-512, v6e-256 or h100-80gb-8.")
     topology = parse_topology(config.compiling.compile_topology)
-    return Planner(config, Target.of_chip(topology.chip), topology.devices, config.compiling.slices)
+    target = Target.of_chip(topology.chip)
+    return Planner(config, target, topology.devices, config.compiling.slices, choose_objective(config))
 
 
 def plan(config: Config) -> int:
     check_writable("report_file", config.compiling.report_file)
     planner = planner_for(config)
-    report = _own_layout(planner) | _best_layouts(planner)
+    report = _given_layout(planner) | _best_layouts(planner)
     write_report(config.compiling.report_file, report)
     return 0
 
 
-def _own_layout(planner: Planner) -> dict[str, Any]:
-    """Prints it, and returns it for the report, as does the next."""
-    config, size, own = planner.config, planner.size, planner.estimate(planner.config.mesh)
-    capacity, length = own.layout.target.chip.hbm_bytes, config.batch.max_target_length
-    tokens = round(config.step_tokens_per_device * own.layout.mesh.size)
-    traffic, bounds = bytes_by_axis(own.shapes), roofline(own.shapes, size.flops_per_token)
+def _given_layout(planner: Planner) -> dict[str, Any]:
+    """Prints the estimate for the config's layout, and returns its figures for the report."""
+    config, size, estimate = planner.config, planner.size, planner.estimate(planner.config.mesh)
+    capacity, length = estimate.capacity_bytes, config.batch.max_target_length
+    tokens = round(config.step_tokens_per_device * estimate.layout.mesh.size)
+    traffic, bounds = bytes_by_axis(estimate.shapes), roofline(estimate.shapes, size.flops_per_token)
 
     total, active = short_count(size.total_params), short_count(size.active_params)
     print(f"Model:   {config.run.model_name}, {total} parameters ({active} active)")
-    print(f"Mesh:    {own.layout.describe()}")
-    if own.layout.pipeline:
-        print(f"Stages:  {own.layout.pipeline.describe()}")
+    print(f"Mesh:    {estimate.layout.describe()}")
+    if estimate.layout.pipeline:
+        print(f"Stages:  {estimate.layout.pipeline.describe()}")
     print(f"Step:    {tokens // length:,} x {length:,} tokens, {tokens * size.flops_per_token / 1e12:,.1f} TFLOP")
     if planner.slices > 1:
-        rate = dcn_bandwidth(own.shapes) * 8 / 1e9
+        rate = planner.workload.dcn_bandwidth * 8 / 1e9
         print(f"Network: {rate:g} Gb/s a device between slices or nodes. dcn_gigabits_per_second sets another rate.")
 
-    memory = f"Memory a device, estimated: {short_bytes(own.hbm_bytes)} of {short_bytes(capacity)}, {own.verdict}"
-    _section(memory, own.memory, short_bytes)
-    if own.verdict is Verdict.UNSURE:
+    memory = (
+        f"Memory a device, estimated: {short_bytes(estimate.hbm_bytes)} of {short_bytes(capacity)}, {estimate.verdict}"
+    )
+    _section(memory, estimate.memory, short_bytes)
+    if estimate.verdict is Verdict.UNSURE:
         print("  So near capacity, the estimate's error decides. Take it not to fit until train_compile says it does.")
-    warn_if_past_pool(own.hbm_bytes, own.layout.target)
     _section("Bytes that a device receives in a step, along each mesh axis", traffic, short_bytes)
     _section(f"Step time, a roofline estimate: at least {max(bounds.values()):.3g} s", bounds, _short_seconds)
-    time = f"Step time at the same peak rates, with recomputation and waiting: {_short_seconds(own.time.seconds)}"
-    _section(time, _time_by_part(own), _short_seconds)
+    time = f"Step time at the same peak rates, with recomputation and waiting: {_short_seconds(estimate.time.seconds)}"
+    _section(time, estimate.time._asdict(), _short_seconds)
     return {
         "total_params": size.total_params,
         "active_params": size.active_params,
         "flops_per_step": tokens * size.flops_per_token,
         "hbm_capacity_bytes": capacity,
-        "hbm_bytes_by_part": own.memory,
+        "hbm_bytes_by_part": estimate.memory,
         "traffic_bytes_by_axis": traffic,
         "step_seconds_bound": max(bounds.values()),
-        **_figures(own),
+        **_figures(estimate),
     }
 
 
 def _best_layouts(planner: Planner) -> dict[str, Any]:
-    """The best is the fastest that surely fits, however many doubtful ones come before it."""
+    """Prints the fastest layouts, and returns them for the report. The best is the fastest that surely fits."""
     found = ranked(planner)
     shown = list(itertools.islice(found, _LAYOUTS_SHOWN))
     if not any(estimate.verdict is Verdict.FITS for estimate in shown):
@@ -97,7 +100,7 @@ def _best_layouts(planner: Planner) -> dict[str, Any]:
         print("\nLayouts for this global batch, fastest first. This is an estimate, so time the first few.")
         print(f"  {'step':>8} = {'compute':>8} + {'traffic':>8} + {'bubble':>8} {'memory':>11}")
     for estimate in shown:
-        parts = " + ".join(f"{_short_seconds(x):>8}" for x in _time_by_part(estimate).values())
+        parts = " + ".join(f"{_short_seconds(x):>8}" for x in estimate.time)
         figures = f"{_short_seconds(estimate.time.seconds):>8} = {parts} {short_bytes(estimate.hbm_bytes):>11}"
         print(f"  {figures}  {describe(estimate, planner.config)}")
     if best is None:
@@ -107,17 +110,17 @@ def _best_layouts(planner: Planner) -> dict[str, Any]:
     return {"best_layout": best, "layouts": [{"keys": _keys_of(x, planner.config), **_figures(x)} for x in shown]}
 
 
-def describe(estimate: Estimate, own: Config) -> str:
-    """Names a layout in a line, with what sets it apart from the config's own."""
+def describe(estimate: Estimate, given: Config) -> str:
+    """Names a layout in a line, with what sets it apart from the `given` config."""
     config, layout, dcn = estimate.config, estimate.layout, estimate.shapes.dcn
     axes = (f"{axis} {layout.mesh.shape[axis]}" + f" ({dcn[axis]} across)" * (dcn[axis] > 1) for axis in layout.axes)
     notes = [" x ".join(axes) or "one device"]
     if pipeline := layout.pipeline:
         notes += [f"micro-batches {pipeline.micro_batches}", f"repeats {pipeline.repeats}"]
         notes.append("one gather" * pipeline.gathers_once)
-    if config.batch != own.batch:
+    if config.batch != given.batch:
         notes.append(f"accumulating {config.batch.gradient_accumulation_steps}")
-    if config.dispatch != own.dispatch:
+    if config.dispatch != given.dispatch:
         notes.append(f"experts in {config.dispatch.num_moe_token_chunks} pieces")
     if layout.context_axes:
         notes.append("ring" * (config.mesh.context_parallel_strategy == "ring"))
@@ -130,12 +133,8 @@ def _figures(estimate: Estimate) -> dict[str, Any]:
         "fits": estimate.verdict is Verdict.FITS,
         "needs_train_compile": estimate.verdict is Verdict.UNSURE,
         "step_seconds_estimate": estimate.time.seconds,
-        "step_seconds_by_part": _time_by_part(estimate),
+        "step_seconds_by_part": estimate.time._asdict(),
     }
-
-
-def _time_by_part(estimate: Estimate) -> dict[str, float]:
-    return {"compute": estimate.time.compute, "traffic": estimate.time.traffic, "bubble": estimate.time.bubble}
 
 
 def _short_seconds(seconds: float) -> str:
@@ -159,11 +158,11 @@ def _section(title: str, rows: dict[str, Any], show: Callable[[Any], str]) -> No
 
 
 def _keys_of(estimate: Estimate, config: Config) -> Keys:
-    """The keys to add to this config: those of the layout, and those that undo the config's own."""
+    """Gives the keys that turn this config into the estimate's."""
     keys: Keys = {}
     for network in ("ici", "dcn"):
-        own, best = config.mesh.sizes(network), estimate.config.mesh.sizes(network)
+        given, best = config.mesh.sizes(network), estimate.config.mesh.sizes(network)
         if network == "ici" or config.compiling.slices > 1:
-            keys |= {size_key(network, axis): size for axis, size in best.items() if size != 1 or own[axis] != 1}
+            keys |= {size_key(network, axis): size for axis, size in best.items() if size != 1 or given[axis] != 1}
     others = {key: getattr(estimate.config, key) for key in _OTHER_KEYS}
     return keys | {key: value for key, value in others.items() if value != getattr(config, key)}

@@ -1,4 +1,4 @@
-"""`submit`: checks a job against its machines, and starts it."""
+"""The `submit` command checks a job against its machines, and starts it."""
 
 import logging
 import os
@@ -9,20 +9,23 @@ from pathlib import Path
 
 from maxmoe.config.checks.unused_keys import refuse_unread_data, refuse_unused_keys
 from maxmoe.config.defaults import base_config
+from maxmoe.config.origins import Origin
 from maxmoe.config.parsing import yaml_text
 from maxmoe.config.schema import Config
 from maxmoe.config.sections.host import LaunchConfig
 from maxmoe.io import paths
 from maxmoe.io.errors import InputError
-from maxmoe.launch.job import workload_name
+from maxmoe.launch.job import job_config
 from maxmoe.launch.jobset import jobset, kubectl_command
 from maxmoe.launch.local import run_locally
 from maxmoe.launch.machines import Slice, parse_device_type
-from maxmoe.launch.preflight import check_cluster_job, check_fit
+from maxmoe.launch.preflight import check_cluster_job, check_layout, check_memory
 from maxmoe.launch.xpk import xpk_command
+from maxmoe.objectives import choose_objective
 from maxmoe.parallel.mesh import simulated_slices
-from maxmoe.parallel.process.runtime import check_xla_flags, host_memory_bytes
+from maxmoe.parallel.process.runtime import check_xla_flags
 from maxmoe.parallel.target import HOST
+from maxmoe.planning.layouts import Planner
 
 logger = logging.getLogger(__name__)
 
@@ -36,30 +39,44 @@ _KEYS_IN_USE = {
 
 def submit(config: Config) -> int:
     """Returns the exit code of the launcher, which for a local job is the job's."""
+    _check_launch_keys(config)
+    command = config.launch.submit_command
+    if command == "decode" and config.sampling.interactive:
+        raise InputError("A job has no terminal, so it cannot be interactive. Use prompts_file.")
+    if command == "train":
+        refuse_unused_keys(config)
+    elif command == "evaluate":
+        refuse_unread_data(config)
+    return _submit_here(config) if config.launch.launcher == "local" else _submit_to_cluster(config)
+
+
+def _check_launch_keys(config: Config) -> None:
+    """Refuses a key of another launcher, unless the user chose this one, as to rehearse a cluster's config here."""
     launch = config.launch
     changed = [key for key in dict(launch) if getattr(launch, key) != getattr(base_config().launch, key)]
-    if idle := [key for key in changed if key not in _KEYS_IN_USE[launch.launcher]]:
-        logger.warning("These keys have no effect with launcher=%s: %s", launch.launcher, ", ".join(idle))
-    if launch.submit_command == "decode" and config.sampling.interactive:
-        raise InputError("A job has no terminal, so it cannot be interactive. Use prompts_file.")
-    if launch.submit_command == "train":
-        refuse_unused_keys(config)
-    elif launch.submit_command == "evaluate":
-        refuse_unread_data(config)
-    if launch.launcher == "local":
-        devices = launch.num_processes * max(config.run.cpu_devices, 1)
-        slices = simulated_slices(config.mesh, devices)
-        check_fit(
-            config,
-            Slice("", HOST, devices // slices, host_memory_bytes() // devices, 1, {}, {}),
-            slices,
-        )
-        return run_locally(config)
+    if not (idle := [key for key in changed if key not in _KEYS_IN_USE[launch.launcher]]):
+        return
+    message = f"These keys have no effect with launcher={launch.launcher}: {', '.join(idle)}"
+    if config.origin("launcher") is Origin.DEFAULT:
+        raise InputError(f"{message}. Set launcher, or leave them out.")
+    logger.warning(message)
 
+
+def _submit_here(config: Config) -> int:
+    """Gives no verdict on memory, since only the processes will find out which devices they have."""
+    devices = config.launch.num_processes * max(config.run.cpu_devices, 1)
+    slices = simulated_slices(config.mesh, devices)
+    check_layout(Planner(config, HOST, devices // slices, slices))
+    return run_locally(job_config(config), config.launch, config.hub.hf_access_token)
+
+
+def _submit_to_cluster(config: Config) -> int:
+    launch = config.launch
     if not (device_type := launch.device_type or config.compiling.compile_topology):
         raise InputError(f"launcher={launch.launcher} needs device_type, such as tpu7x-512 or h100-80gb-8.")
     if not launch.device_type and launch.num_slices == 1:
         config = config.with_values(num_slices=config.compiling.slices)
+        launch = config.launch
     machines = parse_device_type(device_type)
     config = _with_flags_of_environment(config, machines)
     if launch.launcher == "xpk" and machines.is_gpu_node:
@@ -68,22 +85,25 @@ def submit(config: Config) -> int:
     check_cluster_job(config, machines)
     # Without it, a node whose driver is too old for the image would train on its CPU.
     config = config.with_values(hardware=config.run.hardware or machines.target.platform)
-    check_fit(config, machines, config.launch.num_slices)
-    if launch.launcher == "xpk":
-        return _run(xpk_command(config, machines), launch.dry_run)
+    planner = Planner(config, machines.target, machines.devices, launch.num_slices, choose_objective(config))
+    estimate = check_layout(planner)
+    if launch.submit_command == "train":  # The estimate counts gradients and an optimizer.
+        check_memory(estimate)
 
-    path = Path(f"{workload_name(config)}.jobset.yaml")
-    manifest = yaml_text.dump(jobset(config, machines))
+    job = job_config(config)
+    if launch.launcher == "xpk":
+        return _run(xpk_command(job, launch, machines), launch.dry_run)
+    path = Path(f"{job.name}.jobset.yaml")
+    manifest = yaml_text.dump(jobset(job, launch, machines, config.reporting.enable_wandb))
     paths.write_bytes(path, manifest.encode())
     logger.info("Wrote %s%s", path, f":\n---\n{manifest}..." if launch.dry_run else "")
-    deleting = shlex.join(kubectl_command(config, "delete", "jobset", workload_name(config)))
+    deleting = shlex.join(kubectl_command(launch, "delete", "jobset", job.name))
     logger.info("An earlier job of this name must go first: %s", deleting)
-    return _run(kubectl_command(config, "apply", f"--filename={path}"), launch.dry_run)
+    return _run(kubectl_command(launch, "apply", f"--filename={path}"), launch.dry_run)
 
 
 def _with_flags_of_environment(config: Config, machines: Slice) -> Config:
-    """The flags that train_compile took from the environment must reach the job too. Those in XLA_FLAGS that are not
-    the GPU compiler's are about this host."""
+    """Adds the environment's compiler flags, which train_compile took too. XLA's others are about this host."""
     key, variable, prefix = (
         ("xla_flags", "XLA_FLAGS", "--xla_gpu_") if machines.is_gpu_node else ("libtpu_flags", "LIBTPU_INIT_ARGS", "--")
     )

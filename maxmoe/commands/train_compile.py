@@ -1,4 +1,4 @@
-"""`train_compile`: compiles the step that `train` runs, and says what it needs."""
+"""The `train_compile` command compiles the step that `train` runs, and says what it needs."""
 
 import logging
 import time
@@ -10,12 +10,15 @@ from maxmoe.config.schema import Config
 from maxmoe.io.errors import check_writable
 from maxmoe.parallel.hardware import parse_topology
 from maxmoe.parallel.layout import STAGE
-from maxmoe.parallel.mesh import build_mesh
+from maxmoe.parallel.mesh import build_mesh, count_slices
 from maxmoe.parallel.process import runtime
+from maxmoe.parallel.target import POOL_VARIABLES
 from maxmoe.planning.compiling.gpus import tracing_for
 from maxmoe.planning.compiling.program import Traffic, along_axis, count_collectives, count_kernels, count_token_overlap
 from maxmoe.planning.compiling.topology import absent_devices
-from maxmoe.planning.report import short_bytes, warn_if_past_pool, write_report
+from maxmoe.planning.layouts import Planner
+from maxmoe.planning.report import short_bytes, write_report
+from maxmoe.planning.rollouts import cache_bytes, sampler_bytes
 from maxmoe.planning.size import measure
 from maxmoe.training.executable import DoesNotFit, compile_step, save_step
 from maxmoe.training.step import Steps
@@ -63,15 +66,15 @@ def train_compile(config: Config) -> int:
     logger.info("Compiled in %.0f s", seconds)
 
     memory = _memory(compiled, capacity)
-    # libtpu has refused a program that does not fit. The GPU compiler leaves that to the run.
-    fits = capacity is None or target.uses_libtpu or memory["hbm_bytes"] <= capacity
+    memory["sampler_bytes"] = _sampler_bytes(config, steps, memory["temporary_bytes"])
+    needed = memory["hbm_bytes"] + memory["sampler_bytes"]
+    # libtpu has refused a step that does not fit by itself. The GPU compiler leaves that to the run.
+    fits = capacity is None or needed <= capacity or (target.uses_libtpu and not memory["sampler_bytes"])
     report |= {"fits": fits, "compile_seconds": seconds} | memory | _operations(compiled, steps)
     write_report(config.compiling.report_file, report)
     if not fits:
-        raise DoesNotFit(memory["hbm_bytes"], f"It needs {short_bytes(memory['hbm_bytes'])}.")
-    warn_if_past_pool(memory["hbm_bytes"], target)
-    if config.rl.use_grpo:
-        logger.warning("GRPO's sampler needs memory beside this step. plan counts its weights and its cache.")
+        pool = f" {POOL_VARIABLES[0]} sets XLA's share of a card." if target.compute_capability else ""
+        raise DoesNotFit(needed, f"It needs {short_bytes(needed)}.{pool}")
     if name := config.compiling.compiled_trainstep_file:
         save_step(compiled, steps, name)
         logger.info("Saved %s", name)
@@ -81,7 +84,7 @@ def train_compile(config: Config) -> int:
 
 
 def _memory(compiled: jax.stages.Compiled, capacity: int | None) -> dict[str, int]:
-    """Logs it, and returns it for the report, as does the next."""
+    """Logs the compiler's figures of memory, and returns them for the report."""
     memory: Any = compiled.memory_analysis()
     arguments, temporaries = memory.argument_size_in_bytes, memory.temp_size_in_bytes
     logger.info(
@@ -95,7 +98,21 @@ def _memory(compiled: jax.stages.Compiled, capacity: int | None) -> dict[str, in
     return {"hbm_bytes": arguments + temporaries, "argument_bytes": arguments, "temporary_bytes": temporaries}
 
 
+def _sampler_bytes(config: Config, steps: Steps, temporary_bytes: int) -> int:
+    """Estimates what an objective's sampler needs beside the step. Its cache takes the place of the temporaries."""
+    is_absent = bool(config.compiling.compile_topology)
+    slices = config.compiling.slices if is_absent else count_slices(config.mesh, list(steps.mesh.devices.flat))
+    planner = Planner(config, steps.layout.target, steps.mesh.size // slices, slices, steps.objective)
+    if not planner.workload.sampler:
+        return 0
+    shapes = planner.estimate(config.mesh).shapes
+    needed = sampler_bytes(shapes) + max(0, cache_bytes(shapes) - temporary_bytes)
+    logger.info("Sampler: %s more, by plan's estimate", short_bytes(needed))
+    return needed
+
+
 def _operations(compiled: jax.stages.Compiled, steps: Steps) -> dict[str, Any]:
+    """Logs the step's kernels and collectives, and returns them for the report."""
     text = compiled.as_text() or ""
     kernels, overlap = count_kernels(text), count_token_overlap(text)
     logger.info("Kernels: %d calls", kernels.total())

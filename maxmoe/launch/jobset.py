@@ -1,10 +1,11 @@
-"""A JobSet for plain GKE: one indexed Job for each TPU slice, or one for all GPU nodes."""
+"""Builds a JobSet for plain GKE: one indexed Job for each TPU slice, or one for all GPU nodes."""
 
 from typing import Any
 
-from maxmoe.config.schema import Config
-from maxmoe.launch.job import container_command, workload_name
+from maxmoe.config.sections.host import LaunchConfig
+from maxmoe.launch.job import Job
 from maxmoe.launch.machines import Slice
+from maxmoe.parallel.target import GPU_POOL_FRACTION, POOL_VARIABLES, gpu_pool_fraction
 
 _PORT = 8476
 _BAD_INPUT = 2  # The exit code that a restart cannot mend.
@@ -19,47 +20,46 @@ _FUSE_ANNOTATIONS = {
 }
 
 
-def jobset(config: Config, machines: Slice) -> dict[str, Any]:
-    launch, name, is_tpu = config.launch, workload_name(config), not machines.is_gpu_node
-    jobs, pods = (launch.num_slices, machines.hosts) if is_tpu else (1, launch.num_slices)
+def jobset(job: Job, launch: LaunchConfig, machines: Slice, uses_wandb: bool) -> dict[str, Any]:
+    """Gives the manifest. The JobSet restarts after every failure but that of bad input."""
+    jobs, pods = (1, launch.num_slices) if machines.is_gpu_node else (launch.num_slices, machines.hosts)
     never_again = {
         "action": "FailJob",
         "onExitCodes": {"containerName": "train", "operator": "In", "values": [_BAD_INPUT]},
     }
-    job: dict[str, Any] = {
+    job_spec: dict[str, Any] = {
         "parallelism": pods,
         "completions": pods,
         "completionMode": "Indexed",
         "backoffLimit": 0,
         "podFailurePolicy": {"rules": [never_again]},
-        "template": {"spec": _pod(config, machines)},
+        "template": {"spec": _pod(job, launch, machines, uses_wandb)},
     }
     if launch.volume_claim:
-        job["template"]["metadata"] = {"annotations": _FUSE_ANNOTATIONS}
+        job_spec["template"]["metadata"] = {"annotations": _FUSE_ANNOTATIONS}
     # A slice of several hosts is one node pool, which one Job must have to itself.
     exclusive = {"alpha.jobset.sigs.k8s.io/exclusive-topology": "cloud.google.com/gke-nodepool"}
     return {
         "apiVersion": "jobset.x-k8s.io/v1alpha2",
         "kind": "JobSet",
-        "metadata": {"name": name} | ({"annotations": exclusive} if machines.hosts > 1 else {}),
+        "metadata": {"name": job.name} | ({"annotations": exclusive} if machines.hosts > 1 else {}),
         "spec": {
             "network": {"enableDNSHostnames": True, "publishNotReadyAddresses": True},
             "failurePolicy": {
                 "maxRestarts": launch.max_restarts,
                 "rules": [{"name": "badInput", "action": "FailJobSet", "onJobFailureReasons": ["PodFailurePolicy"]}],
             },
-            "replicatedJobs": [{"name": "slice", "replicas": jobs, "template": {"spec": job}}],
+            "replicatedJobs": [{"name": "slice", "replicas": jobs, "template": {"spec": job_spec}}],
         },
     }
 
 
-def _pod(config: Config, machines: Slice) -> dict[str, Any]:
-    launch, name = config.launch, workload_name(config)
+def _pod(job: Job, launch: LaunchConfig, machines: Slice, uses_wandb: bool) -> dict[str, Any]:
     environment: list[dict[str, Any]] = [
-        {"name": "JAX_COORDINATOR_ADDRESS", "value": f"{name}-slice-0-0.{name}:{_PORT}"},
+        {"name": "JAX_COORDINATOR_ADDRESS", "value": f"{job.name}-slice-0-0.{job.name}:{_PORT}"},
         {"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": {"name": "huggingface", "key": "token", "optional": True}}},
     ]
-    if config.reporting.enable_wandb:
+    if uses_wandb:
         secret = {"secretKeyRef": {"name": "wandb", "key": "api-key", "optional": True}}
         environment.append({"name": "WANDB_API_KEY", "valueFrom": secret})
     if machines.is_gpu_node:  # GKE itself tells each TPU host which it is.
@@ -68,6 +68,8 @@ def _pod(config: Config, machines: Slice) -> dict[str, Any]:
             {"name": "JAX_NUM_PROCESSES", "value": str(launch.num_slices)},
             {"name": "JAX_PROCESS_ID", "valueFrom": index},
         ]
+        if (fraction := gpu_pool_fraction()) != GPU_POOL_FRACTION:  # The verdict on memory has counted on it.
+            environment.append({"name": POOL_VARIABLES[0], "value": str(fraction)})
     volumes: list[dict[str, Any]] = [{"name": "shared-memory", "emptyDir": {"medium": "Memory"}}]
     mounts = [{"name": "shared-memory", "mountPath": "/dev/shm"}]
     if launch.volume_claim:
@@ -77,7 +79,7 @@ def _pod(config: Config, machines: Slice) -> dict[str, Any]:
     container = {
         "name": "train",
         "image": launch.docker_image,
-        "command": ["bash", "-c", container_command(config)],
+        "command": ["bash", "-c", job.container_command()],
         "env": environment,
         "ports": [{"containerPort": _PORT, "protocol": "TCP"}],
         "resources": {"limits": machines.resources},
@@ -98,9 +100,8 @@ def _pod(config: Config, machines: Slice) -> dict[str, Any]:
     }
 
 
-def kubectl_command(config: Config, *words: str) -> list[str]:
-    """In the context that gcloud makes for the cluster, or else in the current one."""
-    launch = config.launch
+def kubectl_command(launch: LaunchConfig, *words: str) -> list[str]:
+    """Gives a command in the context that gcloud makes for the cluster, or else in the current context."""
     context = (
         f"gke_{launch.project}_{launch.zone}_{launch.cluster}" if launch.project and launch.zone else launch.cluster
     )

@@ -1,4 +1,4 @@
-"""A job of several processes on this host."""
+"""Runs a job as several processes on this host."""
 
 import contextlib
 import logging
@@ -12,10 +12,10 @@ import sys
 import tempfile
 import time
 
-from maxmoe.config.schema import Config
+from maxmoe.config.sections.host import LaunchConfig
 from maxmoe.io import paths, stopping
 from maxmoe.io.faults import attempt
-from maxmoe.launch.job import CONFIG_FILE, job_config, job_module
+from maxmoe.launch.job import CONFIG_FILE, Job
 
 logger = logging.getLogger(__name__)
 
@@ -27,33 +27,34 @@ _ECHO_SECONDS = 0.2
 _STOPPED = (128 + signal.SIGTERM, 128 + signal.SIGINT, 128 + signal.SIGHUP)
 
 
-def _environments(config: Config) -> list[dict[str, str]]:
+def _environments(count: int) -> list[dict[str, str]]:
+    """Gives each process the variables with which it joins the others."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        address, count = f"127.0.0.1:{probe.getsockname()[1]}", config.launch.num_processes
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
     job = {"JAX_COORDINATOR_ADDRESS": address, "JAX_NUM_PROCESSES": str(count)}
     # Where there are GPUs, each process takes one.
     return [job | {"JAX_PROCESS_ID": str(rank), "JAX_LOCAL_DEVICE_IDS": str(rank)} for rank in range(count)]
 
 
-def run_locally(config: Config) -> int:
-    files, arguments = job_config(config)
+def run_locally(job: Job, launch: LaunchConfig, hf_token: str) -> int:
+    """Runs the job, or prints it in a dry run, and returns its exit code."""
+    places = _environments(launch.num_processes)
     with attempt("make a temporary folder", tempfile.TemporaryDirectory) as folder:
-        texts = {os.path.join(folder, name): "\n".join([*lines, ""]) for name, lines in files.items()}
-        words = [job_module(config), os.path.join(folder, CONFIG_FILE), *arguments]
-        if config.launch.dry_run:
+        texts = {os.path.join(folder, name): "\n".join([*lines, ""]) for name, lines in job.files.items()}
+        words = [job.module, os.path.join(folder, CONFIG_FILE), *job.arguments]
+        if launch.dry_run:
             for file, text in texts.items():
                 print(f"# {file}\n{text}")
-            for own in _environments(config):
-                print(*(f"{name}={value}" for name, value in own.items()), shlex.join([sys.executable, "-m", *words]))
+            for place in places:
+                print(*(f"{name}={value}" for name, value in place.items()), shlex.join([sys.executable, "-m", *words]))
             return 0
         for file, text in texts.items():
             paths.write_bytes(file, text.encode())
         # The file holds what the M_ variables said, and the command line outranked.
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("M_")}
-        inherited |= {"HF_TOKEN": config.hub.hf_access_token} if config.hub.hf_access_token else {}
-        environments = [inherited | own for own in _environments(config)]
-        return run_processes(words, environments, config.launch.termination_grace_seconds)
+        inherited |= {"HF_TOKEN": hf_token} if hf_token else {}
+        return run_processes(words, [inherited | place for place in places], launch.termination_grace_seconds)
 
 
 def run_processes(module_and_arguments: list[str], environments: list[dict[str, str]], grace_seconds: float) -> int:

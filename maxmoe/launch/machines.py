@@ -18,7 +18,6 @@ class Slice(NamedTuple):
     name: str  # In xpk's spelling.
     target: Target
     devices: int
-    device_bytes: int
     hosts: int
     node_selector: dict[str, str]
     resources: dict[str, int]  # Of one host.
@@ -37,11 +36,11 @@ def parse_device_type(name: str) -> Slice:
     if chip.name not in _TPU_LABELS:
         selector = {"cloud.google.com/gke-accelerator": _GPU_LABELS.get(chip.name, f"nvidia-{chip.name}")}
         resources = {"nvidia.com/gpu": topology.devices}
-        return Slice(name.lower(), target, topology.devices, chip.hbm_bytes, 1, selector, resources)
+        return Slice(name.lower(), target, topology.devices, 1, selector, resources)
     chips = min(math.prod(shape), _CHIPS_IN_A_HOST)
     selector = {
         "cloud.google.com/gke-tpu-accelerator": _TPU_LABELS[chip.name],
         "cloud.google.com/gke-tpu-topology": "x".join(map(str, shape)),
     }
     spelt, hosts = f"{chip.name.replace('v5e', 'v5litepod')}-{count}", math.prod(shape) // chips
-    return Slice(spelt, target, topology.devices, chip.hbm_bytes, hosts, selector, {"google.com/tpu": chips})
+    return Slice(spelt, target, topology.devices, hosts, selector, {"google.com/tpu": chips})

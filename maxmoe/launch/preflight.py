@@ -1,4 +1,4 @@
-"""All that can be found wrong before a job waits in a queue."""
+"""Finds what is wrong with a job before it waits in a queue."""
 
 import logging
 import os
@@ -6,13 +6,14 @@ import re
 from pathlib import PurePosixPath
 
 from maxmoe.config.schema import Config
+from maxmoe.config.sections.host import LaunchConfig
 from maxmoe.config.tables.gmm_backends import unsupported
 from maxmoe.io.errors import InputError
 from maxmoe.launch.jobset import IMAGE_USER
 from maxmoe.launch.machines import Slice
 from maxmoe.parallel.process.runtime import platform_of
-from maxmoe.planning.layouts import Planner, Verdict
-from maxmoe.planning.report import MEMORY_ADVICE, short_bytes, short_count, warn_if_past_pool
+from maxmoe.planning.layouts import Estimate, Planner, Verdict
+from maxmoe.planning.report import MEMORY_ADVICE, short_bytes, short_count
 
 logger = logging.getLogger(__name__)
 
@@ -35,27 +36,32 @@ _RESULTS = {"train": "metrics_file", "evaluate": "report_file", "check": "report
 _DEMO_DATA = {"builtin": "the demo corpus, which is Python's standard library", "synthetic": "random tokens"}
 
 
-def check_fit(config: Config, machines: Slice, slices: int) -> None:
-    """Checks that the mesh can split the model and the batch, and shows what `plan` expects of memory."""
-    planner, target = Planner(config, machines.target, machines.devices, slices), machines.target
-    estimate, backend = planner.estimate(config.mesh), config.kernels.accelerator_backend
+def check_layout(planner: Planner) -> Estimate:
+    """Refuses a mesh that cannot split the model and the batch, and a grouped matmul that the devices cannot run."""
+    config = planner.config
+    target = planner.target
+    estimate = planner.estimate(config.mesh)
+    backend = config.kernels.accelerator_backend
     is_settled = config.kernels.gmm_backend != "auto" or target.uses_libtpu
     if is_settled and (reason := unsupported(backend, config.numerics.quantization, target.platform, target.chip.name)):
         raise InputError(f"The {backend} grouped matmul {reason}")
     logger.info("Model:   %s parameters, on %s", short_count(planner.size.total_params), estimate.layout.describe())
-    if config.launch.submit_command != "train":  # The estimate counts gradients and an optimizer.
-        return
-    needed, capacity = short_bytes(estimate.hbm_bytes), short_bytes(machines.device_bytes)
-    verdict = f"{needed} of {capacity} a device, {estimate.verdict}"
+    return estimate
+
+
+def check_memory(estimate: Estimate) -> None:
+    """Shows what `plan` expects of a training job's memory, and refuses a job that cannot fit."""
+    needed = short_bytes(estimate.hbm_bytes)
+    verdict = f"{needed} of {short_bytes(estimate.capacity_bytes)} a device, {estimate.verdict}"
     logger.info("Memory:  %s, by plan's estimate", verdict)
     if estimate.verdict is Verdict.TOO_LARGE:
         raise InputError(f"The job would run out of memory: {verdict}. {MEMORY_ADVICE}")
-    warn_if_past_pool(estimate.hbm_bytes, target)
     if estimate.verdict is Verdict.UNSURE:
         logger.warning("That is within the estimate's error. train_compile gives the compiler's own answer.")
 
 
 def check_cluster_job(config: Config, machines: Slice) -> None:
+    """Refuses a job that could not start on these machines, or whose results would be lost."""
     launch = config.launch
     claim, _, mount = launch.volume_claim.partition(":")
     needed = ("docker_image", "cluster") if launch.launcher == "xpk" else ("docker_image",)
@@ -67,13 +73,13 @@ def check_cluster_job(config: Config, machines: Slice) -> None:
         problems.append(f"volume_claim={launch.volume_claim} must be NAME:/PATH.")
 
     trains = launch.submit_command == "train"
-    if (trains or config.run.run_name) and not _outlives_pod(config, config.run.base_output_directory):
+    if (trains or config.run.run_name) and not _outlives_pod(config.launch, config.run.base_output_directory):
         problems.append(
             f"base_output_directory={config.run.base_output_directory} would vanish with the pod. "
             "Name a gs:// folder, or one under the path of volume_claim."
         )
     key = _RESULTS[launch.submit_command]
-    if getattr(config, key) and not _outlives_pod(config, getattr(config, key)):
+    if getattr(config, key) and not _outlives_pod(config.launch, getattr(config, key)):
         problems.append(f"{key} would vanish with the pod. Name a gs:// file, or one under the path of volume_claim.")
     if launch.launcher == "xpk" and launch.service_account:
         problems.append("xpk runs every job as its own account, xpk-sa. For service_account, use launcher=jobset.")
@@ -93,20 +99,20 @@ def check_cluster_job(config: Config, machines: Slice) -> None:
     _warn_of_surprises(config)
 
 
-def _is_on_volume(config: Config, path: str) -> bool:
-    mount = config.launch.volume_claim.partition(":")[2]
+def _is_on_volume(launch: LaunchConfig, path: str) -> bool:
+    mount = launch.volume_claim.partition(":")[2]
     return bool(mount) and PurePosixPath(os.path.normpath(path)).is_relative_to(mount)
 
 
-def _outlives_pod(config: Config, path: str) -> bool:
-    return path.startswith("gs://") or _is_on_volume(config, path)
+def _outlives_pod(launch: LaunchConfig, path: str) -> bool:
+    return path.startswith("gs://") or _is_on_volume(launch, path)
 
 
 def _is_on_this_host(config: Config, key: str) -> bool:
     path = getattr(config, key)
     if key in _PATHS_OR_HUB_IDS:
-        return os.path.exists(os.path.expanduser(path)) and not _outlives_pod(config, path)
-    return not all(_outlives_pod(config, part.strip()) for part in path.split(";") if part.strip())
+        return os.path.exists(os.path.expanduser(path)) and not _outlives_pod(config.launch, path)
+    return not all(_outlives_pod(config.launch, part.strip()) for part in path.split(";") if part.strip())
 
 
 def _warn_of_surprises(config: Config) -> None:
@@ -122,7 +128,7 @@ def _warn_of_surprises(config: Config) -> None:
         logger.warning("With enable_checkpointing=false the job keeps no weights, and a restart repeats its steps.")
     if local := [key for key in (*_INPUTS, *_PATHS_OR_HUB_IDS) if _is_on_this_host(config, key)]:
         logger.warning("Only the config travels with the job, so the image must hold %s.", ", ".join(local))
-    if config.launch.launcher == "xpk" and _is_on_volume(config, config.run.base_output_directory):
+    if config.launch.launcher == "xpk" and _is_on_volume(config.launch, config.run.base_output_directory):
         logger.warning(
             "xpk leaves a storage to root, and the image runs as user %(user)d. Attach a bucket with "
             "--mount-options=implicit-dirs,uid=%(user)d,gid=%(user)d, or give that user the folder on a disk.",

@@ -1,14 +1,13 @@
-"""The command for Google's XPK, which queues the job on a cluster that it manages."""
+"""Builds the command for Google's XPK, which queues the job on a cluster that it manages."""
 
-from maxmoe.config.schema import Config
-from maxmoe.launch.job import container_command, workload_name
+from maxmoe.config.sections.host import LaunchConfig
+from maxmoe.launch.job import Job
 from maxmoe.launch.machines import Slice
 
 
-def xpk_command(config: Config, machines: Slice) -> list[str]:
-    launch = config.launch
+def xpk_command(job: Job, launch: LaunchConfig, machines: Slice) -> list[str]:
     options = {
-        "workload": workload_name(config),
+        "workload": job.name,
         "cluster": launch.cluster,
         "project": launch.project,
         "zone": launch.zone,
@@ -20,6 +19,6 @@ def xpk_command(config: Config, machines: Slice) -> list[str]:
         # xpk restarts after signals anyway. A host that loses its peers exits with 1, and a bad config with 2.
         "restart-on-exit-codes": 1,
         "termination-grace-period-seconds": launch.termination_grace_seconds,
-        "command": container_command(config),
+        "command": job.container_command(),
     }
     return ["xpk", "workload", "create", *(f"--{name}={value}" for name, value in options.items() if value != "")]

@@ -14,7 +14,7 @@ import jax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from maxmoe.config.groups.model import ModelSettings
-from maxmoe.config.pipeline_plan import PipelinePlan, Slots, plan_pipeline
+from maxmoe.config.pipeline_plan import PipelinePlan, plan_pipeline
 from maxmoe.config.sections.step import BatchConfig, MeshConfig
 from maxmoe.io.errors import InputError
 from maxmoe.parallel.collectives import MeshAxes, Split
@@ -98,10 +98,6 @@ class Layout:
         """The model takes a multiple of this many rows, which it splits over devices and then into micro-batches."""
         from_each_stage = self.pipeline.micro_batches // self.pipeline.stages if self.pipeline else 1
         return self.size(self.row_axes) * from_each_stage * self.batch_splits
-
-    def slots_of(self, name: str) -> Slots:
-        """If this weight or moment is held by pipeline stages, gives the layer in each slot of its leading axis."""
-        return self.pipeline.slots_of(name) if self.pipeline else None
 
     def size(self, axes: Sequence[str]) -> int:
         return math.prod(self.mesh.shape[axis] for axis in axes)

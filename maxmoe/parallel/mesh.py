@@ -29,8 +29,15 @@ def resolve_sizes(config: MeshConfig, network: str, total: int) -> list[int]:
     return sizes
 
 
+def count_slices(config: MeshConfig, devices: Sequence[jax.Device]) -> int:
+    """Counts the slices of TPUs, or the nodes of GPUs, that these devices are in."""
+    if Target.of(devices[0]).is_host:
+        return simulated_slices(config, len(devices))
+    return len(set(map(_slice_of, devices)))
+
+
 def simulated_slices(config: MeshConfig, devices: int) -> int:
-    """A CPU has no slices, so it plays as many as the sizes ask for."""
+    """Counts the slices that CPU devices simulate, which are as many as the dcn sizes ask for."""
     return math.gcd(devices, math.prod(size for size in config.sizes("dcn").values() if size != -1))
 
 
@@ -41,8 +48,7 @@ def _slice_of(device: jax.Device) -> int:
 def build_mesh(config: MeshConfig, devices: Sequence[jax.Device], slices: int | None = None) -> Mesh:
     """A node of GPUs counts as a slice. `slices` is for devices that come slice by slice, and do not say in which."""
     target = Target.of(devices[0])
-    if slices is None:
-        slices = simulated_slices(config, len(devices)) if target.is_host else len(set(map(_slice_of, devices)))
+    slices = slices or count_slices(config, devices)
     dcn, ici = resolve_sizes(config, "dcn", slices), resolve_sizes(config, "ici", len(devices) // slices)
     if target.is_host or not target.chip.torus_axes:  # Within a slice, every device is as near as any other.
         slice_major = np.array(devices if target.is_host else sorted(devices, key=_slice_of)).reshape(*dcn, *ici)

@@ -10,10 +10,27 @@ from typing import NamedTuple
 
 import jax
 
+from maxmoe.io.errors import InputError
 from maxmoe.parallel.hardware import CHIPS, Chip, chip_of_kind
+
+# The share of a GPU's memory that XLA takes for a command. JAX's default of 0.75 would waste 12 GB of an H100.
+# The rest is for CUDA's context and NCCL's buffers.
+GPU_POOL_FRACTION = 0.9
+POOL_VARIABLES = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")  # JAX refuses to have both.
+
+
+def gpu_pool_fraction() -> float:
+    """Gives the share of a GPU's memory that a command started from this environment gets."""
+    for name in filter(os.environ.get, POOL_VARIABLES):
+        if not re.fullmatch(r"\d+\.?\d*|\.\d+", text := os.environ[name]) or not float(text):
+            raise InputError(f"{name}={text} must be a share of a GPU's memory, such as 0.95.")
+        return float(text)
+    return GPU_POOL_FRACTION
 
 
 class Target(NamedTuple):
+    """A kind of device, and what it can do."""
+
     platform: str
     device_kind: str
     # As a GPU reports them, so that cards outside the table get the right kernels too.
@@ -67,8 +84,10 @@ class Target(NamedTuple):
 
     @property
     def memory_bytes(self) -> int | None:
-        """What one device has for a program, if that is known."""
-        return self.known_chip.hbm_bytes if self.known_chip else None
+        """What one device has for a program, if that is known. On a GPU that is only XLA's share of the card."""
+        if not self.known_chip:
+            return None
+        return int(self.known_chip.hbm_bytes * (min(gpu_pool_fraction(), 1) if self.platform == "gpu" else 1))
 
     @property
     def lanes(self) -> int:

@@ -5,13 +5,15 @@ The GPU compiler's habits were read from its buffer assignment, which --xla_dump
 
 import os
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from maxmoe.config.schema import Config
 from maxmoe.parallel.target import Target
 
 
 class Habits(NamedTuple):
+    """The choices of one compiler that `plan` must count."""
+
     # It casts a stack's shards to the compute type once, ahead of the loop over its layers.
     casts_stacks: bool = False
     # It gathers only along an array's first axis, and transposes a whole stack once to get the split there.
@@ -31,17 +33,17 @@ class Habits(NamedTuple):
     ignores_host_arguments: bool = False
 
 
-def habits_of(target: Target, config: Config) -> Habits:
+def habits_of(target: Target, xla_flags: Sequence[str], quantization: str) -> Habits:
     if not target.compute_capability:
         return Habits(casts_stacks=True)
-    flags = " ".join([*config.compiling.xla_flags, os.environ.get("XLA_FLAGS", "")])
+    flags = " ".join([*xla_flags, os.environ.get("XLA_FLAGS", "")])
     settings = re.findall(r"--xla_gpu_(?:pipeline|enable_pipelined)_all_gather(?:=(\w+))?", flags)
     return Habits(
         transposes_stacks=True,
         delays_gradients=True,
         keeps_zeros=True,
         gathers_ahead=bool(settings) and settings[-1].lower() not in ("off", "false"),
-        transposes_8_bits=bool(config.numerics.quantization) and target.matrix_instruction != "tcgen05",
+        transposes_8_bits=bool(quantization) and target.matrix_instruction != "tcgen05",
         sends_whole_buffers=True,
         ignores_host_arguments=True,
     )

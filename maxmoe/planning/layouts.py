@@ -2,7 +2,8 @@
 
 import enum
 import functools
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable, Mapping
+from typing import Any, Protocol
 
 from flax import nnx
 from jax.sharding import AbstractMesh
@@ -11,21 +12,26 @@ from maxmoe.config.pipeline_plan import PipelinePlan, plan_pipeline
 from maxmoe.config.schema import Config
 from maxmoe.config.sections.step import MeshConfig
 from maxmoe.model.declaring import check_layout, declare_shapes
+from maxmoe.model.decoder import Decoder
 from maxmoe.model.layers.weights import named_weights
 from maxmoe.parallel.layout import STAGE, Layout
 from maxmoe.parallel.mesh import resolve_sizes
 from maxmoe.parallel.target import Target
+from maxmoe.planning.compilers import habits_of
 from maxmoe.planning.memory import estimate_memory
-from maxmoe.planning.shapes import DeviceShapes, Turn, Weight, turns_of
+from maxmoe.planning.shapes import DeviceShapes, SamplerLoad, Turn, Weight, Workload, turns_of
 from maxmoe.planning.size import measure
 from maxmoe.planning.timing import StepTime, estimate_time
 
-# The compiler may need this much more than the estimate. Near capacity it may also get by with that much less, since
-# it then recomputes more and overlaps less. docs/performance.md has the measurements.
-MOST_ABOVE_ESTIMATE, MOST_BELOW_ESTIMATE = 0.10, 0.15
+# The compiler may need this much more than the estimate. It has needed up to 9% more, as docs/performance.md shows.
+MOST_ABOVE_ESTIMATE = 0.10
+# The estimate may be this much more than the compiler needs. It has been up to 20% more.
+MOST_ABOVE_COMPILER = 0.25
 
 
 class Verdict(enum.StrEnum):
+    """Whether a step fits a device's memory, with room for the estimate's error."""
+
     FITS = "fits"
     UNSURE = "only train_compile can tell"
     TOO_LARGE = "does not fit"
@@ -34,14 +40,19 @@ class Verdict(enum.StrEnum):
     def of(cls, estimate: int, capacity: int) -> "Verdict":
         if estimate * (1 + MOST_ABOVE_ESTIMATE) <= capacity:
             return cls.FITS
-        return cls.UNSURE if estimate <= capacity * (1 + MOST_BELOW_ESTIMATE) else cls.TOO_LARGE
+        return cls.UNSURE if estimate <= capacity * (1 + MOST_ABOVE_COMPILER) else cls.TOO_LARGE
 
 
 class Estimate:
-    """Each part is worked out when it is first asked for, since a search drops most layouts on their time alone."""
+    """The memory and the step time of one config on one layout.
 
-    def __init__(self, shapes: DeviceShapes) -> None:
-        self.shapes, self.config, self.layout = shapes, shapes.config, shapes.layout
+    Each is worked out when it is first asked for, since a search drops most layouts on their time alone.
+    """
+
+    def __init__(self, config: Config, shapes: DeviceShapes) -> None:
+        self.config = config
+        self.shapes = shapes
+        self.layout = shapes.layout
 
     @functools.cached_property
     def memory(self) -> dict[str, int]:
@@ -56,35 +67,65 @@ class Estimate:
         return sum(self.memory.values())
 
     @property
+    def capacity_bytes(self) -> int:
+        """What a program may use of a device's memory. It is 0 for a device that is not in the table of chips."""
+        return self.layout.target.memory_bytes or 0
+
+    @property
     def verdict(self) -> Verdict:
-        return Verdict.of(self.hbm_bytes, self.layout.target.chip.hbm_bytes)
+        return Verdict.of(self.hbm_bytes, self.capacity_bytes)
+
+
+class PlannedObjective(Protocol):
+    """What the planner asks an `Objective`, to learn which other models share the devices."""
+
+    def frozen_models(self, model: Decoder, trainable: Collection[str]) -> Mapping[str, Any]: ...
+
+    def generation_keys(self) -> tuple[str, ...]: ...
 
 
 class Planner:
-    """One model, on so many slices of TPUs or nodes of GPUs."""
+    """Estimates the layouts of one model, on `slices` slices of TPUs or nodes of GPUs.
 
-    def __init__(self, config: Config, target: Target, slice_devices: int, slices: int) -> None:
-        self.config, self.target, self.slice_devices, self.slices = config, target, slice_devices, slices
+    Without an `objective`, it plans for one that holds no other model.
+    """
+
+    def __init__(
+        self, config: Config, target: Target, slice_devices: int, slices: int, objective: PlannedObjective | None = None
+    ) -> None:
+        self.config = config
+        self.target = target
+        self.slice_devices = slice_devices
+        self.slices = slices
         self._model = declare_shapes(config)
         self._params = named_weights(self._model, nnx.Param)
         self._mixers = self._model.mixers
-        self.size = measure(self._model, config.batch.max_target_length)
         self._schedules: dict[Hashable, tuple[PipelinePlan | None, list[Turn]]] = {}
         self._placements: dict[Hashable, list[Weight]] = {}
+        self.size = measure(self._model, config.batch.max_target_length)
+        has_sampler = objective is not None and "moe_quant" in objective.generation_keys()
+        self.workload = Workload(
+            optimizer=config.optimizer.opt_type,
+            has_reference=objective is not None and bool(objective.frozen_models(self._model, ())),
+            sampler=SamplerLoad(config.sampling.moe_quant, config.rl.num_generations) if has_sampler else None,
+            habits=habits_of(target, config.compiling.xla_flags, config.numerics.quantization),
+            dcn_bandwidth=config.compiling.dcn_gigabits_per_second * 1e9 / 8 or target.chip.dcn_bandwidth,
+        )
 
     def estimate(self, mesh: MeshConfig) -> Estimate:
-        """Raises InputError if the mesh cannot split this model or batch."""
+        """Estimates the planner's config on this mesh. Raises InputError if that cannot split the model or batch."""
         return self.estimate_variant(self.config.model_copy(update={"mesh": mesh}))
 
     def estimate_variant(self, config: Config) -> Estimate:
-        """`config` may differ from the planner's own in the keys that a search turns, and in no others."""
+        """Estimates a config that differs from the planner's only in the keys that a search changes."""
         axes = config.mesh.mesh_axes
         dcn = dict(zip(axes, resolve_sizes(config.mesh, "dcn", self.slices), strict=True))
         ici = resolve_sizes(config.mesh, "ici", self.slice_devices)
         sizes = tuple(size * dcn[axis] for axis, size in zip(axes, ici, strict=True))
         pipeline, turns = self._schedule(config, sizes[axes.index(STAGE)] if STAGE in axes else 1)
         layout = Layout(AbstractMesh(sizes, axes), config.mesh, self.target, pipeline)
-        return Estimate(DeviceShapes(config, layout, dcn, self._placed(config, layout), turns, self._mixers))
+        weights = self._placed(config, layout)
+        return Estimate(config, DeviceShapes(config, self.workload, layout, dcn, weights, turns, self._mixers))
 
     # The next two take most of an estimate's time, and many layouts of a search share their results.
 
@@ -95,8 +136,8 @@ class Planner:
         return self._schedules[key]
 
     def _placed(self, config: Config, layout: Layout) -> list[Weight]:
-        slots = tuple(map(len, layout.pipeline.slots.values())) if layout.pipeline else ()
-        if (key := (layout.mesh.axis_sizes, slots, config.mesh.shard_exp_on_fsdp)) not in self._placements:
+        lengths = tuple(layout.pipeline.stack_lengths.values()) if layout.pipeline else ()
+        if (key := (layout.mesh.axis_sizes, lengths, config.mesh.shard_exp_on_fsdp)) not in self._placements:
             check_layout(self._model, config, layout)
-            self._placements[key] = [Weight.of(name, x, config, layout) for name, x in self._params.items()]
+            self._placements[key] = [Weight.of(name, x, config.numerics, layout) for name, x in self._params.items()]
         return self._placements[key]

@@ -43,12 +43,12 @@ def estimate_memory(shapes: DeviceShapes) -> dict[str, int]:
 
 
 def _is_muons(shapes: DeviceShapes, weight: Weight) -> bool:
-    return shapes.config.optimizer.opt_type == "muon" and weight.info.is_matrix and weight.name != "head"
+    return shapes.workload.optimizer == "muon" and weight.info.is_matrix and weight.name != "head"
 
 
 def _moments_bytes_of(shapes: DeviceShapes, weight: Weight) -> int:
     config = shapes.config
-    if config.optimizer.opt_type == "sgd" or not weight.trains:
+    if shapes.workload.optimizer == "sgd" or not weight.trains:
         return 0
     first = weight.entries * BYTES[config.numerics.mu_dtype] if config.numerics.mu_dtype else weight.stored_bytes
     return first if _is_muons(shapes, weight) else first + weight.stored_bytes
@@ -95,9 +95,9 @@ def _pipeline_bytes(shapes: DeviceShapes) -> int:
     if not (pipeline := shapes.layout.pipeline):
         return 0
     inbox = pipeline.stages * shapes.tokens * shapes.stream_bytes
-    own = list(filter(shapes.is_gathered_once, shapes.weights))
-    gathered = sum(x.entries * x.shards * (shapes.item + _FLOAT32 * x.trains) for x in own)
-    return inbox + gathered - sum(x.stored_bytes for x in own if x.trains)
+    weights = list(filter(shapes.is_gathered_once, shapes.weights))
+    gathered = sum(x.entries * x.shards * (shapes.item + _FLOAT32 * x.trains) for x in weights)
+    return inbox + gathered - sum(x.stored_bytes for x in weights if x.trains)
 
 
 # ---- Activations
@@ -179,7 +179,21 @@ class _Layer:
             return indices + sum(named.get(name, 0) for name, place in placements(memory).items() if place == "device")
         operands = 2 * self.stream * shapes.tensor + self.dense_hidden + self.routed + self.routed_hidden
         operands = operands * shapes.operand_item // shapes.item
-        return indices + sum(named.values()) + self.other_shards + operands + self.gathered_bytes
+        residuals = self.layer.shared_tokens * self.layer.mixer.residuals + self._feed_forward_residuals()
+        return indices + sum(named.values()) + self.other_shards + operands + self.gathered_bytes + residuals
+
+    def _feed_forward_residuals(self) -> int:
+        """Counts what autodiff keeps of the router, of a shared expert's gate and of the experts' biases."""
+        layer = self.layer
+        spec = layer.spec
+        total = 0
+        if spec.mlp and spec.mlp.has_output_gate:  # It keeps its input and the MLP's output in float32.
+            total += 2 * layer.shared_tokens * spec.width * _FLOAT32
+        if spec.experts:  # The router keeps its scores and their slopes.
+            total += 2 * layer.tokens * spec.experts.count * _FLOAT32
+        if spec.experts and spec.experts.settings.mlp_bias:  # Each of the three biases keeps a mask of bytes.
+            total += (self.routed + 2 * self.routed_hidden) // self.shapes.item
+        return total
 
     def waiting_bytes(self) -> int:
         """What it holds while another layer of its turn is at work."""

@@ -1,14 +1,9 @@
-"""How `plan` and `train_compile` present their results, to people and to programs."""
+"""Formats counts and sizes for the console, and writes a command's `report_file`."""
 
 import json
-import logging
 from typing import Any
 
 from maxmoe.io import paths
-from maxmoe.parallel.process.runtime import GPU_POOL_FRACTION
-from maxmoe.parallel.target import Target
-
-logger = logging.getLogger(__name__)
 
 MEMORY_ADVICE = (
     "Lower per_device_batch_size and raise gradient_accumulation_steps, use remat_policy=full, "
@@ -19,17 +14,6 @@ MEMORY_ADVICE = (
 def write_report(name: str, report: dict[str, Any]) -> None:
     if name:
         paths.write_bytes(name, (json.dumps(report, indent=2) + "\n").encode(), advice="Name another report_file.")
-
-
-def warn_if_past_pool(needed_bytes: int, target: Target) -> None:
-    """A step can fit a GPU, and still not fit the part of it that XLA is given."""
-    capacity = target.memory_bytes
-    if capacity and target.compute_capability and GPU_POOL_FRACTION * capacity < needed_bytes <= capacity:
-        logger.warning(
-            "That is more than the %.0f%% of a card that train gives to XLA. Raise XLA_PYTHON_CLIENT_MEM_FRACTION, "
-            "which leaves less for NCCL, or make the step smaller.",
-            100 * GPU_POOL_FRACTION,
-        )
 
 
 def short_count(count: float) -> str:

@@ -12,11 +12,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from maxmoe.config.checks.conflicts import refuse_conflicts
-from maxmoe.config.defaults import logical_axes
 from maxmoe.config.schema import Config
 from maxmoe.config.sections.step import MESH_AXES, size_key
 from maxmoe.io.errors import InputError
-from maxmoe.planning.compilers import habits_of
 from maxmoe.planning.layouts import Estimate, Planner, Verdict
 
 Keys = dict[str, Any]
@@ -63,17 +61,17 @@ def _rank(estimate: Estimate) -> tuple[float, ...]:
 
 
 def _with(config: Config, keys: Keys) -> Config:
-    """Does what `Config.replace` does without its checks of each value, which would take most of a search's time."""
+    """Does what `with_values` does without its checks of each value, which would take most of a search's time."""
     by_section: dict[str, Keys] = defaultdict(dict)
     for key, value in keys.items():
         by_section[Config.section_of_key()[key]][key] = value
-    sections = {name: getattr(config, name).model_copy(update=own) for name, own in by_section.items()}
+    sections = {name: getattr(config, name).model_copy(update=values) for name, values in by_section.items()}
     return config.model_copy(update=sections)
 
 
 def _is_valid(config: Config) -> bool:
     with contextlib.suppress(InputError):
-        refuse_conflicts(config, logical_axes())
+        refuse_conflicts(config)
         return True
     return False
 
@@ -200,7 +198,7 @@ def _estimate(planner: Planner, config: Config) -> Estimate | None:
     choices = [config.mesh.shard_exp_on_fsdp]
     has_fsdp = -1 in (config.mesh.ici_fsdp_parallelism, config.mesh.dcn_fsdp_parallelism)
     can_choose = has_fsdp and config.moe_layer_count and not config.mesh.use_2d_fsdp_sharding
-    if can_choose and (config.mesh.shard_exp_on_fsdp or habits_of(planner.target, config).transposes_stacks):
+    if can_choose and (config.mesh.shard_exp_on_fsdp or planner.workload.habits.transposes_stacks):
         choices = [True, False]
     for by_expert in choices:
         with contextlib.suppress(InputError):

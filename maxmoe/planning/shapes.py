@@ -9,16 +9,35 @@ from flax import nnx
 
 from maxmoe.config.pipeline_plan import PipelinePlan
 from maxmoe.config.schema import Config
+from maxmoe.config.sections.step import NumericsConfig
 from maxmoe.config.specs.layer import LayerSpec
 from maxmoe.config.specs.model import Layer, ModelSpec, periods
 from maxmoe.model.layers.mixers.mixer import Footprint, Mixer
 from maxmoe.model.layers.moe.exchange import Buffers
 from maxmoe.model.layers.weights import WeightInfo
+from maxmoe.model.pipeline.stacks import staged_weight
 from maxmoe.parallel.collectives import MeshAxes, Split
-from maxmoe.parallel.layout import SLOTS, Layout
-from maxmoe.planning.compilers import habits_of
+from maxmoe.parallel.layout import Layout
+from maxmoe.planning.compilers import Habits
 
 BYTES = {"float32": 4, "bfloat16": 2}
+
+
+class SamplerLoad(NamedTuple):
+    """The settings that size the memory of a sampler, which shares the devices with the train step."""
+
+    expert_format: str  # The value of `moe_quant`.
+    group_size: int  # The number of completions of each prompt.
+
+
+class Workload(NamedTuple):
+    """What an estimate depends on beside the model's settings. All layouts of a search share it."""
+
+    optimizer: str  # The value of `opt_type`.
+    has_reference: bool  # Whether the step also runs a frozen copy of the weights that train.
+    sampler: SamplerLoad | None
+    habits: Habits
+    dcn_bandwidth: float  # A device's bytes a second between slices or nodes.
 
 
 class Weight(NamedTuple):
@@ -36,23 +55,23 @@ class Weight(NamedTuple):
     copied_over: MeshAxes
 
     @classmethod
-    def of(cls, name: str, declared: nnx.Param, config: Config, layout: Layout) -> "Weight":
-        info, axes, shape = declared.info, declared.info.axes, declared.shape
-        stack = name[: name.index("layers/") + len("layers")] if axes[0] == "layers" else ""
-        if slots := layout.slots_of(name):
-            axes, shape = (SLOTS, *axes[1:]), (len(slots), *shape[1:])
-        split = layout.split(axes, shape)
-        gathers = tuple(own[len(layout.kept_axes(logical)) :] for logical, own in zip(axes, split, strict=True))
-        item, travel_item = declared.dtype.itemsize, BYTES[config.numerics.dtype]
+    def of(cls, name: str, declared: nnx.Param, numerics: NumericsConfig, layout: Layout) -> "Weight":
+        info = declared.info
+        stack = name[: name.index("layers/") + len("layers")] if info.axes[0] == "layers" else ""
+        staged = staged_weight(layout.pipeline, name, declared)
+        split = layout.split(staged.info.axes, staged.shape)
+        gathers = tuple(axes[len(layout.kept_axes(x)) :] for x, axes in zip(staged.info.axes, split, strict=True))
+        item = declared.dtype.itemsize
+        travel_item = BYTES[numerics.dtype]
         if item == 1 or not info.parameters_per_entry:  # Packed experts and their scales travel as they are.
             travel_item = item
-        elif config.numerics.quantization and info.is_expert and not info.is_adapter:
+        elif numerics.quantization and info.is_expert and not info.is_adapter:
             travel_item = 1
         return cls(
             name,
             info,
             declared.shape,
-            tuple(size // layout.size(own) for size, own in zip(shape, split, strict=True)),
+            tuple(size // layout.size(axes) for size, axes in zip(staged.shape, split, strict=True)),
             stack,
             item,
             travel_item,
@@ -106,9 +125,9 @@ class Turn(NamedTuple):
     is_pipelined: bool = False
 
 
-def turns_of(plan: ModelSpec, pipeline: PipelinePlan | None) -> list[Turn]:
+def turns_of(model: ModelSpec, pipeline: PipelinePlan | None) -> list[Turn]:
     """A plain loop runs a period of layers in each turn. A pipeline's runs one layer, also in the bubble."""
-    runs = [pipeline.outside if pipeline else plan.layers, *([layer] for layer in plan.prediction_layers)]
+    runs = [pipeline.outside if pipeline else model.layers, *([layer] for layer in model.prediction_layers)]
     turns = [Turn(period.layers, period.repeats) for run in runs for period in periods(run)]
     if pipeline:
         of_spec, counts = {x.spec: x for x in pipeline.layers}, Counter(one.spec for one in pipeline.passes)
@@ -125,11 +144,15 @@ class Loop(NamedTuple):
 
 
 class DeviceShapes:
-    """Raises InputError if the layout cannot split this model or batch. `dcn` gives each axis's size across slices."""
+    """The sizes of one device's weights, tokens and layers under a layout.
+
+    `dcn` gives each mesh axis's size across slices. Raises InputError if the layout cannot split the batch.
+    """
 
     def __init__(
         self,
         config: Config,
+        workload: Workload,
         layout: Layout,
         dcn: dict[str, int],
         weights: list[Weight],
@@ -137,7 +160,8 @@ class DeviceShapes:
         mixers: dict[str, Mixer],
     ) -> None:
         self.config, self.layout, self.dcn, self.weights = config, layout, dcn, weights
-        self.habits = habits_of(layout.target, config)
+        self.workload = workload
+        self.habits = workload.habits
         self.tensor, self.context = layout.size(layout.tensor_axes), layout.size(layout.context_axes)
         self.expert_shards = layout.size(layout.expert_axes)
         self.rows = layout.micro_batch_rows(config.batch) // layout.size(layout.row_axes)
@@ -147,7 +171,7 @@ class DeviceShapes:
         self.token_bytes = config.model.base_emb_dim * self.item
         self.operand_item = 1 if config.numerics.quantization else self.item
         self.recomputes = config.memory.remat_policy != "none"
-        self.has_reference = config.dpo.use_dpo or (config.rl.use_grpo and config.rl.grpo_beta > 0)
+        self.has_reference = workload.has_reference
         self.stream_bytes = self.token_bytes * config.spec.residual.streams
         self._mixers = mixers
         self.loops = [
@@ -160,7 +184,7 @@ class DeviceShapes:
 
     def is_gathered_once(self, weight: Weight) -> bool:
         pipeline = self.layout.pipeline
-        return pipeline is not None and pipeline.gathers_once and weight.stack in pipeline.slots
+        return pipeline is not None and pipeline.gathers_once and weight.stack in pipeline.stack_lengths
 
     def footprint(self, layer: Layer) -> Footprint:
         mixer = self._mixers.get(layer.stack)

@@ -7,7 +7,7 @@ from flax import nnx
 
 from maxmoe.model.decoder import Decoder
 from maxmoe.model.layers.weights import named_weights
-from maxmoe.model.pipeline.slots import stored_shape
+from maxmoe.model.pipeline.stacks import ordered_shape
 
 
 class ModelSize(NamedTuple):
@@ -26,7 +26,7 @@ def measure(model: Decoder, length: int) -> ModelSize:
     experts = {layer.stack: layer.spec.experts for layer in model.spec.all_layers}
     total = active = flops = 0
     for name, weight in named_weights(model, nnx.Param).items():
-        shape = stored_shape(model.context.layout, name, weight.shape)
+        shape = ordered_shape(model.context.layout.pipeline, name, weight.shape)
         count = used = math.prod(shape) * weight.info.parameters_per_entry
         if routed := experts.get(name.partition("/experts/")[0]):
             used = count * routed.router.top_k // routed.count

@@ -16,12 +16,11 @@ _UPDATE_BYTES = 7 * 4  # For each parameter, Adam reads four arrays and writes t
 
 
 class StepTime(NamedTuple):
-    """The first three add up to the step's seconds."""
+    """A step's seconds, in three parts that add up."""
 
     compute: float
     traffic: float  # What arithmetic does not hide.
     bubble: float  # What a pipeline's stages spend with nothing to do.
-    hidden_traffic: float
 
     @property
     def seconds(self) -> float:
@@ -38,7 +37,7 @@ def estimate_time(shapes: DeviceShapes) -> StepTime:
         work.append((loop.turns, idle, seconds, traffic.in_a_turn(shapes, loop)))
 
     compute, exposed = _update_seconds(shapes), sum(_network_seconds(shapes, traffic.in_the_update(shapes)))
-    bubble = hidden = 0.0
+    bubble = 0.0
     for turns, idle, seconds, transfers in work:
         overlapping = max(_network_seconds(shapes, (x for x in transfers if x.is_hidden)))
         waiting = max(0, overlapping - seconds) + sum(
@@ -48,8 +47,7 @@ def estimate_time(shapes: DeviceShapes) -> StepTime:
         compute += turns * (1 - idle) * seconds
         exposed += turns * (1 - idle) * waiting
         bubble += turns * idle * (seconds + waiting)
-        hidden += turns * min(overlapping, seconds)
-    return StepTime(compute, exposed, bubble, hidden)
+    return StepTime(compute, exposed, bubble)
 
 
 def roofline(shapes: DeviceShapes, flops_per_token: int) -> dict[str, float]:
@@ -62,7 +60,7 @@ def roofline(shapes: DeviceShapes, flops_per_token: int) -> dict[str, float]:
         "arithmetic": shapes.tokens * micro_batches * flops_per_token / chip.peak_flops(config.numerics.quantization),
         "HBM": micro_batches * in_products / chip.hbm_bandwidth + _update_seconds(shapes),
         "ICI": (sum(x.bytes for x in transfers) - across) / chip.ici_bandwidth,
-        "DCN": across / dcn_bandwidth(shapes),
+        "DCN": across / shapes.workload.dcn_bandwidth,
     }
 
 
@@ -114,10 +112,6 @@ def _update_seconds(shapes: DeviceShapes) -> float:
 # ---- Networks
 
 
-def dcn_bandwidth(shapes: DeviceShapes) -> float:
-    return shapes.config.compiling.dcn_gigabits_per_second * 1e9 / 8 or shapes.layout.target.chip.dcn_bandwidth
-
-
 def _share_across_slices(shapes: DeviceShapes, transfer: Transfer) -> float:
     size, slices = shapes.layout.mesh.shape[transfer.axis], shapes.dcn[transfer.axis]
     if transfer.axis == "stage":  # All stages wait for the slowest hop.
@@ -135,7 +129,7 @@ def _network_seconds(shapes: DeviceShapes, transfers: Iterable[Transfer]) -> tup
         within += transfer.bytes * (1 - share) / _bandwidth_within_a_slice(shapes, transfer)
         # Where whole buffers travel, a device gets the rows that are meant for all nodes, and not only its own.
         copies = shapes.dcn[transfer.axis] if transfer.is_all_to_all and shapes.habits.sends_whole_buffers else 1
-        across += transfer.bytes * share * copies / dcn_bandwidth(shapes)
+        across += transfer.bytes * share * copies / shapes.workload.dcn_bandwidth
     return within, across
 
 

@@ -55,6 +55,26 @@ ON_GPUS = {
     f"compile_topology_num_slices=16 {ACROSS}",
     "edge": f"{NODE} model_name=olmoe-1b-7b per_device_batch_size=6 compile_topology=a100-40gb-4",
 }
+NARROW = (
+    "base.yml dataset_type=synthetic compile_topology=h100-80gb-1 vocab_size=1024 base_emb_dim=512 "
+    "base_num_decoder_layers=4 per_device_batch_size=1 max_target_length=16384"
+)
+QWEN_NEXT = (
+    f"{NARROW} model_name=qwen3-next-80b-a3b num_experts=1 num_experts_per_tok=1 shared_experts=0 "
+    "gated_shared_expert=false base_mlp_dim=512"
+)
+# For the GPU compiler, a minute or less each. A mixer's activations are most of their memory.
+MIXERS = {
+    "delta-kept": f"{QWEN_NEXT} mixer_pattern=[gated_delta_net] remat_policy=none",
+    "delta-shards": f"{QWEN_NEXT} mixer_pattern=[gated_delta_net] compile_topology=h100-80gb-2 "
+    "ici_context_parallelism=2 per_device_batch_size=0.5",
+    "delta-and-gated": f"{QWEN_NEXT} base_num_decoder_layers=8",
+    "gated": f"{QWEN_NEXT} mixer_pattern=[global]",
+    "gated-kept": f"{QWEN_NEXT} mixer_pattern=[global] remat_policy=none",
+    "scores": f"{QWEN_NEXT} mixer_pattern=[global] attention=dot_product max_target_length=4096",
+    "clipped-kept": f"{NARROW} model_name=olmoe-1b-7b clip_qkv=8 remat_policy=none num_experts=16",
+    "latent-kept": f"{NARROW} model_name=deepseek2-16b first_num_dense_layers=0 remat_policy=none num_experts=16",
+}
 RECIPES = {
     "lora-4-bit": "recipes/qwen3-30b-lora-w4a16-h100-1.yml",
     "node": "recipes/qwen3-30b-bf16-h100-8.yml",
@@ -85,12 +105,12 @@ def report(command: str, words: str) -> dict[str, Any]:
 
 
 def main() -> None:
-    cases = ROOMY | FULL_SIZE | ON_GPUS | RECIPES
+    cases = ROOMY | FULL_SIZE | ON_GPUS | MIXERS | RECIPES
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", help=f"of {', '.join(cases)}; by default the small ones")
     parser.add_argument("--gpu", action="store_true", help="makes the default the small cases for GPUs")
     asked = parser.parse_args()
-    for name in asked.cases or (ON_GPUS if asked.gpu else ROOMY):
+    for name in asked.cases or (ON_GPUS | MIXERS if asked.gpu else ROOMY):
         compiled, planned = report("train_compile", cases[name]), report("plan", cases[name])
         used, estimate = compiled["hbm_bytes"], planned["hbm_bytes"]
         print(

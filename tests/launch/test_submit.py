@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 import maxmoe
 from maxmoe.commands import cli
 from maxmoe.commands.loading.loader import config_from_arguments
-from maxmoe.launch.job import container_command, job_config, workload_name
+from maxmoe.launch.job import job_config
 from tests.support import FEWEST_WEIGHTS, FIXTURES, arguments, start_command
 from tests.training.runs import KEYS, write_data
 
@@ -47,7 +47,7 @@ def test_any_text_is_safe_to_send_and_any_name_is_valid(prompt):
     lines = job_config(config).files["config.yml"]
     assert yaml.safe_load("\n".join(lines)).get("prompt") == config.prompt
     assert not set("".join(lines)) & set("$'`{}%\n")
-    assert re.fullmatch(r"[a-z]([-a-z0-9]{0,38}[a-z0-9])?", workload_name(config))
+    assert re.fullmatch(r"[a-z]([-a-z0-9]{0,38}[a-z0-9])?", job_config(config).name)
 
 
 @pytest.mark.parametrize(
@@ -60,7 +60,7 @@ def test_the_users_file_travels_with_the_job(keys):
     config = maxmoe.load_config("mine.yml", **keys, logical_axis_rules=[["norm", ["fsdp"]]])
     Path("mine.yml").unlink()
     assert config.prompt == AWKWARD
-    assert received(container_command(config)) == config
+    assert received(job_config(config).container_command()) == config
 
 
 @pytest.mark.parametrize("parent", ["smoke.yml", "saved.yml"])
@@ -72,7 +72,7 @@ def test_the_job_knows_who_set_each_key(parent):
         "chat_template_kwargs: {enable_thinking: false, depth: [1, 2.5e-7], style: 'true', mark: \"$é😀\"}\n"
     )
     config = config_from_arguments("mine.yml", [f"run_name={AWKWARD}", "checkpoint_step=3"])
-    job = received(container_command(config))
+    job = received(job_config(config).container_command())
     assert job == config and job.chat_template_kwargs["style"] == "true"
     not_sent = {*dict(config.launch), "compile_topology", "compile_topology_num_slices", "report_file", "metrics_file"}
     assert not [key for key in config.to_dict().keys() - not_sent if job.origin(key) is not config.origin(key)]
@@ -145,6 +145,15 @@ def test_a_gpu_recipe_becomes_a_job_of_its_nodes_with_the_compilers_flags(monkey
     assert received(pod["containers"][0]["command"][2]).xla_flags == flags
 
 
+def test_a_gpu_job_gets_the_share_of_memory_that_its_verdict_counted_on(monkeypatch, capsys):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.5")
+    assert submit(launcher="jobset", device_type="h100-80gb-8") == 0
+    assert "of 39.5 GiB a device, fits" in capsys.readouterr().out
+    (jobs,) = yaml.safe_load(next(Path().glob("*.jobset.yaml")).read_text())["spec"]["replicatedJobs"]
+    (container,) = jobs["template"]["spec"]["template"]["spec"]["containers"]
+    assert {"name": "XLA_PYTHON_CLIENT_MEM_FRACTION", "value": "0.5"} in container["env"]
+
+
 @pytest.mark.parametrize("code", [1, 2, 129, 130, 134, 137, 143])
 def test_a_jobset_restarts_after_every_exit_but_that_of_bad_input(code):
     assert submit(launcher="jobset", device_type="v6e-16") == 0
@@ -170,7 +179,7 @@ def test_a_jobset_restarts_after_every_exit_but_that_of_bad_input(code):
         ),
         ({"enable_checkpointing": False}, "With enable_checkpointing=false"),
         ({"volume_claim": "b:/b", "base_output_directory": "/b/runs"}, "uid=1000,gid=1000"),
-        ({"num_processes": 3}, "no effect with launcher=xpk: num_processes"),
+        ({"num_processes": 3, "launcher": "xpk"}, "no effect with launcher=xpk: num_processes"),
     ],
 )
 def test_a_job_that_is_likely_not_meant_gets_a_warning(keys, warning, capsys):
@@ -195,6 +204,7 @@ def test_a_job_that_is_likely_not_meant_gets_a_warning(keys, warning, capsys):
         ({"lora_rank": 3}, "lora_rank=3 has no effect"),
         ({"metrics_file": "metrics.jsonl"}, "metrics_file would vanish with the pod"),
         ({"service_account": "mine"}, "For service_account, use launcher=jobset"),
+        ({"num_processes": 3}, "no effect with launcher=xpk: num_processes. Set launcher"),
         ({"docker_image": ""}, "needs docker_image"),
         ({"cluster": "a; b"}, "cluster=a; b is not a valid name"),
         ({"device_type": "v6e-12"}, "There is no v6e-12"),

@@ -9,8 +9,8 @@ import pytest
 
 import maxmoe
 from maxmoe.checkpoint.weights import load_arrays
-from maxmoe.config.pipeline_plan import EMPTY
-from maxmoe.model.pipeline.slots import into_slots
+from maxmoe.model.pipeline.slots import EMPTY, slots_of
+from maxmoe.model.pipeline.stacks import staged_values
 from maxmoe.model.sources.seeded import Seeded
 from maxmoe.model.sources.source import Overlay
 from maxmoe.planning.compiling.program import along_axis, array_bytes
@@ -87,7 +87,7 @@ def in_order(layout, arrays):
     """Takes the layers out of their slots, and checks that the empty ones hold zeros."""
     ordered = jax.device_get(arrays)
     for name, array in ordered.items():
-        if slots := layout.slots_of(name):
+        if slots := slots_of(layout.pipeline, name):
             assert not array[np.array(slots) == EMPTY].any(), name
             ordered[name] = array[[slots.index(place) for place in range(max(slots) + 1)]]
     return ordered
@@ -96,7 +96,9 @@ def in_order(layout, arrays):
 def pipelined_gradients(model, layout):
     steps, function = gradient_function(**model | layout)
     weights = random_weights(small_steps(**model))
-    terms, found = function({name: into_slots(steps.layout, name, x) for name, x in weights.items()}, packed_batch())
+    terms, found = function(
+        {name: staged_values(steps.layout.pipeline, name, x) for name, x in weights.items()}, packed_batch()
+    )
     return terms, in_order(steps.layout, found)
 
 

@@ -9,12 +9,10 @@ import maxmoe
 from maxmoe.commands import cli
 from maxmoe.io.errors import InputError
 from maxmoe.parallel.process import runtime
-from maxmoe.parallel.process.gpu_flags import default_xla_flags
 from tests.support import FEWEST_WEIGHTS, FIXTURES, SMALL, arguments
 
 START = """
 import logging, sys, jax, maxmoe
-from maxmoe.parallel.process.gpu_flags import default_xla_flags
 from maxmoe.parallel.process import runtime
 
 logging.basicConfig(stream=sys.stdout, format="%(message)s")
@@ -100,7 +98,7 @@ def test_xla_flags_are_checked_and_rank_below_the_environments(monkeypatch):
     recipe = maxmoe.load_config("recipes/qwen3-30b-bf16-h100-8.yml")
     runtime.set_compiler_flags(recipe.compiling)
     assert os.environ["XLA_FLAGS"].split() == [
-        *default_xla_flags(),
+        *runtime.default_xla_flags(),
         *recipe.xla_flags,
         "--xla_gpu_enable_pipelined_all_gather=false",
     ]

@@ -78,7 +78,7 @@ def test_a_step_compiles_for_two_nodes_that_are_not_there():
     assert done.returncode == 0, done.stderr
     assert "16 NVIDIA H100 80GB HBM3 devices as stage 2 x fsdp 2 x expert 4" in done.stdout
     assert "Peak:    989 TFLOP/s" in done.stdout
-    assert (report["fits"], report["hbm_capacity_bytes"]) == (True, 79 << 30)
+    assert (report["fits"], report["hbm_capacity_bytes"]) == (True, int(0.9 * (79 << 30)))
     assert report["kernel_calls"] >= 6 and report["collectives"]["ragged-all-to-all"]["calls"] >= 4
     assert report["across_stages"]["collective-permute"]["calls"] == 2 and "cross stages" in done.stdout
     assert "ragged-all-to-all" not in report["across_stages"]

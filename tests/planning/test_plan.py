@@ -6,8 +6,6 @@ import pytest
 from maxmoe.commands import cli
 from maxmoe.io.errors import InputError
 from maxmoe.parallel.hardware import parse_topology
-from maxmoe.parallel.target import Target
-from maxmoe.planning.report import warn_if_past_pool
 
 RECIPE = "recipes/deepseek3-671b-bf16-tpu7x-512.yml"
 
@@ -59,7 +57,7 @@ def test_the_best_layout_fits_where_the_configs_own_does_not():
 @pytest.mark.parametrize(("model", "cards"), [("qwen3-30b", 8), ("glm4.5-355b", 160), ("deepseek3-671b", 256)])
 def test_the_gpu_recipes_are_planned_on_their_nodes(model, cards, capsys):
     report = plan(f"recipes/{model}-bf16-h100-{cards}.yml")
-    assert report["fits"] != report["needs_train_compile"] and report["hbm_capacity_bytes"] == 79 << 30
+    assert report["fits"] != report["needs_train_compile"] and report["hbm_capacity_bytes"] == int(0.9 * (79 << 30))
     assert report["hbm_bytes_by_part"]["weights"] == pytest.approx(report["total_params"] * 4 / cards, rel=0.01)
     assert report["step_seconds_bound"] >= report["flops_per_step"] / cards / 989e12
     assert f"{cards} NVIDIA H100" in capsys.readouterr().out
@@ -81,10 +79,16 @@ def test_most_tokens_cross_the_network_when_experts_span_nodes():
     assert report["step_seconds_bound"] == pytest.approx(to_the_other_node / 12.5e9, rel=0.03)  # Weights travel too.
 
 
-def test_a_step_that_fits_a_card_and_not_xlas_share_of_it_gets_a_warning(caplog):
-    for gib, warnings in ((70, 0), (75, 1), (80, 1)):
-        warn_if_past_pool(gib << 30, Target.of_chip(parse_topology("h100-80gb-8").chip))
-        assert len(caplog.messages) == warnings
+def test_a_step_must_fit_the_share_of_a_card_that_train_gives_to_xla(monkeypatch, capsys):
+    words = ["base.yml", "model_name=mixtral-8x7b", "compile_topology=h100-80gb-1", "base_num_decoder_layers=1"]
+    monkeypatch.delenv("XLA_PYTHON_CLIENT_MEM_FRACTION", raising=False)
+    report = plan(*words)
+    assert report["hbm_capacity_bytes"] == pytest.approx(0.9 * 79 * 2**30)
+    assert report["fits"]
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", str(1.05 * report["hbm_bytes"] / (79 * 2**30)))
+    assert not plan(*words)["fits"]
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "most")
+    assert cli.run(["plan", *words]) == 2 and "must be a share" in capsys.readouterr().err
 
 
 def test_traffic_is_two_gathers_a_reduce_scatter_and_an_all_reduce():

@@ -8,29 +8,41 @@ import os
 import re
 import subprocess
 import sys
+from typing import Protocol
 
 import jax
 
-from maxmoe.config.schema import Config
 from maxmoe.config.sections.host import CompilingConfig, RunConfig
 from maxmoe.io.errors import InputError
 from maxmoe.parallel.process import compilation_cache, hosts
-from maxmoe.parallel.process.gpu_flags import default_xla_flags
-from maxmoe.parallel.target import Target
+from maxmoe.parallel.target import GPU_POOL_FRACTION, POOL_VARIABLES, Target
 
 logger = logging.getLogger(__name__)
 
-# The share of a GPU's memory that XLA takes for a command. JAX's own default of 0.75 would waste 12 GB of an H100.
-# The rest is for CUDA's context and NCCL's buffers.
-GPU_POOL_FRACTION = 0.9
-_POOL_VARIABLES = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")  # JAX refuses to have both.
+# Every run gives XLA's GPU compiler these. `xla_flags` and XLA_FLAGS override them.
+_GPU_FLAGS = (
+    # XLA would compile and time dozens of Triton kernels for each dense product, to match cuBLAS at best.
+    "--xla_gpu_enable_triton_gemm=false",
+    # Timing its choices also makes a start slow, and lets a resumed run sum in another order than the first did.
+    "--xla_gpu_autotune_level=0",
+)
 
 
-def start(config: Config) -> list[jax.Device]:
+class ProcessSettings(Protocol):
+    """The two sections of a config that set up a process."""
+
+    @property
+    def run(self) -> RunConfig: ...
+
+    @property
+    def compiling(self) -> CompilingConfig: ...
+
+
+def start(config: ProcessSettings) -> list[jax.Device]:
     """Prepares the process for a command that computes, and gives the devices. They must be the `hardware` named."""
     set_compiler_flags(config.compiling)
-    if not any(name in os.environ for name in _POOL_VARIABLES):
-        os.environ[_POOL_VARIABLES[0]] = str(GPU_POOL_FRACTION)
+    if not any(name in os.environ for name in POOL_VARIABLES):
+        os.environ[POOL_VARIABLES[0]] = str(GPU_POOL_FRACTION)
     found = devices(config.run)
     hosts.quiet_other_hosts()
     _require_hardware(config.run, found[0])
@@ -86,6 +98,11 @@ def _has_only_tpu_compiler() -> bool:
     return bool(
         importlib.util.find_spec("libtpu") and not importlib.util.find_spec("jax_plugins") and not hosts.has_tpu()
     )
+
+
+def default_xla_flags() -> tuple[str, ...]:
+    """Gives no flag without a GPU plugin, since libtpu reads the same variable, and aborts over an unknown one."""
+    return _GPU_FLAGS if importlib.util.find_spec("jax_plugins") else ()
 
 
 def set_compiler_flags(compiling: CompilingConfig) -> None:
