@@ -1,13 +1,13 @@
 """Decides which weights a command other than `train` reads: the run's checkpoint, or those that a key names."""
 
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from etils import epath
 
 from maxmoe.checkpoint.storage.store import Checkpoint, chosen_step, saved_steps, step_folder
 from maxmoe.config.defaults import base_config
+from maxmoe.config.groups.weights import TRAINING_KEYS, TRAINING_TASK_KEYS, WeightSettings
 from maxmoe.config.origins import Origin
-from maxmoe.config.schema import Config
 from maxmoe.io.errors import InputError
 from maxmoe.io.hub import ModelFolder
 from maxmoe.io.paths import exists
@@ -15,20 +15,22 @@ from maxmoe.io.paths import exists
 # The keys that name a whole model. Each outranks those after it.
 _MODEL_KEYS = ("load_full_state_path", "load_parameters_path", "hf_model_path")
 _ADAPTER_KEY = "lora_restore_path"
-_TRAINING_DATA_KEYS = ("grain_train_files", "hf_train_files", "use_dpo", "use_grpo", "trainable_parameters_mask")
-_TRAINING_KEYS = (*_TRAINING_DATA_KEYS, "steps", "num_epoch", "learning_rate")
 
 
-class Choice(NamedTuple):
+_Settings = TypeVar("_Settings", bound=WeightSettings)
+
+
+class Choice(NamedTuple, Generic[_Settings]):
     """The weights that a command reads."""
 
     checkpoint: epath.Path | None  # The run's checkpoint, or None for the weights that the config's keys name.
-    config: Config  # The command's config, less any key of a file that would outrank the chosen weights.
+    config: _Settings  # The command's config, less any key of a file that would outrank the chosen weights.
 
 
-def choose_weights(config: Config) -> Choice:
-    """Weights that are named on the command line go before the run's checkpoint, and before those of a file."""
-    named, path = _named_directly(config), chosen_step(config)
+def choose_weights(config: _Settings) -> Choice[_Settings]:
+    """Chooses the weights that the command line names, or else the run's checkpoint, or else those of a file."""
+    named = _named_directly(config)
+    path = chosen_step(config)
     if not named or (path and _describe_the_run(named, Checkpoint(path), config)):
         return Choice(path, config)
     highest = next((key for key in _MODEL_KEYS if key in named), "load_parameters_path")
@@ -36,11 +38,12 @@ def choose_weights(config: Config) -> Choice:
     return Choice(None, config.with_values(**{key: "" for key in outranking if getattr(config, key)}))
 
 
-def _named_directly(config: Config) -> list[str]:
+def _named_directly(config: WeightSettings) -> list[str]:
+    """Lists the keys of weights that are set on the command line or as keyword arguments."""
     return [key for key in (*_MODEL_KEYS, _ADAPTER_KEY) if getattr(config, key) and config.origin(key).is_direct]
 
 
-def _describe_the_run(named: list[str], checkpoint: Checkpoint, config: Config) -> bool:
+def _describe_the_run(named: list[str], checkpoint: Checkpoint, config: WeightSettings) -> bool:
     """Whether the `named` keys only say how the run began, and so ask for its checkpoint and no other weights."""
     if config.checkpoints.checkpoint_step != -1 and config.origin("checkpoint_step").is_direct:
         return True
@@ -65,7 +68,7 @@ def _has_moved(key: str, origin: dict[str, Any]) -> bool:
     return not ModelFolder(name).is_on_the_hub and not exists(step_folder(name))
 
 
-def _training_keys(config: Config, keys: tuple[str, ...] = _TRAINING_KEYS) -> list[str]:
+def _training_keys(config: WeightSettings, keys: tuple[str, ...] = TRAINING_KEYS) -> list[str]:
     """Lists the keys by which a config describes training, and not just a model."""
     given = [key for key in keys if config.origin(key) is not Origin.DEFAULT]
     found = [key for key in given if getattr(config, key) != getattr(base_config(), key)]
@@ -73,17 +76,17 @@ def _training_keys(config: Config, keys: tuple[str, ...] = _TRAINING_KEYS) -> li
     return found + ["enable_lora"] * trains_adapters
 
 
-def require_checkpoint(config: Config) -> None:
+def require_checkpoint(config: WeightSettings) -> None:
     """Refuses to let starting weights pass for trained ones.
 
     A config that describes a run needs that run's checkpoint, unless other weights are named on the command line. An
     export outlives the line that says which weights it holds, so a command line that could mean either is refused too.
     """
-    choice, named = choose_weights(config), _named_directly(config)
-    if choice.checkpoint:
+    if choose_weights(config).checkpoint:
         return
+    named = _named_directly(config)
     has_run = bool(saved_steps(config))
-    on_the_line = [key for key in _training_keys(config, _TRAINING_DATA_KEYS) if config.origin(key).is_direct]
+    on_the_line = [key for key in _training_keys(config, TRAINING_TASK_KEYS) if config.origin(key).is_direct]
     if config.hub.export_path and named and on_the_line:
         run = f"pass {config.directory}/config.yml" if has_run else f"train first: {config.directory} has no checkpoint"
         raise InputError(

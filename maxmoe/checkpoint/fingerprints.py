@@ -9,7 +9,6 @@ import numpy as np
 
 from maxmoe.checkpoint.storage.checksums import checksum_of_part
 from maxmoe.checkpoint.storage.tally import Tally
-from maxmoe.checkpoint.storage.tally import settle as settle
 from maxmoe.io.errors import InputError
 from maxmoe.migrations.records import is_old_fingerprint, old_fingerprint
 from maxmoe.model.sources.seeded import Seeded

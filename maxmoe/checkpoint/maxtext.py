@@ -10,7 +10,7 @@ import numpy as np
 from etils import epath
 
 from maxmoe.checkpoint.storage.orbax_arrays import OrbaxArrays
-from maxmoe.config.schema import Config
+from maxmoe.config.groups.model import Architecture
 from maxmoe.io.errors import InputError
 from maxmoe.io.paths import read_bytes
 from maxmoe.model.sources.source import Index, Shapes, check_shapes
@@ -38,8 +38,12 @@ _ROOTS = re.compile(r"^(params\.)+|^nnx_aux\.model\.(?=.*\.gate\.bias$)")
 
 
 class MaxTextCheckpoint:
-    def __init__(self, folder: epath.Path, config: Config, shapes: Shapes) -> None:
-        self._folder, self._config, self._shapes = folder, config, shapes
+    """A source of the weights in one of MaxText's Orbax folders, whose arrays must fit `shapes` exactly."""
+
+    def __init__(self, folder: epath.Path, config: Architecture, shapes: Shapes) -> None:
+        self._folder = folder
+        self._config = config
+        self._shapes = shapes
         # MaxText has a decoder for each family, with names of its own. DeepSeek's is the one with a latent.
         self._has_latent = any(name.endswith("attention/kv_down") for name in shapes)
         # Its other families have the same names and shapes, but fold attention's scale into the queries' weights.
@@ -68,8 +72,9 @@ class MaxTextCheckpoint:
         return f"{self._folder}, written by MaxText"
 
     def _arrays_of(self, name: str) -> list[tuple[str, tuple[int, ...]]]:
-        """One array for a weight, or one for each of its layers, with their shapes."""
-        (stack, _, inner), shape = name.partition("/"), self._shapes[name]
+        """Gives the name and shape of MaxText's one array for a weight, or of its array for each layer."""
+        (stack, _, inner) = name.partition("/")
+        shape = self._shapes[name]
         if name in _OUTER:
             return [(_OUTER[name], shape)]
         if stack == "mtp":
@@ -77,17 +82,17 @@ class MaxTextCheckpoint:
             prefix = f"mtp_block.mtp_layer_{int(depth) + 1}.mtp_{int(depth) + 1}_"
             if inner in _PREDICTION:
                 return [(prefix + _PREDICTION[inner], shape)]
-            array, own = self._in_layer(inner.removeprefix("layers/"), shape[1:], is_moe=True)
-            return [(f"{prefix}transformer_layer.{array}", own)]
-        array, own = self._in_layer(inner, shape[1:], is_moe=self._config.spec.stacks[stack][0].spec.is_moe)
+            array, of_layer = self._in_layer(inner.removeprefix("layers/"), shape[1:], is_moe=True)
+            return [(f"{prefix}transformer_layer.{array}", of_layer)]
+        array, of_layer = self._in_layer(inner, shape[1:], is_moe=self._config.spec.stacks[stack][0].spec.is_moe)
         stack = stack if self._has_latent else "layers"
         if not self._is_scanned:
-            return [(f"decoder.{stack}_{layer}.{array}", own) for layer in range(shape[0])]
+            return [(f"decoder.{stack}_{layer}.{array}", of_layer) for layer in range(shape[0])]
         axis = self._layer_axis(name)
-        return [(f"decoder.{stack}.{array}", (*own[:axis], shape[0], *own[axis:]))]
+        return [(f"decoder.{stack}.{array}", (*of_layer[:axis], shape[0], *of_layer[axis:]))]
 
     def _layer_axis(self, name: str) -> int:
-        """The selection bias is state, with its layers first, unless the checkpoint holds it as a parameter."""
+        """Gives a scanned array's axis of layers. It is the first for a selection bias that is stored as state."""
         if not name.endswith("router/bias"):
             return _SCAN_AXIS
         stored = next(
@@ -96,7 +101,9 @@ class MaxTextCheckpoint:
         return 0 if stored in (None, self._shapes[name]) else _SCAN_AXIS
 
     def _in_layer(self, name: str, shape: tuple[int, ...], is_moe: bool) -> tuple[str, tuple[int, ...]]:
-        heads, (owner, _, part) = self._config.heads, name.partition("/")
+        """Gives MaxText's name and shape for a weight within one layer."""
+        heads = self._config.heads
+        (owner, _, part) = name.partition("/")
         routed = "DeepSeekMoeBlock_0.MoeBlock_0" if self._has_latent else "moe_block"
         if owner in _NORMS:
             return f"{_NORMS[owner]}.scale", shape
@@ -113,7 +120,8 @@ class MaxTextCheckpoint:
         return f"self_attention.{renamed}.{'scale' if 'norm' in part else 'kernel'}", shape
 
     def read(self, name: str, index: Index, out: np.ndarray) -> None:
-        arrays, shape = [self._stored[array] for array, _ in self._arrays_of(name)], self._shapes[name]
+        arrays = [self._stored[array] for array, _ in self._arrays_of(name)]
+        shape = self._shapes[name]
 
         def fill() -> None:
             if "layers/" not in name:
@@ -130,11 +138,12 @@ class MaxTextCheckpoint:
 
 
 def _read_flattened(array: Any, shape: tuple[int, ...], index: Index) -> np.ndarray:
-    """A part of `array` reshaped to `shape`, in which heads and their size may have become one axis."""
+    """Reads a part of `array` as reshaped to `shape`, in which heads and their size may have become one axis."""
     if array.ndim == len(shape):
         return array[index].read().result()
     axis = next((axis for axis in range(len(shape)) if array.shape[axis] != shape[axis]), len(shape) - 1)
-    size, part = array.shape[axis + 1], index[axis]
+    size = array.shape[axis + 1]
+    part = index[axis]
     heads = slice(part.start // size, math.ceil(part.stop / size))
     covering = array[(*index[:axis], heads, slice(None), *index[axis + 1 :])].read().result()
     flat = covering.reshape(*covering.shape[:axis], -1, *covering.shape[axis + 2 :])

@@ -1,30 +1,31 @@
 """Completes a config with what its weights were trained with: their tokenizer, template, revision and routing."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 from maxmoe.checkpoint.choice import choose_weights
 from maxmoe.checkpoint.storage.store import Checkpoint, is_checkpoint, newest_readable, step_folder
 from maxmoe.config.defaults import base_config
+from maxmoe.config.groups.weights import WeightSettings, may_train_on_chat
 from maxmoe.config.origins import Origin
-from maxmoe.config.schema import Config
 from maxmoe.config.sections.step import BALANCE_KEYS
 from maxmoe.data.order import positions
 from maxmoe.io.errors import InputError
 from maxmoe.io.paths import AnyPath, exists
 
 Keys = dict[str, Any]
+_Settings = TypeVar("_Settings", bound=WeightSettings)
 
 _MTP_NORM = "mtp_norm_main_hidden_state"
 _TEMPLATE_KEYS = ("chat_template", "chat_template_kwargs", "eos_token_ids")
 
 
-def as_trained(config: Config) -> Config:
+def as_trained(config: _Settings) -> _Settings:
     """Completes a config from the weights that `load_model` would read. Keys that the user has set stand."""
     path, config = choose_weights(config)
     return _inherit(config, _open(path or _start_of(config.to_dict())), is_same_run=bool(path))
 
 
-def for_training(config: Config) -> Config:
+def for_training(config: _Settings) -> _Settings:
     """Completes a run's config from its newest checkpoint, or else from the weights that it starts with."""
     resumed = newest_readable(config)
     checkpoint = resumed or _open(_start_of(config.to_dict()))
@@ -43,10 +44,12 @@ def for_training(config: Config) -> Config:
     )
 
 
-def _inherit(config: Config, checkpoint: Checkpoint | None, is_same_run: bool) -> Config:
+def _inherit(config: _Settings, checkpoint: Checkpoint | None, is_same_run: bool) -> _Settings:
+    """Takes from a checkpoint the keys that belong to its weights, and that the user has not set."""
     if checkpoint is None:
         return _for_foreign_weights(config)
-    saved, found = checkpoint.config, {}
+    saved = checkpoint.config
+    found = {}
     if not config.origin(_MTP_NORM).is_chosen:
         found[_MTP_NORM] = saved[_MTP_NORM]
     if config.hub.hf_model_path == saved["hf_model_path"] and config.origin("hf_revision") is Origin.DEFAULT:
@@ -60,32 +63,36 @@ def _inherit(config: Config, checkpoint: Checkpoint | None, is_same_run: bool) -
     return config.with_values(**found)
 
 
-def _is_unset(config: Config, key: str) -> bool:
+def _is_unset(config: WeightSettings, key: str) -> bool:
     return config.origin(key) is Origin.DEFAULT or not (getattr(config, key) or config.origin(key).is_chosen)
 
 
-def _names_a_tokenizer(config: Config) -> bool:
+def _names_a_tokenizer(config: WeightSettings) -> bool:
     return bool(config.tokenizer.tokenizer_path) or config.origin("tokenizer_type").is_chosen
 
 
-def _tokenizer_of(checkpoint: Checkpoint, config: Config, is_same_run: bool) -> Keys:
+def _tokenizer_of(checkpoint: Checkpoint, config: WeightSettings, is_same_run: bool) -> Keys:
     """Gives the keys that name the tokenizer of a checkpoint's weights."""
     saved = checkpoint.config
-    kind, path, revision = saved["tokenizer_type"], saved["tokenizer_path"], saved["tokenizer_revision"]
+    kind = saved["tokenizer_type"]
+    path = saved["tokenizer_path"]
+    revision = saved["tokenizer_revision"]
     if kind == "byte" and not is_same_run and _read_only_stored_ids(checkpoint):
         kind = config.tokenizer.tokenizer_type if config.hub.hf_model_path else ""  # Bytes were only the default.
     elif kind not in ("byte", "") and not path and not config.hub.hf_model_path:
-        path, revision = saved["hf_model_path"], saved["hf_revision"]
+        path = saved["hf_model_path"]
+        revision = saved["hf_revision"]
     return {"tokenizer_type": kind, "tokenizer_path": path, "tokenizer_revision": revision}
 
 
 def _read_only_stored_ids(checkpoint: Checkpoint) -> bool:
+    """Says whether a run trained on files of token ids, and so never used its tokenizer."""
     settings = (checkpoint.data_position or {}).get("settings", {})
     return settings.get("dataset_type") in ("grain", "hf") and positions.TOKENIZER not in settings
 
 
-def _for_foreign_weights(config: Config) -> Config:
-    """A checkpoint of MaxText's names no tokenizer, and its prediction layers take the hidden state before the norm."""
+def _for_foreign_weights(config: _Settings) -> _Settings:
+    """Completes a config for MaxText's weights, which name no tokenizer, and predict from the state before the norm."""
     name = config.checkpoints.load_parameters_path
     if not name or is_checkpoint(name) or not exists(name):
         return config
@@ -109,30 +116,24 @@ def _open(folder: AnyPath) -> Checkpoint | None:
         return None
 
 
-def was_tuned_on_chat(config: Config) -> bool:
-    """DPO and GRPO may have had messages too. The byte tokenizer's turns end with EOS, so there it does not matter."""
-    keys = ("use_sft",) if config.tokenizer.tokenizer_type == "byte" else ("use_sft", "use_dpo", "use_grpo")
-    return any(stage[key] for stage in [config.to_dict(), *_stages(config)] for key in keys)
+def was_tuned_on_chat(config: WeightSettings) -> bool:
+    """Says whether this run, or any that the weights have come through, may have trained on conversations."""
+    return any(
+        may_train_on_chat(keys, config.tokenizer.tokenizer_type) for keys in [config.to_dict(), *_stages(config)]
+    )
 
 
-def trained_length(config: Config) -> int | None:
+def trained_length(config: WeightSettings) -> int | None:
     """Gives the longest rows that the weights were trained on, in their own run or in one that it started from."""
     return max((stage["max_target_length"] for stage in _stages(config)), default=None)
 
 
-def saved_config(config: Config) -> Keys | None:
-    """Gives the keys of the run that trained the weights which `config` names, or None if none of ours did."""
-    return next(iter(_stages(config)), None)
-
-
-def _stages(config: Config) -> list[Keys]:
+def _stages(config: WeightSettings) -> list[Keys]:
     """Gives the keys of the run that trained the weights, and of each earlier run that they have come through."""
     path, config = choose_weights(config)
-    checkpoint, stages = _open(path or _start_of(config.to_dict())), []
+    checkpoint = _open(path or _start_of(config.to_dict()))
+    stages = []
     while checkpoint is not None and checkpoint.config not in stages:
         stages.append(checkpoint.config)
         checkpoint = _open(_start_of(checkpoint.config))
     return stages
-
-
-keep_mtp_input = for_training

@@ -9,7 +9,6 @@ from typing import Any
 import jax
 
 from maxmoe.checkpoint.choice import choose_weights
-from maxmoe.checkpoint.choice import require_checkpoint as require_checkpoint
 from maxmoe.checkpoint.differences import (
     adapter_changes,
     check_changes_are_meant,
@@ -24,15 +23,16 @@ from maxmoe.checkpoint.provenance import as_trained
 from maxmoe.checkpoint.storage.store import Checkpoint, SavedGroup, is_checkpoint, saved_steps, step_folder
 from maxmoe.checkpoint.storage.tally import settle
 from maxmoe.config.checks.conflicts import refuse_conflicts
+from maxmoe.config.groups.weights import WeightSettings
 from maxmoe.config.schema import Config
 from maxmoe.hf.read.adapters import with_peft_folder
 from maxmoe.hf.read.model import HfModel
 from maxmoe.io.errors import InputError
 from maxmoe.io.paths import as_path, exists
-from maxmoe.model.declaring import declare_model, declare_shapes, initialize
+from maxmoe.model.declaring import declare_model, initialize
 from maxmoe.model.decoder import Decoder
 from maxmoe.model.layers import weights
-from maxmoe.model.sources.adapters import adapter_shapes, merged, weight_shapes, without_adapters
+from maxmoe.model.sources.adapters import adapter_shapes, declared_weights, merged, weight_shapes, without_adapters
 from maxmoe.model.sources.packed import load_packed
 from maxmoe.model.sources.seeded import Seeded
 from maxmoe.model.sources.source import Overlay, Source, check_shapes, load_array
@@ -51,7 +51,7 @@ def load_model(config: Config) -> Decoder:
     return load_weights(declared, config, find_weights(config))
 
 
-def find_weights(config: Config) -> Source | None:
+def find_weights(config: WeightSettings) -> Source | None:
     """Gives the weights that a command other than `train` reads. None stands for the seed.
 
     They are those that the command line names, or else the first of these that there is: the run's checkpoint,
@@ -61,7 +61,8 @@ def find_weights(config: Config) -> Source | None:
     if not path:
         _note_other_weights(config)
         return starting_weights(config)
-    checkpoint, lora = Checkpoint(path), config.lora
+    checkpoint = Checkpoint(path)
+    lora = config.lora
     takes_adapters = lora.enable_lora and lora.lora_restore_path and not checkpoint.config["enable_lora"]
     # A config without LoRA gets the run's model all the same, with its adapters merged.
     keeps_adapters = lora.enable_lora and not takes_adapters
@@ -69,10 +70,10 @@ def find_weights(config: Config) -> Source | None:
     if takes_adapters:
         return starting_weights(config.with_values(load_parameters_path=os.fspath(path), load_full_state_path=""))
     check_same_start(checkpoint, config)
-    return saved_weights(checkpoint, config, is_own=True)
+    return saved_weights(checkpoint, config)
 
 
-def _note_other_weights(config: Config) -> None:
+def _note_other_weights(config: WeightSettings) -> None:
     if saved_steps(config):
         logger.info("The checkpoint in %s is not read, since other weights are named.", config.directory)
     elif config.run.run_name:
@@ -82,7 +83,7 @@ def _note_other_weights(config: Config) -> None:
 # ---- Where a run starts
 
 
-def starting_weights(config: Config) -> Source | None:
+def starting_weights(config: WeightSettings) -> Source | None:
     """Gives the weights of a run that has no checkpoint yet. None stands for the seed, where the whole model trains."""
     if name := config.checkpoints.load_full_state_path:
         return _weights_of_other_run(Checkpoint(step_folder(name)), config, "load_full_state_path")
@@ -98,12 +99,13 @@ def starting_weights(config: Config) -> Source | None:
     return None if isinstance(source, Seeded) and not _frozen_shapes(config) else source
 
 
-def _adapters_checkpoint(config: Config) -> Checkpoint | None:
+def _adapters_checkpoint(config: WeightSettings) -> Checkpoint | None:
+    """Opens `lora_restore_path` if it is a checkpoint, and not a PEFT folder."""
     name = config.lora.lora_restore_path if config.lora.enable_lora else ""
     return Checkpoint(step_folder(name)) if is_checkpoint(name) else None
 
 
-def _parameters(config: Config) -> Source:
+def _parameters(config: WeightSettings) -> Source:
     """Gives the weights of `load_parameters_path`, `hf_model_path` or the seed."""
     shapes = weight_shapes(without_adapters(config))
     if not config.checkpoints.load_parameters_path:
@@ -113,22 +115,23 @@ def _parameters(config: Config) -> Source:
     for folder in (path, path / "items"):
         if exists(folder / "_METADATA"):
             return _with_new_adapters(MaxTextCheckpoint(folder, config, shapes), config)
-    return saved_weights(Checkpoint(path), config, is_own=False)
+    return saved_weights(Checkpoint(path), config, is_same_base=False)
 
 
-def _weights_of_other_run(checkpoint: Checkpoint, config: Config, key: str) -> Source:
-    source = saved_weights(checkpoint, config, is_own=key == "lora_restore_path")
+def _weights_of_other_run(checkpoint: Checkpoint, config: WeightSettings, key: str) -> Source:
+    source = saved_weights(checkpoint, config, is_same_base=key == "lora_restore_path")
     check_changes_are_meant(checkpoint, config, key)
     return source
 
 
-def _with_new_adapters(source: Source, config: Config) -> Source:
+def _with_new_adapters(source: Source, config: WeightSettings) -> Source:
     return Overlay(source, Seeded(config), adapter_shapes(config)) if config.lora.enable_lora else source
 
 
-def load_at_start(declared: Decoder, config: Config) -> tuple[Decoder, dict[str, Any]]:
+def load_at_start(declared: Decoder, config: WeightSettings) -> tuple[Decoder, dict[str, Any]]:
     """Gives a new run's model, and the record of any frozen weights for its checkpoints."""
-    source, frozen = starting_weights(config), _frozen_shapes(config)
+    source = starting_weights(config)
+    frozen = _frozen_shapes(config)
     if source is None or not frozen:
         return load_weights(declared, config, source), {}
     noted = Fingerprinted(source, frozen, expected={})
@@ -141,17 +144,18 @@ def load_at_start(declared: Decoder, config: Config) -> tuple[Decoder, dict[str,
 # ---- Checkpoints that leave their frozen weights out
 
 
-def saved_weights(checkpoint: Checkpoint, config: Config, is_own: bool) -> Source:
+def saved_weights(checkpoint: Checkpoint, config: WeightSettings, is_same_base: bool = True) -> Source:
     """Gives all weights of a checkpoint's model. Adapters that the config does not have just so are merged in.
 
-    With `is_own`, the config says where the frozen weights are now. Otherwise it speaks of another run.
+    With `is_same_base`, the config's keys say where its frozen weights are now. Otherwise they are another run's.
     """
-    theirs, frozen = with_saved_adapters(checkpoint, config), checkpoint.frozen
+    theirs = with_saved_adapters(checkpoint, config)
+    frozen = checkpoint.frozen
     shapes = weight_shapes(theirs)
     source: Source = checkpoint.source("weights", {name: x for name, x in shapes.items() if name not in frozen})
     if frozen:
         check_shapes(f"The checkpoint {checkpoint.path}", frozen, {x: shapes[x] for x in frozen if x in shapes})
-        source = Overlay(_frozen_weights(checkpoint, theirs, is_own), source, checkpoint.groups["weights"])
+        source = Overlay(_frozen_weights(checkpoint, theirs, is_same_base), source, checkpoint.groups["weights"])
     if not adapter_changes(checkpoint, config):
         return source
     if theirs.lora.enable_lora:
@@ -159,8 +163,9 @@ def saved_weights(checkpoint: Checkpoint, config: Config, is_own: bool) -> Sourc
     return _with_new_adapters(merged(source, theirs), config)
 
 
-def _frozen_weights(checkpoint: Checkpoint, config: Config, is_own: bool) -> Source:
-    naming_them = config.with_values(**present_origin(checkpoint, config, is_own))
+def _frozen_weights(checkpoint: Checkpoint, config: WeightSettings, is_same_base: bool) -> Source:
+    """Gives the weights that a checkpoint leaves out, which are refused as they are read if they have changed."""
+    naming_them = config.with_values(**present_origin(checkpoint, config, is_same_base))
     try:
         source = _parameters(naming_them)
     except InputError as error:
@@ -174,31 +179,34 @@ def _frozen_weights(checkpoint: Checkpoint, config: Config, is_own: bool) -> Sou
     return Fingerprinted(source, checkpoint.frozen, checkpoint.frozen_record["fingerprints"], refusal)
 
 
-def _frozen_shapes(config: Config) -> dict[str, tuple[int, ...]]:
-    declared = weights.named_weights(declare_shapes(config.with_values(lora_weight_qtype="")))
-    return {name: weight.shape for name, weight in declared.items() if weight.info.is_frozen}
+def _frozen_shapes(config: WeightSettings) -> dict[str, tuple[int, ...]]:
+    return {name: weight.shape for name, weight in declared_weights(config).items() if weight.info.is_frozen}
 
 
-def trained_beside_adapters(config: Config, source: Source) -> tuple[list[str], bool]:
-    """Lists the weights that have trained beside the adapters, and says whether a checkpoint holds any others."""
-    declared = weights.named_weights(declare_shapes(config.with_values(lora_weight_qtype="")))
-    saved = {name: found for name in declared if isinstance(found := source_of(source, name), SavedGroup)}
-    # A checkpoint holds what its own run has trained, whatever the mask of this config says.
-    with_adapters = {found for name, found in saved.items() if declared[name].info.is_adapter}
+def trained_beside_adapters(config: WeightSettings, source: Source) -> tuple[list[str], bool]:
+    """Lists the weights that have trained beside the adapters, and says whether any other comes from a checkpoint."""
+    declared = declared_weights(config)
+    origins = {name: source_of(source, name) for name in declared}
+    # A checkpoint holds what its run has trained, whatever the mask of this config says.
+    with_adapters = [x for name, x in origins.items() if declared[name].info.is_adapter and isinstance(x, SavedGroup)]
     others = [name for name, weight in declared.items() if not weight.info.is_adapter]
-    trained = [name for name in others if not declared[name].info.is_frozen or saved.get(name) in with_adapters]
-    return trained, any(name in saved for name in others if name not in trained)
+    trained = [name for name in others if not declared[name].info.is_frozen or origins[name] in with_adapters]
+    frozen = [origins[name] for name in others if name not in trained]
+    # An overlay here is a matrix into which an earlier run's adapter has been merged.
+    return trained, any(isinstance(origin, SavedGroup | MaxTextCheckpoint | Overlay) for origin in frozen)
 
 
 # ---- Loading
 
 
-def log_origin(source: Source | None, config: Config) -> None:
+def log_origin(source: Source | None, config: WeightSettings) -> None:
+    """Says in one line which weights a command uses."""
     seed = f"random, from init_weights_seed={config.run.init_weights_seed}"
     logger.info("Weights: %s", f"from {source.describe()}" if source else seed)
 
 
-def load_weights(declared: Decoder, config: Config, source: Source | None) -> Decoder:
+def load_weights(declared: Decoder, config: WeightSettings, source: Source | None) -> Decoder:
+    """Gives the declared model with the weights of `source`, or with None those of the seed."""
     log_origin(source, config)
     if source is None:
         return initialize(declared, config.run.init_weights_seed)
@@ -206,7 +214,7 @@ def load_weights(declared: Decoder, config: Config, source: Source | None) -> De
 
 
 def load_arrays(declared: Decoder, source: Source, without: Collection[str] = ()) -> dict[str, jax.Array]:
-    """All hosts call this together."""
+    """Puts the model's weights on the devices, but for those named in `without`. All hosts call this together."""
     arrays = load_packed(declared, source)
     plain = {name: x for name, x in weights.named_weights(declared).items() if name not in {*arrays, *without}}
     layout = declared.context.layout

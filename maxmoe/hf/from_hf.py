@@ -37,7 +37,7 @@ def read_model(folder: ModelFolder) -> Settings:
 
 
 def _stored_depths(folder: ModelFolder, announced: int, first_prefix: str) -> int:
-    """Many published folders announce a layer of multi-token prediction, and leave its tensors out."""
+    """Counts the prediction layers that a folder holds. Many announce one, and leave its tensors out."""
     try:
         is_stored = not announced or any(name.startswith(first_prefix) for name in folder.tensor_files())
     except InputError:  # A config alone is enough to plan and compile. Loading the weights reports this.

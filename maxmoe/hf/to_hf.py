@@ -7,12 +7,14 @@ import numpy as np
 
 from maxmoe.config.checks.idle_keys import keys_without_effect
 from maxmoe.config.defaults import base_config
-from maxmoe.config.schema import ARCHITECTURE_KEYS, Config
+from maxmoe.config.groups.model import Architecture, ModelSettings
+from maxmoe.config.schema import ARCHITECTURE_KEYS
 from maxmoe.config.specs.mixers import AttentionSpec
 from maxmoe.hf.families import FAMILIES, Family, family_of
 from maxmoe.hf.families.names import module_and_kind
 from maxmoe.hf.families.settings import dense_layers, has_routing_groups
 from maxmoe.io.errors import InputError
+from maxmoe.io.hub import ModelFolder
 
 # Export expresses these in the weights, or they are compared through what they amount to.
 _NOT_COMPARED = {
@@ -25,16 +27,18 @@ _NOT_COMPARED = {
 
 
 class Translation(NamedTuple):
-    """A config as a model of transformers."""
+    """An architecture, expressed as a model of one of transformers' families."""
 
     family: Family
     settings: dict[str, Any]  # Of config.json.
-    loaded: Config  # What those settings load as. Where it differs from the original, the weights make up for it.
+    loaded: ModelSettings  # What those settings load as. Where it differs, export changes the weights to match.
 
 
-def translate(config: Config, origin: Family | None = None) -> Translation:
-    """Tries the family that the model came from, and then each in turn. No family is trusted to say that it fits:
-    what it writes is read back, and compared."""
+def translate(config: Architecture, origin: Family | None = None) -> Translation:
+    """Finds the first family that can express the architecture, and raises InputError if none can.
+
+    It tries `origin` first. No family is trusted to say that it fits: its config.json is read back, and compared.
+    """
     misses = {}
     for family in dict.fromkeys(filter(None, [origin, *FAMILIES.values()])):
         wanted = family.as_exported(config)
@@ -50,31 +54,33 @@ def translate(config: Config, origin: Family | None = None) -> Translation:
     )
 
 
-def origin_family(config: Config) -> Family | None:
+def origin_family(folder: ModelFolder) -> Family | None:
     """Gives the family of `hf_model_path`, or None if there is no such folder."""
-    if not config.hub.hf_model_path:
+    if not folder.name:
         return None
     try:
-        return family_of(config.model_folder.read_json("config.json").get("model_type"))
+        return family_of(folder.read_json("config.json").get("model_type"))
     except InputError:  # A run outlives its folder. Whoever needs its weights or its tokenizer reports the loss.
         return None
 
 
-def differs_from_published(config: Config) -> bool:
-    """Says whether keys have changed the function that the config.json of `hf_model_path` describes, or there is none.
+def differs_from_published(config: Architecture, folder: ModelFolder) -> bool:
+    """Says whether keys have changed the function that the folder's config.json describes, or there is no folder.
 
     A head that has been untied does not count, since it starts as the embedding.
     """
-    if (family := origin_family(config)) is None:
+    if (family := origin_family(folder)) is None:
         return True
-    keys = family.read(config.model_folder.read_json("config.json"))
+    keys = family.read(folder.read_json("config.json"))
     published = base_config().with_values(**keys | {"logits_via_embedding": config.model.logits_via_embedding})
     return bool(_differences(config, published)) or config.rope.rope_interleave != published.rope.rope_interleave
 
 
-def pair_order(config: Config, translation: Translation, weight: str, outputs: int) -> np.ndarray | None:
+def pair_order(config: Architecture, translation: Translation, weight: str, outputs: int) -> np.ndarray | None:
     """Gives a new order for a weight's outputs, where RoPE rotates them and the family pairs them the other way.
-    Queries and keys move alike, so no score changes."""
+
+    It is None for any other weight. Queries and keys move alike, so no score changes.
+    """
     if config.rope.rope_interleave == translation.loaded.rope.rope_interleave:
         return None
     # Another mixer's queries and keys have the same names, and are not rotated.
@@ -90,7 +96,8 @@ def pair_order(config: Config, translation: Translation, weight: str, outputs: i
     return order.ravel()
 
 
-def _differences(wanted: Config, loaded: Config) -> list[str]:
+def _differences(wanted: Architecture, loaded: Architecture) -> list[str]:
+    """Lists, as key=value, what the wanted model has and the loaded one lacks."""
     found = _function(loaded)
     unmet = {key: value for key, value in _function(wanted).items() if found.get(key) != value}
     differences = [f"{key}={reprlib.repr(value) if isinstance(value, list) else value}" for key, value in unmet.items()]
@@ -100,9 +107,10 @@ def _differences(wanted: Config, loaded: Config) -> list[str]:
     return differences
 
 
-def _function(config: Config) -> dict[str, Any]:
+def _function(config: Architecture) -> dict[str, Any]:
     """Gives a summary that is equal for two configs whose weights can compute the same."""
-    moe, specs = config.moe, [layer.spec for layer in config.spec.layers]
+    moe = config.moe
+    specs = [layer.spec for layer in config.spec.layers]
     idle = keys_without_effect(config)
     found = {key: getattr(config, key) for key in ARCHITECTURE_KEYS if key not in _NOT_COMPARED | idle}
     found["sliding_window_size"] = [spec.window for spec in specs]
@@ -119,5 +127,5 @@ def _function(config: Config) -> dict[str, Any]:
         found["base_moe_mlp_dim"] = config.expert_size
         found["shared_experts"] = f"{moe.shared_size(config.expert_size)} wide"
         groups = (moe.n_routing_groups, moe.topk_routing_group, moe.routing_group_top_k)
-        found["n_routing_groups"] = groups if has_routing_groups(config) else None
+        found["n_routing_groups"] = groups if has_routing_groups(moe) else None
     return found

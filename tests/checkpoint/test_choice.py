@@ -49,6 +49,16 @@ def test_weights_that_the_command_line_names_are_the_weights_used(line, expected
     assert weights_of(load(line)) == expected
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("command", ["export", "decode", "evaluate"])
+def test_a_command_says_in_one_line_which_weights_it_uses(command, capsys):
+    Path("held_out.txt").write_text("Some words.")
+    words = ["export_path=out", "max_new_tokens=1", "grain_eval_files=held_out.txt", "prompt=a"]
+    assert cli.run([command, "pretraining.yml", f"load_parameters_path={PAIRS}", *words]) == 0
+    (line,) = (line for line in capsys.readouterr().out.splitlines() if "Weights:" in line)
+    assert line == f"Weights: from {Path(PAIRS).absolute()}"
+
+
 def test_named_weights_that_do_not_exist_are_refused_though_the_run_has_a_checkpoint():
     with pytest.raises(InputError, match="nowhere is not a whole maxmoe checkpoint"):
         weights_of(load("dpo.yml load_parameters_path=nowhere"))

@@ -7,8 +7,8 @@ from safetensors.numpy import load_file
 
 import maxmoe
 from maxmoe.checkpoint.storage.writer import CheckpointWriter
-from maxmoe.checkpoint.weights import weight_shapes
 from maxmoe.commands import cli
+from maxmoe.model.sources.adapters import weight_shapes
 from tests.support import arguments
 
 

@@ -71,7 +71,7 @@ def test_deepseek_and_gpt_oss_are_written_in_the_one_form_that_vllm_reads():
 def warnings_for(caplog, **keys):
     config = maxmoe.load_config(**keys)
     caplog.clear()
-    check_engines(config, translate(config))
+    check_engines(translate(config), config.export_format, is_published=False)
     return caplog.messages
 
 

@@ -14,8 +14,9 @@ from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
 import maxmoe
-from maxmoe.checkpoint.weights import find_weights, weight_shapes
+from maxmoe.checkpoint.weights import find_weights
 from maxmoe.commands import cli
+from maxmoe.commands.export import calibration_batch
 from maxmoe.config.schema import ARCHITECTURE_KEYS
 from maxmoe.config.sources import presets
 from maxmoe.data.tokenization.tokenizers import load_tokenizer
@@ -24,6 +25,7 @@ from maxmoe.hf.export.calibration import largest_inputs
 from maxmoe.hf.to_hf import translate
 from maxmoe.io.errors import InputError
 from maxmoe.io.hub import read_header
+from maxmoe.model.sources.adapters import weight_shapes
 from tests.hf.helpers import export, saved_run, tensors, written
 from tests.support import FAMILIES, FIXTURES, SMALL, family_config, from_transformers, stored_weights
 
@@ -192,8 +194,17 @@ def test_a_grpo_run_is_calibrated_on_its_prompts():
     Path("a.jsonl").write_text("".join(json.dumps({"prompt": x, "text": x}) + "\n" for x in ("Why not?", "So")))
     config, _ = saved_run(**keys)
     rewarded = config.replace(use_grpo=True, reward_functions_path="unread.py", reward_functions="f")
-    as_text = largest_inputs(config.replace(packing=False), find_weights(config))
-    np.testing.assert_allclose(largest_inputs(rewarded, find_weights(config)), as_text, rtol=0.02)
+    as_text, as_prompts = (
+        list(largest_inputs(config, find_weights(config), calibration_batch(x)).values())
+        for x in (config.replace(packing=False), rewarded)
+    )
+    np.testing.assert_allclose(as_prompts, as_text, rtol=0.02)
+
+
+def test_no_export_is_calibrated_on_the_demo_corpus_in_place_of_the_named_data(capsys):
+    saved_run(**WIDE)
+    assert export(**WIDE, export_format="nvfp4", dataset_path="my/data") == 2
+    assert "dataset_path is for TFDS" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ from maxmoe.commands.export import write_export
 from maxmoe.io.errors import InputError
 from maxmoe.model.layers import weights
 from maxmoe.model.sources.adapters import without_adapters
+from tests.hf.helpers import saved_run
 from tests.support import (
     FAMILIES,
     FIXTURES,
@@ -145,6 +146,28 @@ def test_the_adapter_of_a_model_of_ones_own_fits_the_export_of_its_frozen_weight
     assert_trees_close(merged_weights(apart), merged_weights(maxmoe.load_config(hf_model_path="merged")), 1e-6)
     back = config.replace(lora_restore_path="adapter")
     assert_trees_close(merged_weights(back), merged_weights(config, source), 1e-6)
+
+
+def test_an_adapter_that_was_exported_with_its_base_model_comes_back_on_the_model_that_it_tuned():
+    """The changed key puts the model into base_model/, where RoPE's pairs are reordered, and the adapter with them."""
+    keys = LORA | {"rope_max_timescale": 500, "override_model_config": True}
+    config = family_config("deepseek_v3", **keys, export_format="peft", export_path="out")
+    write_export(config, with_random_adapters(config))
+    assert json.loads(Path("out", SETTINGS).read_text())["base_model_name_or_path"] == str(
+        Path("out/base_model").absolute()
+    )
+    back = family_config("deepseek_v3", **keys, lora_restore_path="out")
+    assert_trees_close(merged_weights(back), merged_weights(config, with_random_adapters(config)), 1e-6)
+
+
+def test_an_adapter_with_whole_weights_on_a_runs_checkpoint_is_exported_with_that_model():
+    export_random_adapters("mixtral", "adapter", "everything")
+    _, tuned = saved_run(hf_model_path=FIXTURES / "families/mixtral", run_name="tuned")
+    keys = {"run_name": "tuned", "lora_restore_path": "adapter", "export_format": "peft", "export_path": "out"}
+    config = family_config("mixtral", **keys)
+    write_export(config, find_weights(config))
+    base = stored_weights(family_config(Path("out/base_model").absolute()))
+    np.testing.assert_array_equal(base["moe_layers/experts/down"], tuned["moe_layers/experts/down"])
 
 
 def test_the_folder_gives_the_keys_that_the_user_leaves_out():

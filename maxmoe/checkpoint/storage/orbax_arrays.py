@@ -38,7 +38,7 @@ class OrbaxArrays:
         self.open = functools.cache(self._open)  # Export reads one array in many parts.
 
     def _open(self, name: str) -> Any:
-        """`name` is the array's path in the tree, joined by dots."""
+        """Opens the array whose path in the tree, joined by dots, is `name`."""
         return self.read(name, lambda: ts.open(self._spec(name), read=True, context=self._context).result())
 
     def _spec(self, name: str) -> dict[str, Any]:
@@ -55,7 +55,7 @@ class OrbaxArrays:
         }
 
     def read(self, name: str, action: Callable[[], T]) -> T:
-        """Runs a read of the array `name`. What is neither a refusal nor a fault that may pass is damage."""
+        """Runs a read of the array `name`. An error that is neither a refusal nor transient means damage."""
         what = f"read {name} in {self._folder}"
         try:
             return attempt(what, action)
@@ -68,7 +68,7 @@ class OrbaxArrays:
 
 
 def _bucket_store(folder: str) -> dict[str, Any]:
-    """Orbax chooses the driver that it also writes with, since a zonal bucket can be reached only through gRPC."""
+    """Gives the driver that Orbax writes this bucket with, since a zonal one can be reached only through gRPC."""
     from orbax.checkpoint._src.path import gcs_utils  # It is slow to import.
 
     return gcs_utils.get_kvstore_for_gcs(folder)

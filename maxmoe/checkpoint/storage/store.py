@@ -18,7 +18,8 @@ from etils import epath
 from maxmoe.checkpoint.storage.checksums import checksum_of_part, record_checksum
 from maxmoe.checkpoint.storage.orbax_arrays import Damaged, OrbaxArrays
 from maxmoe.checkpoint.storage.tally import Tally, settle
-from maxmoe.config.schema import Config
+from maxmoe.config.groups.weights import WeightSettings
+from maxmoe.config.pipeline_plan import PipelinePlan
 from maxmoe.io.errors import InputError
 from maxmoe.io.faults import Missing
 from maxmoe.io.paths import AnyPath, as_path, exists, is_remote, list_folder, read_bytes
@@ -29,11 +30,11 @@ from maxmoe.model.sources.staged import Staged
 from maxmoe.parallel.process import hosts
 
 
-def checkpoints_folder(config: Config) -> epath.Path:
+def checkpoints_folder(config: WeightSettings) -> epath.Path:
     return as_path(config.directory) / "checkpoints"
 
 
-def saved_steps(config: Config) -> list[epath.Path]:
+def saved_steps(config: WeightSettings) -> list[epath.Path]:
     """Lists the finished checkpoints, newest first. A bucket cannot rename a folder, so there a last file marks them.
 
     Orbax's own listing is not used, since it takes a bucket's failure to answer for a folder that is not there.
@@ -43,7 +44,7 @@ def saved_steps(config: Config) -> list[epath.Path]:
     return sorted(finished, key=lambda path: -int(path.name))
 
 
-def chosen_step(config: Config) -> epath.Path | None:
+def chosen_step(config: WeightSettings) -> epath.Path | None:
     """Gives the run's checkpoint that `checkpoint_step` names, or None if it has none and none is named."""
     steps = saved_steps(config)
     wanted = config.checkpoints.checkpoint_step
@@ -56,8 +57,8 @@ def chosen_step(config: Config) -> epath.Path | None:
     raise InputError(f"checkpoint_step={wanted}: the run {config.directory} has no such checkpoint. {others}")
 
 
-def newest_readable(config: Config) -> "Checkpoint | None":
-    """Resuming passes over damaged checkpoints too."""
+def newest_readable(config: WeightSettings) -> "Checkpoint | None":
+    """Opens the run's newest checkpoint whose record is whole, as a resume would."""
     for path in saved_steps(config):
         with contextlib.suppress(Damaged):
             return Checkpoint(path)
@@ -65,7 +66,7 @@ def newest_readable(config: Config) -> "Checkpoint | None":
 
 
 def step_folder(name: AnyPath) -> epath.Path:
-    """MaxText's users name the folder of arrays inside a step's."""
+    """Gives the step's folder for a path that may name the arrays within it, as MaxText's users do."""
     path = as_path(name)
     return path.parent if path.name in ("items", "arrays") else path
 
@@ -135,24 +136,18 @@ class Checkpoint:
         return SavedGroup(self, group, shapes)
 
     def restore(
-        self, group: str, declared: dict[str, jax.ShapeDtypeStruct], pipeline: Any = None
+        self, group: str, declared: dict[str, jax.ShapeDtypeStruct], pipeline: PipelinePlan | None = None
     ) -> dict[str, jax.Array]:
         """Reads the arrays under `group` onto the devices, in the declared types and shardings, and checks them.
 
         `pipeline` is that of the layout on which they are declared. All hosts call this together, and if one finds
         damage, all raise `Damaged`.
         """
-        pipeline = pipeline.__self__.pipeline if callable(pipeline) else pipeline
         shapes = {name: ordered_shape(pipeline, name, array.shape) for name, array in declared.items()}
         source = Staged(self.source(group, shapes), pipeline)
         arrays = hosts.on_every_host(lambda: {x: load_array(source, x, declared[x]) for x in declared}, Damaged)
         settle(source)
         return arrays
-
-    restore_together = restore
-
-    def verify(self, *_: Any) -> None:
-        """`restore` has checked the arrays."""
 
 
 class SavedGroup:

@@ -84,7 +84,7 @@ class CheckpointWriter:
         self._manager = ocp.CheckpointManager(self.folder, options=options, item_handlers=handlers)
 
     def _remove_unfinished_saves(self) -> None:
-        """Orbax would do it in a thread that outlives a manager which failed to open, and could remove a later save."""
+        """Clears what a killed job left. Orbax's thread for that outlives a failed manager, and removes later saves."""
         for path in list_folder(self.folder):
             if is_remote(path):
                 is_unfinished = path.name.isdecimal() and not exists(path / "commit_success.txt")
@@ -94,8 +94,9 @@ class CheckpointWriter:
                 path.rmtree(missing_ok=True)
 
     def save(self, step: int, groups: Groups, is_timed: bool = False, wait: bool = False, **facts: Any) -> None:
-        """Returns once the arrays are copied, so the next step may donate them. With `wait`, they are also written.
+        """Starts to save a step, and returns once the arrays are copied, so that the next step may donate them.
 
+        With `wait`, they are also written by then.
         A checkpoint that `is_timed` is only there in case the job dies, and gives way to newer ones. `facts` are
         stored as JSON, and come back in `Checkpoint.facts`.
         """
@@ -126,6 +127,7 @@ class CheckpointWriter:
         self._attempt(write)
 
     def _entries(self, arrays: dict[str, jax.Array]) -> dict[str, Any]:
+        """Gives the record's entry for each array."""
         pipeline = next(filter(None, (pipeline_of(self._config, array) for array in arrays.values())), None)
         totals = checksums(arrays, pipeline)
         return {
@@ -146,7 +148,7 @@ class CheckpointWriter:
         return self._transfers.is_bounded
 
     def check(self, wait: bool = False) -> None:
-        """Notices that the save in the background has failed. If that may pass, it sets `has_failed`."""
+        """Notices that the save in the background has failed. If the error is transient, it sets `has_failed`."""
         try:
             if wait:
                 self._manager.wait_until_finished()
@@ -164,7 +166,7 @@ class CheckpointWriter:
             self._manager.close()
 
     def _attempt(self, action: Callable[[], None]) -> None:
-        """Hosts save in step with one another, so one of several cannot try again by itself."""
+        """Runs a part of a save, with retries on a single host. One of several hosts cannot retry by itself."""
         try:
             if jax.process_count() == 1:
                 faults.attempt(f"save a checkpoint in {self.folder}", action)
@@ -183,7 +185,7 @@ class CheckpointWriter:
 
 
 class _Retention:
-    """Orbax asks this which checkpoints to keep, once a new one is complete."""
+    """The policy that tells Orbax which checkpoints to keep, once a new one is complete."""
 
     def __init__(self, most: int | None, timed_steps: set[int]) -> None:
         self._most = most
@@ -199,7 +201,7 @@ class _Retention:
 
 
 class _Transfers(serialization.DefaultSerializationStatusCallback):
-    """Orbax bounds a host's copies only for arrays that it may copy late, and by default it copies all at once."""
+    """Tells Orbax when to copy arrays to the host: all at once, or, if `is_bounded`, late and a few at a time."""
 
     is_bounded = False
 

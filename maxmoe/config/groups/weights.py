@@ -1,10 +1,15 @@
 """The group that says where a model's weights are."""
 
 import os
+from typing import Any
 
 from maxmoe.config.groups.data import TokenizerSettings
 from maxmoe.config.groups.model import ModelSettings
 from maxmoe.config.sections import host
+
+# A config in which one of these was set describes a training run, and not just a model. The first say what it learns.
+TRAINING_TASK_KEYS = ("grain_train_files", "hf_train_files", "use_dpo", "use_grpo", "trainable_parameters_mask")
+TRAINING_KEYS = (*TRAINING_TASK_KEYS, "steps", "num_epoch", "learning_rate")
 
 
 class WeightSettings(ModelSettings, TokenizerSettings):
@@ -24,3 +29,11 @@ def run_directory(base_output_directory: str, run_name: str, hf_model_path: str,
     """Gives a run's folder. A run without a name is named after its model."""
     model = os.path.basename(hf_model_path.rstrip("/.")) or model_name
     return os.path.join(os.path.expanduser(base_output_directory), run_name or model)
+
+
+def may_train_on_chat(keys: dict[str, Any], tokenizer_type: str) -> bool:
+    """Says whether a run with these keys may have taught its model to end a turn with the chat template's token.
+
+    DPO and GRPO may have had messages too. The byte tokenizer's turns end with EOS, so there it does not matter.
+    """
+    return any(map(keys.get, ("use_sft",) if tokenizer_type == "byte" else ("use_sft", "use_dpo", "use_grpo")))

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from maxmoe.data.tokenization.tokenizers import TiktokenTokenizer, Tokenizer
+from maxmoe.data.tokenization.backends import TiktokenTokenizer, Tokenizer
 
 # A byte-level BPE spells the unprintable bytes with the characters from U+0100 on.
 _UNPRINTABLE = [byte for byte in range(256) if byte <= 32 or 127 <= byte <= 160 or byte == 173]
@@ -55,7 +55,7 @@ def _spelt(token: bytes) -> str:
 
 
 def _merges(ranks: Mapping[bytes, int]) -> list[list[str]]:
-    """tiktoken joins any two neighbours that make a token, the lowest rank first. So each cut of a token is a merge."""
+    """Lists each cut of a token as a merge, since tiktoken joins any two that make a token, the lowest rank first."""
     return [
         [_spelt(token[:cut]), _spelt(token[cut:])]
         for token in sorted(ranks, key=ranks.__getitem__)

@@ -1,4 +1,4 @@
-"""What an export tells the engines that will load it, and where one of them will compute something else."""
+"""Fits an export to the engines that will load it, and reports where one of them would compute something else."""
 
 import logging
 import math
@@ -6,9 +6,11 @@ from collections.abc import Iterator
 
 from maxmoe.config.checks.idle_keys import keys_without_effect
 from maxmoe.config.defaults import base_config
-from maxmoe.config.schema import Config
+from maxmoe.config.groups.model import Architecture
+from maxmoe.config.sections.architecture import RopeConfig
+from maxmoe.config.sections.step import PredictionConfig
 from maxmoe.hf.families.settings import dense_layers
-from maxmoe.hf.to_hf import Translation, differs_from_published
+from maxmoe.hf.to_hf import Translation
 from maxmoe.io.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -16,45 +18,50 @@ logger = logging.getLogger(__name__)
 _FP8_BLOCK = 128
 
 
-def with_true_context(config: Config, trained_length: int | None) -> Config:
-    """Engines serve as many positions as the folder announces. Where nothing has set `max_position_embeddings`, its
-    default would promise far more than the model has learnt."""
-    rope = config.rope
-    if config.hub.hf_model_path or rope.max_position_embeddings != base_config().rope.max_position_embeddings:
-        return config
-    if rope.rope_type == "yarn":  # Its keys state a context themselves.
-        context: int | None = math.ceil(rope.original_max_position_embeddings * rope.rope_factor)
-    else:
-        context = trained_length
-    shortened = config.with_values(max_position_embeddings=context or rope.max_position_embeddings)
-    if shortened == config or shortened.rope.latent_score_scale != rope.latent_score_scale:
-        return config
-    logger.info("The export announces a context of %d tokens. For another, set max_position_embeddings.", context)
-    return shortened
+def context(rope: RopeConfig, trained_length: int | None) -> int:
+    """Gives the `max_position_embeddings` that an export of a model which was trained from nothing announces.
+
+    Engines serve that many positions. Where nothing has set the key, its default would promise far more than the model
+    has learnt.
+    """
+    stated = rope.max_position_embeddings
+    if stated != base_config().rope.max_position_embeddings:
+        return stated
+    learnt = _stretched_context(rope) if rope.rope_type == "yarn" else trained_length or stated
+    shortened = rope.model_copy(update={"max_position_embeddings": learnt})
+    if learnt == stated or shortened.latent_score_scale != rope.latent_score_scale:
+        return stated
+    logger.info("The export announces a context of %d tokens. For another, set max_position_embeddings.", learnt)
+    return learnt
 
 
-def with_usable_prediction_layers(config: Config) -> Config:
-    """Leaves out prediction layers that have learnt another input than engines give them. No change of their weights
-    makes up for that, and the model's text does not depend on them."""
-    if config.mtp.mtp_norm_main_hidden_state or not config.mtp.mtp_num_layers:
-        return config
+def _stretched_context(rope: RopeConfig) -> int:
+    return math.ceil(rope.original_max_position_embeddings * rope.rope_factor)
+
+
+def usable_prediction_layers(mtp: PredictionConfig) -> int:
+    """Counts the prediction layers to export, which is none if they have learnt another input than engines give them.
+
+    No change of their weights makes up for that, and the model's text does not depend on them.
+    """
+    if mtp.mtp_norm_main_hidden_state or not mtp.mtp_num_layers:
+        return mtp.mtp_num_layers
     logger.warning(
         "The prediction layers are left out. They were trained with mtp_norm_main_hidden_state=false, and transformers "
         "and vLLM would give them the hidden state after the final norm."
     )
-    return config.with_values(mtp_num_layers=0)
+    return 0
 
 
-def check_engines(config: Config, translation: Translation) -> None:
+def check_engines(translation: Translation, format: str, is_published: bool) -> None:
     """Refuses an export that no engine would run as it was trained, and warns of one that only transformers will.
 
     The family has been checked against transformers' reading of its settings. vLLM's models are written apart.
+    An architecture that `is_published` differs in the same way under vLLM, so its export is as right as the original.
     """
     family, _, loaded = translation
-    format = config.hub.export_format
     for difference in (*family.vllm_differences(loaded), *_vllm_differences(loaded, format)):
-        # A published model differs in the same way under vLLM, so its export is as right as the original.
-        if format == "nvfp4" and differs_from_published(config):
+        if format == "nvfp4" and not is_published:
             raise InputError(
                 f"export_format=nvfp4 is for vLLM, which would not run this model as it was trained: it {difference}. "
                 "Export it as bf16, for transformers."
@@ -64,10 +71,10 @@ def check_engines(config: Config, translation: Translation) -> None:
         logger.info("These NVFP4 files are for vLLM and its like. transformers does not read them.")
 
 
-def _vllm_differences(loaded: Config, format: str) -> Iterator[str]:
-    """Yields those that hold for every family."""
+def _vllm_differences(loaded: Architecture, format: str) -> Iterator[str]:
+    """Yields the ways in which vLLM differs from transformers for every family."""
     rope = loaded.rope
-    stretched = math.ceil(rope.original_max_position_embeddings * rope.rope_factor)
+    stretched = _stretched_context(rope)
     if rope.rope_type == "yarn" and rope.max_position_embeddings > stretched:
         yield (
             f"has YaRN's angles for only {stretched} positions, which is original_max_position_embeddings x "
@@ -77,9 +84,10 @@ def _vllm_differences(loaded: Config, format: str) -> Iterator[str]:
         yield f"fuses projections, and so refuses fp8_block unless {_FP8_BLOCK} divides {', '.join(misfits)}"
 
 
-def _sizes_across_blocks(config: Config) -> list[str]:
+def _sizes_across_blocks(config: Architecture) -> list[str]:
     """Names the output sizes at which a fused matrix would change scales in the middle of a block."""
-    heads, idle = config.heads, keys_without_effect(config)
+    heads = config.heads
+    idle = keys_without_effect(config)
     sizes = {}
     if config.moe_layer_count:
         sizes["base_moe_mlp_dim"] = config.expert_size

@@ -24,12 +24,13 @@ _MANIFEST = ".maxmoe_export.json"
 
 
 def check_replaceable(target: Path) -> None:
-    """Allows only an empty folder, or one that holds nothing but an earlier export."""
+    """Refuses any target but a new or empty folder, or one that holds nothing but an earlier export."""
     if paths.exists(target) and not target.is_dir():
         raise InputError(f"export_path={target} is a file.")
     if os.path.ismount(target):
         raise InputError(f"export_path={target} is a mount point, which cannot be replaced. Name a folder in it.")
-    ours, manifest = {_MANIFEST, ".DS_Store"}, paths.read_if_present(target / _MANIFEST)
+    ours = {_MANIFEST, ".DS_Store"}
+    manifest = paths.read_if_present(target / _MANIFEST)
     with contextlib.suppress(ValueError, TypeError):
         ours.update(json.loads(manifest or "[]"))
     if others := [path.name for path in paths.list_folder(target) if path.name not in ours]:
@@ -42,7 +43,8 @@ def check_replaceable(target: Path) -> None:
 def staged(target: Path) -> Iterator[Path]:
     """Gives a folder to fill, which then takes the target's place. What a killed export left of one is cleared."""
     work = target.with_name(f".{target.name}.partial")
-    stage, earlier = work / "new", work / "earlier"
+    stage = work / "new"
+    earlier = work / "earlier"
     paths.make_folder(work, advice="Name another export_path.")
     with _locked(work / "lock", target):
         try:
@@ -53,7 +55,7 @@ def staged(target: Path) -> Iterator[Path]:
             write_json(stage / _MANIFEST, [path.name for path in paths.list_folder(stage)])
             check_replaceable(target)
             attempt(f"write {target}", lambda: _swap(stage, target, earlier))
-        except (OSError, SafetensorError) as error:  # One that does not say of what kind it is.
+        except (OSError, SafetensorError) as error:  # `attempt` could not tell whether it is transient.
             raise RunError(f"Writing {target} failed: {first_line(error)}") from error
         finally:
             shutil.rmtree(work, ignore_errors=True)
@@ -87,6 +89,7 @@ def write_json(path: Path, content: Any) -> None:
 
 
 def copy_files(folder: ModelFolder | None, target: Path, names: tuple[str, ...]) -> None:
+    """Copies those of the named files that the folder has."""
     for name in names:
         if folder and (path := folder.find(name)):
             paths.write_bytes(target / name, paths.read_bytes(path))
@@ -108,16 +111,18 @@ def _save(tensors: dict[str, np.ndarray], path: Path) -> None:
 
 
 class Shards:
-    """Gathers tensors into safetensors files. Their names count them, so they get those only at the end."""
+    """Gathers tensors into safetensors files of about `most_bytes` each, and holds one file's tensors at a time."""
 
     def __init__(self, folder: Path, most_bytes: int) -> None:
-        self._folder, self._most_bytes = folder, most_bytes
+        self._folder = folder
+        self._most_bytes = most_bytes
         self._waiting: dict[str, np.ndarray] = {}
         self._written: list[list[str]] = []
-        self.total_bytes = self._waiting_bytes = 0
+        self._waiting_bytes = 0
+        self._total_bytes = 0
 
     def make_room(self, size: int) -> None:
-        """Call this before a tensor is read, so that it is never held beside a full shard."""
+        """Writes the shard out if `size` more bytes would overfill it. Call it before a tensor is read."""
         if self._waiting and self._waiting_bytes + size > self._most_bytes:
             self._write()
 
@@ -128,10 +133,12 @@ class Shards:
     def _write(self) -> None:
         save_tensors(self._waiting, self._folder / str(len(self._written)))
         self._written.append(list(self._waiting))
-        self.total_bytes += self._waiting_bytes
-        self._waiting, self._waiting_bytes = {}, 0
+        self._total_bytes += self._waiting_bytes
+        self._waiting = {}
+        self._waiting_bytes = 0
 
     def finish(self) -> None:
+        """Writes the last shard and the index. Only now do the files get their names, which state their number."""
         self._write()
         count = len(self._written)
         files: dict[str, str] = {}
@@ -140,4 +147,4 @@ class Shards:
             attempt(f"write {file}", functools.partial(os.rename, self._folder / str(number), self._folder / file))
             files |= dict.fromkeys(names, file)
         if count > 1:
-            write_json(self._folder / INDEX, {"metadata": {"total_size": self.total_bytes}, "weight_map": files})
+            write_json(self._folder / INDEX, {"metadata": {"total_size": self._total_bytes}, "weight_map": files})

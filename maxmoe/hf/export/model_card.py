@@ -32,7 +32,7 @@ tokenizer = AutoTokenizer.from_pretrained("ADAPTER")
 
 
 def write_adapter_card(folder: Path, settings: dict[str, Any]) -> None:
-    """`settings` are those of the folder's adapter_config.json."""
+    """Writes the card from `settings`, those of the folder's adapter_config.json."""
     base = settings["base_model_name_or_path"]
     metadata = {"library_name": "peft", "pipeline_tag": "text-generation", "tags": ["lora", "maxmoe"]}
     if not os.path.isabs(base):  # The hub refuses a card whose base model is not one of its own.
@@ -42,6 +42,7 @@ def write_adapter_card(folder: Path, settings: dict[str, Any]) -> None:
 
 
 def _serving(settings: dict[str, Any]) -> str:
+    """Gives the card's paragraph on serving the adapter with vLLM."""
     needed = max([settings["r"], *settings["rank_pattern"].values()])
     rank = next((x for x in _VLLM_RANKS if x >= needed), None)
     parameters = settings["target_parameters"] or []

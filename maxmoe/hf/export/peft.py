@@ -9,21 +9,23 @@ from typing import Any
 
 import numpy as np
 
-from maxmoe.config.schema import Config
+from maxmoe.config.groups.weights import WeightSettings
 from maxmoe.hf.export.folder import save_tensors, write_json
+from maxmoe.hf.export.model import TrainingFacts, write_model
 from maxmoe.hf.export.model_card import write_adapter_card
 from maxmoe.hf.export.tensors import TensorMaker
-from maxmoe.hf.peft.adapter_config import PREFIX, SETTINGS_FILE, TENSORS_FILE, factor_tensors
+from maxmoe.hf.export.tokenizer_files import write_tokenizer
+from maxmoe.hf.peft.adapter_config import BASE_FOLDER, PREFIX, SETTINGS_FILE, TENSORS_FILE, factor_tensors
 from maxmoe.hf.peft.targets import Target, Targets
 from maxmoe.hf.to_hf import differs_from_published
 from maxmoe.io.errors import InputError
+from maxmoe.io.paths import make_folder
 from maxmoe.model.lora.tuning import adapter_scale
-from maxmoe.model.sources.adapters import adapter_shapes, factor_names, weight_shapes, without_adapters
+from maxmoe.model.sources.adapters import adapter_shapes, as_packed, factor_names, without_adapters
 from maxmoe.model.sources.source import Source, read_part, whole
 
 logger = logging.getLogger(__name__)
 
-BASE_FOLDER = "base_model"  # It holds the frozen weights, where they are not hf_model_path's.
 _LAYOUT_VERSION = "0.22.0"  # PEFT's, whose layout of the experts' adapters this is.
 _TEXT_PREFIX = "model."
 _SAVED_WHOLE = ("embedding", "head", "norm")  # Weights whose names end so have a module to themselves.
@@ -32,12 +34,11 @@ _SAVED_WHOLE = ("embedding", "head", "norm")  # Weights whose names end so have 
 class PeftWriter:
     """Writes the folder of `export_format=peft`. It refuses a model that has learnt something the folder would lose.
 
-    If `needs_base` is true, the caller must export the frozen weights to `BASE_FOLDER` within that folder.
+    `trained` names the weights that have trained beside the adapters. `has_other_weights` says that the frozen ones
+    are not hf_model_path's. Then, or if keys have changed the architecture, the folder also gets the frozen model.
     """
 
-    def __init__(self, config: Config, source: Source, trained: list[str], is_of_a_run: bool) -> None:
-        if not config.lora.enable_lora:
-            raise InputError("export_format=peft writes adapters, and there are none: enable_lora is false.")
+    def __init__(self, config: WeightSettings, source: Source, trained: list[str], has_other_weights: bool) -> None:
         self._config = config
         self._source = source
         self._shapes = adapter_shapes(config)
@@ -48,14 +49,27 @@ class PeftWriter:
                 "Beside adapters, export_format=peft holds only norms, the embedding and the head, and "
                 f"trainable_parameters_mask has trained {lost[0]} too. Every other format holds all weights."
             )
-        has_other_base = is_of_a_run or differs_from_published(config)
-        self._targets = Targets(config, weight_shapes(without_adapters(config)), has_other_base)
-        self.needs_base = not self._targets.is_of_hf_model
+        self._targets = Targets(config, has_other_weights or differs_from_published(config, config.model_folder))
         if any(name.startswith("mtp/") for name in (*self._factors, *self._trained)):
             logger.info("transformers builds no prediction layers, so what they have learnt is left out.")
 
-    def write(self, folder: Path, destination: Path) -> int:
-        """Fills a folder that will be moved to `destination`. Gives the number of bytes in the tensors."""
+    def write(self, folder: Path, destination: Path, facts: TrainingFacts) -> None:
+        """Fills a folder that will be moved to `destination`."""
+        config = self._config
+        settings = self._base(destination) | self._write_tensors(folder)
+        write_json(folder / SETTINGS_FILE, settings)
+        write_adapter_card(folder, settings)
+        write_tokenizer(config, folder, facts.stop_ids)
+        if self._targets.is_of_hf_model:
+            return
+        logger.info("The adapters go on a model that is not hf_model_path's, so that is written to %s.", BASE_FOLDER)
+        format = "float32" if config.numerics.dtype == "float32" else "bf16"
+        base = config.with_values(export_format=format, mtp_num_layers=0)
+        make_folder(folder / BASE_FOLDER)
+        write_model(base, as_packed(self._source, config), folder / BASE_FOLDER, facts)
+
+    def _write_tensors(self, folder: Path) -> dict[str, Any]:
+        """Writes the file of tensors, and gives the settings of adapter_config.json that describe them."""
         family = self._targets.family
         known = self._targets.by_tensor(family.prefix, family.experts_in_memory)
         modules = {x.module for x in known.values() if any(weight in self._factors for weight, _ in x.parts)}
@@ -82,13 +96,13 @@ class PeftWriter:
             for prefix in (family.prefix, _TEXT_PREFIX)
         }
         save_tensors(named, folder / TENSORS_FILE)
-        settings = self._base(destination) | self._settings(known, ranks, modules_to_save)
-        write_json(folder / SETTINGS_FILE, settings)
-        write_adapter_card(folder, settings)
-        return sum(tensor.nbytes for tensor in named.values())
+        return self._settings(known, ranks, modules_to_save)
 
     def _pair(self, target: Target) -> tuple[np.ndarray, np.ndarray]:
-        """Matrices that have an A each and lie in one module get a run of its ranks each, with zeros in the rest."""
+        """Gives a target's A and B in PEFT's layout.
+
+        Where one module fuses several of our matrices that have an A each, each gets a run of the module's ranks.
+        """
         parts = {weight: (at[0], columns) for (weight, at), columns in target.parts.items() if weight in self._factors}
         rank = self._config.lora.lora_rank
         experts = max(target.experts, 1)
@@ -130,12 +144,14 @@ class PeftWriter:
     def _base(self, destination: Path) -> dict[str, Any]:
         """Names the model that the adapters go on. A folder is named by a path that holds from anywhere."""
         folder = self._config.model_folder
-        if not self.needs_base and folder.is_on_the_hub:
+        is_published = self._targets.is_of_hf_model
+        if is_published and folder.is_on_the_hub:
             return {"base_model_name_or_path": folder.name, "revision": folder.revision or None}
-        path = destination / BASE_FOLDER if self.needs_base else os.path.expanduser(folder.name)
+        path = os.path.expanduser(folder.name) if is_published else destination / BASE_FOLDER
         return {"base_model_name_or_path": os.path.abspath(path), "revision": None}
 
     def _settings(self, known: dict[str, Target], ranks: dict[str, int], modules_to_save: list[str]) -> dict[str, Any]:
+        """Gives the settings under which PEFT adapts just the targets in `ranks`, each at its rank and our scale."""
         lora = self._config.lora
         scale = adapter_scale(lora)
         shortest = _shortest_names({name: ranks.get(name) for name in known})
@@ -147,9 +163,9 @@ class PeftWriter:
             "peft_version": _LAYOUT_VERSION,
             "task_type": "CAUSAL_LM",
             "r": lora.lora_rank,
-            "lora_alpha": _whole_if_it_is(scale * lora.lora_rank),
+            "lora_alpha": _int_if_whole(scale * lora.lora_rank),
             "rank_pattern": wider,
-            "alpha_pattern": {name: _whole_if_it_is(scale * rank) for name, rank in wider.items()},
+            "alpha_pattern": {name: _int_if_whole(scale * rank) for name, rank in wider.items()},
             "target_modules": sorted({names[name] for name in ranks if not known[name].is_parameter}),
             "target_parameters": parameters or None,
             "modules_to_save": modules_to_save or None,
@@ -177,5 +193,5 @@ def _shortest_names(treatment: Mapping[str, object]) -> dict[str, str]:
     return {name: inner[name] if len(treatments[inner[name]]) == 1 else with_layer[name] for name in treatment}
 
 
-def _whole_if_it_is(number: float) -> int | float:
+def _int_if_whole(number: float) -> int | float:
     return int(number) if number.is_integer() else number

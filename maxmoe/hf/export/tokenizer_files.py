@@ -5,11 +5,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from maxmoe.config.schema import Config
+from maxmoe.config.groups.data import TokenizerSettings
+from maxmoe.data.tokenization.backends import Tokenizer
 from maxmoe.data.tokenization.tokenizers import (
     TEMPLATE_FOLDER,
-    Tokenizer,
-    end_ids,
     find_tokenizer,
     has_tokenizer,
     load_tokenizer,
@@ -30,7 +29,7 @@ _COPIED = (*_VOCABULARIES, _SETTINGS, "special_tokens_map.json", "added_tokens.j
 _FAST_CLASS = "PreTrainedTokenizerFast"
 
 
-def write_tokenizer(config: Config, target: Path, stop_ids: list[int]) -> dict[str, Any]:
+def write_tokenizer(config: TokenizerSettings, target: Path, stop_ids: list[int]) -> dict[str, Any]:
     """Writes the tokenizer's files and generation_config.json, and returns the special ids for config.json."""
     ids: dict[str, Any] = dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"])
     tokenizer = None
@@ -49,7 +48,7 @@ def write_tokenizer(config: Config, target: Path, stop_ids: list[int]) -> dict[s
         templates = tokenizer.chat_templates
         _write_loaded(config, tokenizer, target)
     # With a tokenizer other than the folder's, its EOS stands in where the config has none.
-    ends = stop_ids or end_ids(config, tokenizer)
+    ends = stop_ids or (tokenizer.marker(tokenizer.eos, True) if tokenizer else [])
     published = generation.get("eos_token_id", ids["eos_token_id"])
     if ends and ends not in (published, [published]):
         ids["eos_token_id"] = ends[0] if len(ends) == 1 else ends
@@ -64,7 +63,8 @@ def write_tokenizer(config: Config, target: Path, stop_ids: list[int]) -> dict[s
     return ids
 
 
-def _write_loaded(config: Config, tokenizer: Tokenizer, target: Path) -> None:
+def _write_loaded(config: TokenizerSettings, tokenizer: Tokenizer, target: Path) -> None:
+    """Writes a tokenizer that is not hf_model_path's, converted if transformers cannot read its file."""
     kind = config.tokenizer.tokenizer_type
     if kind in ("byte", "tiktoken"):
         write_json(target / "tokenizer.json", as_byte_level_bpe(tokenizer))
@@ -82,7 +82,7 @@ def _write_loaded(config: Config, tokenizer: Tokenizer, target: Path) -> None:
 
 
 def _write_templates(templates: Mapping[str, str], target: Path) -> None:
-    """Saves them as transformers does: the default beside the tokenizer, and the others in a folder."""
+    """Saves the templates as transformers does: the default beside the tokenizer, and the others in a folder."""
     for name, text in templates.items():
         if Path(name).name != name:
             raise InputError(f"The tokenizer has a chat template named {name!r}, which cannot be a file's name.")

@@ -1,8 +1,8 @@
-"""DeepSeek-V3 and Kimi K2: sigmoid scores with a selection bias, and multi-token prediction."""
+"""The family of `model_type=deepseek_v3` and `kimi_k2`."""
 
 from collections.abc import Iterator, Mapping
 
-from maxmoe.config.schema import Config
+from maxmoe.config.groups.model import Architecture
 from maxmoe.hf.families.deepseek import DeepSeek
 from maxmoe.hf.families.family import Family
 from maxmoe.hf.families.names import Place, Shape
@@ -10,7 +10,7 @@ from maxmoe.hf.families.settings import Key, Settings
 
 
 class WithPredictionLayers(Family):
-    """DeepSeek-V3's multi-token prediction, which GLM has too."""
+    """The base of the families with DeepSeek-V3's multi-token prediction, which GLM has too."""
 
     prediction_modules = {
         "embedding_norm": "enorm",
@@ -19,11 +19,11 @@ class WithPredictionLayers(Family):
         "final_norm": "shared_head.norm",
     }
 
-    def write(self, config: Config) -> Settings:
+    def write(self, config: Architecture) -> Settings:
         return super().write(config) | {"num_nextn_predict_layers": config.mtp.mtp_num_layers}
 
-    def exported_places(self, config: Config, shapes: Mapping[str, Shape]) -> Iterator[Place]:
-        """DeepSeek's files repeat the embedding and the head in each prediction layer, and engines read them there."""
+    def exported_places(self, config: Architecture, shapes: Mapping[str, Shape]) -> Iterator[Place]:
+        """Repeats the embedding and the head in each prediction layer, where DeepSeek's files and engines have them."""
         places = list(super().exported_places(config, shapes))
         outer = {place.weight: place for place in places if not place.at}
         yield from places
@@ -34,7 +34,10 @@ class WithPredictionLayers(Family):
 
 
 class DeepSeekV3(WithPredictionLayers, DeepSeek):
-    model_type, architecture = "deepseek_v3", "DeepseekV3ForCausalLM"
+    """DeepSeek-V3 and Kimi K2: sigmoid scores with a selection bias, and multi-token prediction."""
+
+    model_type = "deepseek_v3"
+    architecture = "DeepseekV3ForCausalLM"
     other_model_types: tuple[str, ...] = ("kimi_k2",)
     settings = DeepSeek.settings | {
         "first_k_dense_replace": Key("first_num_dense_layers", 3, if_null=0),
@@ -48,5 +51,5 @@ class DeepSeekV3(WithPredictionLayers, DeepSeek):
     fixed = {"attention_type": "mla", "routed_score_func": "sigmoid", "routed_bias": True}
     allowed = DeepSeek.allowed | {"scoring_func": ("sigmoid",), "topk_method": ("noaux_tc",)}
 
-    def write(self, config: Config) -> Settings:
+    def write(self, config: Architecture) -> Settings:
         return super().write(config) | {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}

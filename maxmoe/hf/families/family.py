@@ -1,10 +1,10 @@
-"""What a family says about itself. The defaults are those of Llama, from which most of transformers' models descend."""
+"""`Family`, the base class of transformers' model families. Its defaults are those of Llama, the ancestor of most."""
 
 import copy
 from collections.abc import Collection, Iterator, Mapping
 from typing import Self
 
-from maxmoe.config.schema import Config
+from maxmoe.config.groups.model import Architecture
 from maxmoe.config.specs.layer import LayerSpec
 from maxmoe.config.specs.model import Layer
 from maxmoe.hf.families.names import (
@@ -43,6 +43,8 @@ class Family:
     rope_theta = 10_000.0  # This and the next two stand where config.json does not say.
     rope_scaling: Mapping[str, object] = {}
     rotary_share: float | None = None  # Of a head. None: the family has no partial_rotary_factor.
+    has_only_experts = False  # Every layer has a router, and `intermediate_size` is an expert's.
+    needs_divisible_width = False  # transformers insists that the heads divide the width, whatever their size.
 
     def text_settings(self, theirs: Settings) -> Settings:
         """Gives the part of a config.json that is about the language model."""
@@ -56,7 +58,8 @@ class Family:
             if value is REQUIRED:
                 raise InputError(f"config.json lacks {setting}.")
             ours[key.name] = key.if_null if value is None else value
-        heads, layers = ours["base_num_query_heads"], ours["base_num_decoder_layers"]
+        heads = ours["base_num_query_heads"]
+        layers = ours["base_num_decoder_layers"]
         if not isinstance(layers, int) or layers > _MOST_LAYERS:
             raise InputError(f"num_hidden_layers={layers} must be a whole number, of at most {_MOST_LAYERS:,}.")
         ours["base_num_kv_heads"] = ours.get("base_num_kv_heads") or heads
@@ -72,14 +75,18 @@ class Family:
         if noise := [name for name in ("attention_dropout", "router_jitter_noise") if theirs.get(name)]:
             yield f"Training here adds no noise, so {' and '.join(noise)} in config.json has no effect."
 
-    def as_exported(self, config: Config) -> Config:
-        """Gives a config of the same function, in the form that transformers and vLLM read alike. Export makes up for
-        the change in the weights: it reorders RoPE's pairs, writes a tied head out, and adds biases of 0."""
+    def as_exported(self, config: Architecture) -> Architecture:
+        """Gives an architecture of the same function, in the form that transformers and vLLM read alike.
+
+        Export changes the weights to match: it reorders RoPE's pairs, writes a tied head out, and adds biases of 0.
+        """
         return config
 
-    def write(self, config: Config) -> Settings:
+    def write(self, config: Architecture) -> Settings:
         """Gives the nearest config.json. Export reads it back, and takes it only if it computes the same function."""
         ours = config.to_dict() | {"base_moe_mlp_dim": config.expert_size}
+        if self.has_only_experts:
+            ours["base_mlp_dim"] = config.expert_size
         return {
             "architectures": [self.architecture],
             "model_type": self.model_type,
@@ -90,11 +97,14 @@ class Family:
             **({} if self.rotary_share is None else {"partial_rotary_factor": config.heads.partial_rotary_factor}),
         }
 
-    def obstacles(self, config: Config) -> Iterator[str]:
+    def obstacles(self, config: Architecture) -> Iterator[str]:
         """Names what transformers would refuse or misread, although the config.json reads back rightly here."""
-        return iter(())
+        if self.has_only_experts and not config.moe_layer_count:
+            yield "num_experts=1"
+        if self.needs_divisible_width and config.model.base_emb_dim % config.heads.base_num_query_heads:
+            yield "a base_emb_dim that base_num_query_heads does not divide"
 
-    def vllm_differences(self, config: Config) -> Iterator[str]:
+    def vllm_differences(self, config: Architecture) -> Iterator[str]:
         """Yields what vLLM does otherwise than transformers with an exported config. Each completes "vLLM ..."."""
         return iter(())
 
@@ -130,9 +140,10 @@ class Family:
     carried_files: tuple[str, ...] = ()
 
     def with_carried_settings(self, written: Settings, original: Settings) -> Settings:
+        """Adds `carried_settings` of the original config.json to the exported one."""
         return {name: original[name] for name in self.carried_settings if name in original} | written
 
-    def layer_modules(self, config: Config, spec: LayerSpec) -> Mapping[str, str | Outputs]:
+    def layer_modules(self, config: Architecture, spec: LayerSpec) -> Mapping[str, str | Outputs]:
         """Gives `modules` for one layer. A family overrides it where they are fused or permuted, or vary by mixer."""
         return self.modules
 
@@ -144,44 +155,49 @@ class Family:
             stored.experts = self.experts_in_memory
         return stored
 
-    def places(self, config: Config, shapes: Mapping[str, Shape], experts: Experts) -> Iterator[Place]:
+    def places(self, config: Architecture, shapes: Mapping[str, Shape], experts: Experts) -> Iterator[Place]:
         """Says where each weight in `shapes` lies. Import and export both follow this."""
-        plan = config.spec
-        if plan.prediction_layers and not self.prediction_modules:
+        spec = config.spec
+        if spec.prediction_layers and not self.prediction_modules:
             raise InputError(f"A {self.model_type} model has no multi-token prediction. Set mtp_num_layers=0.")
         for weight, shape in shapes.items():
             if "/" not in weight:
                 yield self._outer_place(weight, shape)
-        for layer in plan.layers:
+        for layer in spec.layers:
             yield from self._block_places(config, layer, f"{self.prefix}layers.{layer.number}.", shapes, experts)
-        for depth, layer in enumerate(plan.prediction_layers):
-            prefix = self.prediction_prefix(len(plan.layers), depth)
+        for depth, layer in enumerate(spec.prediction_layers):
+            prefix = self.prediction_prefix(len(spec.layers), depth)
             for name, module in self.prediction_modules.items():
                 weight = f"mtp/{depth}/{name}"
                 yield transposed(weight, (), f"{prefix}{module}.weight", shapes[weight])
             yield from self._block_places(config, layer, prefix, shapes, experts)
 
-    def exported_places(self, config: Config, shapes: Mapping[str, Shape]) -> Iterator[Place]:
+    def exported_places(self, config: Architecture, shapes: Mapping[str, Shape]) -> Iterator[Place]:
         """Gives `places` as the family is published, with any tensors that only repeat a weight or are empty."""
         return self.places(config, shapes, self.experts)
 
     def _outer_place(self, weight: str, shape: Shape) -> Place:
+        """Places the embedding, the final norm or the head."""
         if weight == "head":
             return transposed(weight, (), "lm_head.weight", shape)
         module = {"embedding": "embed_tokens", "final_norm": "norm"}[weight]
         return Place(weight, (), f"{self.prefix}{module}.weight", shape)
 
     def _block_places(
-        self, config: Config, layer: Layer, prefix: str, shapes: Mapping[str, Shape], experts: Experts
+        self, config: Architecture, layer: Layer, prefix: str, shapes: Mapping[str, Shape], experts: Experts
     ) -> Iterator[Place]:
+        """Places the weights of one layer, whose tensors' names start with `prefix`."""
         modules = {
             **self.layer_modules(config, layer.spec),
             **(self.shared_expert_modules if layer.spec.is_moe else {}),
         }
-        at, stack = (layer.place,), f"{layer.stack}/"
+        at = (layer.place,)
+        stack = f"{layer.stack}/"
         for weight in (weight for weight in shapes if weight.startswith(stack)):
-            name, shape = weight.removeprefix(stack), shapes[weight][1:]
-            (owner, _, part), (module, kind) = name.partition("/"), module_and_kind(name)
+            name = weight.removeprefix(stack)
+            shape = shapes[weight][1:]
+            (owner, _, part) = name.partition("/")
+            (module, kind) = module_and_kind(name)
             if name in self.parameters:
                 yield transposed(weight, at, prefix + self.parameters[name], shape)
             elif owner == "experts":
@@ -199,7 +215,7 @@ class Family:
             else:
                 yield transposed(weight, at, f"{prefix}{theirs}.{kind}", shape)
 
-    def rotated_outputs(self, config: Config) -> Mapping[str, tuple[int, int]]:
+    def rotated_outputs(self, config: Architecture) -> Mapping[str, tuple[int, int]]:
         """Gives, for each module of attention that RoPE follows, the size of a head and its first rotated output."""
         parts = ("query", "key", "query_norm", "key_norm")
         return {f"attention/{part}": (config.heads.head_dim, 0) for part in parts}

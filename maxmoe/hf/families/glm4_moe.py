@@ -1,8 +1,8 @@
-"""GLM-4.5 and its successors: DeepSeek-V3's experts and prediction layer, under grouped-query attention."""
+"""The family of `model_type=glm4_moe`."""
 
 from collections.abc import Iterator
 
-from maxmoe.config.schema import Config
+from maxmoe.config.groups.model import Architecture
 from maxmoe.hf.families.deepseek import WithSharedExperts
 from maxmoe.hf.families.deepseek_v3 import WithPredictionLayers
 from maxmoe.hf.families.settings import ATTENTION_BIAS, Key, grouped_query
@@ -18,7 +18,10 @@ EXPERT_SETTINGS = {
 
 
 class Glm4Moe(WithPredictionLayers, WithSharedExperts):
-    model_type, architecture = "glm4_moe", "Glm4MoeForCausalLM"
+    """GLM-4.5 and its successors: DeepSeek-V3's experts and prediction layer, under grouped-query attention."""
+
+    model_type = "glm4_moe"
+    architecture = "Glm4MoeForCausalLM"
     settings = {
         **grouped_query(kv_heads=8),
         **ATTENTION_BIAS,
@@ -34,9 +37,9 @@ class Glm4Moe(WithPredictionLayers, WithSharedExperts):
     allowed = {**WithSharedExperts.allowed, "scoring_func": ("sigmoid",), "topk_method": ("noaux_tc",)}
     rotary_share = 0.5
 
-    def as_exported(self, config: Config) -> Config:
-        """vLLM's GLM never ties its head."""
+    def as_exported(self, config: Architecture) -> Architecture:
+        """Unties the head, since vLLM's GLM never ties it."""
         return config.with_values(logits_via_embedding=False)
 
-    def vllm_differences(self, config: Config) -> Iterator[str]:
+    def vllm_differences(self, config: Architecture) -> Iterator[str]:
         return self.empty_shared_expert_in_vllm(config)

@@ -1,8 +1,8 @@
-"""GLM-4.7-Flash: DeepSeek-V3 with other defaults, in which any layer may be dense."""
+"""The family of `model_type=glm4_moe_lite`."""
 
 from collections.abc import Iterator
 
-from maxmoe.config.schema import Config
+from maxmoe.config.groups.model import Architecture
 from maxmoe.hf.families.deepseek_v3 import DeepSeekV3
 from maxmoe.hf.families.glm4_moe import EXPERT_SETTINGS
 from maxmoe.hf.families.settings import Key, Settings, as_dense_layers
@@ -10,7 +10,11 @@ from maxmoe.io.errors import InputError
 
 
 class Glm4MoeLite(DeepSeekV3):
-    model_type, architecture, other_model_types = "glm4_moe_lite", "Glm4MoeLiteForCausalLM", ()
+    """GLM-4.7-Flash: DeepSeek-V3 with other defaults, in which any layer may be dense."""
+
+    model_type = "glm4_moe_lite"
+    architecture = "Glm4MoeLiteForCausalLM"
+    other_model_types = ()
     settings = {
         **DeepSeekV3.settings,
         **EXPERT_SETTINGS,
@@ -22,19 +26,20 @@ class Glm4MoeLite(DeepSeekV3):
     }
 
     def read(self, theirs: Settings) -> Settings:
-        ours, kinds = super().read(theirs), theirs.get("mlp_layer_types")
+        ours = super().read(theirs)
+        kinds = theirs.get("mlp_layer_types")
         if not kinds:
             return ours
         if len(kinds) != theirs["num_hidden_layers"] or set(kinds) - {"dense", "sparse"}:
             raise InputError("mlp_layer_types must name dense or sparse for each layer.")
         return ours | as_dense_layers([layer for layer, kind in enumerate(kinds) if kind == "dense"])
 
-    def write(self, config: Config) -> Settings:
-        """transformers reads only this list, and vLLM only first_k_dense_replace."""
+    def write(self, config: Architecture) -> Settings:
+        """Also lists the dense layers, since transformers reads only that list, and vLLM only first_k_dense_replace."""
         kinds = ["sparse" if layer.spec.is_moe else "dense" for layer in config.spec.layers]
         return super().write(config) | {"mlp_layer_types": kinds}
 
-    def vllm_differences(self, config: Config) -> Iterator[str]:
+    def vllm_differences(self, config: Architecture) -> Iterator[str]:
         yield from super().vllm_differences(config)
         if config.moe.mlp_only_layers:
             yield "has dense layers only before the first layer with experts"

@@ -1,20 +1,24 @@
-"""gpt-oss: attention sinks, a window in every other layer, biases throughout, and a clamped SwiGLU."""
+"""The family of `model_type=gpt_oss`."""
 
 import math
 from collections.abc import Iterator
 
-from maxmoe.config.schema import Config
+from maxmoe.config.groups.model import Architecture
 from maxmoe.hf.families import windows
 from maxmoe.hf.families.family import Family
 from maxmoe.hf.families.names import FusedExperts
 from maxmoe.hf.families.rope import yarn_temperature
-from maxmoe.hf.families.settings import Key, Settings, grouped_query, only_experts
+from maxmoe.hf.families.settings import Key, Settings, grouped_query
 
-_ALPHA, _LIMIT = 1.702, 7.0
+_ALPHA = 1.702
+_LIMIT = 7.0
 
 
 class GptOss(Family):
-    model_type, architecture = "gpt_oss", "GptOssForCausalLM"
+    """gpt-oss: attention sinks, a window in every other layer, biases throughout, and a clamped SwiGLU."""
+
+    model_type = "gpt_oss"
+    architecture = "GptOssForCausalLM"
     settings = grouped_query(kv_heads=8, head_dim=64) | {
         "rms_norm_eps": Key("normalization_layer_epsilon", 1e-5),
         "num_local_experts": Key("num_experts", 128),
@@ -30,6 +34,7 @@ class GptOss(Family):
         "norm_topk_prob": True,  # Its softmax over the chosen logits is the normalized softmax over all.
         "swiglu_up_offset": 1.0,
     }
+    has_only_experts = True
     rope_theta = 150_000.0
     rope_scaling = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
     parameters = {"attention/sinks": "self_attn.sinks"}
@@ -37,11 +42,12 @@ class GptOss(Family):
     packed_formats = ("mxfp4",)
 
     def read(self, theirs: Settings) -> Settings:
-        ours, size = super().read(theirs), theirs.get("sliding_window", 128)
+        ours = super().read(theirs)
+        size = theirs.get("sliding_window", 128)
         return ours | windows.by_layer(theirs, size, lambda layer: layer % 2 == 0)
 
-    def as_exported(self, config: Config) -> Config:
-        """vLLM's gpt-oss always has attention's biases, a head of its own, and YaRN, which is idle at factor 1."""
+    def as_exported(self, config: Architecture) -> Architecture:
+        """Adds what vLLM's gpt-oss always has: attention's biases, an untied head, and YaRN, which is idle at 1."""
         rope = config.rope
         if rope.rope_type == "default" and rope.rope_linear_scaling_factor == 1:
             config = config.with_values(
@@ -53,21 +59,22 @@ class GptOss(Family):
             )
         return config.with_values(attention_bias=True, attention_out_bias=True, logits_via_embedding=False)
 
-    def write(self, config: Config) -> Settings:
+    def write(self, config: Architecture) -> Settings:
         return super().write(config) | {
-            "intermediate_size": config.expert_size,
             # A size is needed even if no layer slides. One of the whole context is harmless wherever it is applied.
             "sliding_window": config.heads.sliding_window_size or config.rope.max_position_embeddings,
             "layer_types": windows.layer_types(config),
         }
 
-    def obstacles(self, config: Config) -> Iterator[str]:
-        yield from only_experts(config)
+    def obstacles(self, config: Architecture) -> Iterator[str]:
+        yield from super().obstacles(config)
         if config.mlp.mlp_activations_limit == -1:  # transformers always clamps.
             yield "mlp_activations_limit=-1"
 
-    def vllm_differences(self, config: Config) -> Iterator[str]:
-        rope, heads, mlp = config.rope, config.heads, config.mlp
+    def vllm_differences(self, config: Architecture) -> Iterator[str]:
+        rope = config.rope
+        heads = config.heads
+        mlp = config.mlp
         if rope.rope_type != "yarn":
             yield "reads no scaling of gpt-oss's RoPE but YaRN"
         elif not math.isclose(rope.rotary_gain, yarn_temperature(rope.rope_factor)):

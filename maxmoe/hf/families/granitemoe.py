@@ -1,15 +1,18 @@
-"""IBM's Granite MoE: Mixtral with four multipliers, as in maximal update parametrization."""
+"""The family of `model_type=granitemoe`."""
 
 from collections.abc import Iterator
 
-from maxmoe.config.schema import Config
+from maxmoe.config.groups.model import Architecture
 from maxmoe.hf.families.family import Family
 from maxmoe.hf.families.names import FusedExperts
-from maxmoe.hf.families.settings import ATTENTION_BIAS, Key, Settings, grouped_query, only_experts
+from maxmoe.hf.families.settings import ATTENTION_BIAS, Key, Settings, grouped_query
 
 
 class GraniteMoe(Family):
-    model_type, architecture = "granitemoe", "GraniteMoeForCausalLM"
+    """IBM's Granite MoE: Mixtral with four multipliers, as in maximal update parametrization."""
+
+    model_type = "granitemoe"
+    architecture = "GraniteMoeForCausalLM"
     settings = {
         **grouped_query(),
         **ATTENTION_BIAS,
@@ -22,6 +25,7 @@ class GraniteMoe(Family):
         "logits_scaling": Key("logits_scaling", 1.0),
     }
     fixed = {"norm_topk_prob": True}  # Its softmax over the chosen logits is the normalized softmax over all.
+    has_only_experts = True
     experts = FusedExperts(
         router="block_sparse_moe.router.layer",
         gate_up="block_sparse_moe.input_linear.weight",
@@ -34,14 +38,10 @@ class GraniteMoe(Family):
     )
     packed_formats = ()
 
-    def write(self, config: Config) -> Settings:
-        sizes = {"intermediate_size": config.expert_size, "attention_multiplier": config.heads.score_scale}
-        return super().write(config) | sizes
+    def write(self, config: Architecture) -> Settings:
+        return super().write(config) | {"attention_multiplier": config.heads.score_scale}
 
-    def obstacles(self, config: Config) -> Iterator[str]:
-        return only_experts(config)
-
-    def vllm_differences(self, config: Config) -> Iterator[str]:
+    def vllm_differences(self, config: Architecture) -> Iterator[str]:
         heads = config.heads
         if heads.attention_bias:
             yield "has no place for attention_bias=true"

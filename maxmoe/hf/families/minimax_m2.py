@@ -1,13 +1,12 @@
-"""MiniMax-M2: sigmoid scores with a selection bias, partial RoPE, and a norm across heads."""
+"""The family of `model_type=minimax_m2`."""
 
 import dataclasses
-from collections.abc import Iterator
 
-from maxmoe.config.schema import Config
+from maxmoe.config.groups.model import Architecture
 from maxmoe.hf.families.family import Family
 from maxmoe.hf.families.mixtral import Mixtral
 from maxmoe.hf.families.names import FusedExperts
-from maxmoe.hf.families.settings import Key, Settings, grouped_query, only_experts
+from maxmoe.hf.families.settings import Key, Settings, grouped_query
 from maxmoe.io.errors import InputError
 
 # transformers takes these for granted, and vLLM reads them.
@@ -15,7 +14,10 @@ _ROUTING = {"scoring_func": "sigmoid", "use_routing_bias": True}
 
 
 class MiniMaxM2(Family):
-    model_type, architecture = "minimax_m2", "MiniMaxM2ForCausalLM"
+    """MiniMax-M2: sigmoid scores with a selection bias, partial RoPE, and a norm across heads."""
+
+    model_type = "minimax_m2"
+    architecture = "MiniMaxM2ForCausalLM"
     settings = grouped_query(kv_heads=8, head_dim=128) | {
         "max_position_embeddings": Key("max_position_embeddings", 196608),
         "num_local_experts": Key("num_experts", 256),
@@ -36,7 +38,9 @@ class MiniMaxM2(Family):
         "attention_bias": (False,),
         "shared_intermediate_size": (0,),
     }
-    rope_theta, rotary_share = 5e6, 1.0
+    has_only_experts = True
+    rope_theta = 5e6
+    rotary_share = 1.0
     experts = dataclasses.replace(Mixtral.experts, selection_bias="block_sparse_moe.e_score_correction_bias")
     experts_in_memory = FusedExperts(selection_bias="mlp.e_score_correction_bias")
     float32_weights = ("router/bias", "router/kernel")
@@ -48,9 +52,5 @@ class MiniMaxM2(Family):
             theirs = {"partial_rotary_factor": theirs["rotary_dim"] / theirs.get("head_dim", 128)} | theirs
         return super().read(theirs)
 
-    def write(self, config: Config) -> Settings:
-        sizes = {"intermediate_size": config.expert_size, "rotary_dim": config.heads.rotary_size}
-        return super().write(config) | sizes | _ROUTING
-
-    def obstacles(self, config: Config) -> Iterator[str]:
-        return only_experts(config)
+    def write(self, config: Architecture) -> Settings:
+        return super().write(config) | {"rotary_dim": config.heads.rotary_size} | _ROUTING

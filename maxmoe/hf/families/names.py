@@ -8,7 +8,10 @@ Shape = tuple[int, ...]
 
 
 class Place(NamedTuple):
-    """`weight[at]` is `tensor[tensor_at]`, transposed if so marked, with its last axis then cut to `columns`."""
+    """Where one layer's or one expert's part of a weight lies in a tensor.
+
+    `weight[at]` is `tensor[tensor_at]`, transposed if so marked, with its last axis then cut to `columns`.
+    """
 
     weight: str
     at: tuple[int, ...]
@@ -39,13 +42,13 @@ def transposed(weight: str, at: tuple[int, ...], tensor: str, shape: Shape) -> P
 
 
 def module_and_kind(name: str) -> tuple[str, str]:
-    """Our NAME is the `weight` of a module, and NAME_bias is that module's `bias`."""
+    """Splits our name as PyTorch would: NAME is a module's `weight`, and NAME_bias is its `bias`."""
     return name.removesuffix("_bias"), "bias" if name.endswith("_bias") else "weight"
 
 
 @dataclass(frozen=True)
 class SeparateExperts:
-    """Each expert has modules of its own. Names are within a layer, and `{}` stands for the expert's number."""
+    """The layout with three modules for each expert. Names are within a layer, and `{}` is the expert's number."""
 
     router: str | None = "mlp.gate"
     gate: str = "mlp.experts.{}.gate_proj"
@@ -63,7 +66,7 @@ class SeparateExperts:
 
 @dataclass(frozen=True)
 class FusedExperts:
-    """One tensor holds gate and up for all experts, and another holds down. A bias's name adds `_bias` to these."""
+    """The layout with one tensor for all experts' gate and up, and one for down. A bias's name adds `_bias`."""
 
     router: str = "mlp.gate"
     gate_up: str = "mlp.experts.gate_up_proj"
@@ -74,11 +77,14 @@ class FusedExperts:
 
     def places(self, weight: str, index: int, prefix: str, shape: Shape) -> Iterator[Place]:
         part, kind = module_and_kind(weight.rpartition("/")[2])
-        (experts, *inputs, outputs), name, columns = shape, self.down, slice(None)
+        experts, *inputs, outputs = shape
+        name = self.down
+        columns = slice(None)
         if part != "down":
             half = int(part == "up")
             columns = slice(half, None, 2) if self.is_interleaved else slice(half * outputs, (half + 1) * outputs)
-            name, outputs = self.gate_up, 2 * outputs
+            name = self.gate_up
+            outputs *= 2
         tensor = prefix + name + ("_bias" if kind == "bias" else "")
         tensor_shape = (experts, outputs, *inputs) if self.is_transposed else (experts, *inputs, outputs)
         for expert in range(experts):

@@ -1,15 +1,14 @@
-"""Qwen1.5-MoE and Qwen2-MoE: Qwen2 with experts, and one wide shared expert behind a gate."""
+"""The family of `model_type=qwen2_moe`."""
 
-from maxmoe.config.schema import Config
+from maxmoe.config.groups.model import Architecture
 from maxmoe.hf.families import windows
 from maxmoe.hf.families.family import Family
-from maxmoe.hf.families.qwen2 import read_window_size, write_window_size
 from maxmoe.hf.families.qwen3_moe import read_dense_layers
 from maxmoe.hf.families.settings import Key, Settings, dense_layers, grouped_query
 
 
 class WithGatedSharedExpert(Family):
-    """What Qwen's later families have taken over from this one."""
+    """The base of Qwen's families that have one shared expert behind a sigmoid gate."""
 
     shared_expert_modules = {
         "mlp/gate": "mlp.shared_expert.gate_proj",
@@ -21,8 +20,8 @@ class WithGatedSharedExpert(Family):
     def read(self, theirs: Settings) -> Settings:
         return super().read(theirs) | read_dense_layers(theirs) | {"shared_experts": 1, "gated_shared_expert": True}
 
-    def write(self, config: Config) -> Settings:
-        shared_size = config.moe.shared_size(config.expert_size) or config.expert_size  # Its shared expert is a must.
+    def write(self, config: Architecture) -> Settings:
+        shared_size = config.moe.shared_size(config.expert_size) or config.expert_size  # It cannot have none.
         return super().write(config) | {
             "shared_expert_intermediate_size": shared_size,
             "mlp_only_layers": dense_layers(config),
@@ -30,7 +29,10 @@ class WithGatedSharedExpert(Family):
 
 
 class Qwen2Moe(WithGatedSharedExpert):
-    model_type, architecture = "qwen2_moe", "Qwen2MoeForCausalLM"
+    """Qwen1.5-MoE and Qwen2-MoE: Qwen2 with experts, and one wide shared expert behind a gate."""
+
+    model_type = "qwen2_moe"
+    architecture = "Qwen2MoeForCausalLM"
     settings = grouped_query(kv_heads=16) | {
         "max_position_embeddings": Key("max_position_embeddings", 32768),
         "qkv_bias": Key("attention_bias", True, if_null=False),
@@ -43,8 +45,10 @@ class Qwen2Moe(WithGatedSharedExpert):
     fixed = {"attention_out_bias": False}
 
     def read(self, theirs: Settings) -> Settings:
-        ours, end = super().read(theirs), theirs.get("max_window_layers", 28)
-        return ours | windows.by_layer(theirs, read_window_size(theirs), lambda layer: layer % 2 == 0 and layer < end)
+        ours = super().read(theirs)
+        end = theirs.get("max_window_layers", 28)
+        return ours | windows.by_layer(theirs, windows.qwen_size(theirs), lambda layer: layer % 2 == 0 and layer < end)
 
-    def write(self, config: Config) -> Settings:
-        return super().write(config) | write_window_size(config) | {"layer_types": windows.layer_types(config)}
+    def write(self, config: Architecture) -> Settings:
+        window = windows.as_qwen_size(config.heads.sliding_window_size)
+        return super().write(config) | window | {"layer_types": windows.layer_types(config)}

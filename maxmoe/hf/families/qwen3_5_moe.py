@@ -1,11 +1,12 @@
-"""Qwen3.5's mixtures of experts: Qwen3-Next with its projections apart, alone or beside a vision tower."""
+"""The families of `model_type=qwen3_5_moe` and `qwen3_5_moe_text`."""
 
 from collections.abc import Iterator, Mapping
 
-from maxmoe.config.schema import Config
+from maxmoe.config.groups.model import Architecture
+from maxmoe.config.sections.architecture import AttentionConfig
 from maxmoe.hf.families.names import Outputs
 from maxmoe.hf.families.qwen3_next import Qwen3Next, delta_net_sizes, fused
-from maxmoe.hf.families.settings import Key, Settings, only_experts
+from maxmoe.hf.families.settings import Key, Settings
 from maxmoe.io.errors import InputError
 
 # RoPE has three axes of position here. For text they are equal, and it is the plain one.
@@ -13,7 +14,10 @@ _FOR_IMAGES = ("mrope_section", "mrope_interleaved")
 
 
 class Qwen35MoeText(Qwen3Next):
-    model_type, architecture = "qwen3_5_moe_text", "Qwen3_5MoeForCausalLM"
+    """The text model of Qwen3.5's mixtures of experts: Qwen3-Next with its projections apart."""
+
+    model_type = "qwen3_5_moe_text"
+    architecture = "Qwen3_5MoeForCausalLM"
     settings = {
         **{
             name: key for name, key in Qwen3Next.settings.items() if name not in ("intermediate_size", "norm_topk_prob")
@@ -25,7 +29,7 @@ class Qwen35MoeText(Qwen3Next):
     allowed = Qwen3Next.allowed | {"norm_topk_prob": (True,), "mlp_only_layers": ([],), "decoder_sparse_step": (1,)}
     other_prefixes: tuple[str, ...] = ("model.language_model.",)
 
-    def write(self, config: Config) -> Settings:
+    def write(self, config: Architecture) -> Settings:
         return super().write(config) | {"mlp_only_layers": []}
 
     def with_carried_settings(self, written: Settings, original: Settings) -> Settings:
@@ -35,12 +39,13 @@ class Qwen35MoeText(Qwen3Next):
         kept = {name: value for name, value in original.items() if name.startswith("mtp_") or name.endswith("token_id")}
         return kept | written | {"rope_scaling": scaling}
 
-    def obstacles(self, config: Config) -> Iterator[str]:
-        return only_experts(config)
+    def obstacles(self, config: Architecture) -> Iterator[str]:
+        if not config.moe_layer_count:  # transformers would build a router all the same.
+            yield "num_experts=1"
 
-    def delta_net_inputs(self, config: Config) -> Mapping[str, str | Outputs]:
+    def delta_net_inputs(self, heads: AttentionConfig) -> Mapping[str, str | Outputs]:
         return {
-            **fused("linear_attn.in_proj_qkv", delta_net_sizes(config)),
+            **fused("linear_attn.in_proj_qkv", delta_net_sizes(heads)),
             "attention/gate": "linear_attn.in_proj_z",
             "attention/strength": "linear_attn.in_proj_b",
             "attention/time_step": "linear_attn.in_proj_a",
@@ -48,10 +53,12 @@ class Qwen35MoeText(Qwen3Next):
 
 
 class Qwen35Moe(Qwen35MoeText):
-    """Only a model that came with a vision tower is exported as this, since the family before it fits any other."""
+    """Qwen3.5 with its vision tower. Only a model that came with one is exported as this."""
 
-    model_type, architecture = "qwen3_5_moe", "Qwen3_5MoeForConditionalGeneration"
-    prefix, other_prefixes = "model.language_model.", ()
+    model_type = "qwen3_5_moe"
+    architecture = "Qwen3_5MoeForConditionalGeneration"
+    prefix = "model.language_model."
+    other_prefixes = ()
     carried_tensors = ("model.visual.", "mtp.")
     carried_settings = (
         *("vision_config", "image_token_id", "video_token_id"),
@@ -67,7 +74,7 @@ class Qwen35Moe(Qwen35MoeText):
     def read(self, theirs: Settings) -> Settings:
         return super().read(self.text_settings(theirs))
 
-    def write(self, config: Config) -> Settings:
+    def write(self, config: Architecture) -> Settings:
         text = super().write(config)
         outer = {name: text[name] for name in ("model_type", "tie_word_embeddings")}
         return outer | {

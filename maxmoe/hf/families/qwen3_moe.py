@@ -1,23 +1,27 @@
-"""Qwen3's mixtures of experts, in which any layer may be dense."""
+"""The family of `model_type=qwen3_moe`."""
 
 from collections.abc import Iterator
 
-from maxmoe.config.schema import Config
+from maxmoe.config.groups.model import Architecture
 from maxmoe.hf.families import windows
 from maxmoe.hf.families.family import Family
-from maxmoe.hf.families.qwen2 import read_window_size, write_window_size
 from maxmoe.hf.families.qwen3 import output_bias_in_vllm
 from maxmoe.hf.families.settings import ATTENTION_BIAS, Key, Settings, as_dense_layers, dense_layers, grouped_query
 
 
 def read_dense_layers(theirs: Settings) -> Settings:
-    step, listed = theirs.get("decoder_sparse_step", 1), theirs.get("mlp_only_layers") or []
+    """Gives our keys for the dense layers that `decoder_sparse_step` and `mlp_only_layers` describe."""
+    step = theirs.get("decoder_sparse_step", 1)
+    listed = theirs.get("mlp_only_layers") or []
     layers = range(theirs["num_hidden_layers"])
     return as_dense_layers([layer for layer in layers if layer in listed or (layer + 1) % step])
 
 
 class Qwen3Moe(Family):
-    model_type, architecture = "qwen3_moe", "Qwen3MoeForCausalLM"
+    """Qwen3's mixtures of experts, in which any layer may be dense."""
+
+    model_type = "qwen3_moe"
+    architecture = "Qwen3MoeForCausalLM"
     settings = {
         **grouped_query(kv_heads=4),
         **ATTENTION_BIAS,
@@ -29,11 +33,12 @@ class Qwen3Moe(Family):
     fixed = {"use_qk_norm": True}
 
     def read(self, theirs: Settings) -> Settings:
-        ours = super().read(theirs) | windows.in_every_layer(read_window_size(theirs))
+        ours = super().read(theirs) | windows.in_every_layer(windows.qwen_size(theirs))
         return ours | read_dense_layers(theirs)
 
-    def write(self, config: Config) -> Settings:
-        return super().write(config) | write_window_size(config) | {"mlp_only_layers": dense_layers(config)}
+    def write(self, config: Architecture) -> Settings:
+        window = windows.as_qwen_size(config.heads.sliding_window_size)
+        return super().write(config) | window | {"mlp_only_layers": dense_layers(config)}
 
-    def vllm_differences(self, config: Config) -> Iterator[str]:
+    def vllm_differences(self, config: Architecture) -> Iterator[str]:
         return output_bias_in_vllm(config)

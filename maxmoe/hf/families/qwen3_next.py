@@ -1,9 +1,10 @@
-"""Qwen3-Next: Gated DeltaNet in most layers, gated attention in the others, and norms that are centred on zero."""
+"""The family of `model_type=qwen3_next`."""
 
 import itertools
 from collections.abc import Iterator, Mapping
 
-from maxmoe.config.schema import Config
+from maxmoe.config.groups.model import Architecture
+from maxmoe.config.sections.architecture import AttentionConfig
 from maxmoe.config.specs.layer import LayerSpec
 from maxmoe.config.specs.mixers import DeltaNetSpec
 from maxmoe.hf.families.names import Outputs
@@ -16,8 +17,9 @@ _MIXERS = {"linear_attention": DELTA_NET, "full_attention": "global"}
 
 
 def fused(module: str, sizes: Mapping[str, int], groups: int = 1) -> dict[str, Outputs]:
-    """Places projections that one module holds in so many groups, each with its share of every projection in turn."""
-    group_size, total = sum(sizes.values()) // groups, sum(sizes.values())
+    """Places projections that one module fuses. Each of its `groups` holds a share of every projection in turn."""
+    group_size = sum(sizes.values()) // groups
+    total = sum(sizes.values())
     starts = itertools.accumulate((size // groups for size in sizes.values()), initial=0)
     places = {}
     for (name, size), start in zip(sizes.items(), starts, strict=False):
@@ -26,14 +28,17 @@ def fused(module: str, sizes: Mapping[str, int], groups: int = 1) -> dict[str, O
     return places
 
 
-def delta_net_sizes(config: Config) -> dict[str, int]:
-    heads = config.heads
+def delta_net_sizes(heads: AttentionConfig) -> dict[str, int]:
+    """Gives the outputs of Gated DeltaNet's three main projections."""
     keys = heads.gdn_num_key_heads * heads.gdn_key_head_dim
     return {"query": keys, "key": keys, "value": heads.gdn_num_value_heads * heads.gdn_value_head_dim}
 
 
 class Qwen3Next(WithGatedSharedExpert):
-    model_type, architecture = "qwen3_next", "Qwen3NextForCausalLM"
+    """Qwen3-Next: Gated DeltaNet in most layers, gated attention in the others, and zero-centred norms."""
+
+    model_type = "qwen3_next"
+    architecture = "Qwen3NextForCausalLM"
     settings = {
         **grouped_query(kv_heads=2, head_dim=256),
         **ATTENTION_BIAS,
@@ -58,7 +63,8 @@ class Qwen3Next(WithGatedSharedExpert):
     carried_tensors: tuple[str, ...] = ("mtp.",)  # A prediction layer of another design than ours.
 
     def read(self, theirs: Settings) -> Settings:
-        ours, interval = super().read(theirs), theirs.get("full_attention_interval", 4)
+        ours = super().read(theirs)
+        interval = theirs.get("full_attention_interval", 4)
         layers = ours["base_num_decoder_layers"]
         by_default = ["linear_attention" if (layer + 1) % interval else "full_attention" for layer in range(layers)]
         kinds = theirs.get("layer_types") or by_default
@@ -66,31 +72,33 @@ class Qwen3Next(WithGatedSharedExpert):
             raise InputError(f"layer_types must name {' or '.join(_MIXERS)} for each of {layers} layers.")
         return ours | {"mixer_pattern": [_MIXERS[kind] for kind in shortest_period(kinds)]}
 
-    def write(self, config: Config) -> Settings:
+    def write(self, config: Architecture) -> Settings:
         mixers = (layer.spec.mixer for layer in config.spec.layers)
         kinds = ["linear_attention" if isinstance(mixer, DeltaNetSpec) else "full_attention" for mixer in mixers]
         return super().write(config) | {"layer_types": kinds}
 
-    def vllm_differences(self, config: Config) -> Iterator[str]:
+    def vllm_differences(self, config: Architecture) -> Iterator[str]:
         if config.heads.attention_bias:
             yield "has no place for attention_bias=true"
 
-    def layer_modules(self, config: Config, spec: LayerSpec) -> Mapping[str, str | Outputs]:
+    def layer_modules(self, config: Architecture, spec: LayerSpec) -> Mapping[str, str | Outputs]:
         if not isinstance(spec.mixer, DeltaNetSpec):  # Each head's gate follows its query.
             heads = config.heads.base_num_query_heads
             sizes = dict.fromkeys(["query", "gate"], heads * config.heads.head_dim)
             return {**self.modules, **fused("self_attn.q_proj", sizes, groups=heads)}
+        convolved = {f"{name}_conv": size for name, size in delta_net_sizes(config.heads).items()}
         return {
             **self.modules,
-            **self.delta_net_inputs(config),
-            **fused("linear_attn.conv1d", {f"{name}_conv": size for name, size in delta_net_sizes(config).items()}),
+            **self.delta_net_inputs(config.heads),
+            **fused("linear_attn.conv1d", convolved),
             "attention/out": "linear_attn.out_proj",
         }
 
-    def delta_net_inputs(self, config: Config) -> Mapping[str, str | Outputs]:
-        """Both of its modules keep all that belongs to one head of keys together."""
-        sizes, groups = delta_net_sizes(config), config.heads.gdn_num_key_heads
-        gates = dict.fromkeys(["strength", "time_step"], config.heads.gdn_num_value_heads)
+    def delta_net_inputs(self, heads: AttentionConfig) -> Mapping[str, str | Outputs]:
+        """Places Gated DeltaNet's input projections. Each of two fused modules is grouped by the heads of the keys."""
+        sizes = delta_net_sizes(heads)
+        groups = heads.gdn_num_key_heads
+        gates = dict.fromkeys(["strength", "time_step"], heads.gdn_num_value_heads)
         return {
             **fused("linear_attn.in_proj_qkvz", sizes | {"gate": sizes["value"]}, groups),
             **fused("linear_attn.in_proj_ba", gates, groups),

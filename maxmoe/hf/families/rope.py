@@ -43,12 +43,14 @@ def read_rope(
 
 
 def yarn_temperature(factor: float, mscale: float = 1.0) -> float:
+    """Gives YaRN's gain for a context that is stretched by `factor`."""
     return 0.1 * mscale * math.log(factor) + 1
 
 
 def _read_yarn(rope: Settings, original: int, context: int) -> Settings:
     factor = rope.get("factor") or context / original
-    score_mscale, rotary_mscale = rope.get("mscale_all_dim") or 0, rope.get("mscale")
+    score_mscale = rope.get("mscale_all_dim") or 0
+    rotary_mscale = rope.get("mscale")
     gain = rope.get("attention_factor")
     if gain is None and score_mscale and rotary_mscale:
         gain = yarn_temperature(factor, rotary_mscale) / yarn_temperature(factor, score_mscale)

@@ -1,9 +1,9 @@
 """The settings of config.json that many families share, and the ways of reading one."""
 
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from maxmoe.config.schema import Config
+from maxmoe.config.groups.model import Architecture
+from maxmoe.config.sections.architecture import MoeConfig
 from maxmoe.io.errors import InputError
 
 Settings = dict[str, Any]  # Either a config.json, called `theirs`, or our flat keys, called `ours`.
@@ -56,12 +56,13 @@ def allow_only(theirs: Settings, setting: str, *supported: Any) -> None:
         raise InputError(f"{setting}={theirs[setting]} is not supported, only {' or '.join(map(str, supported))}.")
 
 
-def has_routing_groups(config: Config) -> bool:
-    """Groups rule out no expert if there is only one, or if a token may use them all."""
-    return config.moe.n_routing_groups > max(config.moe.topk_routing_group, 1)
+def has_routing_groups(moe: MoeConfig) -> bool:
+    """Says whether routing groups rule out any expert. They do not if there is one, or if a token may use them all."""
+    return moe.n_routing_groups > max(moe.topk_routing_group, 1)
 
 
-def dense_layers(config: Config) -> list[int]:
+def dense_layers(config: Architecture) -> list[int]:
+    """Lists the numbers of the layers that have no experts."""
     return [layer.number for layer in config.spec.layers if not layer.spec.is_moe]
 
 
@@ -69,12 +70,6 @@ def as_dense_layers(numbers: list[int]) -> Settings:
     """Gives our keys for a rising list of dense layers."""
     leading = sum(place == number for place, number in enumerate(numbers))
     return {"first_num_dense_layers": leading, "mlp_only_layers": numbers[leading:]}
-
-
-def only_experts(config: Config) -> Iterator[str]:
-    """Names the obstacle for a family that would build a router for a single expert."""
-    if not config.moe_layer_count:
-        yield "num_experts=1"
 
 
 def shortest_period(kinds: list[str]) -> list[str]:

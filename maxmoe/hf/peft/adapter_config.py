@@ -14,6 +14,7 @@ from maxmoe.io.hub import ModelFolder, read_header
 SETTINGS_FILE = "adapter_config.json"
 TENSORS_FILE = "adapter_model.safetensors"
 PREFIX = "base_model.model."
+BASE_FOLDER = "base_model"  # In an export of ours, it holds the frozen weights if they are not hf_model_path's.
 
 # With any of these, an adapter is more than a product of two matrices that is added to the published weights.
 _VARIANTS = (
@@ -57,9 +58,11 @@ class PeftSettings:
         self.keeps_head_tied = bool(theirs.get("ensure_weight_tying"))
 
     def rank(self, module: str = "") -> int:
+        """Gives the rank of one module's adapter, or with no module the folder's default."""
         return self._setting("r", "rank_pattern", module, int)
 
     def scale(self, module: str = "") -> float:
+        """Gives the factor on that adapter's product."""
         divisor = math.sqrt(self.rank(module)) if self._theirs.get("use_rslora") else self.rank(module)
         return self._setting("lora_alpha", "alpha_pattern", module, int | float) / divisor
 
@@ -105,8 +108,8 @@ class PeftSettings:
         return not is_narrowed and self.lists("target_modules", module)
 
     @property
-    def is_before_the_swap(self) -> bool:
-        """Until 0.19, PEFT took the outputs of most families' fused experts for their inputs."""
+    def has_swapped_experts(self) -> bool:
+        """Whether PEFT 0.18 or older saved it, which took most families' fused experts' outputs for their inputs."""
         version = re.match(r"(\d+)\.(\d+)", str(self._theirs.get("peft_version")))
         return bool(version and (int(version[1]), int(version[2])) < (0, 19))
 

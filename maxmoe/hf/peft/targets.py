@@ -1,13 +1,14 @@
-"""Which module or parameter of transformers' model, as PEFT targets it, holds which of our matrices."""
+"""Maps our matrices to the modules and parameters of transformers' model, which are what PEFT adapts."""
 
 import copy
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from maxmoe.config.schema import Config
-from maxmoe.hf.families.names import Experts, Place, Shape
+from maxmoe.config.groups.weights import WeightSettings
+from maxmoe.hf.families.names import Experts, Place
 from maxmoe.hf.to_hf import Translation, origin_family, pair_order, translate
+from maxmoe.model.sources.adapters import weight_shapes
 
 
 class Target(NamedTuple):
@@ -24,14 +25,16 @@ class Target(NamedTuple):
 
 
 class Targets:
-    """The tensors of the model that an adapter goes on: hf_model_path's, or else the export of the frozen weights."""
+    """The tensors of the model that an adapter goes on: hf_model_path's, or else the export of the frozen weights.
 
-    def __init__(self, config: Config, shapes: Mapping[str, Shape], has_other_weights: bool = False) -> None:
-        """`has_other_weights` says that the frozen weights are not hf_model_path's, even if no key says so."""
+    `has_other_weights` says that the frozen weights are not hf_model_path's, even if no key says so.
+    """
+
+    def __init__(self, config: WeightSettings, has_other_weights: bool) -> None:
         # transformers builds no prediction layers.
         self._config = config.with_values(enable_lora=False, mtp_num_layers=0)
-        self._shapes = {name: shape for name, shape in shapes.items() if not name.startswith("mtp/")}
-        origin = origin_family(config)
+        self._shapes = weight_shapes(self._config)
+        origin = origin_family(config.model_folder)
         has_other_weights |= bool(config.hub.upcycle or config.checkpoints.load_parameters_path)
         self.is_of_hf_model = origin is not None and not has_other_weights
         if origin and self.is_of_hf_model:

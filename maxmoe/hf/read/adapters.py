@@ -8,18 +8,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from maxmoe.config.schema import Config
+from maxmoe.config.groups.weights import WeightSettings
 from maxmoe.hf.families.names import Place
-from maxmoe.hf.peft.adapter_config import PREFIX, TENSORS_FILE, PeftSettings, factor_tensors
+from maxmoe.hf.peft.adapter_config import BASE_FOLDER, PREFIX, TENSORS_FILE, PeftSettings, factor_tensors
 from maxmoe.hf.peft.targets import Target, Targets
 from maxmoe.hf.read.model import read_places
 from maxmoe.hf.read.tensors import TensorFiles
 from maxmoe.io.errors import InputError
 from maxmoe.io.hub import ModelFolder
-from maxmoe.model.declaring import declare_shapes
-from maxmoe.model.layers import weights
 from maxmoe.model.lora.tuning import adapter_scale
-from maxmoe.model.sources.adapters import adapter_shapes, factor_names, weight_shapes, without_adapters
+from maxmoe.model.sources.adapters import (
+    adapter_shapes,
+    declared_weights,
+    factor_names,
+)
 from maxmoe.model.sources.seeded import Seeded
 from maxmoe.model.sources.source import Index, Overlay, Shapes, Source, check_shapes, matrices_in, read_part, whole
 
@@ -29,11 +31,11 @@ _At = tuple[int, ...]
 _NEVER_ADAPTED = ("embedding", "head")
 
 
-def with_peft_folder(base: Source, config: Config) -> Source:
+def with_peft_folder(base: Source, config: WeightSettings) -> Source:
     """Gives the weights of `base` with those of the PEFT folder that `lora_restore_path` names."""
     adapters = PeftAdapters(config)
     if (changed := _ChangedWeights(base, adapters.folder, config)).names:
-        base = changed
+        base = Overlay(base, changed, changed.names)
     return Overlay(base, adapters, adapter_shapes(config))
 
 
@@ -52,13 +54,13 @@ class _Folder:
     The tensors say what is adapted, so no rule by which PEFT chooses modules is repeated here.
     """
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: WeightSettings) -> None:
         folder = ModelFolder(config.lora.lora_restore_path, config.hub.hf_access_token)
         self.name = folder.name
         self.settings = PeftSettings(folder)
         self.files = TensorFiles(folder, TENSORS_FILE)
         self._read_pair = functools.lru_cache(4)(self._pair)
-        targets = Targets(config, weight_shapes(without_adapters(config)))
+        targets = Targets(config, has_other_weights=bool(folder.find(f"{BASE_FOLDER}/config.json")))
         prefix, tensors = self._of_text_model(targets)
         if config.model.logits_via_embedding and self.settings.keeps_head_tied:  # They repeat the embedding's.
             tensors = {name: shape for name, shape in tensors.items() if not name.startswith(f"{PREFIX}lm_head.")}
@@ -85,7 +87,8 @@ class _Folder:
 
         Beside a vision tower the text model has a longer prefix than alone, and a folder may have both names.
         """
-        family, tensors = targets.family, self.files.shapes
+        family = targets.family
+        tensors = self.files.shapes
         prefixes = list(dict.fromkeys([family.prefix, *family.other_prefixes, "model."]))
         found = [x for x in prefixes if any(name.startswith(f"{PREFIX}{x}layers.") for name in tensors)] or prefixes[:1]
         first = PREFIX + found[0]
@@ -101,7 +104,9 @@ class _Folder:
         return found[0], {name: shape for name, shape in tensors.items() if name not in left_out}
 
     def _find(self, tensor: str, target: Target) -> _Stored | None:
-        settings, stem = self.settings, PREFIX + target.module
+        """Gives a target's adapter, if the file has one or the settings promise one."""
+        settings = self.settings
+        stem = PREFIX + target.module
         name = tensor if target.experts or settings.lists("target_parameters", tensor) else target.module
 
         def stored_as(stem: str) -> _Stored:
@@ -119,7 +124,8 @@ class _Folder:
         return self.files.shapes.get(a, ())[1:] == (inputs,) and self.files.shapes.get(b, ())[:1] == (outputs,)
 
     def _swaps(self, target: Target) -> bool:
-        return self.settings.is_before_the_swap and bool(target.experts) and target.is_transposed
+        """Says whether A and B have changed roles in this target's tensors."""
+        return self.settings.has_swapped_experts and bool(target.experts) and target.is_transposed
 
     def _factor_shapes(self, stored: _Stored) -> dict[str, tuple[int, int]]:
         target = stored.target
@@ -136,17 +142,21 @@ class _Folder:
         """Gives A as [inputs, rank] and B as [rank, outputs], where the adapter adds `scale` x A B to our matrix."""
         a, b = self._read_pair(stored.stem)
         if experts := stored.target.experts:  # A's rows go expert by expert, and B's columns rank by rank.
-            a, b = a[at[1] * stored.rank :][: stored.rank], b[:, at[1] :: experts]
+            a = a[at[1] * stored.rank :][: stored.rank]
+            b = b[:, at[1] :: experts]
         a, b = (b, a) if self._swaps(stored.target) else (a.T, b.T)
         return a, b[:, columns] * np.float32(stored.scale / scale)
 
 
 class _ChangedWeights:
-    """A source of a model's weights with a folder's `modules_to_save`, and with its adapters of the embedding and the
-    head merged. The weights that change must be trainable, since a checkpoint holds no others."""
+    """A source of the weights in `names`, which a PEFT folder changes as a whole.
 
-    def __init__(self, base: Source, folder: _Folder, config: Config) -> None:
-        self.base = base
+    Those are its `modules_to_save`, and the embedding and the head, into which their adapters are merged. They must be
+    trainable, since a checkpoint holds no others.
+    """
+
+    def __init__(self, base: Source, folder: _Folder, config: WeightSettings) -> None:
+        self._original = base
         self._folder = folder
         self._merged = {
             weight: folder.factors(stored, at, columns)
@@ -155,7 +165,8 @@ class _ChangedWeights:
             if weight in _NEVER_ADAPTED
         }
         self.names = sorted({*folder.replaced, *self._merged})
-        model, where = config.model, f"lora_restore_path={folder.name}"
+        model = config.model
+        where = f"lora_restore_path={folder.name}"
         if model.logits_via_embedding and "embedding" in self.names and not folder.settings.keeps_head_tied:
             raise InputError(f"{where} changes the embedding without the head. Set logits_via_embedding=false.")
         if model.logits_via_embedding and model.normalize_embedding_logits and "final_norm" in self.names:
@@ -163,17 +174,17 @@ class _ChangedWeights:
                 f"{where} replaces final_norm, which under normalize_embedding_logits has another scale here than in "
                 "transformers. Name the exported model as hf_model_path."
             )
-        declared = weights.named_weights(declare_shapes(config.with_values(lora_weight_qtype=""))) if self.names else {}
+        declared = declared_weights(config) if self.names else {}
         if frozen := [name for name in self.names if declared[name].info.is_frozen]:
             raise InputError(
                 f"{where} has trained more than adapters. Add {', '.join(frozen)} to trainable_parameters_mask."
             )
 
     def describe(self) -> str:
-        return self.base.describe()
+        return f"the whole weights of {self._folder.name}"
 
     def read(self, name: str, index: Index, out: np.ndarray) -> None:
-        self.base.read(name, index, out)
+        self._original.read(name, index, out)
         read_places(self._folder.files, self._folder.replaced.get(name, ()), index, out)
         if name in self._merged:
             a, b = self._merged[name]
@@ -186,7 +197,7 @@ class PeftAdapters:
     Ranks that the folder does not fill, and matrices that it does not adapt, start as a new adapter's do.
     """
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: WeightSettings) -> None:
         self.folder = _Folder(config)
         self._scale = adapter_scale(config.lora)
         self._new = Seeded(config)
@@ -203,6 +214,7 @@ class PeftAdapters:
         return f"the adapters of {self.folder.name}"
 
     def _assign(self, stored: _Stored) -> None:
+        """Notes which of our adapters take this one, and refuses it if a part that matters has no place."""
         for (weight, at), columns in stored.target.parts.items():
             if weight in self._factors:
                 if not any(stored is other for other in self._stored[self._factors[weight][0], at]):

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from maxmoe.config.schema import Config
+from maxmoe.config.groups.weights import WeightSettings
 from maxmoe.hf.families import Family, family_of
 from maxmoe.hf.families.names import UPCYCLED, Place
 from maxmoe.hf.read.tensors import TensorFiles
@@ -26,7 +26,7 @@ _ROWS_AT_ONCE = 256  # Of a tensor. A transposed copy of so few stays in the cac
 class HfModel:
     """A source of the weights in a Hugging Face folder. A tensor that is missing, extra or misshapen is refused."""
 
-    def __init__(self, config: Config, shapes: Shapes) -> None:
+    def __init__(self, config: WeightSettings, shapes: Shapes) -> None:
         folder = config.model_folder
         self._config = config
         self._shapes = shapes
@@ -53,7 +53,8 @@ class HfModel:
 
     def _left_out(self, family: Family, announced_depths: int) -> tuple[str, ...]:
         """Gives the beginnings of the names that the files may hold beyond the model, and logs those that they do."""
-        layers, depths = self._config.model.base_num_decoder_layers, self._config.mtp.mtp_num_layers
+        layers = self._config.model.base_num_decoder_layers
+        depths = self._config.mtp.mtp_num_layers
         unused = tuple(family.prediction_prefix(layers, depth) for depth in range(depths, announced_depths))
         if any(name.startswith(unused) for name in self._tensors.shapes):
             logger.info("With mtp_num_layers=%d, the files' further prediction layers are left out.", depths)
@@ -63,6 +64,7 @@ class HfModel:
         return unused + family.carried_tensors
 
     def _check_tied(self, embedding: str, rows: int) -> None:
+        """Refuses a stored head that differs from the embedding to which config.json ties it."""
         for start in range(0, rows, 16 * _ROWS_AT_ONCE):
             part = (slice(start, start + 16 * _ROWS_AT_ONCE), slice(None))
             if not np.array_equal(self._tensors.read(_HEAD, part), self._tensors.read(embedding, part)):
@@ -72,8 +74,10 @@ class HfModel:
                 )
 
     def describe(self) -> str:
-        made = f", upcycled to {self._config.moe.num_experts} experts" if self._config.hub.upcycle else ""
-        return self._config.hub.hf_model_path + made
+        folder = self._config.model_folder
+        revision = f" at {folder.revision}" if folder.revision and folder.is_on_the_hub else ""
+        upcycled = f", upcycled to {self._config.moe.num_experts} experts" if self._config.hub.upcycle else ""
+        return folder.name + revision + upcycled
 
     def read(self, name: str, index: Index, out: np.ndarray) -> None:
         if name not in self._places:
@@ -81,7 +85,7 @@ class HfModel:
         read_places(self._tensors, self._places.get(name, ()), index, out)
 
     def _new_router(self, name: str) -> np.ndarray:
-        """Equal experts give the same result under any router. A random one sends them different tokens."""
+        """Draws an upcycled model's router. Equal experts give the same result under any, and then diverge."""
         shape = self._shapes[name]
         if not name.endswith("router/kernel"):
             return np.zeros(shape, np.float32)
@@ -101,7 +105,8 @@ def _read_place(tensors: TensorFiles, place: Place, index: Index, out: np.ndarra
     """Reads the part `index` of one layer's or one expert's weight."""
     positions = [*(range(part.start, part.stop) for part in index[:-1]), place.column_numbers[index[-1]]]
     if place.is_transposed:
-        positions, out = positions[::-1], out.T
+        positions.reverse()
+        out = out.T
     step = _ROWS_AT_ONCE if place.is_transposed or not place.tensor_at else len(out)
     for start in range(0, len(out), step):
         parts = map(_as_index, (positions[0][start : start + step], *positions[1:]))
@@ -109,5 +114,5 @@ def _read_place(tensors: TensorFiles, place: Place, index: Index, out: np.ndarra
 
 
 def _as_index(positions: Sequence[int]) -> slice | list[int]:
-    """A slice is read without a copy."""
+    """Turns a range into a slice, which is read without a copy."""
     return slice(positions.start, positions.stop, positions.step) if isinstance(positions, range) else list(positions)

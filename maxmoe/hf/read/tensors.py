@@ -56,13 +56,17 @@ class TensorFiles:
             self._find_scales(name)
 
     def _add_file(self, path: Path, listed: list[str]) -> None:
-        (header, start), size = read_header(path), attempt(f"read {path}", path.stat).st_size
+        """Notes where a file's tensors lie, and refuses it if it is cut short or lacks one that the index `listed`."""
+        (header, start) = read_header(path)
+        size = attempt(f"read {path}", path.stat).st_size
         if absent := [name for name in listed if name not in header]:
             raise InputError(f"{absent[0]} is missing from {path}, where the index puts it.")
         cut = []
         for name, entry in header.items():
             try:
-                (first, end), shape, dtype = entry["data_offsets"], tuple(entry["shape"]), _TYPES.get(entry["dtype"])
+                (first, end) = entry["data_offsets"]
+                shape = tuple(entry["shape"])
+                dtype = _TYPES.get(entry["dtype"])
                 is_sound = (
                     dtype and min((first, *shape)) >= 0 and end - first == math.prod(shape) * np.dtype(dtype).itemsize
                 )
@@ -82,15 +86,21 @@ class TensorFiles:
         dtype, shape = self._stored[name][2:]
         scales: Shapes
         if dtype == np.uint8 and name.endswith("_blocks") and len(shape) == 4:
-            plain, scales = name.removesuffix("_blocks"), {name.removesuffix("blocks") + "scales": shape[:3]}
-            shape, decoder = (shape[0], shape[2] * shape[3] * 2, shape[1]), self._mxfp4
+            plain = name.removesuffix("_blocks")
+            scales = {name.removesuffix("blocks") + "scales": shape[:3]}
+            shape = (shape[0], shape[2] * shape[3] * 2, shape[1])
+            decoder = self._mxfp4
         elif dtype == np.uint8 and name.endswith(".weight") and len(shape) == 2:
-            plain, scales = name, {f"{name}_scale": (shape[0], shape[1] // 8), f"{name}_scale_2": ()}
-            shape, decoder = (shape[0], shape[1] * 2), self._nvfp4
+            plain = name
+            scales = {f"{name}_scale": (shape[0], shape[1] // 8), f"{name}_scale_2": ()}
+            shape = (shape[0], shape[1] * 2)
+            decoder = self._nvfp4
             self.shapes.pop(name.removesuffix("weight") + "input_scale", None)
         elif dtype == ml_dtypes.float8_e4m3fn and len(shape) > 1 and not name.endswith("_scale"):
             blocks = (-(-size // block) for size, block in zip(shape[-2:], self._block, strict=True))
-            plain, scales, decoder = name, {f"{name}_scale_inv": (*shape[:-2], *blocks)}, self._fp8
+            plain = name
+            scales = {f"{name}_scale_inv": (*shape[:-2], *blocks)}
+            decoder = self._fp8
         else:
             return
         for scale, expected in scales.items():
@@ -99,24 +109,28 @@ class TensorFiles:
                 shown = "missing" if found is None else list(found)
                 raise InputError(f"{scale} is {shown}, and the quantized {name} needs it as {list(expected)}.")
         del self.shapes[name]
-        self.shapes[plain], self._decoders[plain] = shape, decoder
+        self.shapes[plain] = shape
+        self._decoders[plain] = decoder
 
     def read(self, name: str, index: tuple[Any, ...]) -> np.ndarray:
-        """`index` has a number for each leading axis, and slices for the last one or two. In a matrix, one of those
-        may be a list of positions."""
+        """Reads a part of a tensor, decoded if it is quantized.
+
+        `index` has a number for each leading axis, and slices for the last one or two. In a matrix, one of those may be
+        a list of positions.
+        """
         return self._decoders[name](name, index) if name in self._decoders else self._mapped(name)[index]
 
     def is_float32(self, name: str) -> bool:
         return name in self._stored and self._stored[name].dtype == np.float32
 
     def _mapped(self, name: str) -> np.ndarray:
-        """Mapped for this read alone, so that its pages leave this process with the result."""
+        """Maps a tensor into memory for one read alone, so that its pages leave this process with the result."""
         path, offset, dtype, shape = self._stored[name]
         mapped = attempt(f"read {path}", lambda: np.memmap(path, dtype, "r", offset, (math.prod(shape),)))
         return mapped.view(np.ndarray).reshape(shape)
 
     def _fp8(self, name: str, index: tuple[Any, ...]) -> np.ndarray:
-        """DeepSeek's: despite its name, the scale multiplies."""
+        """Decodes DeepSeek's block FP8. Despite its name, `weight_scale_inv` multiplies."""
         sizes = zip(self.shapes[name][-2:], index[-2:], self._block, strict=True)
         blocks = np.ix_(*(np.arange(size)[part] // block for size, part, block in sizes))
         values = self._mapped(name)[index].astype(np.float32)
@@ -133,7 +147,7 @@ class TensorFiles:
         return _four_bit_rows(self._mapped(name)[rows], scales)[:, columns]
 
     def _mxfp4(self, name: str, index: tuple[Any, ...]) -> np.ndarray:
-        """gpt-oss's, which are transposed against its unquantized files."""
+        """Decodes gpt-oss's MXFP4 experts, which are transposed against its unquantized files."""
         expert, inputs, outputs = index
         exponents = self._mapped(f"{name}_scales")[expert, outputs]
         scales = exponents.view(ml_dtypes.float8_e8m0fnu).astype(np.float32)
@@ -147,6 +161,7 @@ def _four_bit_rows(stored: np.ndarray, scales: np.ndarray) -> np.ndarray:
 
 
 def _block_size(folder: ModelFolder) -> tuple[int, ...]:
+    """Gives the size of FP8's blocks, and refuses a `quant_method` that cannot be decoded."""
     settings = folder.read_json("config.json").get("quantization_config") or {}
     if settings.get("quant_method") not in (None, "fp8", "mxfp4", "modelopt"):
         raise InputError(

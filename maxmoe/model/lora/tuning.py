@@ -30,6 +30,7 @@ _MAXTEXT_NAMES = {
 
 
 def regular_expression(key: str, pattern: str) -> re.Pattern[str]:
+    """Compiles the value of a key, and names the key if that fails."""
     try:
         return re.compile(pattern)
     except re.error as error:
@@ -37,7 +38,10 @@ def regular_expression(key: str, pattern: str) -> re.Pattern[str]:
 
 
 def for_tuning(model: Decoder, config: ModelSettings) -> Decoder:
-    """It also gives every weight its stored type, since that depends on whether the weight trains."""
+    """Gives the declared model with its frozen weights marked, its adapters added and its experts packed.
+
+    It also gives every weight its stored type, since that depends on whether the weight trains.
+    """
     lora = config.lora
     if lora.enable_lora and not lora.lora_rank:
         raise InputError("enable_lora needs lora_rank, such as 8.")
@@ -70,8 +74,10 @@ def adapter_scale(lora: LoraConfig) -> float:
 
 
 def _targets(model: Decoder, config: ModelSettings) -> set[str]:
-    """Any matrix within a layer can have an adapter. By default only the large ones get one, and the router gets one
-    only from a pattern that spells out its name."""
+    """Names the matrices that get an adapter.
+
+    Any matrix within a layer can. By default only the large ones do, and the router only if a pattern spells it out.
+    """
     matrices = {
         name: weight
         for name, weight in weights.named_weights(model).items()
@@ -93,7 +99,8 @@ def _targets(model: Decoder, config: ModelSettings) -> set[str]:
 
 def _in_maxtext(name: str) -> Iterator[str]:
     """Gives the paths that MaxText's decoders have for a matrix, so that patterns which were written for it work."""
-    stack, owner, part = name.split("/")[0], *name.split("/")[-2:]
+    stack, *_ = name.split("/")
+    *_, owner, part = name.split("/")
     is_moe = "moe" in stack
     owners = {
         "attention": ["self_attention", "attention", "GptOssAttention"],
@@ -106,8 +113,9 @@ def _in_maxtext(name: str) -> Iterator[str]:
 
 
 def _adapter(weight: Any, rank: int) -> tuple[Any, Any]:
-    """B starts at 0, so that no logit changes. A starts with PEFT's variance, so that its learning rates carry over."""
-    (*leading, inputs, outputs), (*leading_axes, input_axis, output_axis) = weight.shape, weight.info.axes
+    """Declares A and B. B starts at 0, so no logit changes, and A as in PEFT, so its learning rates carry over."""
+    *leading, inputs, outputs = weight.shape
+    *leading_axes, input_axis, output_axis = weight.info.axes
     info = dataclasses.replace(weight.info, mean=0, is_matrix=True, is_adapter=True)
     a = dataclasses.replace(info, axes=(*leading_axes, input_axis, None), std=(3 * inputs) ** -0.5)
     b = dataclasses.replace(info, axes=(*leading_axes, None, output_axis), std=0)
@@ -115,6 +123,7 @@ def _adapter(weight: Any, rank: int) -> tuple[Any, Any]:
 
 
 def _packed(name: str, weight: Any, format: Format, config: ModelSettings) -> PackedMatrices:
+    """Declares a stack of frozen experts in a packed format."""
     key = f"lora_weight_qtype={config.lora.lora_weight_qtype}"
     if not weight.info.is_frozen:
         raise InputError(f"{key} packs {name}, which then cannot train. Take it out of trainable_parameters_mask.")
@@ -141,8 +150,9 @@ def _packed(name: str, weight: Any, format: Format, config: ModelSettings) -> Pa
 
 
 def check_packed_layout(config: ModelSettings, layout: Layout) -> None:
-    """Under tensor parallelism a device widens its own share of each expert, so that must hold whole blocks."""
-    format, shards = packed_format(config.lora), layout.size(layout.tensor_axes)
+    """Refuses tensor parallelism that would cut a packed block, since each device widens its share by itself."""
+    format = packed_format(config.lora)
+    shards = layout.size(layout.tensor_axes)
     if not (format and config.moe_layer_count and shards > 1):
         return
     multiple = format.block * (2 if format.scale == "offset" else 1)  # Two offsets share a byte.

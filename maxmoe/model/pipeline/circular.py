@@ -50,20 +50,20 @@ class _Turn(NamedTuple):
 def run_pipeline(
     plan: PipelinePlan, stacks: Stacks, stream: jax.Array, sequences: Sequences
 ) -> tuple[jax.Array, StackStats]:
-    """Takes and gives a device's own rows, as `run_layers` does. Its statistics are 0 for other stages' layers."""
+    """Runs all layers on a device's rows, as `run_layers` does. Its statistics are 0 for other stages' layers."""
     stream, outside = run_layers(plan.outside, outside_stacks(plan, stacks), stream, sequences)
     stream, inside = through_stages(plan, stacks, run_layer, stream, sequences)
     return stream, in_sequence(outside, inside)
 
 
 def outside_stacks(plan: PipelinePlan, stacks: Stacks) -> Stacks:
-    """Where a stack is only partly pipelined, the stages store its other layers between them, and gather those."""
+    """Gives the stacks of the layers before the pipeline. Those of a partly pipelined stack are gathered."""
 
     def outside(name: str) -> Block:
         if name not in slots_by_stack(plan):
             return stacks[name]
         count = outside_slots(plan, name)
-        return jax.tree.map(lambda own: jax.lax.all_gather(own[:count], STAGE, tiled=True), stacks[name])
+        return jax.tree.map(lambda local: jax.lax.all_gather(local[:count], STAGE, tiled=True), stacks[name])
 
     return {name: outside(name) for name in dict.fromkeys(layer.stack for layer in plan.outside)}
 
@@ -73,35 +73,37 @@ def through_stages(
 ) -> tuple[Any, StackStats]:
     """Takes the rows of all stages through the pipelined layers, and brings each stage's own back to it."""
 
-    def micro_batches(own: jax.Array) -> jax.Array:
-        return jax.lax.all_gather(own, STAGE).reshape(plan.micro_batches, -1, *own.shape[1:])
+    def micro_batches(local: jax.Array) -> jax.Array:
+        return jax.lax.all_gather(local, STAGE).reshape(plan.micro_batches, -1, *local.shape[1:])
 
-    def own_rows(inbox: jax.Array) -> jax.Array:
+    def local_rows(inbox: jax.Array) -> jax.Array:
         finished = _masked(jax.lax.axis_index(STAGE) == 0, inbox)
         return jax.lax.psum_scatter(finished.reshape(plan.stages, -1, *inbox.shape[2:]), STAGE)
 
     inbox, sequences = jax.tree.map(micro_batches, (activations, sequences))
     inbox, stats = _circulate(plan, _Stage(plan, stacks, run, sequences), inbox)
-    return jax.tree.map(own_rows, inbox), stats
+    return jax.tree.map(local_rows, inbox), stats
 
 
 class _Stage:
     """One stage's layers. `sequences` has a leading axis of micro-batches."""
 
     def __init__(self, plan: PipelinePlan, stacks: Stacks, run: RunLayer, sequences: Sequences) -> None:
-        self._run, self._sequences, self._kinds = run, sequences, _kinds(plan)
-        own = {name: stacks[name] for name in slots_by_stack(plan)}
+        self._run = run
+        self._sequences = sequences
+        self._kinds = _kinds(plan)
+        local = {name: stacks[name] for name in slots_by_stack(plan)}
         if plan.gathers_once:
-            own = {name: gathered(stack, stack.context.dtype, with_experts=True) for name, stack in own.items()}
-        self._stacks = jax.lax.stop_gradient(own)  # Their gradients go to the next.
-        self._precise = jax.tree.map(lambda x: x.astype(jnp.float32) if x.dtype == jnp.bfloat16 else x, own)
+            local = {name: gathered(stack, stack.context.dtype, with_experts=True) for name, stack in local.items()}
+        self._stacks = jax.lax.stop_gradient(local)  # Their gradients go to the float32 copies below.
+        self._precise = jax.tree.map(lambda x: x.astype(jnp.float32) if x.dtype == jnp.bfloat16 else x, local)
         self._origins = {name: experts_in_place(stack, 0) for name, stack in self._stacks.items()}
         self._places = {name: np.array([x.place for x in plan.layers if x.stack == name]) for name in self._stacks}
         memory = stacks[plan.layers[0].stack].context.memory
         self.take_turn = rematerialized(self._take_turn, memory, in_loop=True, **self._placements(memory))
 
     def _placements(self, memory: MemoryConfig) -> dict[str, str]:
-        """XLA cannot offload from within a switch, so a layer's input is kept before it, under a name of its own."""
+        """Says where activations are kept. XLA cannot offload within a switch, so the input is named before it."""
         asked = placements(memory)
         offloaded = [name for name in REMAT_TENSORS if asked[name] == "offload" and len(self._kinds) > 1]
         if offloaded:
@@ -112,14 +114,16 @@ class _Stage:
         return dict.fromkeys([LAYER_INPUT, *offloaded], "remat") | {_TURN_INPUT: asked[LAYER_INPUT]}
 
     def _take_turn(self, x: Any, totals: StackStats, turn: _Turn) -> tuple[Any, StackStats]:
-        """An idle stage computes too, since it would only wait. Its rows are all padding, so that no token travels."""
-        x, is_busy = jax.tree.map(lambda array: checkpoint_name(array, _TURN_INPUT), x), turn.place != EMPTY
+        """Runs one layer on one micro-batch. An idle stage runs it too, on padding, so that no token travels."""
+        x = jax.tree.map(lambda array: checkpoint_name(array, _TURN_INPUT), x)
+        is_busy = turn.place != EMPTY
         sequences = jax.tree.map(lambda field: _masked(is_busy, field), _pick(self._sequences, turn.source))
         # Picked within the switch, each block would get a gradient as large as its stack.
         blocks = jax.tree.map(_summed_precisely, _pick(self._stacks, turn.slot), _pick(self._precise, turn.slot))
 
         def run(kind: Layer) -> tuple[Any, StackStats]:
-            layer, origin = kind._replace(place=cast(int, jnp.maximum(turn.place, 0))), self._origins[kind.stack]
+            layer = kind._replace(place=cast(int, jnp.maximum(turn.place, 0)))
+            origin = self._origins[kind.stack]
             y, stats = self._run(layer, blocks[kind.stack], x, sequences, origin and origin._replace(layer=turn.slot))
             by_layer = jax.tree.map(lambda value: _masked(self._places[kind.stack] == turn.place, value), stats)
             return y, totals | {kind.stack: added_up(totals[kind.stack], by_layer)}
@@ -137,8 +141,9 @@ class _Stage:
 
 
 def _circulate(plan: PipelinePlan, stage: _Stage, inbox: Any) -> tuple[Any, StackStats]:
-    """A stage takes each micro-batch from its inbox, and at the end of a tick leaves the result in the next stage's.
+    """Runs the pipeline's loop, and gives each stage's last inbox and its layers' statistics.
 
+    A stage takes each micro-batch from its inbox, and at the end of a tick leaves the result in the next stage's.
     The last stage's next is the first. So that one's inbox starts with the inputs, holds the micro-batches that wait
     between repeats, and ends with the outputs. What a stage passes on in the bubble is never read: its real first
     micro-batch comes later to the same place, and the next stage is done with its real last one.
@@ -153,23 +158,25 @@ def _circulate(plan: PipelinePlan, stage: _Stage, inbox: Any) -> tuple[Any, Stac
         inbox = jax.tree.map(lambda held, new: jax.lax.dynamic_update_index_in_dim(held, new, turn.target, 0), inbox, x)
         return (inbox, totals), None
 
-    own_turns = _pick(_turns(plan), jax.lax.axis_index(STAGE))
-    return jax.lax.scan(one_pass, (inbox, stage.empty_stats(_pick(inbox, 0))), own_turns)[0]
+    local_turns = _pick(_turns(plan), jax.lax.axis_index(STAGE))
+    return jax.lax.scan(one_pass, (inbox, stage.empty_stats(_pick(inbox, 0))), local_turns)[0]
 
 
 def _turns(plan: PipelinePlan) -> _Turn:
-    """Gives each field as [stages, passes]."""
+    """Gives the table of all turns, with each field as [stages, passes]."""
     specs = [kind.spec for kind in _kinds(plan)]
     by_stack = slots_by_stack(plan)
 
     def turn(stage: int, together: Pass) -> _Turn:
-        slot, place = 0, EMPTY
+        slot = 0
+        place = EMPTY
         if layer := together.layers[stage]:
             slots = by_stack[layer.stack]
             place = layer.place
             slot = slots.index(place) % (len(slots) // plan.stages)
         sender = (stage - 1) % plan.stages if together.ends_tick else stage
-        source, target = plan.micro_batch_at(together.tick, stage), plan.micro_batch_at(together.tick, sender)
+        source = plan.micro_batch_at(together.tick, stage)
+        target = plan.micro_batch_at(together.tick, sender)
         return _Turn(specs.index(together.spec), together.ends_tick, slot, place, source, target)
 
     table = np.array([[turn(stage, together) for together in plan.passes] for stage in range(plan.stages)], np.int32)
@@ -182,7 +189,7 @@ def _kinds(plan: PipelinePlan) -> list[Layer]:
 
 
 def _summed_precisely(weight: jax.Array, precise: jax.Array) -> jax.Array:
-    """In bfloat16, the gradients of late micro-batches would be rounded away as the loop adds them up."""
+    """Sends a weight's gradient to its float32 copy. In bfloat16 the loop's sum would lose late micro-batches."""
     return precise if weight.dtype == precise.dtype else with_gradient_to(weight, precise)
 
 

@@ -1,24 +1,31 @@
 """Adapters among a source's weights, and their merging into the matrices that they adapt."""
 
 import functools
+from typing import Any, TypeVar
 
 import numpy as np
 
-from maxmoe.config.schema import Config
+from maxmoe.config.groups.model import ModelSettings
 from maxmoe.kernels.quant.frozen import packed_format
 from maxmoe.model.declaring import declare_shapes
 from maxmoe.model.decoder import Decoder
 from maxmoe.model.layers import weights
 from maxmoe.model.lora.tuning import adapter_scale
 from maxmoe.model.pipeline.stacks import ordered_shape
-from maxmoe.model.sources.in_memory import InMemory
 from maxmoe.model.sources.packed import Rounded
 from maxmoe.model.sources.source import Index, Overlay, Shapes, Source, matrices_in, read_part, whole
 
+_Settings = TypeVar("_Settings", bound=ModelSettings)
 
-def weight_shapes(config: Config) -> Shapes:
+
+def weight_shapes(config: ModelSettings) -> Shapes:
     """Gives the weights that a source must have for this config. Adapters are among them, and no expert is packed."""
     return weights.unpacked_shapes(declare_shapes(config))
+
+
+def declared_weights(config: ModelSettings) -> dict[str, Any]:
+    """Gives the declarations of those weights, which also say whether each is frozen or an adapter."""
+    return weights.named_weights(declare_shapes(config.with_values(lora_weight_qtype="")))
 
 
 def shapes_of(model: Decoder) -> Shapes:
@@ -27,16 +34,12 @@ def shapes_of(model: Decoder) -> Shapes:
     return {name: ordered_shape(pipeline, name, x) for name, x in weights.unpacked_shapes(model).items()}
 
 
-def check_adapter_scale(model: Decoder, config: Config) -> None:
-    """Serves the callers that have yet to read through `InMemory`."""
-    InMemory(model, config.lora)
-
-
-def without_adapters(config: Config) -> Config:
+def without_adapters(config: _Settings) -> _Settings:
     return config.with_values(enable_lora=False)
 
 
-def adapter_shapes(config: Config) -> Shapes:
+def adapter_shapes(config: ModelSettings) -> Shapes:
+    """Gives the shapes of all As and Bs. Without LoRA there are none."""
     shapes = weight_shapes(config) if config.lora.enable_lora else {}
     return {name: shape for name, shape in shapes.items() if name.endswith(("_lora_a", "_lora_b"))}
 
@@ -48,13 +51,13 @@ def factor_names(shapes: Shapes) -> dict[str, tuple[str, str]]:
     return {name: (f"{owners[name]}_lora_a", f"{name}_lora_b") for name in matrices}
 
 
-def as_packed(source: Source, config: Config) -> Source:
+def as_packed(source: Source, config: ModelSettings) -> Source:
     """Gives the weights that the model computes with, which differ from the stored ones if its experts are packed."""
     format = packed_format(config.lora)
     return Rounded(source, weight_shapes(config), format) if format else source
 
 
-def merged(source: Source, config: Config) -> Source:
+def merged(source: Source, config: ModelSettings) -> Source:
     """Gives the weights of a model without adapters that computes the same as this config's does with `source`."""
     if not config.lora.enable_lora:
         return source
@@ -63,10 +66,11 @@ def merged(source: Source, config: Config) -> Source:
 
 
 class _Changes:
-    """Holds, under each adapted matrix's name, what its adapter adds to it."""
+    """A source that has, under each adapted matrix's name, what its adapter adds to it."""
 
     def __init__(self, source: Source, shapes: Shapes, scale: float) -> None:
-        self.factors, self._scale = factor_names(shapes), scale
+        self.factors = factor_names(shapes)
+        self._scale = scale
 
         @functools.lru_cache(8)  # Export asks for one expert at a time.
         def of_layer(name: str, layer: int) -> np.ndarray:

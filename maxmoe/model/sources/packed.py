@@ -1,4 +1,4 @@
-"""Between a source, which holds plain matrices, and a model whose frozen experts are packed."""
+"""Converts between a source, which holds plain matrices, and a model whose frozen experts are packed."""
 
 import functools
 from typing import Any
@@ -20,8 +20,9 @@ def load_packed(model: Decoder, source: Source) -> dict[str, jax.Array]:
     """Gives the arrays of all packed experts. Only one layer's are ever held unpacked."""
     declared = weights.packed_matrices(model)
     arrays: dict[str, jax.Array] = {}
-    for names in dict.fromkeys(packed_together(name, own.format) for name, own in declared.items()):
-        first, layout = declared[names[0]], model.context.layout
+    for names in dict.fromkeys(packed_together(name, packed.format) for name, packed in declared.items()):
+        first = declared[names[0]]
+        layout = model.context.layout
         split = layout.split(first.packed_values.info.axes[1:], first.shape[1:])
         one_layer = jax.ShapeDtypeStruct(first.shape[1:], jnp.float32, sharding=layout.sharding(split))
         shapes = [weights.map_weights(lambda _, x: x.get_raw_value(), declared[name].parts) for name in names]
@@ -33,30 +34,33 @@ def load_packed(model: Decoder, source: Source) -> dict[str, jax.Array]:
             index = staged_index(layout.pipeline, names[0], layer)
             stacks = jax.block_until_ready(store(stacks, matrices, index, first.format))
         for name, stack in zip(names, stacks, strict=True):
-            own = weights.named_weights({name: declared[name]})
-            arrays |= dict(zip(own, jax.tree.leaves(stack), strict=True))
+            fields = weights.named_weights({name: declared[name]})
+            arrays |= dict(zip(fields, jax.tree.leaves(stack), strict=True))
     return arrays
 
 
 def _with_layer(stacks: list[Packed], matrices: list[jax.Array], layer: int, format: Format) -> list[Packed]:
-    def put(stack: jax.Array, own: jax.Array) -> jax.Array:
-        return jax.lax.dynamic_update_index_in_dim(stack, own, layer, 0)
+    def put(stack: jax.Array, of_layer: jax.Array) -> jax.Array:
+        return jax.lax.dynamic_update_index_in_dim(stack, of_layer, layer, 0)
 
     return jax.tree.map(put, stacks, pack(matrices, format))
 
 
 @functools.partial(jax.jit, static_argnums=2)
 def widened_layer(matrices: PackedMatrices, layer: int, dtype: Any) -> jax.Array:
+    """Unpacks the experts at one index of a stack's leading axis."""
     return widen(
         jax.tree.map(lambda stack: stack[layer], weights.map_weights(lambda _, x: x[...], matrices.parts)), dtype
     )
 
 
 class Rounded:
-    """Gives the experts of `base` with the values that packing leaves them."""
+    """A source of the weights of `base`, in which the experts have the values that packing leaves them."""
 
     def __init__(self, base: Source, shapes: Shapes, format: Format) -> None:
-        self.base, self._shapes, self._format = base, shapes, format
+        self.base = base
+        self._shapes = shapes
+        self._format = format
 
     def describe(self) -> str:
         return self.base.describe()

@@ -9,20 +9,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.random import threefry2x32_p
 
-from maxmoe.config.schema import Config
-from maxmoe.model.declaring import declare_shapes
-from maxmoe.model.layers import weights
+from maxmoe.config.groups.weights import WeightSettings
+from maxmoe.model.sources.adapters import declared_weights
 from maxmoe.model.sources.source import Index, matrices_in
 
 _RUN = 1 << 18  # Values are drawn in runs of this many, so that one program serves every shape.
 
 
 class Seeded:
-    """Gives any part of what `weights.initial_values` would draw, without drawing the rest."""
+    """A source of what `weights.initial_values` would draw. It gives any part without drawing the rest."""
 
-    def __init__(self, config: Config) -> None:
-        self.seed, self._weight_dtype = config.run.init_weights_seed, jnp.dtype(config.numerics.weight_dtype)
-        self._declared = weights.named_weights(declare_shapes(config.with_values(lora_weight_qtype="")))
+    def __init__(self, config: WeightSettings) -> None:
+        self.seed = config.run.init_weights_seed
+        self._weight_dtype = jnp.dtype(config.numerics.weight_dtype)
+        self._declared = declared_weights(config)
         self._run = functools.lru_cache(2)(self._draw_run)
 
     def describe(self) -> str:
@@ -34,7 +34,8 @@ class Seeded:
             out[...] = weight.info.mean
             return
         shape = (1, *weight.shape)  # Now a vector has rows too.
-        *_, rows, columns = index = (slice(0, 1), *index)
+        index = (slice(0, 1), *index)
+        rows, columns = index[-2:]
         for at, matrix in matrices_in(index, out[None]):
             first = int(np.ravel_multi_index((*at, rows.start, 0), shape))
             noise = self._noise(name, first, len(matrix) * shape[-1]).reshape(len(matrix), -1)[:, columns]
@@ -52,7 +53,7 @@ class Seeded:
 
 @jax.jit
 def _normal_run(seed: Any, name_hash: Any, index_high: Any, index_low: Any) -> jax.Array:
-    """`jax.random.normal` hashes each flat index under the key, but cannot be asked to start at one."""
+    """Gives a run of `jax.random.normal`'s values from a flat index on, which that function cannot be asked for."""
     key = jax.random.key_data(jax.random.fold_in(jax.random.key(seed, impl="threefry2x32"), name_hash))
     first, second = threefry2x32_p.bind(*key, jnp.full(_RUN, index_high), index_low + jnp.arange(_RUN, dtype="uint32"))
     from_1_to_2 = jax.lax.bitcast_convert_type((first ^ second) >> 9 | np.float32(1).view(np.uint32), jnp.float32)

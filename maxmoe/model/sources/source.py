@@ -1,4 +1,4 @@
-"""Weights in files, whatever their layout: read a part at a time, and put on devices."""
+"""`Source`, the interface to stored weights, and the functions that read one onto the host or the devices."""
 
 import functools
 import itertools
@@ -24,15 +24,22 @@ _MOST_FAULTS_SHOWN = 20
 
 
 class Source(Protocol):
-    def describe(self) -> str: ...
+    """Stored weights, of which any part can be read without the rest.
+
+    Whatever the files' layout, a weight has the model's name and shape, with its layers in order and no expert packed.
+    A source refuses files that do not fit the model when it is made.
+    """
+
+    def describe(self) -> str:
+        """Names the weights for the user, so as to complete "Weights: from ..."."""
 
     def read(self, name: str, index: Index, out: np.ndarray) -> None:
-        """Fills `out` with that part of one of the model's weights."""
+        """Writes `weight[index]` to all of `out`, which has that shape, any float type and any strides."""
 
 
 @dataclass(frozen=True)
 class Overlay:
-    """Takes the weights in `names` from `top`, and the others from `base`. With `adds`, it merges the two by a sum."""
+    """A source with the weights in `names` from `top`, and the others from `base`. With `adds`, those are summed."""
 
     base: Source
     top: Source
@@ -55,6 +62,8 @@ def beneath(source: Source) -> list[Source]:
 
 
 def check_shapes(where: str, stored: Shapes, expected: Shapes) -> None:
+    """Raises InputError, naming `where` and each difference, unless the names and shapes are the same."""
+
     def shown(shape: tuple[int, ...] | None, otherwise: str) -> str:
         return otherwise if shape is None else str(list(shape))
 
@@ -70,7 +79,7 @@ def check_shapes(where: str, stored: Shapes, expected: Shapes) -> None:
 
 
 def whole(shape: tuple[int, ...], at: tuple[int, ...] = ()) -> Index:
-    """All of an array, or all that lies under these leading indices."""
+    """Gives the index of all of an array, or of all that lies under the leading indices `at`."""
     return (*(slice(i, i + 1) for i in at), *(slice(0, size) for size in shape[len(at) :]))
 
 
@@ -85,7 +94,7 @@ def matrices_in(index: Index, out: np.ndarray) -> Iterator[tuple[tuple[int, ...]
 
 
 def read_part(source: Source, name: str, index: Index, dtype: Any) -> np.ndarray:
-    """Aligned, so that a CPU device takes the memory as it is."""
+    """Reads a part into a new array, which is aligned so that a CPU device can take its memory as it is."""
     size = math.prod(_shape(index)) * np.dtype(dtype).itemsize
     raw = np.empty(size + 64, np.uint8)
     out = raw[-raw.ctypes.data % 64 :][:size].view(dtype).reshape(_shape(index))
@@ -94,8 +103,9 @@ def read_part(source: Source, name: str, index: Index, dtype: Any) -> np.ndarray
 
 
 def load_array(source: Source, name: str, declared: jax.ShapeDtypeStruct, at: tuple[int, ...] = ()) -> jax.Array:
-    """A weight, or what lies under its leading indices `at`. This host reads only its devices' shards, once each."""
-    sharding, holders = declared.sharding, defaultdict(list)
+    """Puts a weight, or what lies under its indices `at`, on the devices. A host reads its shards alone, once each."""
+    sharding = declared.sharding
+    holders = defaultdict(list)
     for device, index in sharding.addressable_devices_indices_map(declared.shape).items():
         holders[tuple(part.indices(size)[:2] for part, size in zip(index, declared.shape, strict=True))].append(device)
     shards = []
@@ -112,9 +122,11 @@ def load_array(source: Source, name: str, declared: jax.ShapeDtypeStruct, at: tu
 
 
 def _parts(index: Index, most: int) -> list[Index]:
+    """Cuts an index into parts of at most `most` elements."""
     if math.prod(_shape(index)) <= most:
         return [index]
-    first, step = index[0], max(1, most // math.prod(_shape(index[1:])))
+    first = index[0]
+    step = max(1, most // math.prod(_shape(index[1:])))
     starts = range(first.start, first.stop, step)
     return [
         (slice(start, min(start + step, first.stop)), *rest) for start in starts for rest in _parts(index[1:], most)
@@ -124,7 +136,7 @@ def _parts(index: Index, most: int) -> list[Index]:
 def gather_on_device(
     source: Source, name: str, index: Index, dtype: Any, device: jax.Device, part_bytes: int = _PART_BYTES
 ) -> jax.Array:
-    """A shard of a stack of layers can be far larger than the host should hold, so it crosses in parts."""
+    """Reads one shard onto a device in parts, since it can be far larger than the host should hold."""
     shard = jnp.zeros(_shape(index), dtype, device=device)
     for part in _parts(index, part_bytes // np.dtype(dtype).itemsize):
         starts = [inner.start - outer.start for inner, outer in zip(part, index, strict=True)]

@@ -7,23 +7,26 @@ from typing import Any
 
 import numpy as np
 
-from maxmoe.config.schema import Config
 from maxmoe.hf.export.folder import copy_files
 from maxmoe.hf.families import Family
 from maxmoe.hf.read.tensors import TensorFiles
 from maxmoe.io.errors import InputError
+from maxmoe.io.hub import ModelFolder
 
 logger = logging.getLogger(__name__)
 
 
 class Carried:
-    """What an export takes over from `hf_model_path`: the tensors, settings and files that are no part of the text
-    model, such as a vision tower's, and the names of the tensors that its publisher keeps in float32."""
+    """The parts of `hf_model_path` that an export takes over unchanged, if it is of the same family.
 
-    def __init__(self, config: Config, origin: Family | None, exported: Family) -> None:
+    `shapes` lists the tensors that are no part of the text model, such as a vision tower's. `float32_tensors` names the
+    tensors, of any part, that the publisher keeps in float32 beside narrower matrices.
+    """
+
+    def __init__(self, folder: ModelFolder, origin: Family | None, exported: Family) -> None:
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.float32_tensors: set[str] = set()
-        self._folder = config.model_folder
+        self._folder = folder
         self._family: Family | None = None
         if origin is not exported:
             if origin and origin.carried_tensors:
