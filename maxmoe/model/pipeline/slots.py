@@ -47,20 +47,3 @@ def slots_of(plan: PipelinePlan | None, name: str) -> Slots | None:
 
 def _padded(places: list[int], length: int) -> list[int]:
     return places + [EMPTY] * (length - len(places))
-
-
-def __getattr__(name: str):  # type: ignore[no-untyped-def]
-    """Serves the callers that have yet to move to `stacks.py`."""
-    import importlib
-
-    stacks = importlib.import_module("maxmoe.model.pipeline.stacks")
-    moved = {
-        "with_slots": lambda model: stacks.staged_model(model.context.layout.pipeline, model),
-        "drawn_into_slots": lambda model, draw: stacks.drawn_by_stages(model.context.layout, model, draw),
-        "stored_shape": lambda layout, *rest: stacks.ordered_shape(layout.pipeline, *rest),
-        "slot_of": lambda layout, *rest: stacks.staged_index(layout.pipeline, *rest),
-        "into_slots": lambda layout, *rest: stacks.staged_values(layout.pipeline, *rest),
-    }
-    if name not in moved:
-        raise AttributeError(name)
-    return moved[name]
