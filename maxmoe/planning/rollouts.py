@@ -23,11 +23,12 @@ def _grid(shapes: DeviceShapes) -> dict[str, int]:
 
 
 def sampler_bytes(shapes: DeviceShapes) -> int:
-    """Its copy of the weights and of any adapters, which it holds throughout."""
-    config, grid = shapes.config, _grid(shapes)
-    if not config.rl.use_grpo:
+    """Counts the sampler's copy of the weights and of any adapters, which it holds throughout."""
+    config = shapes.config
+    grid = _grid(shapes)
+    if not (sampler := shapes.workload.sampler):
         return 0
-    packing = config.sampling.moe_quant or config.lora.lora_weight_qtype
+    packing = sampler.expert_format or config.lora.lora_weight_qtype
     expert_item = _bytes_for_each_parameter(QUANT_FORMATS[packing].weights) if packing else shapes.item
     total = float(config.model.logits_via_embedding * config.model.vocab_size * shapes.token_bytes)  # It unties a head.
     for weight in shapes.weights:
@@ -41,12 +42,12 @@ def sampler_bytes(shapes: DeviceShapes) -> int:
 
 
 def cache_bytes(shapes: DeviceShapes) -> int:
-    """Its state for a whole batch of completions, which lives only between steps."""
+    """Counts the sampler's cache for a whole batch of completions, which lives only between steps."""
     config = shapes.config
-    if not config.rl.use_grpo:
+    if not (sampler := shapes.workload.sampler):
         return 0
     rows = config.batch.per_device_batch_size * config.batch.gradient_accumulation_steps * _grid(shapes)["tensor"]
     # Each prompt's own state is still there while it is copied to the rows of its group.
-    rows = math.ceil(rows) + math.ceil(rows / config.rl.num_generations)
+    rows = math.ceil(rows) + math.ceil(rows / sampler.group_size)
     for_each_token = sum(shapes.footprint(layer).cached for layer in config.spec.layers)
     return rows * config.batch.max_target_length * for_each_token
