@@ -205,7 +205,8 @@ def test_rounding_is_never_clipped_and_an_update_is(keys):
 
 
 # The clipping bounds leave no room at all. The widths are those that every format can pack.
-ROUNDING = KEYS | {"base_emb_dim": 32, "base_moe_mlp_dim": 32, "dtype": "bfloat16", "grpo_epsilon": 0, "grpo_beta": 0}
+ROUNDING = KEYS | {"dtype": "bfloat16", "grpo_epsilon": 0, "grpo_beta": 0, "shared_experts": 0}
+ROUNDING |= {"base_emb_dim": 128, "base_moe_mlp_dim": 128, "head_dim": 32}
 
 
 @functools.cache
