@@ -144,17 +144,14 @@ def test_what_cannot_go_on_is_refused_and_changes_nothing(copy_of_finished, caps
     assert contents() == before
 
 
-def test_load_model_takes_the_runs_checkpoint_before_load_parameters_path(copy_of_finished, caplog):
-    def bias(**overrides):
-        config = maxmoe.load_config(**KEYS | overrides, load_parameters_path=RUN / "checkpoints/4")
-        return weights.values(maxmoe.load_model(config))["moe_layers/router/bias"]
-
-    for found, step in ((bias(), 10), (bias(run_name="new"), 4)):
+def test_load_model_takes_the_runs_checkpoint_unless_other_weights_are_named(copy_of_finished):
+    named = {"load_parameters_path": RUN / "checkpoints/4"}
+    for keys, step in (({}, 10), (named, 4), (named | {"run_name": "new"}, 4)):
+        found = weights.values(maxmoe.load_model(maxmoe.load_config(**KEYS | keys)))["moe_layers/router/bias"]
         np.testing.assert_array_equal(
             found, saved_arrays(RUN / f"checkpoints/{step}")["weights"]["moe_layers"]["router"]["bias"]
         )
         assert found.any()
-    assert caplog.text.count("latest step goes before load_parameters_path") == 1
 
 
 def test_a_newer_format_is_refused(copy_of_finished, capsys):
