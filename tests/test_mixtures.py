@@ -1,4 +1,8 @@
-"""Every feature must work with every other: random mixtures of them train as one plain device does.
+"""Every feature must work with every other: random mixtures of them train as the reference's formulas say.
+
+Each mixture is trained twice. On one plain device in float32, every trained weight's gradient must give the slope of
+the NumPy reference's loss. On the mixture's mesh and in its precision, each such weight must then move in the same way.
+In 8 bits, one plain device in that precision is the link between the two.
 
 `MIXTURES=100 scripts/test.sh --all tests/test_mixtures.py` draws more of them. A seed always gives the same mixture.
 """
@@ -7,18 +11,24 @@ import json
 import os
 import random
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 
 import maxmoe
-from maxmoe.checkpoint.weights import weight_shapes
+from maxmoe.model.layers import weights
+from maxmoe.model.sources.adapters import weight_shapes
 from maxmoe.model.sources.seeded import Seeded
 from maxmoe.model.sources.source import read_part, whole
-from tests.support import FAMILIES, family_config, saved_arrays
+from maxmoe.objectives import choose_objective
+from tests import reference
+from tests.support import FAMILIES, assert_slopes_agree, family_config, saved_arrays
 
-ROWS, STEPS = 8, 2
+ROWS = 8
+STEPS = 2
 DATA = {"dataset_type": "grain", "grain_train_files": "records.jsonl", "num_epoch": 9}
 OBJECTIVES = {
     "text": DATA,
@@ -42,7 +52,7 @@ REMATS = {
     "offload": {"remat_policy": "custom", "decoder_layer_input": "offload"},
 }
 AXES = ["data", "fsdp", "expert", "tensor", "context", "pipeline"]
-PLAIN = {"cpu_devices": 1, "per_device_batch_size": ROWS, "remat_policy": "none", "attention": "dot_product"}
+PLAIN = {"run_name": "plain", "cpu_devices": 1, "dtype": "float32", "remat_policy": "none", "attention": "dot_product"}
 
 
 def draw(seed):
@@ -63,7 +73,7 @@ def architecture(family):
     """Gives the keys of a family's tiny model, with room for the byte tokenizer and without its weights."""
     config = family_config(family)
     keys = {key: value for key, value in config.to_dict().items() if not key.endswith("_data_columns")}
-    return keys | {"hf_model_path": "", "vocab_size": 264}, bool(config.moe_layer_count)
+    return keys | {"hf_model_path": "", "tokenizer_type": "byte", "vocab_size": 264}, bool(config.moe_layer_count)
 
 
 def spread(mixture, has_experts):
@@ -89,14 +99,93 @@ def write_data():
     )
 
 
-def train(name, keys):
-    """Gives each step's loss, and how far each weight has moved. Under plain descent that is its raw gradients' sum."""
-    config, losses = maxmoe.load_config(**keys | {"run_name": name}), []
-    start = {name: read_part(Seeded(config), name, whole(x), np.float32) for name, x in weight_shapes(config).items()}
-    maxmoe.fit(config, on_step=lambda _, line: losses.append(line["learning/loss"]))
-    saved = jax.tree.leaves_with_path(saved_arrays(f"runs/{name}/checkpoints/{STEPS}")["weights"])
-    end = {jax.tree_util.keystr(path, simple=True, separator="/"): weight for path, weight in saved}
-    return losses, {name: weight - start[name] for name, weight in end.items()}
+class Run(NamedTuple):
+    """What a run did: each step's metrics and batch, and the trained weights before the first step and after each."""
+
+    metrics: list[dict]
+    batches: list
+    weights: list[dict[str, np.ndarray]]
+
+    @property
+    def losses(self):
+        return [line["learning/loss"] for line in self.metrics]
+
+    @property
+    def moved(self):
+        """How far each trained weight has moved. Under plain descent that is a weighted sum of its raw gradients."""
+        return {name: weight - self.weights[0][name] for name, weight in self.weights[-1].items()}
+
+
+def train(config):
+    run = Run([], [], [])
+
+    class Watched(type(choose_objective(config))):
+        def open_source(self, *arguments, **options):
+            source = super().open_source(*arguments, **options)
+            take = source.take
+
+            def take_and_keep():
+                batch = take()
+                run.batches.append(jax.tree.map(lambda x: np.array(x).reshape(-1, *x.shape[2:]), batch))
+                return batch
+
+            source.take = take_and_keep
+            return source
+
+    model = maxmoe.fit(config, Watched, on_step=lambda _, line: run.metrics.append(line))
+    parameters = weights.named_weights(model, nnx.Param)
+    trained = [name for name in parameters if "_lora_" in name or not config.enable_lora]
+    run.weights.append({name: x for name, x in first_weights(config).items() if name in trained})
+    for step in range(1, STEPS + 1):
+        saved = jax.tree.leaves_with_path(saved_arrays(f"{config.directory}/checkpoints/{step}")["weights"])
+        by_name = {jax.tree_util.keystr(path, simple=True, separator="/"): weight for path, weight in saved}
+        run.weights.append({name: by_name[name] for name in trained})
+    return run
+
+
+def first_weights(config):
+    source = Seeded(config)
+    return {name: read_part(source, name, whole(shape), np.float32) for name, shape in weight_shapes(config).items()}
+
+
+def assert_the_last_step_follows_the_reference(config, run):
+    """By the last step each adapter's B has left 0, so that its A has a gradient too."""
+    start = first_weights(config)
+    before = start | run.weights[-2]
+    batch = run.batches[STEPS - 1]
+    if config.use_dpo:
+        loss = reference.dpo_loss(config, start, batch)
+    elif config.use_grpo:
+        loss = reference.grpo_loss(config, start, before, batch.rows, batch.advantages)
+    else:
+
+        def loss(arrays):
+            return reference.losses(config, arrays, batch)[0]["loss"]
+
+    assert run.losses[-1] == pytest.approx(loss(before), rel=1e-5, abs=1e-6)
+    rate = run.metrics[-1]["learning/current_learning_rate"]
+    gradients = {name: (before[name].astype(np.float64) - after) / rate for name, after in run.weights[-1].items()}
+    # Each new weight was rounded to float32, by at most half of its spacing.
+    rounding = {name: np.linalg.norm(np.spacing(after)) / 2 / rate for name, after in run.weights[-1].items()}
+    assert_slopes_agree(loss, before, gradients, noise=rounding)
+
+
+def flat(arrays):
+    return np.concatenate([x.ravel() for x in arrays.values()])
+
+
+def cosine(first, second):
+    """It is NaN if either is 0."""
+    return np.vdot(first, second) / np.linalg.norm(first) / np.linalg.norm(second)
+
+
+def assert_moved_alike(moved, expected, tolerance):
+    """Rounding can swamp a weight that moves little, so it may err by a share of the update, but not in direction."""
+    assert moved.keys() == expected.keys()
+    least = tolerance * np.linalg.norm(flat(expected))
+    errors = {name: np.linalg.norm(moved[name] - x) / max(np.linalg.norm(x), least) for name, x in expected.items()}
+    assert {name: error for name, error in errors.items() if not error < tolerance} == {}
+    assert [name for name, x in expected.items() if not cosine(moved[name], x) > 1 - tolerance] == []
 
 
 MIXTURES = [draw(seed) for seed in range(int(os.environ.get("MIXTURES", 8)))]
@@ -108,13 +197,13 @@ def named(mixture):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("mixture", MIXTURES, ids=named)
-def test_a_random_mixture_trains_as_one_plain_device_does(mixture):
+def test_every_weight_of_a_random_mixture_trains_as_the_reference_says(mixture):
     write_data()
-    (keys, has_experts), (precision, tolerance) = architecture(mixture["family"]), PRECISIONS[mixture["precision"]]
+    keys, has_experts = architecture(mixture["family"])
+    precision, tolerance = PRECISIONS[mixture["precision"]]
     keys |= {"steps": STEPS, "max_target_length": 48, "enable_report": False, "opt_type": "sgd", "learning_rate": 0.1}
-    keys |= (
-        {"warmup_steps_fraction": 0, "gradient_clipping_threshold": 0} | OBJECTIVES[mixture["objective"]] | precision
-    )
+    keys |= {"warmup_steps_fraction": 0, "gradient_clipping_threshold": 0, "checkpoint_period": 1}
+    keys |= {"learning_rate_final_fraction": 1} | OBJECTIVES[mixture["objective"]]
     keys |= {"enable_lora": True, "lora_rank": 2} if mixture["weights"] == "lora" else {}
     if mixture["objective"] == "grpo":
         keys |= HOT
@@ -122,15 +211,16 @@ def test_a_random_mixture_trains_as_one_plain_device_does(mixture):
         keys |= {"load_balance_loss_weight": 0.01, "router_z_loss_weight": 0.001}
     layout, rows = spread(mixture, has_experts)
 
-    losses, moved = train("mixed", keys | layout)
-    plain_losses, plain_moved = train("plain", keys | PLAIN | {"per_device_batch_size": rows})
+    plain_config = maxmoe.load_config(**keys | PLAIN | {"per_device_batch_size": rows})
+    plain = train(plain_config)
+    assert_the_last_step_follows_the_reference(plain_config, plain)
 
-    def size(*arrays):
-        return np.linalg.norm(np.concatenate([np.ravel(x) for x in arrays]))
+    if "quantization" in precision:
+        # Rounding to 8 bits moves a tiny model's gradient by half its size, which would hide a fault of the mesh.
+        exact = plain
+        plain = train(plain_config.replace(run_name="quantized", **precision))
+        assert cosine(flat(plain.moved), flat(exact.moved)) > 0.7
 
-    total = size(*plain_moved.values())
-    assert total > 1e-4 and moved.keys() == plain_moved.keys()
-    # A weight that moves little is judged by a share of the whole update, since rounding can swamp its own.
-    errors = {name: size(moved[name] - x) / max(size(x), tolerance * total) for name, x in plain_moved.items()}
-    assert losses == pytest.approx(plain_losses, rel=tolerance / 20, abs=tolerance / 100)
-    assert {name: error for name, error in errors.items() if not error < tolerance} == {}
+    mixed = train(maxmoe.load_config(**keys | layout | precision | {"run_name": "mixed"}))
+    assert mixed.losses == pytest.approx(plain.losses, rel=tolerance / 20, abs=tolerance / 100)
+    assert_moved_alike(mixed.moved, plain.moved, tolerance)
