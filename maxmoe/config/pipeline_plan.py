@@ -13,10 +13,6 @@ from maxmoe.config.specs.layer import LayerSpec
 from maxmoe.config.specs.model import Layer, periods
 from maxmoe.io.errors import InputError
 
-EMPTY = -1  # A slot that holds no layer.
-# The place of the layer in each slot of an array's leading axis, or None for an array that no pipeline has arranged.
-Slots = tuple[int, ...] | None
-
 
 class Pass(NamedTuple):
     """One step of a pipeline's program, in which each stage runs a layer of the same spec, or runs it idly.
@@ -107,38 +103,6 @@ class PipelinePlan:
             lengths[stack] = self.stages * (outside + fullest)
         return lengths
 
-    @functools.cached_property
-    def slots(self) -> dict[str, tuple[int, ...]]:
-        """For each stack with a pipelined layer, the place of the layer in each slot of its leading axis.
-
-        That axis is split evenly over the stages, so some slots may be EMPTY. A stage's slots begin with its share of
-        the stack's layers that are outside the pipeline.
-        """
-        slots = {}
-        for stack in dict.fromkeys(layer.stack for layer in self.layers):
-            share = self.outside_slots(stack)
-            outside = [layer.place for layer in self.outside if layer.stack == stack]
-            by_stage = [
-                _filled(outside[stage * share : (stage + 1) * share], share)
-                + [
-                    layer.place
-                    for chunk in self.chunks[stage :: self.stages]
-                    for layer in chunk
-                    if layer.stack == stack
-                ]
-                for stage in range(self.stages)
-            ]
-            slots[stack] = tuple(place for places in by_stage for place in _filled(places, max(map(len, by_stage))))
-        return slots
-
-    def outside_slots(self, stack: str) -> int:
-        """Counts one stage's slots for those of a pipelined stack's layers that are outside the pipeline."""
-        return math.ceil(sum(layer.stack == stack for layer in self.outside) / self.stages)
-
-    def slots_of(self, name: str) -> Slots:
-        """Gives the slots, if any, of an array such as moe_layers/mlp_norm or mu/moe_layers/mlp_norm."""
-        return next((self.slots[part] for part in name.split("/") if part in self.slots), None)
-
     def describe(self) -> str:
         """Gives the pipeline's line in the summary of a run."""
         waiting = (
@@ -151,15 +115,6 @@ class PipelinePlan:
             f"{self.repeats} repeats x {self.depth} layers, in {self.micro_batches} micro-batches. "
             f"The bubble is {self.bubble:.1%} of a step{waiting}"
         )
-
-
-def stored_shape(shape: tuple[int, ...], slots: Slots) -> tuple[int, ...]:
-    """From an array's shape on the devices, gives its shape without a pipeline."""
-    return (max(slots) + 1, *shape[1:]) if slots else shape
-
-
-def _filled(places: list[int], length: int) -> list[int]:
-    return places + [EMPTY] * (length - len(places))
 
 
 def plan_pipeline(config: ModelSettings, stages: int) -> PipelinePlan:

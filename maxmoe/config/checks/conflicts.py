@@ -19,7 +19,7 @@ MOST_STEP_TOKENS_PER_DEVICE = 2**28
 MOST_RAMPUP_SIZES = 256
 
 
-def refuse_conflicts(config: Config, _axes: object = None) -> None:
+def refuse_conflicts(config: Config) -> None:
     """Raises InputError if keys of the config cannot have their values together.
 
     Loading checks this, but `config.replace` does not, so each public function calls this on the config that it gets.
