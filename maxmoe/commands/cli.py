@@ -59,7 +59,7 @@ by SIGTERM, Ctrl-C or a hang-up; 1 anything else, which a restart may mend."""
 
 
 class _StdoutHandler(logging.Handler):
-    """Looks `sys.stdout` up for each line, so that a progress bar can keep lines above itself."""
+    """A log handler that looks `sys.stdout` up for each line, so that a progress bar can keep lines above itself."""
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
@@ -75,7 +75,7 @@ def _discard_output() -> None:
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        """A word that it quotes may be a key=value out of place, whose value may be a secret."""
+        """Reports a usage error without the value of any key=value that it quotes, which may be a secret."""
         super().error(re.sub(r"(?<=')([\w.-]+=)[^']*", r"\1...", message))
 
 
@@ -148,12 +148,13 @@ def _open_closed_streams() -> None:
 
 
 def _unless_late_write(unraisable: Any) -> None:
-    """When a save fails, each of its other writes ends after Orbax has closed their loop, with a traceback."""
+    """Prints an unraisable exception, but not those of a failed save's writes that outlive Orbax's event loop."""
     if str(unraisable.exc_value) != "Event loop is closed":
         sys.__unraisablehook__(unraisable)
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
+    """Sets the process up, runs a command, and exits with its code."""
     _open_closed_streams()
     if "OMPI_COMM_WORLD_RANK" in os.environ:  # Its ranks get a terminal even where the output goes to a log file.
         os.environ["TERM"] = "dumb"  # So each step gets a line, and no progress bar.

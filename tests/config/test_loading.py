@@ -183,6 +183,12 @@ def test_a_key_without_effect_is_named(caplog):
     assert "rope_factor (with rope_type=default); query_proj (with remat_policy=full)" in caplog.text
 
 
+def test_a_saved_config_does_not_warn_of_keys_that_it_only_spells_out(caplog):
+    path = write(load_config(enable_rampup_batch_size=True, global_rampup_samples=9).to_yaml())
+    load_config(path, enable_rampup_batch_size=False, query_proj="device")
+    assert caplog.messages == ["These keys have no effect here: query_proj (with remat_policy=full)"]
+
+
 def test_rules_replace_their_namesakes_or_all():
     rule = [["embed", "data"]]
     merged = load_config(logical_axis_rules=rule).logical_axis_rules
@@ -261,8 +267,9 @@ def test_a_preset_file_as_the_config_points_to_model_name():
 
 
 def test_the_key_reference_is_up_to_date_and_whole():
-    assert key_reference.PAGE.read_text() == key_reference.page(), "Run scripts/key_reference.py"
-    assert all(f"| `{key}` |" in key_reference.page() for key in Config.section_of_key())
+    page = key_reference.page()
+    assert key_reference.PAGE.read_text() == page, "Run scripts/key_reference.py"
+    assert all(f"| `{key}` |" in page for key in Config.section_of_key())
 
 
 def test_template_variables_keep_their_types_from_every_place_and_through_a_saved_config():

@@ -95,7 +95,13 @@ def test_replace_refuses_as_load_config_does(keys, message):
 
 @pytest.mark.parametrize(
     "keys",
-    [{"model_name": "mixtral-8x7b"}, {"tokenizer_path": "./a.model"}, {"fsdp_shard_on_exp": True}, {"steps": "1e3"}],
+    [
+        {"model_name": "mixtral-8x7b"},
+        {"tokenizer_path": "./a.model"},
+        {"fsdp_shard_on_exp": True},
+        {"steps": "1e3"},
+        {"logical_axis_rules": [["embed", ["data"]]]},
+    ],
 )
 def test_replace_gives_what_load_config_would_have(keys):
     replaced = maxmoe.load_config("smoke.yml", vocab_size=512).replace(learning_rate=0.5).replace(**keys)
@@ -106,6 +112,8 @@ def test_replace_gives_what_load_config_would_have(keys):
 def test_replace_may_pass_through_an_impossible_config_which_is_refused_when_used():
     impossible = maxmoe.load_config().replace(num_experts_per_tok=99)
     assert impossible.replace(num_experts=128).num_experts_per_tok == 99
-    for use in (maxmoe.load_model, maxmoe.Sampler):
+    for use in (maxmoe.load_model, maxmoe.Sampler, maxmoe.fit, lambda config: maxmoe.save_model(None, config, "out")):
         with pytest.raises(InputError, match="num_experts_per_tok=99, num_experts=16: a token cannot use more"):
             use(impossible)
+    with pytest.raises(InputError, match="the mesh has no data axis"):
+        maxmoe.load_model(maxmoe.load_config().replace(mesh_axes=["fsdp"], ici_data_parallelism=2))

@@ -9,6 +9,7 @@ from maxmoe.commands import cli
 from maxmoe.commands.loading.loader import config_from_arguments
 from maxmoe.config import sources
 from maxmoe.config.checks.unused_keys import refuse_unused_keys
+from maxmoe.config.origins import Origin
 from maxmoe.io.errors import InputError
 from tests.support import FEWEST_WEIGHTS, FIXTURES, SMALL, arguments, read_metrics
 
@@ -72,6 +73,10 @@ def test_the_sampling_strategy_follows_from_its_keys(keys, strategy):
         ("base.yml rope_factor=4", "Set rope_type"),
         ("base.yml muon_beta=0.9", "Set opt_type"),
         ("base.yml wsd_decay_steps_fraction=0.3", "Set lr_schedule_type"),
+        ("base.yml routing_replay=false", "Set use_grpo"),
+        ("base.yml use_qk_norm=true", "Set attention_type"),
+        ("base.yml sliding_window_pattern=true,false", "Set sliding_window_size"),
+        ("base.yml model_name=default shared_experts=1", "Set num_experts"),
     ],
 )
 def test_training_is_refused_where_a_key_shows_that_another_run_was_meant(line, message):
@@ -87,10 +92,37 @@ def test_a_switch_that_is_set_on_purpose_stands(line):
     assert refuse_unused_keys(load(line)) is None
 
 
-@pytest.mark.parametrize("command", ["train", "evaluate"])
-def test_no_command_takes_the_demo_corpus_for_the_data_that_was_named(command, capsys):
-    assert cli.run([command, "base.yml", "dataset_path=c4", *arguments(SMALL)]) == 2
+@pytest.mark.parametrize("line", ["train", "train show_data=1", "evaluate", "submit launcher=local dry_run=true"])
+def test_no_command_takes_the_demo_corpus_for_the_data_that_was_named(line, capsys):
+    assert cli.run([*line.split(), "dataset_path=c4", *arguments(SMALL)]) == 2
     assert "dataset_path is for TFDS" in capsys.readouterr().err
+
+
+def test_nor_does_fit():
+    with pytest.raises(InputError, match="dataset_path is for TFDS"):
+        maxmoe.fit(maxmoe.load_config(**SMALL).replace(dataset_path="c4"))
+
+
+def test_edits_to_a_file_that_spells_out_every_key_are_the_users_choices():
+    Path("saved.yml").write_text(maxmoe.load_config(lora_rank=8).to_yaml())
+    assert load("saved.yml").origin("lora_rank") is Origin.SAVED_CONFIG
+    assert refuse_unused_keys(load("saved.yml")) is None  # The run goes on as it began.
+
+    Path("added.yml").write_text(Path("saved.yml").read_text() + "dataset_path: c4\n")
+    copy = sources.BASE.read_text().replace("model_name: deepseek3-tiny", "model_name: default")
+    Path("copy.yml").write_text(
+        copy.replace("lora_rank: 0", "lora_rank: 8").replace("q_lora_rank: 8", "q_lora_rank: 0")
+    )
+    for name, message in [("added.yml", "dataset_path is for TFDS"), ("copy.yml", "Set enable_lora")]:
+        with pytest.raises(InputError, match=message):
+            refuse_unused_keys(load(name))
+
+
+def test_only_a_saved_configs_columns_give_way_to_another_objectives():
+    Path("saved.yml").write_text(maxmoe.load_config().to_yaml())
+    Path("mine.yml").write_text("train_data_columns: [text]")
+    columns = [load(f"{name} use_sft=true dataset_type=grain").train_data_columns for name in ("saved.yml", "mine.yml")]
+    assert columns == [("messages",), ("text",)]
 
 
 def test_a_changed_copy_stays_changed():
@@ -99,6 +131,30 @@ def test_a_changed_copy_stays_changed():
     changed = load("base.yml").with_values(model_name="mixtral-8x7b", steps=7)
     assert changed.num_experts == load("base.yml").num_experts  # Nothing else follows from an internal copy.
     assert changed.replace(use_dpo=True).steps == 7
+
+
+def test_an_internal_copy_reads_and_logs_nothing(monkeypatch, caplog):
+    config = maxmoe.load_config(hf_model_path=FIXTURES / "families/llama")
+    monkeypatch.setattr("maxmoe.commands.loading.loader._resolve", None)
+    with caplog.at_level("INFO"):
+        copy = config.with_values(hf_model_path="gone", use_dpo=True, lora_rank=8)
+    assert not caplog.messages and config.origin("use_dpo") is Origin.DEFAULT
+    assert {key for key, value in config.to_dict().items() if copy.to_dict()[key] != value} == {
+        *("hf_model_path", "use_dpo", "lora_rank")
+    }
+
+
+def test_a_copy_keeps_the_commit_of_its_model_also_for_a_run_in_a_bucket(hub, monkeypatch):
+    settings = (FIXTURES / "families/llama/config.json").read_bytes()
+    first = hub.publish("org/model", {"config.json": settings})
+    config = load("base.yml hf_model_path=org/model")
+    second = hub.publish("org/model", {"config.json": settings + b"\n"})
+    assert config.replace(use_dpo=True).hf_revision == first
+    assert config.replace(hf_revision="main").hf_revision == second
+
+    monkeypatch.setattr("maxmoe.commands.loading.model.read_if_present", lambda _: config.to_yaml().encode())
+    resumed = load("base.yml hf_model_path=org/model base_output_directory=gs://bucket/runs", opens_run=True)
+    assert resumed.hf_revision == resumed.replace(use_dpo=True).hf_revision == first
 
 
 @pytest.mark.slow

@@ -122,7 +122,7 @@ def _resolve(request: _Request, problems: list[str], is_replacement: bool = Fals
 
     if not is_replacement:
         in_use = config.with_values(eval_interval=1) if _evaluates(request, given) else config
-        _log_notes(in_use, changed, contradicted, translation)
+        _log_notes(in_use, changed - sources.saved_keys(given).keys(), contradicted, translation)
     loaded = LoadedConfig.model_validate(dict(config))
     idle = {key: setting for key, setting in translation.idle.items() if not is_nothing(setting.value)}
     loaded._origins = {key: setting.origin for key, setting in (given | idle).items()}

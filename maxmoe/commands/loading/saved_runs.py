@@ -45,9 +45,11 @@ def _stale_tokenizer(saved: Layer, given: Layer) -> set[str]:
     weight_keys = (HF_MODEL, "load_parameters_path", "load_full_state_path")
     if any(_is_replaced(key, saved, given) and parse_or("", key, given) for key in weight_keys):
         return saved.keys() & set(TOKENIZER_IDENTITY_KEYS)
-    names_a_tokenizer = parse_or("", HF_MODEL, settings) or parse_or("", "tokenizer_path", settings)
-    is_bytes = "tokenizer_type" in saved and parse_or("", "tokenizer_type", saved) in ("byte", "")
-    return {"tokenizer_type"} if is_bytes and names_a_tokenizer else set()
+    kind = parse_or("", "tokenizer_type", saved) if "tokenizer_type" in saved else None
+    if parse_or("", "tokenizer_path", settings):
+        return {"tokenizer_type"} if kind in ("byte", "") else set()
+    # An empty type records that the model has no tokenizer, and stays true. Bytes may have been only the default.
+    return {"tokenizer_type"} if kind == "byte" and parse_or("", HF_MODEL, settings) else set()
 
 
 def _new_metrics_file(from_files: Layer, above: Layer) -> Layer:
