@@ -41,6 +41,21 @@ with contextlib.suppress(ImportError):  # The accelerator tests run without it.
     settings.load_profile("seeded")
 
 
+def ignore(key):
+    """Gives a key its default in every config of this process, to see which tests notice."""
+    from maxmoe.config.defaults import base_config
+    from maxmoe.config.schema import Config
+
+    section = Config.sections()[Config.section_of_key()[key]]
+    default = getattr(base_config(), key)
+    initialize = section.__init__
+    section.__init__ = lambda self, **keys: initialize(self, **keys | {key: default})
+
+
+if "IGNORED_KEY" in os.environ:  # tests/config/test_every_key.py says when to use it.
+    ignore(os.environ["IGNORED_KEY"])
+
+
 @pytest.fixture(autouse=True)
 def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -21,7 +22,8 @@ from maxmoe.parallel.process import runtime
 from maxmoe.training.step import Steps
 from tests import reference
 
-FIXTURES = Path(__file__).parent / "fixtures"
+ROOT = Path(__file__).parents[1]
+FIXTURES = ROOT / "tests/fixtures"
 
 SMALL = {
     "base_emb_dim": 16,
@@ -154,6 +156,16 @@ def assert_trees_close(actual, expected, tolerance=2e-5):
         got, wanted = np.asarray(got, np.float64), np.asarray(wanted, np.float64)
         bound = tolerance * np.abs(wanted).max(initial=0)
         np.testing.assert_allclose(got, wanted, rtol=0, atol=bound, equal_nan=False, err_msg=jax.tree_util.keystr(path))
+
+
+@functools.cache
+def words_in_code(folder):
+    """Gives the names and the words of text in a Python file or a folder, without comments and docstrings."""
+    found = set()
+    for path in [ROOT / folder] if folder.endswith(".py") else (ROOT / folder).rglob("*.py"):
+        code = re.sub(r'(?:^|(?<=:\n))\s*""".*?"""|(?:^| ) ?# [^\n]*', "", path.read_text(), flags=re.DOTALL)
+        found |= set(re.findall(r"\w+", code))
+    return found
 
 
 def arguments(settings):

@@ -1,215 +1,151 @@
-"""Every key has an effect. Those that no test of a feature turns are turned here, each on the part that reads it."""
+"""Every key does what base.yml says, and some test fails if it does not.
 
-import functools
-import re
-import zlib
-from pathlib import Path
+A new key needs four things:
+
+1. Its type, limit and conditions in maxmoe/config/sections/.
+2. Its default and meaning in configs/base.yml. Then run scripts/key_reference.py.
+3. Code that reads it.
+4. A test, in one of two places. If its effect shows without a run, add a `Case` to key_cases.py. That test proves by
+   itself that it needs the key. Otherwise test the key with its feature, list it in WITH_THEIR_FEATURES, and see that
+   `IGNORED_KEY=NAME scripts/test.sh --all tests/FOLDER` fails. That variable gives the key its default everywhere.
+"""
+
+import contextlib
 
 import jax
 import numpy as np
-import orbax.checkpoint as ocp
 import pytest
 
 import maxmoe
-from maxmoe.checkpoint.storage.writer import CheckpointWriter
+from maxmoe.config.defaults import base_config
 from maxmoe.config.schema import Config
-from maxmoe.generation.choice import Strategy
-from maxmoe.kernels.attention.splash import SplashAttention
-from maxmoe.kernels.attention.visibility import Visibility
-from maxmoe.kernels.quant.recipes import choose_recipe
-from maxmoe.model.declaring import declare_shapes
-from maxmoe.model.layers import rope, weights
+from maxmoe.io.errors import InputError
+from maxmoe.model.declaring import declare_model
+from maxmoe.model.layers import weights
 from maxmoe.parallel.mesh import build_mesh
-from maxmoe.parallel.process import hosts
-from maxmoe.training.optim import optimizer, spikes
-from maxmoe.training.reporting.profiler import Profiler
-from tests.support import small_config
+from tests import reference
+from tests.config.key_cases import CASES, FORMULAS, KERNEL_KEYS, LOSSES, splash_program
+from tests.support import ROOT, packed_batch, random_weights, shaped, small_config, small_steps, words_in_code
+
+# The keys whose effect takes a run, a cluster or an accelerator's compiler to see, by the folder of their tests.
+WITH_THEIR_FEATURES = {
+    "data": """
+        hf_path hf_name hf_data_dir hf_train_files hf_eval_files train_split hf_eval_split eval_data_columns
+        tokenize_train_data tokenize_eval_data use_sft sft_train_on_completion_only data_shuffle_seed grain_worker_count
+        skip_bad_records token_dtype show_data data_index_directory tokenizer_path chat_template chat_template_kwargs
+        system_prompt""",
+    "checkpoint": "tokenizer_type load_parameters_path",
+    "evaluation": "grain_eval_files eval_tasks eval_task_path eval_task_limit eval_num_fewshot think_end_token",
+    "generation": """
+        prompt prompts_file completions_file interactive max_new_tokens use_chat_template decode_seed return_log_prob
+        moe_runner moe_quant dense_quant reshard_chunk_size delete_dst_buffers""",
+    "hf": "model_name hf_model_path upcycle export_path export_format export_shard_bytes eos_token_ids",
+    "io": "hf_revision tokenizer_revision",
+    "kernels": "dtype kernel_check gmm_backend use_max_logit_estimate",
+    "launch": """
+        launcher submit_command dry_run cluster project zone docker_image device_type num_slices num_processes
+        max_restarts termination_grace_seconds service_account volume_claim hf_access_token""",
+    "model": """
+        use_random_routing num_moe_token_chunks num_vocab_tiling use_iota_embed remat_policy query_wa_proj kv_wa_proj
+        query_proj key_proj value_proj context out_proj mlpwi_0 mlpwi_1 moe_mlpwi_0 moe_mlpwi_1""",
+    "objectives": """
+        use_dpo dpo_beta dpo_label_smoothing use_grpo reward_functions_path reward_functions num_generations
+        reward_functions_take_messages num_iterations grpo_beta grpo_epsilon epsilon_high loss_algo loss_agg_mode
+        routing_replay""",
+    "parallel": """
+        jax_cache_dir cpu_devices hardware xla_flags use_ring_of_experts ragged_buffer_factor capacity_factor
+        decoder_layer_input data_sharding shard_exp_on_fsdp use_2d_fsdp_sharding moe_fsdp_use_two_stage_all_gather
+        use_batch_split_schedule batch_split_factor context_parallel_load_balance context_parallel_strategy
+        num_pipeline_microbatches num_pipeline_repeats num_layers_per_pipeline_stage pipeline_parallel_layers
+        pipeline_fsdp_ag_once per_device_batch_size gradient_accumulation_steps""",
+    "planning": """
+        compile_topology compile_topology_num_slices dcn_gigabits_per_second report_file megablox use_tokamax_gmm
+        use_gmm_v2 use_gmm_v2_tiling_fn attention allow_split_physical_axes""",
+    "training": """
+        steps routed_bias_update_rate weight_dtype grad_dtype mu_dtype scan_layers optimizer_memory_host_offload
+        compiled_trainstep_file enable_rampup_batch_size per_device_batch_size_start per_device_batch_size_increment
+        global_rampup_samples skip_data_steps reuse_example_batch trainable_parameters_mask gradient_clipping_threshold
+        adamw_mask use_qk_clip qk_clip_threshold skip_step_on_spikes eval_interval eval_steps enable_checkpointing
+        checkpoint_period checkpoint_period_seconds max_num_checkpoints_to_keep async_checkpointing
+        async_checkpointing_timeout_secs load_full_state_path checkpoint_step metrics_file enable_tensorboard log_period
+        checkpoint_storage_device_host_concurrent_gb stalled_step_seconds enable_report enable_wandb wandb_project_name
+        wandb_run_name sample_after_training profiler""",
+    "tuning": "lora_dropout lora_module_path lora_restore_path lora_weight_qtype",
+}
 
 
-def test_every_key_is_named_in_some_test():
-    text = "".join(path.read_text() for path in Path(__file__).parents[1].rglob("*.py"))
-    keys = [
-        key for key in Config.section_of_key() if not re.match(r"w[io]_tile_", key)
-    ]  # Their tests spell them by parts.
-    assert [key for key in keys if not re.search(rf"\b{key}\b", text)] == []
+def without(config, key):
+    """Gives the config as code that ignored `key` would see it."""
+    return config.with_values(**{key: getattr(base_config(), key)})
 
 
-@pytest.mark.parametrize("seed", [0, 7])
-def test_a_first_weight_is_drawn_from_the_seed_and_its_name(seed):
-    found = weights.values(maxmoe.load_model(small_config(init_weights_seed=seed)))
-    for name, std in (("embedding", 1), ("moe_layers/experts/down", 8**-0.5)):
-        key = jax.random.fold_in(jax.random.key(seed), np.uint32(zlib.crc32(name.encode())))
-        np.testing.assert_allclose(found[name], std * jax.random.normal(key, found[name].shape), rtol=1e-5, atol=1e-6)
+def test_every_key_has_a_test():
+    here = [*(case.keys for case in CASES.values()), *(keys for _, keys in FORMULAS.values()), LOSSES, KERNEL_KEYS]
+    tested = {key for keys in here for key in keys} | set(" ".join(WITH_THEIR_FEATURES.values()).split())
+    assert tested == Config.section_of_key().keys(), "This file's docstring says what a key needs"
 
 
-@pytest.mark.parametrize(
-    ("given", "key", "added"),
-    [
-        ({"attention_bias": True}, "attention_out_bias", {"attention/out_bias"}),
-        ({}, "attention_sink", {"attention/sinks"}),
-        ({}, "router_logit_bias", {"router/logit_bias"}),
-        ({}, "mlp_bias", {f"{mlp}/{part}_bias" for mlp in ("mlp", "experts") for part in ("gate", "up", "down")}),
-    ],
-)
-def test_keys_that_add_weights(given, key, added):
-    off, on = (weights.values(declare_shapes(small_config(**given, **{key: x})).moe_layers) for x in (False, True))
-    assert on.keys() - off.keys() == added
+@pytest.mark.parametrize("name", CASES)
+def test_keys_have_their_effect_and_each_is_needed_for_it(name, monkeypatch):
+    given, keys, observe, expected = CASES[name]
+    config = maxmoe.load_config(**{"model_name": "default"} | given | keys)
+    assert observe(config, monkeypatch) == expected
+    for key in keys:
+        with contextlib.suppress(InputError):  # Without the key, the others may be impossible.
+            assert observe(without(config, key), monkeypatch) != expected, f"This case does not need {key}"
 
 
-def test_a_tied_heads_logits_are_normalized():
-    tied = functools.partial(small_config, logits_via_embedding=True)
-    assert [declare_shapes(tied(normalize_embedding_logits=x)).logit_scale for x in (True, False)] == [16**-0.5, 1]
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FORMULAS)
+def test_the_logits_follow_the_reference_and_without_any_one_key_would_not(name):
+    given, keys = FORMULAS[name]
+    config = small_config(model_name="default", **given | keys)
+    declared = declare_model(config, build_mesh(config.mesh, jax.devices()[:1]))
+    generator = np.random.default_rng(0)
+    arrays = {
+        name: generator.normal(0, 0.5, x.shape).astype(np.float32) for name, x in weights.values(declared).items()
+    }
+    tokens = generator.integers(264, size=(1, 32))
+    (logits,) = weights.with_values(declared, arrays).logits(tokens)
+
+    def error(config):
+        expected = next(reference.logits_by_depth(config, reference.merged(config, arrays), tokens[0], {}))
+        return np.abs(logits - expected).max()
+
+    assert error(config) < 1e-4
+    assert [key for key in keys if error(without(config, key)) < 1e-3] == []
 
 
-def test_rope_keys_follow_their_formulas():
-    def of(**keys):
-        return maxmoe.load_config(**keys).rope
+@pytest.mark.slow
+def test_the_loss_follows_the_reference_and_without_any_one_key_would_not():
+    steps = small_steps(base_num_decoder_layers=1, first_num_dense_layers=0, **LOSSES)
+    arrays = random_weights(steps)
+    loss = jax.jit(lambda *inputs: steps.gradients(*inputs)[0].loss)(arrays, shaped(steps, packed_batch()))
 
-    plain = rope.frequencies(of(), 32)
-    np.testing.assert_allclose(rope.frequencies(of(rope_linear_scaling_factor=4), 32), plain / 4)
-    llama = {"llama3_rope_factor": 5, "llama3_low_freq_factor": 2, "llama3_high_freq_factor": 9}
-    stretched = rope.frequencies(of(rope_type="llama3.1", llama3_original_context=300, **llama), 32)
-    np.testing.assert_allclose(stretched, plain * np.interp(300 * plain / (2 * np.pi), [2, 9], [1 / 5, 1]))
-    assert of(rope_type="yarn", rope_attention_factor=1.5).rotary_gain == 1.5
-    assert of(rope_type="yarn", max_position_embeddings=4096).latent_score_scale == 1
-    assert of(rope_type="yarn", max_position_embeddings=4097).latent_score_scale > 1
+    def error(config):
+        return abs(loss - reference.losses(config, arrays, packed_batch())[0]["loss"])
 
-
-def test_each_calibration_key_bounds_its_own_operand():
-    config = maxmoe.load_config(
-        quantization="fp8_full",
-        weight_quantization_calibration_method="fixed,-1,1",
-        act_quantization_calibration_method="fixed,-2,2",
-        bwd_quantization_calibration_method="fixed,-3,3",
-    )
-    recipe, large = choose_recipe(config.numerics), np.full((1, 1), 9.0, np.float32)
-    clamped = [x(large, (1, 1)).dequantized().item() for x in (recipe.weights, recipe.activations, recipe.gradients)]
-    assert clamped == pytest.approx([1, 2, 3])
+    assert error(steps.config) < 2e-5
+    assert [key for key in LOSSES if error(without(steps.config, key)) < 2e-4] == []
 
 
-@functools.cache
-def splash_program(**keys):
-    kernel, heads = SplashAttention(maxmoe.load_config(**keys).splash, 0), np.zeros((1, 512, 1, 128), np.float32)
-    attend = jax.grad(lambda x: kernel(x, x, x, Visibility(np.ones((1, 512), np.int32))).sum())
-    return re.sub(r"0x[0-9a-f]+", "", str(jax.make_jaxpr(attend)(heads)))
+@pytest.mark.parametrize("key", KERNEL_KEYS)
+def test_a_key_of_splash_attention_changes_its_kernels(key):
+    """These change no result. tests/kernels/accelerator/ holds the kernels to the formula."""
+    given, value = KERNEL_KEYS[key]
+    assert splash_program(**given, **{key: value}) != splash_program(**given)
 
 
-@pytest.mark.parametrize(
-    ("key", "value"),
-    [
-        *((key, 128) for key in ("sa_block_kv_compute", "sa_block_q_dkv", "sa_block_kv_dkv_compute")),
-        *((key, 128) for key in ("sa_block_q_dq", "sa_block_kv_dq")),
-        *((key, "SEQ_MINOR") for key in ("sa_q_layout", "sa_v_layout")),
-    ],
-)
-def test_a_splash_key_changes_the_kernels(key, value):
-    assert splash_program(**{key: value}) != splash_program()
-
-
-def test_the_same_splash_keys_give_the_same_kernels():
+def test_the_same_keys_give_the_same_kernels():
     assert splash_program(sa_q_layout="HEAD_DIM_MINOR") == splash_program()
 
 
-def test_cost_estimates_reach_tokamaxs_kernels():
-    pytest.importorskip("tokamax")
-    program = splash_program(use_tokamax_splash=True, cost_estimate_flops_fwd=111222, cost_estimate_flops_bwd=333444)
-    assert re.findall(r"flops=(\d+)", program) == ["111222", "333444"]
-
-
-@pytest.mark.parametrize(
-    "key",
-    ["dcn_fsdp_transpose_parallelism", "dcn_context_parallelism", "dcn_tensor_parallelism", "dcn_expert_parallelism"],
-)
-def test_an_axis_across_slices(key):
-    mesh = build_mesh(small_config(**{key: 2}).mesh, jax.devices())
-    halves = np.moveaxis(mesh.device_ids, mesh.axis_names.index(key[4:].removesuffix("_parallelism")), 0)
-    assert halves.reshape(2, 4).tolist() == [[0, 1, 2, 3], [4, 5, 6, 7]]
-
-
-def test_the_keys_of_joining_other_hosts(monkeypatch):
-    calls = []
-    monkeypatch.setattr(jax.distributed, "initialize", lambda **options: calls.append(options))
-    for name, value in {"COORDINATOR_ADDRESS": "127.0.0.1:1", "NUM_PROCESSES": "2", "PROCESS_ID": "1"}.items():
-        monkeypatch.setenv(f"JAX_{name}", value)
-    hosts.join_cluster(small_config(skip_jax_distributed_system=True).run)
-    hosts.join_cluster(small_config(jax_distributed_initialization_timeout=7).run)
-    assert [options["initialization_timeout"] for options in calls] == [7]
-
-
-FIRST, SECOND, PARAMETER = np.random.default_rng(0).normal(size=(3, 8, 4)).astype(np.float32)
-
-
-def second_update(**keys):
-    built = optimizer.Optimizer(maxmoe.load_config(**keys), {"w": True}, ["w"])
-
-    @jax.jit
-    def run(params):
-        moments = built.update(params, {"w": FIRST}, built.initial_moments(params), 1.0, 0)[1]
-        return built.update(params, {"w": SECOND}, moments, 1.0, 1)[0]["w"]
-
-    return PARAMETER - np.asarray(run({"w": PARAMETER}))
-
-
-def test_adams_keys_follow_its_formula():
-    mean = (0.6 * 0.4 * FIRST + 0.4 * SECOND) / (1 - 0.6**2)
-    square = (0.7 * 0.3 * FIRST**2 + 0.3 * SECOND**2) / (1 - 0.7**2)
-    found = second_update(adam_b1=0.6, adam_b2=0.7, adam_eps_root=0.5, adam_weight_decay=0)
-    np.testing.assert_allclose(found, mean / np.sqrt(square + 0.5), atol=1e-5)
-
-
-def test_muons_keys_set_momentum_decay_and_scale():
-    plain = second_update(opt_type="muon", muon_beta=0)
-    assert np.abs(second_update(opt_type="muon") - plain).max() > 0.1
-    found = second_update(opt_type="muon", muon_beta=0, muon_weight_decay=0.5, muon_consistent_rms=0.2)
-    np.testing.assert_allclose(found, 0.2 * np.sqrt(8) * plain + 0.5 * PARAMETER, atol=1e-4)
-
-
-@pytest.mark.parametrize(("factor", "is_skipped"), [(2.9, True), (3.1, False)])
-def test_a_spike_is_that_many_deviations(factor, is_skipped):
-    config = maxmoe.load_config(skip_step_on_spikes=True, skip_step_interval=2, skip_step_scaling_factor=factor)
-    assert spikes.judge(config.optimizer, np.float32([[1, 3], [1, 3]]), np.float32([5, 2]))[0] == is_skipped
-
-
-def test_profiles_start_and_repeat_at_their_steps(monkeypatch):
-    events = []
-    monkeypatch.setattr(jax.profiler, "start_trace", lambda _: events.append(("start", step)))
-    monkeypatch.setattr(jax.profiler, "stop_trace", lambda: events.append(("stop", step)))
-    keys = {"skip_first_n_steps_for_profiler": 3, "profiler_steps": 2, "profile_periodically_period": 10}
-    profiler = Profiler(maxmoe.load_config(profiler="xplane", **keys).reporting, "run", first_step=100, end_step=120)
-    for step in range(100, 120):
-        profiler.before_step(step, None)
-    assert events == [("start", 103), ("stop", 105), ("start", 113), ("stop", 115)]
-
-
-def test_a_checkpoints_storage_keys(monkeypatch):
-    limits, initialize = [], ocp.PyTreeCheckpointHandler.__init__
-
-    def noting_the_limit(handler, **options):
-        limits.append(options.get("save_concurrent_gb"))
-        initialize(handler, **options)
-
-    def data_files(name, **keys):
-        config = maxmoe.load_config(run_name=name, async_checkpointing=False, **keys)
-        noise = np.random.default_rng(0).normal(size=(4, 128, 128)).astype(np.float32)
-        CheckpointWriter(config, 1).save(1, {"weights": {"w": jax.device_put(noise)}})
-        return len(list(Path(config.directory).glob("checkpoints/1/arrays/ocdbt.process_0/d/*")))  # Whole already.
-
-    monkeypatch.setattr(ocp.PyTreeCheckpointHandler, "__init__", noting_the_limit)
-    many = data_files("b", checkpoint_storage_target_data_file_size_bytes=20_000, checkpoint_storage_concurrent_gb=3)
-    assert many > data_files("a") > 0
-    assert 3 in limits
-
-
-@pytest.mark.parametrize(
-    ("name", "expected"),
-    [
-        ("greedy", (0, 0, 1)),
-        ("weighted", (0.5, 0, 1)),
-        ("topk", (0.5, 7, 1)),
-        ("nucleus", (0.5, 0, 0.9)),
-        ("composite", (0.5, 7, 0.9)),
-    ],
-)
-def test_each_sampling_strategy_takes_its_own_keys(name, expected):
-    keys = {"decode_sampling_temperature": 0.5, "decode_sampling_top_k": 7, "decode_sampling_nucleus_p": 0.9}
-    assert Strategy.of(maxmoe.load_config(decode_sampling_strategy=name, **keys).sampling) == expected
+def test_a_key_that_is_tested_with_its_feature_is_read_by_the_package_and_used_by_those_tests():
+    # maxmoe/config/ names every key, and only some of its files read one for the rest of the package.
+    packages = [path.name for path in (ROOT / "maxmoe").iterdir() if path.is_dir() and path.name != "config"]
+    readers = [*packages, "config/groups", "config/specs", "config/pipeline_plan.py"]
+    read = set().union(*(words_in_code(f"maxmoe/{name}") for name in readers))
+    read |= {"megablox", "use_tokamax_gmm", "use_gmm_v2"}  # KernelConfig.accelerator_backend reads these.
+    for folder, keys in WITH_THEIR_FEATURES.items():
+        assert set(keys.split()) - read == set()
+        assert set(keys.split()) - words_in_code(f"tests/{folder}") == set(), folder
