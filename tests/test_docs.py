@@ -1,4 +1,4 @@
-"""The manual points only at what exists."""
+"""The manual's links lead somewhere, and its key reference is whole. test_manual.py checks what its pages say."""
 
 import re
 from pathlib import Path
@@ -24,12 +24,6 @@ def test_every_link_has_its_page_and_heading():
     assert broken == []
 
 
-def test_every_source_file_that_the_architecture_names_exists():
-    names = re.findall(r"`([\w/]+/\w+\.py)`", (ROOT / "docs/architecture.md").read_text())
-    assert len(names) > 20
-    assert [name for name in names if not (ROOT / name).exists() and not (ROOT / "maxmoe" / name).exists()] == []
-
-
 def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[2:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
 
@@ -43,4 +37,4 @@ def test_every_key_has_a_meaning_in_full_sentences():
         return text[:1].isupper() and len(text.split()) >= 3 and not text.startswith(("Or ", "Empty:", "None:"))
 
     sentences = {key: re.split(r"\. ", meaning) for key, meaning in rows}
-    assert {key: own for key, own in sentences.items() if not all(map(is_sentence, own)) or own[-1][-1] != "."} == {}
+    assert {key: x for key, x in sentences.items() if not all(map(is_sentence, x)) or x[-1][-1] != "."} == {}
