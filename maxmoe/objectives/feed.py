@@ -1,5 +1,6 @@
 """Puts this host's rows of each batch on its devices."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -16,10 +17,33 @@ def all_hosts() -> Hosts:
     return Hosts(jax.process_index(), jax.process_count(), after_long_work)
 
 
-class Feed:
+class ReadAheadSource:
+    """The base of a source that reads one item ahead, so that hosts can agree on having data while a step runs.
+
+    A read that fails is kept in `error`, and leaves no data.
+    """
+
+    def __init__(self, items: Iterator[Any]) -> None:
+        self._items = items
+        self.error: InputError | RunError | None = None
+        self.metrics: dict[str, Any] = {}  # These are about the batch that was taken last.
+        self._read_ahead()
+
+    def _read_ahead(self) -> None:
+        try:
+            self._next: Any = next(self._items, None)
+        except (InputError, RunError) as error:
+            self._next = None
+            self.error = error
+
+    @property
+    def has_data(self) -> bool:
+        return self._next is not None
+
+
+class Feed(ReadAheadSource):
     """The `BatchSource` that reads a `Dataset`. Each host reads only the rows that its devices hold.
 
-    It stays one batch ahead, so that hosts can agree on whether there is a next one while a step runs.
     It carries whatever fields a batch has. They all share the micro-batches, rows and sharding of those in `declared`.
     """
 
@@ -31,26 +55,14 @@ class Feed:
         self._local_rows = sorted({row for place in places for row in range(rows)[place[1]]})
         rows_to_read = [micro * rows + row for micro in range(micro_batches) for row in self._local_rows]
         self._batches = dataset.batches(position, rows_to_read, micro_batches * rows)
-        self.error: InputError | RunError | None = None
-        self.metrics: dict[str, Any] = {}  # These are about the batch that was taken last.
-        self._advance()
-
-    def _advance(self) -> None:
         self._state = self._batches.get_state()
-        try:
-            self._next = next(self._batches, None)
-        except (InputError, RunError) as error:
-            self._next = None
-            self.error = error
-
-    @property
-    def has_data(self) -> bool:
-        return self._next is not None
+        super().__init__(self._batches)
 
     def take(self) -> Any:
         """Returns the next global batch, which `has_data` must have promised."""
         batch = self._next
-        self._advance()
+        self._state = self._batches.get_state()
+        self._read_ahead()
         self.metrics = {"data/tokens_by_part": self._dataset.tokens_by_part(self._state)}
         return jax.tree.map(self._on_devices, batch)
 

@@ -154,7 +154,11 @@ def test_the_summary_says_which_part_ends_the_run_and_warns_before_step_0(capsys
 @pytest.mark.slow
 def test_without_steps_the_schedule_ends_with_the_data_also_after_a_restart(capsys):
     unset = ("steps", "learning_rate_schedule_steps")
-    keys = {key: value for key, value in (KEYS | QUICK | {"num_epoch": 2, "grain_eval_files": ""}).items() if key not in unset}
+    keys = {
+        key: value
+        for key, value in (KEYS | QUICK | {"num_epoch": 2, "grain_eval_files": ""}).items()
+        if key not in unset
+    }
     command = ["train", "base.yml", *arguments(keys)]
     assert cli.run(command) == 0
     rates = column("learning/current_learning_rate")

@@ -19,7 +19,7 @@ from maxmoe.data.tokenization.tokenizers import Tokenizer
 from maxmoe.generation.choice import Strategy
 from maxmoe.generation.groups import Completion, GroupSampler
 from maxmoe.io import stopping
-from maxmoe.io.errors import InputError, RunError
+from maxmoe.objectives.feed import ReadAheadSource
 from maxmoe.objectives.objective import Present
 from maxmoe.objectives.rl.reward_arguments import Sample
 from maxmoe.objectives.rl.rewards import RewardLog, advantages, total_rewards
@@ -85,13 +85,11 @@ class Actor:
 Score = Callable[[list[Sample]], tuple[np.ndarray, RewardLog]]
 
 
-class RolloutSource:
+class RolloutSource(ReadAheadSource):
     """The `BatchSource` of GRPO, which samples and scores a batch of rollouts when it is taken.
 
     A batch depends on the weights, `decode_seed` and the position alone, so a resumed run samples the same one.
     """
-
-    error: InputError | RunError | None = None
 
     def __init__(
         self,
@@ -112,24 +110,10 @@ class RolloutSource:
         self._rows = declared.lengths.size
         self._size = settings.num_generations
         self._progress = dataset.progress(position)
-        self._prompts = dataset.prompts(position, self._rows // self._size)
-        self.metrics: dict[str, Any] = {}
-        self._read_ahead()
-
-    def _read_ahead(self) -> None:
-        try:
-            self._next = next(self._prompts, None)
-        except (InputError, RunError) as error:
-            self._next = None
-            self.error = error
-
-    @property
-    def has_data(self) -> bool:
-        return self._next is not None
+        super().__init__(dataset.prompts(position, self._rows // self._size))
 
     def take(self) -> Rollouts:
         """Makes the next batch. If a reward fails or is interrupted, all hosts raise, and the position stays."""
-        assert self._next is not None
         prompts, progress = self._next
         self.metrics = {}
         completions = self._actor.complete(prompts, self._rows, [self._dataset.is_training, self._progress.rows])

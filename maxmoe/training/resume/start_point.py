@@ -93,9 +93,9 @@ class _Start:
         """Returns None if the run has no checkpoint."""
         run = restore_newest(hosts.on_every_host(lambda: saved_steps(self.config)), self._resume_from)
         if run and run.checkpoint:
-            # Frozen weights are loaded apart, since a fault in their files is no damage to the checkpoint.
+            # The frozen weights are loaded apart, since a fault in their files is no damage to the checkpoint.
             checkpoint = run.checkpoint
-            source = hosts.on_every_host(lambda: saved_weights(checkpoint, self.config, True))
+            source = hosts.on_every_host(lambda: saved_weights(checkpoint, self.config))
             logger.info("Weights: from %s", source.describe())
             frozen = load_arrays(self.steps.model, source, without=run.state.weights.keys())
             run.state = run.state._replace(weights=run.state.weights | frozen)
@@ -109,7 +109,8 @@ class _Start:
         saved = steps.saved_weights(steps.state.weights, checkpoint.frozen_record)
         arrays = checkpoint.restore("weights", saved, steps.layout.pipeline)
         state = self._restore(checkpoint, arrays, is_resumed=True)
-        run = Run(steps, self.train_set, self.eval_set, duration, state, checkpoint.frozen_record, checkpoint, True)
+        run = Run(steps, self.train_set, self.eval_set, duration, state, checkpoint.frozen_record, checkpoint)
+        run.is_resumed = True
         run.unfinished_batch = restore_unfinished(checkpoint, steps.batch)
         return run
 
