@@ -125,7 +125,9 @@ def _weights_of_other_run(checkpoint: Checkpoint, config: WeightSettings, key: s
 
 
 def _with_new_adapters(source: Source, config: WeightSettings) -> Source:
-    return Overlay(source, Seeded(config), adapter_shapes(config)) if config.lora.enable_lora else source
+    if not config.lora.enable_lora:
+        return source
+    return Overlay(source, Seeded(config), adapter_shapes(config), mentions_top=False)
 
 
 def load_at_start(declared: Decoder, config: WeightSettings) -> tuple[Decoder, dict[str, Any]]:

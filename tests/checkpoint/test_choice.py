@@ -43,6 +43,7 @@ def weights_of(config):
         (f"pretraining.yml run_name=dpo load_parameters_path={PRETRAINED}", PAIRS),  # The line that trained it.
         (f"dpo.yml run_name=untrained load_parameters_path={PAIRS}", PAIRS),
         ("base.yml hf_model_path=model", "model"),
+        ("lora.yml", f"{PRETRAINED}, with runs/lora/checkpoints/4"),
     ],
 )
 def test_weights_that_the_command_line_names_are_the_weights_used(line, expected):

@@ -21,7 +21,7 @@ class Toy(Llama):
 
     def layer_modules(self, config, spec):
         """Up and gate are one module, in which up has the first half. Gate has the second half, backwards."""
-        size = config.base_mlp_dim
+        size = config.model.base_mlp_dim
         up, gate = slice(0, size), list(range(2 * size - 1, size - 1, -1))
         return self.modules | {"mlp/up": Outputs("ffn", 2 * size, up), "mlp/gate": Outputs("ffn", 2 * size, gate)}
 

@@ -35,7 +35,7 @@ def with_peft_folder(base: Source, config: WeightSettings) -> Source:
     """Gives the weights of `base` with those of the PEFT folder that `lora_restore_path` names."""
     adapters = PeftAdapters(config)
     if (changed := _ChangedWeights(base, adapters.folder, config)).names:
-        base = Overlay(base, changed, changed.names)
+        base = Overlay(base, changed, changed.names, mentions_top=False)
     return Overlay(base, adapters, adapter_shapes(config))
 
 

@@ -45,9 +45,10 @@ class Overlay:
     top: Source
     names: Collection[str]
     adds: bool = False
+    mentions_top: bool = True  # It is false where `top` would only clutter the description, as new adapters do.
 
     def describe(self) -> str:
-        return f"{self.base.describe()}, with {self.top.describe()}"
+        return f"{self.base.describe()}, with {self.top.describe()}" if self.mentions_top else self.base.describe()
 
     def read(self, name: str, index: Index, out: np.ndarray) -> None:
         if name in self.names and self.adds:  # In float32, so that the sum is rounded only once.
