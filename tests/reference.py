@@ -242,29 +242,25 @@ def block(config, w, x, routed):
     return x
 
 
-@functools.lru_cache(maxsize=8)
-def keys_by_layer(config):
-    """Gives the keys as each layer sees them, with its own `attention_type` and `sliding_window_size`."""
-    keys = config.to_dict()
+@functools.lru_cache(maxsize=64)
+def keys_of_layer(config, number):
+    """Gives the keys as a layer sees them, with its own `attention_type` and `sliding_window_size`."""
     mixers = config.mixer_pattern or [config.attention_type]
-    slides = config.sliding_window_pattern
-
-    def of_layer(number):
-        window = config.sliding_window_size * slides[number % len(slides)]
-        changes = {"attention_type": mixers[number % len(mixers)], "sliding_window_size": window}
-        return types.SimpleNamespace(**keys | changes)
-
-    return [of_layer(number) for number in range(config.base_num_decoder_layers + config.mtp_num_layers)]
+    slides = config.sliding_window_pattern[number % len(config.sliding_window_pattern)]
+    of_layer = {
+        "attention_type": mixers[number % len(mixers)],
+        "sliding_window_size": config.sliding_window_size * slides,
+    }
+    return types.SimpleNamespace(**config.to_dict() | of_layer)
 
 
 def logits_by_depth(config, weights, tokens, routed):
     """Depth k predicts tokens[i + k + 1] from tokens[: i + k + 1]."""
-    by_layer = keys_by_layer(config)
 
     def in_order(layers, x):
         for layer in layers:
             w = {key: value[layer.place] for key, value in under(weights, f"{layer.stack}/").items()}
-            x = block(by_layer[layer.number], w, x, routed.setdefault((layer.stack, layer.place), []))
+            x = block(keys_of_layer(config, layer.number), w, x, routed.setdefault((layer.stack, layer.place), []))
         return x
 
     def run(prefix, layers, x):
