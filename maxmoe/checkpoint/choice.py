@@ -33,6 +33,7 @@ def choose_weights(config: _Settings) -> Choice[_Settings]:
     path = chosen_step(config)
     if not named or (path and _describe_the_run(named, Checkpoint(path), config)):
         return Choice(path, config)
+    # A file's key that ranks above the named ones is cleared, and so is a file's adapter, which was for other weights.
     highest = next((key for key in _MODEL_KEYS if key in named), "load_parameters_path")
     outranking = {*_MODEL_KEYS[: _MODEL_KEYS.index(highest)], _ADAPTER_KEY} - set(named)
     return Choice(None, config.with_values(**{key: "" for key in outranking if getattr(config, key)}))

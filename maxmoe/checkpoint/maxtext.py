@@ -10,9 +10,10 @@ import numpy as np
 from etils import epath
 
 from maxmoe.checkpoint.storage.orbax_arrays import OrbaxArrays
+from maxmoe.checkpoint.storage.store import is_checkpoint
 from maxmoe.config.groups.model import Architecture
 from maxmoe.io.errors import InputError
-from maxmoe.io.paths import read_bytes
+from maxmoe.io.paths import as_path, exists, read_bytes
 from maxmoe.model.sources.source import Index, Shapes, check_shapes
 
 logger = logging.getLogger(__name__)
@@ -35,6 +36,13 @@ _LATENT = {"query_down": "wq_a", "query_norm": "q_norm", "query": "wq_b", "kv_do
 _SCAN_AXIS = 1
 # Where the weights lie in a training checkpoint, and in one of parameters alone.
 _ROOTS = re.compile(r"^(params\.)+|^nnx_aux\.model\.(?=.*\.gate\.bias$)")
+
+
+def maxtext_folder(name: str) -> epath.Path | None:
+    """Gives the folder of arrays if `name` is one of MaxText's checkpoints, or the step's folder around it."""
+    if not name or is_checkpoint(name):
+        return None
+    return next((folder for folder in (as_path(name), as_path(name) / "items") if exists(folder / "_METADATA")), None)
 
 
 class MaxTextCheckpoint:

@@ -3,6 +3,7 @@
 from typing import Any, TypeVar
 
 from maxmoe.checkpoint.choice import choose_weights
+from maxmoe.checkpoint.maxtext import maxtext_folder
 from maxmoe.checkpoint.storage.store import Checkpoint, is_checkpoint, newest_readable, step_folder
 from maxmoe.config.defaults import base_config
 from maxmoe.config.groups.weights import WeightSettings, may_train_on_chat
@@ -10,7 +11,7 @@ from maxmoe.config.origins import Origin
 from maxmoe.config.sections.step import BALANCE_KEYS
 from maxmoe.data.order import positions
 from maxmoe.io.errors import InputError
-from maxmoe.io.paths import AnyPath, exists
+from maxmoe.io.paths import AnyPath
 
 Keys = dict[str, Any]
 _Settings = TypeVar("_Settings", bound=WeightSettings)
@@ -47,7 +48,7 @@ def for_training(config: _Settings) -> _Settings:
 def _inherit(config: _Settings, checkpoint: Checkpoint | None, is_same_run: bool) -> _Settings:
     """Takes from a checkpoint the keys that belong to its weights, and that the user has not set."""
     if checkpoint is None:
-        return _for_foreign_weights(config)
+        return _for_maxtexts_weights(config)
     saved = checkpoint.config
     found = {}
     if not config.origin(_MTP_NORM).is_chosen:
@@ -91,10 +92,9 @@ def _read_only_stored_ids(checkpoint: Checkpoint) -> bool:
     return settings.get("dataset_type") in ("grain", "hf") and positions.TOKENIZER not in settings
 
 
-def _for_foreign_weights(config: _Settings) -> _Settings:
+def _for_maxtexts_weights(config: _Settings) -> _Settings:
     """Completes a config for MaxText's weights, which name no tokenizer, and predict from the state before the norm."""
-    name = config.checkpoints.load_parameters_path
-    if not name or is_checkpoint(name) or not exists(name):
+    if not maxtext_folder(config.checkpoints.load_parameters_path):
         return config
     found: Keys = {} if config.origin(_MTP_NORM).is_chosen else {_MTP_NORM: False}
     if not (_names_a_tokenizer(config) or config.hub.hf_model_path):

@@ -18,7 +18,7 @@ from maxmoe.checkpoint.differences import (
 )
 from maxmoe.checkpoint.fingerprints import Fingerprinted, source_of
 from maxmoe.checkpoint.frozen_origin import origin_to_record, present_origin
-from maxmoe.checkpoint.maxtext import MaxTextCheckpoint
+from maxmoe.checkpoint.maxtext import MaxTextCheckpoint, maxtext_folder
 from maxmoe.checkpoint.provenance import as_trained
 from maxmoe.checkpoint.storage.store import Checkpoint, SavedGroup, is_checkpoint, saved_steps, step_folder
 from maxmoe.checkpoint.storage.tally import settle
@@ -28,7 +28,6 @@ from maxmoe.config.schema import Config
 from maxmoe.hf.read.adapters import with_peft_folder
 from maxmoe.hf.read.model import HfModel
 from maxmoe.io.errors import InputError
-from maxmoe.io.paths import as_path, exists
 from maxmoe.model.declaring import declare_model, initialize
 from maxmoe.model.decoder import Decoder
 from maxmoe.model.layers import weights
@@ -108,14 +107,11 @@ def _adapters_checkpoint(config: WeightSettings) -> Checkpoint | None:
 def _parameters(config: WeightSettings) -> Source:
     """Gives the weights of `load_parameters_path`, `hf_model_path` or the seed."""
     shapes = weight_shapes(without_adapters(config))
-    if not config.checkpoints.load_parameters_path:
+    if not (name := config.checkpoints.load_parameters_path):
         return _with_new_adapters(HfModel(config, shapes), config) if config.hub.hf_model_path else Seeded(config)
-    path = as_path(config.checkpoints.load_parameters_path)
-    path = step_folder(path) if is_checkpoint(path) else path
-    for folder in (path, path / "items"):
-        if exists(folder / "_METADATA"):
-            return _with_new_adapters(MaxTextCheckpoint(folder, config, shapes), config)
-    return saved_weights(Checkpoint(path), config, is_same_base=False)
+    if folder := maxtext_folder(name):
+        return _with_new_adapters(MaxTextCheckpoint(folder, config, shapes), config)
+    return saved_weights(Checkpoint(step_folder(name)), config, is_same_base=False)
 
 
 def _weights_of_other_run(checkpoint: Checkpoint, config: WeightSettings, key: str) -> Source:

@@ -65,6 +65,11 @@ def test_named_weights_that_do_not_exist_are_refused_though_the_run_has_a_checkp
         weights_of(load("dpo.yml load_parameters_path=nowhere"))
 
 
+def test_a_runs_folder_is_not_taken_for_a_checkpoint_of_maxtexts(capsys):
+    assert cli.run(["train", "pretraining.yml", "run_name=new", "load_parameters_path=runs/dpo"]) == 2
+    assert "That run's newest is" in capsys.readouterr().err
+
+
 def test_frozen_weights_that_have_moved_are_found_by_their_key():
     shutil.move("runs/pretraining", "moved")
     assert "runs/lora/checkpoints/4" in weights_of(load("lora.yml load_parameters_path=moved/checkpoints/4"))

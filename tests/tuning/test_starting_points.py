@@ -73,19 +73,21 @@ def test_a_saved_configs_start_gives_way_to_a_new_one():
     assert_trees_close(stored_weights(later), merged_weights(config_of("first")), 0)
 
 
-def test_weights_that_the_runs_own_go_before_are_named(caplog):
+def test_weights_that_are_named_go_before_the_runs_checkpoint(caplog):
     for run in ("full", "first", "second"):
-        find_weights(config_of(run))
-    assert "goes before" not in caplog.text
-    find_weights(config_of("second", lora_restore_path="adapter"))
-    find_weights(config_of("full", load_parameters_path=step_of("first")))
-    for key in ("lora_restore_path", "load_parameters_path"):
-        assert caplog.text.count(f"goes before {key}") == 1
+        assert step_of(run) in find_weights(config_of(run)).describe()
+    assert "is not read" not in caplog.text
+    on_the_base = merged_weights(maxmoe.load_config(**KEYS, lora_restore_path="adapter"))
+    assert_trees_close(merged_weights(config_of("second", lora_restore_path="adapter")), on_the_base, 0)
+    named = stored_weights(config_of("full", load_parameters_path=step_of("first")))
+    assert_trees_close(named, merged_weights(config_of("first")), 0)
+    for run in ("second", "full"):
+        assert caplog.text.count(f"The checkpoint in runs/{run} is not read") == 1
 
 
-def test_adapters_of_a_model_with_other_settings_get_a_warning(caplog):
+def test_a_setting_that_is_changed_from_the_adapters_model_is_logged(caplog):
     find_weights(maxmoe.load_config(**KEYS, lora_restore_path=step_of("first"), rope_max_timescale=77))
-    assert "The model differs from the one in lora_restore_path: rope_max_timescale was" in caplog.text
+    assert "Changed from the model in lora_restore_path: rope_max_timescale was 100.0 and is 77" in caplog.text
 
 
 def test_the_frozen_weights_of_an_earlier_run_can_move_too(finished):

@@ -71,7 +71,7 @@ class PeftWriter:
     def _write_tensors(self, folder: Path) -> dict[str, Any]:
         """Writes the file of tensors, and gives the settings of adapter_config.json that describe them."""
         family = self._targets.family
-        known = self._targets.by_tensor(family.prefix, family.experts_in_memory)
+        known = self._targets.by_tensor(family.prefix, family.experts_in_memory)  # All that PEFT could adapt.
         modules = {x.module for x in known.values() if any(weight in self._factors for weight, _ in x.parts)}
         # The experts' two parameters share a module. vLLM skips one that comes without the other, so both are written.
         adapted = {name: target for name, target in known.items() if target.module in modules}
@@ -177,6 +177,7 @@ class PeftWriter:
 
 
 def _with_prefix(name: str, present: str, wanted: str) -> str:
+    """Replaces the prefix `present` of a name, if it has it, by `wanted`."""
     return wanted + name.removeprefix(present) if name.startswith(present) else name
 
 

@@ -27,8 +27,8 @@ from maxmoe.model.sources.source import Index, Overlay, Shapes, Source, check_sh
 
 logger = logging.getLogger(__name__)
 
-_At = tuple[int, ...]
-_NEVER_ADAPTED = ("embedding", "head")
+_At = tuple[int, ...]  # The leading indices of one matrix in a stack: its layer, and for an expert its number.
+_NEVER_ADAPTED = ("embedding", "head")  # Our model has no adapters for these, so PEFT's are merged into them.
 
 
 def with_peft_folder(base: Source, config: WeightSettings) -> Source:
@@ -120,6 +120,7 @@ class _Folder:
         return stored_as(stem) if is_present or is_promised else None
 
     def _has_sizes_of(self, stored: _Stored) -> bool:
+        """Says whether the tensors under `stored.stem` have the inputs and outputs of its target."""
         (a, (_, inputs)), (b, (outputs, _)) = self._factor_shapes(stored).items()
         return self.files.shapes.get(a, ())[1:] == (inputs,) and self.files.shapes.get(b, ())[:1] == (outputs,)
 
@@ -231,7 +232,10 @@ class PeftAdapters:
             matrix[...] = self._adapter(a_name, at)[name][index[-2:]]
 
     def _adapter(self, a_name: str, at: _At) -> dict[str, np.ndarray]:
-        """Gives one A of ours, and each B that goes with it."""
+        """Gives one A of ours, and each B that goes with it, by name.
+
+        Several of PEFT's adapters may share our A, as an expert's gate and up do. Their ranks are put side by side.
+        """
         b_names = {weight: b for weight, (a, b) in self._factors.items() if a == a_name}
         ours = {
             name: read_part(self._new, name, whole(self._shapes[name], at), np.float32)[(0,) * len(at)]
