@@ -66,7 +66,7 @@ def test_named_weights_that_do_not_exist_are_refused_though_the_run_has_a_checkp
 
 
 def test_a_runs_folder_is_not_taken_for_a_checkpoint_of_maxtexts(capsys):
-    assert cli.run(["train", "pretraining.yml", "run_name=new", "load_parameters_path=runs/dpo"]) == 2
+    assert cli.run(["train", "pretraining.yml", "run_name=new", "metrics_file=", "load_parameters_path=runs/dpo"]) == 2
     assert "That run's newest is" in capsys.readouterr().err
 
 
