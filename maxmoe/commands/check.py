@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 
 def check(config: Config) -> int:
-    """Returns 1 if any kernel is wrong, even though training would go on with the next."""
+    """Checks the kernels. Returns 1 if any is wrong, even though training would go on with the next."""
     check_writable("report_file", config.compiling.report_file)
     mesh = build_mesh(config.mesh, runtime.start(config))
     target = Target.of(mesh.devices.flat[0])
@@ -69,5 +69,5 @@ def _log_table(findings: list[Finding]) -> None:
 
 
 def _as_json(value: Any) -> Any:
-    """JSON has no NaN."""
+    """Turns NaN, which JSON lacks, into None."""
     return None if isinstance(value, float) and not math.isfinite(value) else value

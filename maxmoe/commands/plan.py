@@ -34,6 +34,7 @@ _OTHER_KEYS = (
 
 
 def planner_for(config: Config) -> Planner:
+    """Gives the planner for the machines that `compile_topology` names."""
     if not config.compiling.compile_topology:
         raise InputError("plan needs compile_topology, such as tpu7x-512, v6e-256 or h100-80gb-8.")
     topology = parse_topology(config.compiling.compile_topology)
@@ -42,6 +43,7 @@ def planner_for(config: Config) -> Planner:
 
 
 def plan(config: Config) -> int:
+    """Prints the estimate and the best layouts, and writes `report_file`."""
     check_writable("report_file", config.compiling.report_file)
     planner = planner_for(config)
     report = _given_layout(planner) | _best_layouts(planner)
@@ -51,10 +53,14 @@ def plan(config: Config) -> int:
 
 def _given_layout(planner: Planner) -> dict[str, Any]:
     """Prints the estimate for the config's layout, and returns its figures for the report."""
-    config, size, estimate = planner.config, planner.size, planner.estimate(planner.config.mesh)
-    capacity, length = estimate.capacity_bytes, config.batch.max_target_length
+    config = planner.config
+    size = planner.size
+    estimate = planner.estimate(planner.config.mesh)
+    capacity = estimate.capacity_bytes
+    length = config.batch.max_target_length
     tokens = round(config.step_tokens_per_device * estimate.layout.mesh.size)
-    traffic, bounds = bytes_by_axis(estimate.shapes), roofline(estimate.shapes, size.flops_per_token)
+    traffic = bytes_by_axis(estimate.shapes)
+    bounds = roofline(estimate.shapes, size.flops_per_token)
 
     total, active = short_count(size.total_params), short_count(size.active_params)
     print(f"Model:   {config.run.model_name}, {total} parameters ({active} active)")
@@ -112,7 +118,9 @@ def _best_layouts(planner: Planner) -> dict[str, Any]:
 
 def describe(estimate: Estimate, given: Config) -> str:
     """Names a layout in a line, with what sets it apart from the `given` config."""
-    config, layout, dcn = estimate.config, estimate.layout, estimate.shapes.dcn
+    config = estimate.config
+    layout = estimate.layout
+    dcn = estimate.shapes.dcn
     axes = (f"{axis} {layout.mesh.shape[axis]}" + f" ({dcn[axis]} across)" * (dcn[axis] > 1) for axis in layout.axes)
     notes = [" x ".join(axes) or "one device"]
     if pipeline := layout.pipeline:

@@ -28,6 +28,7 @@ logger = logging.getLogger(__name__)
 
 
 def steps_for_topology(config: Config) -> Steps:
+    """Declares the step for the devices of `compile_topology`, or else for those of this host."""
     compiling = config.compiling
     runtime.set_compiler_flags(compiling)
     if not compiling.compile_topology:
@@ -38,15 +39,18 @@ def steps_for_topology(config: Config) -> Steps:
 
 
 def lower_for_topology(steps: Steps) -> jax.stages.Lowered:
+    """Lowers the train step for its devices, which need not be present."""
     with tracing_for(steps.mesh.devices.flat[0]):
         return steps.lower_train()
 
 
 def train_compile(config: Config) -> int:
+    """Compiles the step and reports on it. Raises DoesNotFit if it needs more memory than a device has."""
     for key in ("report_file", "compiled_trainstep_file"):
         check_writable(key, getattr(config.compiling, key))
     steps = steps_for_topology(config)
-    size, target = measure(steps.model, config.batch.max_target_length), steps.layout.target
+    size = measure(steps.model, config.batch.max_target_length)
+    target = steps.layout.target
     log_summary(config, steps, size)
     capacity = target.memory_bytes
     report: dict[str, Any] = {
@@ -86,7 +90,8 @@ def train_compile(config: Config) -> int:
 def _memory(compiled: jax.stages.Compiled, capacity: int | None) -> dict[str, int]:
     """Logs the compiler's figures of memory, and returns them for the report."""
     memory: Any = compiled.memory_analysis()
-    arguments, temporaries = memory.argument_size_in_bytes, memory.temp_size_in_bytes
+    arguments = memory.argument_size_in_bytes
+    temporaries = memory.temp_size_in_bytes
     logger.info(
         "Memory:  %s%s a device: %s of state and input, %s of temporaries. On the host: %s",
         short_bytes(arguments + temporaries),
@@ -114,7 +119,8 @@ def _sampler_bytes(config: Config, steps: Steps, temporary_bytes: int) -> int:
 def _operations(compiled: jax.stages.Compiled, steps: Steps) -> dict[str, Any]:
     """Logs the step's kernels and collectives, and returns them for the report."""
     text = compiled.as_text() or ""
-    kernels, overlap = count_kernels(text), count_token_overlap(text)
+    kernels = count_kernels(text)
+    overlap = count_token_overlap(text)
     logger.info("Kernels: %d calls", kernels.total())
     for name, calls in sorted(kernels.items()):
         logger.info("  %3d x %s", calls, name)

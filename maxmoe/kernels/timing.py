@@ -17,7 +17,7 @@ from maxmoe.parallel.process.hosts import largest_of_hosts
 
 
 def fastest_of(names: Sequence[str], measure: Callable[[], list[float]], case: Any) -> int:
-    """The winner's index. `measure` gives each one's seconds, unless all hosts have them for this case."""
+    """Gives the winner's index. `measure` gives each one's seconds, unless all hosts have them for this case."""
     if len(names) == 1:
         return 0
     digest = hashlib.sha256(repr((case, list(names), jax.__version__, build.supported_instruction_sets())).encode())
@@ -33,7 +33,7 @@ def fastest_of(names: Sequence[str], measure: Callable[[], list[float]], case: A
 
 
 def seconds_of(trial: Callable[[], Any], calls: int = 1) -> float:
-    """The best of three rounds, of which the first also compiles. A round's calls are queued back to back."""
+    """Times the best of three rounds, of which the first also compiles. A round's calls are queued back to back."""
     seconds = []
     for _ in range(3):
         start = time.perf_counter()

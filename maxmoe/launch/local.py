@@ -21,7 +21,8 @@ logger = logging.getLogger(__name__)
 
 Processes = list[subprocess.Popen[bytes]]
 
-_POLL_SECONDS, _PATIENCE_SECONDS = 0.05, 5.0
+_POLL_SECONDS = 0.05
+_PATIENCE_SECONDS = 5.0
 # `timeout` signals a process and then its whole group. So soon after the first, a signal is the same request.
 _ECHO_SECONDS = 0.2
 _STOPPED = (128 + signal.SIGTERM, 128 + signal.SIGINT, 128 + signal.SIGHUP)

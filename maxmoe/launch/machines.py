@@ -28,11 +28,13 @@ class Slice(NamedTuple):
 
 
 def parse_device_type(name: str) -> Slice:
+    """Gives the machines of a name such as tpu7x-512 or h100-80gb-8."""
     try:
         chip, shape = topology = parse_topology(name)
     except InputError as error:
         raise InputError(f"device_type: {error}") from None
-    count, target = name.rpartition("-")[2], Target.of_chip(chip)
+    count = name.rpartition("-")[2]
+    target = Target.of_chip(chip)
     if chip.name not in _TPU_LABELS:
         selector = {"cloud.google.com/gke-accelerator": _GPU_LABELS.get(chip.name, f"nvidia-{chip.name}")}
         resources = {"nvidia.com/gpu": topology.devices}
@@ -42,5 +44,6 @@ def parse_device_type(name: str) -> Slice:
         "cloud.google.com/gke-tpu-accelerator": _TPU_LABELS[chip.name],
         "cloud.google.com/gke-tpu-topology": "x".join(map(str, shape)),
     }
-    spelt, hosts = f"{chip.name.replace('v5e', 'v5litepod')}-{count}", math.prod(shape) // chips
+    spelt = f"{chip.name.replace('v5e', 'v5litepod')}-{count}"
+    hosts = math.prod(shape) // chips
     return Slice(spelt, target, topology.devices, hosts, selector, {"google.com/tpu": chips})

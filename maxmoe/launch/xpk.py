@@ -6,6 +6,7 @@ from maxmoe.launch.machines import Slice
 
 
 def xpk_command(job: Job, launch: LaunchConfig, machines: Slice) -> list[str]:
+    """Gives the words of `xpk workload create`."""
     options = {
         "workload": job.name,
         "cluster": launch.cluster,

@@ -1,4 +1,4 @@
-"""Moving arrays between devices, inside shard_map."""
+"""Moves arrays between devices, inside shard_map."""
 
 from typing import Any, NamedTuple
 
@@ -17,18 +17,21 @@ def _stages(split: Split, axis_by_axis: bool) -> list[tuple[int, MeshAxes]]:
 
 
 def fills_whole_tiles(dimension: int, rank: int, size: int) -> bool:
-    """A TPU lays an array's last two dimensions out in tiles. Where shards end inside a tile, its compiler turns a
-    reduce-scatter into an all-reduce and dozens of permutes, unless the shards get a leading axis of their own."""
+    """Says whether a shard of this size ends on the edge of a tile.
+
+    A TPU lays an array's last two dimensions out in tiles. Where shards end inside a tile, its compiler turns a
+    reduce-scatter into an all-reduce and dozens of permutes, unless the shards get a leading axis of their own.
+    """
     return size % {rank - 1: 128, rank - 2: 32}.get(dimension, 1) == 0
 
 
 def _as_matrix(shard: jax.Array) -> jax.Array:
-    """With more axes, the compiler leaves the shards' own axis in the middle, and all-reduces after all."""
+    """Flattens a shard to two axes. With more, the compiler would all-reduce after all."""
     return shard.reshape(-1, shard.shape[-1]) if shard.ndim > 2 else shard
 
 
 def gather(shard: jax.Array, split: Split, axis_by_axis: bool = False) -> jax.Array:
-    """The whole array. Its gradient is `scatter_sum`."""
+    """Gathers the whole array from its shards. Its gradient is `scatter_sum`."""
     for dimension, axes in _stages(split, axis_by_axis):
         if fills_whole_tiles(dimension, shard.ndim, shard.shape[dimension]):
             shard = jax.lax.all_gather(shard, axes, axis=dimension, tiled=True)
@@ -39,7 +42,7 @@ def gather(shard: jax.Array, split: Split, axis_by_axis: bool = False) -> jax.Ar
 
 
 def scatter_sum(whole: jax.Array, split: Split, axis_by_axis: bool = False) -> jax.Array:
-    """This device's shard of the sum over devices."""
+    """Gives this device's shard of the sum over devices."""
     for dimension, axes in reversed(_stages(split, axis_by_axis)):
         count = jax.lax.axis_size(axes)
         if fills_whole_tiles(dimension, whole.ndim, whole.shape[dimension] // count):
@@ -52,7 +55,7 @@ def scatter_sum(whole: jax.Array, split: Split, axis_by_axis: bool = False) -> j
 
 
 def own_part(whole: jax.Array, dimension: int, axes: MeshAxes) -> jax.Array:
-    """This device's shard of an array that every device along `axes` holds."""
+    """Gives this device's shard of an array that every device along `axes` holds."""
     if not axes:
         return whole
     size = whole.shape[dimension] // jax.lax.axis_size(axes)
@@ -69,7 +72,7 @@ class Slices(NamedTuple):
 
 
 def ragged_all_to_all(rows: jax.Array, output: jax.Array, slices: Slices, axis: str, is_emulated: bool) -> jax.Array:
-    """`output` with the received rows written into it. XLA:CPU lacks the operation, so there it is emulated."""
+    """Gives `output` with the received rows written into it. XLA:CPU lacks the operation, and emulates it."""
     if not is_emulated:
         return jax.lax.ragged_all_to_all(rows, output, *slices, axis_name=axis)
     sources, targets = (
@@ -83,7 +86,7 @@ def ragged_all_to_all(rows: jax.Array, output: jax.Array, slices: Slices, axis: 
 
 
 def vary_alike(*arrays: jax.Array) -> list[jax.Array]:
-    """In a shard_map that tracks which values differ between devices, marks each array as differing where any does."""
+    """Marks each array as differing between devices where any does, for a shard_map that tracks that."""
     varying = [jax.typeof(array).manual_axis_type.varying for array in arrays]
     every = frozenset().union(*varying)
-    return [jax.lax.pcast(x, tuple(every - own), to="varying") for x, own in zip(arrays, varying, strict=True)]
+    return [jax.lax.pcast(x, tuple(every - axes), to="varying") for x, axes in zip(arrays, varying, strict=True)]

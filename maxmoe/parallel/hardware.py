@@ -11,11 +11,13 @@ from typing import NamedTuple
 
 from maxmoe.io.errors import InputError
 
-KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+KIB = 1 << 10
+MIB = 1 << 20
+GIB = 1 << 30
 
 
 class Chip(NamedTuple):
-    """Figures are for one device, which is half of a tpu7x chip and the whole of any other."""
+    """A kind of accelerator. Figures are for one device, which is half of a tpu7x chip and the whole of any other."""
 
     name: str
     platform: str
@@ -45,7 +47,7 @@ class Chip(NamedTuple):
         return self.device_kinds[0]
 
     def peak_flops(self, quantization: str = "") -> float:
-        """The rate of a recipe's products. Without units for its type, they run at bfloat16's rate."""
+        """Gives the rate of a recipe's products. Without units for its type, they run at bfloat16's rate."""
         return self.eight_bit_flops.get(quantization.split("_")[0], self.bf16_flops)
 
 
@@ -217,18 +219,20 @@ class Topology(NamedTuple):
 
 
 def chip_of_kind(device_kind: str) -> Chip | None:
+    """Finds a chip by JAX's name for it."""
     return next((chip for chip in CHIPS.values() if device_kind in chip.device_kinds), None)
 
 
 def parse_topology(name: str) -> Topology:
-    """A slice or a node by its name in Google Cloud, such as tpu7x-512, v6e-256 or h100-80gb-8."""
+    """Finds a slice or a node by its name in Google Cloud, such as tpu7x-512, v6e-256 or h100-80gb-8."""
     match = re.fullmatch(r"([\w-]+)-(\d{1,5})", name.lower().replace("v5litepod", "v5e"))
     if not match or match[1] not in CHIPS:
         raise InputError(
             f"{name} is not a TPU slice or a node of GPUs. Name one of {', '.join(CHIPS)} with a size, such as "
             "tpu7x-512 or h100-80gb-8."
         )
-    chip, cores = CHIPS[match[1]], int(match[2])
+    chip = CHIPS[match[1]]
+    cores = int(match[2])
     shapes = {chips * chip.cores_per_chip: shape for chips, shape in _shapes(chip).items()}
     if cores not in shapes:
         nearest = sorted(sorted(shapes, key=lambda size: abs(size - cores))[:2])
@@ -237,7 +241,7 @@ def parse_topology(name: str) -> Topology:
 
 
 def _shapes(chip: Chip) -> dict[int, tuple[int, ...]]:
-    """The shape that each number of chips comes in."""
+    """Gives the shape that each number of chips comes in."""
     if not chip.torus_axes:
         return {count: (count,) for count in (1, 2, 4, chip.most_chips)}
     if chip.torus_axes == 2:

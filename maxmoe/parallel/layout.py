@@ -28,11 +28,14 @@ SLOTS = "slots"
 
 
 def partition_spec(split: Split) -> PartitionSpec:
+    """Turns a split into JAX's form of it."""
     return PartitionSpec(*(axes or None for axes in split))
 
 
 @dataclass(frozen=True)
 class Layout:
+    """A mesh with its axis rules, which together say how weights and tokens are split over devices."""
+
     mesh: Mesh | AbstractMesh
     config: MeshConfig
     target: Target
@@ -59,24 +62,24 @@ class Layout:
 
     @functools.cached_property
     def row_axes(self) -> MeshAxes:
-        """Outside the pipelined layers, stages split the rows as data parallelism does."""
+        """The mesh axes that split rows. Outside the pipelined layers, stages do so as data parallelism does."""
         rule = self._rule("activation_batch")
         at = int(rule[:1] == ("data",))  # This is its place in data_sharding, so that no row need move on arrival.
         return self._in_use(rule if STAGE in rule else (*rule[:at], STAGE, *rule[at:]))
 
     @functools.cached_property
     def context_axes(self) -> MeshAxes:
-        """Splits each row's length, unless the rules give it rows to split. The same holds for the next."""
+        """The mesh axis that splits each row's length, unless the rules give it rows to split."""
         return self._in_use({"context"} - set(self.row_axes))
 
     @functools.cached_property
     def tensor_axes(self) -> MeshAxes:
-        """Splits heads and MLPs within a layer, and each row's length between layers."""
+        """The mesh axis that splits heads and MLPs within a layer, and each row's length between layers."""
         return self._in_use({"tensor"} - set(self.row_axes))
 
     @functools.cached_property
     def expert_axes(self) -> MeshAxes:
-        """Splits the experts, so that tokens travel to them."""
+        """The mesh axis that splits the experts, so that tokens travel to them."""
         return () if self.config.use_2d_fsdp_sharding else self._in_use({"expert"} & set(self._rule("exp")))
 
     @property
@@ -95,7 +98,7 @@ class Layout:
 
     @property
     def row_multiple(self) -> int:
-        """The model takes a multiple of this many rows, which it splits over devices and then into micro-batches."""
+        """The number of rows of which a batch has a multiple, to split over devices and into micro-batches."""
         from_each_stage = self.pipeline.micro_batches // self.pipeline.stages if self.pipeline else 1
         return self.size(self.row_axes) * from_each_stage * self.batch_splits
 
@@ -109,13 +112,13 @@ class Layout:
         return tuple(axis for axis in axes if self.mesh.shape.get(axis, 1) > 1)
 
     def kept_axes(self, name: str | None) -> MeshAxes:
-        """The mesh axes along which this axis of a weight stays split while it is used."""
+        """Gives the mesh axes along which this axis of a weight stays split while it is used."""
         if name == SLOTS:
             return (STAGE,)
         return self.tensor_axes if name in TENSOR_PARALLEL else self.expert_axes if name == "exp" else ()
 
     def split(self, names: Sequence[str | None], shape: Sequence[int]) -> Split:
-        """How to store a weight with these logical axes. A mesh axis that does not divide its dimension is left out."""
+        """Says how a weight with these logical axes is stored, leaving out mesh axes that do not divide its sizes."""
         assigned: dict[int, MeshAxes] = {0: (STAGE,)} if SLOTS in names else {}
         for name, rule in self._rules_for(names, shape):
             if name in names and name != "layers" and (dimension := names.index(name)) not in assigned:
@@ -136,7 +139,7 @@ class Layout:
         return split
 
     def _rules_for(self, names: Sequence[str | None], shape: Sequence[int]) -> list[tuple[str | None, MeshAxes]]:
-        """Two keys put rules of their own first for the experts' [experts, contracted, output] weights."""
+        """Gives the rules for one weight. Two keys put others first for the experts' [experts, inputs, outputs]."""
         rules: list[tuple[str | None, MeshAxes]] = list(self.config.logical_axis_rules)
         if (
             "exp" in names and "embed_moe" not in names
@@ -169,8 +172,9 @@ class Layout:
         return NamedSharding(self.mesh, partition_spec(split))
 
     def micro_batch_rows(self, batch: BatchConfig) -> int:
-        """The rows that all devices together take in one pass."""
-        rows, shards = batch.per_device_batch_size * self.mesh.size, self.row_multiple
+        """Counts the rows that all devices together take in one pass."""
+        rows = batch.per_device_batch_size * self.mesh.size
+        shards = self.row_multiple
         if not math.isclose(rows, round(rows)) or round(rows) % shards:
             keys = {"num_pipeline_microbatches": self.pipeline, "batch_split_factor": self.batch_splits > 1}
             who = " and ".join(["the mesh", *filter(keys.get, keys)])
@@ -196,5 +200,6 @@ class Layout:
         return " x ".join(f"{axis} {self.mesh.shape[axis]}" for axis in self.axes) or "one device"
 
     def describe(self) -> str:
-        count, kind = self.mesh.size, self.target.device_kind
+        count = self.mesh.size
+        kind = self.target.device_kind
         return f"{count} {kind} devices as {self.describe_axes()}" if count > 1 else f"1 {kind} device"

@@ -14,7 +14,7 @@ from maxmoe.parallel.target import Target
 
 
 def resolve_sizes(config: MeshConfig, network: str, total: int) -> list[int]:
-    """The size of each of `mesh_axes` on "ici" or "dcn", with -1 filled in so that they multiply to `total`."""
+    """Gives the size of each of `mesh_axes` on "ici" or "dcn", with -1 filled in to multiply to `total`."""
     asked = config.sizes(network)
     fixed = math.prod(size for size in asked.values() if size != -1)
     sizes = [total // fixed if asked[axis] == -1 else asked[axis] for axis in config.mesh_axes]
@@ -46,7 +46,10 @@ def _slice_of(device: jax.Device) -> int:
 
 
 def build_mesh(config: MeshConfig, devices: Sequence[jax.Device], slices: int | None = None) -> Mesh:
-    """A node of GPUs counts as a slice. `slices` is for devices that come slice by slice, and do not say in which."""
+    """Arranges devices as the config's mesh.
+
+    A node of GPUs counts as a slice. `slices` is for devices that come slice by slice, and do not say in which.
+    """
     target = Target.of(devices[0])
     slices = slices or count_slices(config, devices)
     dcn, ici = resolve_sizes(config, "dcn", slices), resolve_sizes(config, "ici", len(devices) // slices)

@@ -53,7 +53,7 @@ class Target(NamedTuple):
 
     @classmethod
     def local(cls) -> "Target":
-        """The devices that this process computes on. It starts JAX's back end."""
+        """Describes the devices that this process computes on. It starts JAX's back end."""
         return cls.of(jax.local_devices()[0])
 
     @property

@@ -34,6 +34,7 @@ class Habits(NamedTuple):
 
 
 def habits_of(target: Target, xla_flags: Sequence[str], quantization: str) -> Habits:
+    """Gives the habits of the compiler for this target."""
     if not target.compute_capability:
         return Habits(casts_stacks=True)
     flags = " ".join([*xla_flags, os.environ.get("XLA_FLAGS", "")])

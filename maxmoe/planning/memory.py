@@ -1,8 +1,8 @@
-"""One device's memory at the peak of a step, by counting the arrays that are alive then.
+"""Estimates one device's memory at the peak of a step, by counting the arrays that are alive then.
 
-The peak mostly comes early in the backward pass: all layers' activations are still kept, the gradients have their
-room, and one turn of the loop over layers is at work. Where the compiler is free to choose, the count takes the
-larger choice.
+The peak mostly comes early in the backward pass: all layers' activations are still kept, the gradients have their room,
+and one turn of the loop over layers is at work. Where the compiler is free to choose, the count takes the larger
+choice.
 """
 
 import math
@@ -17,6 +17,7 @@ _FLOAT32 = _INT32 = 4
 
 
 def estimate_memory(shapes: DeviceShapes) -> dict[str, int]:
+    """Gives the bytes of each part of a device's memory, by the name that `plan` prints."""
     trained = sum(weight.stored_bytes for weight in shapes.weights if weight.trains)
     lasting = {
         "weights": sum(weight.stored_bytes for weight in shapes.weights),
@@ -61,7 +62,7 @@ def _moments_bytes(shapes: DeviceShapes) -> int:
 
 
 def _update_bytes(shapes: DeviceShapes) -> int:
-    """A weight and its moments are not always updated in place, so the largest may be there twice."""
+    """Counts the update's temporaries. It is not always in place, so the largest weight may be there twice."""
 
     def of_weight(weight: Weight) -> int:
         if not _is_muons(shapes, weight):
@@ -79,7 +80,10 @@ def _cast_bytes(shapes: DeviceShapes) -> int:
 
 
 def _transposed_bytes(shapes: DeviceShapes) -> int:
-    """Shards that end inside a tile are gathered along a new first axis, and so need no transposed stack."""
+    """Counts the transposed copies of stacks.
+
+    Shards that end inside a tile are gathered along a new first axis, and so need no transposed stack.
+    """
 
     def is_transposed(weight: Weight) -> bool:
         later_axes = range(2, len(weight.shape)) if weight.stack and not shapes.is_gathered_once(weight) else ()
@@ -90,8 +94,11 @@ def _transposed_bytes(shapes: DeviceShapes) -> int:
 
 
 def _pipeline_bytes(shapes: DeviceShapes) -> int:
-    """A stage has an inbox for the rows of all stages, whose gradient takes its place. It may also gather its
-    weights once. It then sums their gradients whole and in float32, before their shards need any room."""
+    """Counts a pipeline's buffers.
+
+    A stage has an inbox for the rows of all stages, whose gradient takes its place. It may also gather its weights
+    once. It then sums their gradients whole and in float32, before their shards need any room.
+    """
     if not (pipeline := shapes.layout.pipeline):
         return 0
     inbox = pipeline.stages * shapes.tokens * shapes.stream_bytes
@@ -104,14 +111,18 @@ def _pipeline_bytes(shapes: DeviceShapes) -> int:
 
 
 def _kept_bytes(shapes: DeviceShapes) -> int:
-    """Every turn of a pipeline, those of its bubble too, has room for what its largest kind of layer keeps."""
+    """Counts the activations that all layers keep for the backward pass.
+
+    Every turn of a pipeline, those of its bubble too, has room for what its largest kind of layer keeps.
+    """
     plain = (loop.turns * _Layer(shapes, layer).kept_bytes() for layer, loop in shapes.passes if not loop.is_pipeline)
     piped = [(loop.turns, _Layer(shapes, layer).kept_bytes()) for layer, loop in shapes.passes if loop.is_pipeline]
     return round(sum(plain) + sum(turns for turns, _ in piped) * max((kept for _, kept in piped), default=0))
 
 
 def _loss_bytes(shapes: DeviceShapes) -> int:
-    config, vocab_size = shapes.config, shapes.config.model.vocab_size
+    config = shapes.config
+    vocab_size = config.model.vocab_size
     parts = count_parts(shapes.tokens, vocab_size, shapes.layout.target.platform, config.objective.num_vocab_tiling)
     logits = -(-shapes.tokens // parts) * vocab_size * (_FLOAT32 + shapes.item)
     head = vocab_size * shapes.token_bytes
@@ -119,16 +130,20 @@ def _loss_bytes(shapes: DeviceShapes) -> int:
 
 
 def _whole_gradient_bytes(shapes: DeviceShapes, name: str) -> int:
-    """That of the head or the embedding, which each device sums in float32 before it is scattered."""
+    """Counts the gradient of the head or the embedding, which a device sums in float32 before scattering it."""
     by_name = {weight.name: weight for weight in shapes.weights if not weight.stack}
     weight = by_name.get(name, by_name["embedding"])
     return _FLOAT32 * weight.used_entries * weight.trains
 
 
 def _turn_bytes(shapes: DeviceShapes, loop: Loop) -> int:
-    """A turn holds a whole period of layers, such as a hybrid model's four. The compiler recomputes them all at its
-    start, and moves weights a whole turn ahead or behind, so the others hold memory while one is at work."""
-    layers, habits = [_Layer(shapes, layer) for layer in loop.layers], shapes.habits
+    """Counts what one turn of a loop needs in the backward pass.
+
+    A turn holds a whole period of layers, such as a hybrid model's four. The compiler recomputes them all at its start,
+    and moves weights a whole turn ahead or behind, so the others hold memory while one is at work.
+    """
+    layers = [_Layer(shapes, layer) for layer in loop.layers]
+    habits = shapes.habits
     weights, waiting = sum(layer.gathered_bytes for layer in layers), sum(layer.waiting_bytes() for layer in layers)
     at_work = max(layer.working_bytes() - layer.waiting_bytes() for layer in layers)
     if not habits.delays_gradients:
@@ -139,7 +154,7 @@ def _turn_bytes(shapes: DeviceShapes, loop: Loop) -> int:
 
 
 def _beside_the_loop_bytes(shapes: DeviceShapes) -> int:
-    """What the gradients of the head, the embedding and the prediction layers hold while they wait for the loop."""
+    """Counts the gradients of the head, the embedding and the prediction layers, which wait for the loop."""
     depths = [_Layer(shapes, layer) for layer, _ in shapes.passes if layer.weights[0].stack.startswith("mtp/")]
     heads = (1 + len(depths)) * _whole_gradient_bytes(shapes, "head")
     zeros = _whole_gradient_bytes(shapes, "embedding") * shapes.habits.keeps_zeros
@@ -147,6 +162,8 @@ def _beside_the_loop_bytes(shapes: DeviceShapes) -> int:
 
 
 class _Layer:
+    """The bytes of one layer's arrays on one device."""
+
     def __init__(self, shapes: DeviceShapes, layer: LayerShapes) -> None:
         self.shapes = shapes
         self.layer = layer
@@ -165,10 +182,13 @@ class _Layer:
 
         self.gathered_bytes = sum(weight.used_entries * weight.travel_item for weight in layer.weights)
         gradients = [weight.used_entries * shapes.item * weight.trains for weight in layer.weights]
-        self.gradient_bytes, self.largest_gradient_bytes = sum(gradients), max(gradients)
+        self.gradient_bytes = sum(gradients)
+        self.largest_gradient_bytes = max(gradients)
 
     def kept_bytes(self) -> int:
-        shapes, memory = self.shapes, self.shapes.config.memory
+        """Counts what the layer keeps from its forward pass, under the remat policy."""
+        shapes = self.shapes
+        memory = shapes.config.memory
         named = self.in_mixer | {
             **dict.fromkeys(["decoder_layer_input", "out_proj"], self.stream),
             **dict.fromkeys(["mlpwi_0", "mlpwi_1"], self.dense_hidden),
@@ -196,23 +216,24 @@ class _Layer:
         return total
 
     def waiting_bytes(self) -> int:
-        """What it holds while another layer of its turn is at work."""
+        """Counts what it holds while another layer of its turn is at work."""
         shapes = self.shapes
         # On a GPU an all-to-all's results have a heap of their own, where the scheduler lets them pile up.
         exchanged = 2 * self.routed // self.pieces * (shapes.habits.delays_gradients and self._has_all_to_all)
         return sum(self.in_mixer.values()) + self.other_shards + 2 * self.stream * (1 + shapes.tensor) + exchanged
 
     def working_bytes(self) -> int:
-        """The most that its backward pass holds at any of its moments."""
-        shapes, habits = self.shapes, self.shapes.habits
+        """Counts the most that its backward pass holds at any of its moments."""
+        shapes = self.shapes
+        habits = shapes.habits
         routed, hidden = self.routed // self.pieces, self.routed_hidden // self.pieces
+        widest = max(hidden, self.dense_hidden)
         in_mlp = [
-            self.for_gradients
-            + 3 * max(hidden, self.dense_hidden),  # Gate, up and the activation's gradient give those.
+            self.for_gradients + 3 * widest,  # Gate, up and the activation's gradient give those.
             self.for_gradients + 2 * routed,  # Gate and up each give a gradient of the rows.
         ]
         if habits.transposes_8_bits:
-            in_mlp.append(routed + 3 * hidden + 4 * max(hidden, self.dense_hidden) * _FLOAT32 // shapes.item)
+            in_mlp.append(routed + 3 * hidden + 4 * widest * _FLOAT32 // shapes.item)
         from_mixer = sum(self.in_mixer.values()) + self.other_shards + 2 * self.stream * (1 + 2 * shapes.tensor)
         in_mixer = self.layer.shared_tokens * self.layer.mixer.working + 4 * self.stream
         in_mixer += self.for_gradients * (habits.delays_gradients and self.pieces == 1)
@@ -223,8 +244,9 @@ class _Layer:
         return self.shapes.expert_shards > 1 and not self.shapes.config.dispatch.use_ring_of_experts
 
     def _exchange_bytes(self) -> int:
-        """The tokens on the sending side of expert parallelism, or their gradient."""
-        shapes, layer = self.shapes, self.layer
+        """Counts the tokens on the sending side of expert parallelism, or their gradient."""
+        shapes = self.shapes
+        layer = self.layer
         if shapes.expert_shards == 1 or not layer.spec.is_moe:
             return 0
         if not self._has_all_to_all:
@@ -233,7 +255,7 @@ class _Layer:
         return layer.choices * shapes.token_bytes * (1 + 2 * (nodes - 1)) // self.pieces
 
     def _expert_bytes(self) -> int:
-        """Packed experts are widened a matrix at a time, and pieces add up their weights' gradients in float32."""
+        """Counts one widened matrix of packed experts, and the float32 sums of the pieces' gradients."""
         experts = [weight for weight in self.layer.weights if weight.info.is_expert]
         packed = (x.used_entries * x.info.parameters_per_entry for x in experts if x.item == 1)
         summed = sum(weight.used_entries for weight in experts if weight.trains) * (self.pieces > 1)

@@ -12,11 +12,13 @@ MEMORY_ADVICE = (
 
 
 def write_report(name: str, report: dict[str, Any]) -> None:
+    """Writes a report as JSON, unless `name` is empty."""
     if name:
         paths.write_bytes(name, (json.dumps(report, indent=2) + "\n").encode(), advice="Name another report_file.")
 
 
 def short_count(count: float) -> str:
+    """Formats a count in three digits, such as 30.5B."""
     for size, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "K")):
         if count >= size * 0.9995:
             return f"{count / size:.3g}{suffix}"
@@ -24,6 +26,7 @@ def short_count(count: float) -> str:
 
 
 def short_bytes(count: float) -> str:
+    """Formats a size in binary units, such as 1.5 GiB."""
     for size, unit in ((1 << 30, "GiB"), (1 << 20, "MiB"), (1 << 10, "KiB")):
         if count >= size:
             return f"{count / size:,.1f} {unit}"

@@ -55,8 +55,12 @@ def ranked(planner: Planner) -> Iterator[Estimate]:
 
 
 def _rank(estimate: Estimate) -> tuple[float, ...]:
-    """Times that are shown alike count as the same. Then the layout that is nearest to plain FSDP wins."""
-    seconds, layout = float(f"{estimate.time.seconds:.3g}"), estimate.layout
+    """Gives the key by which layouts are sorted.
+
+    Times that are shown alike count as the same. Then the layout that is nearest to plain FSDP wins.
+    """
+    seconds = float(f"{estimate.time.seconds:.3g}")
+    layout = estimate.layout
     return seconds, len(layout.axes), -layout.mesh.shape.get("fsdp", 1), estimate.time.seconds
 
 
@@ -84,7 +88,8 @@ def _divisors(number: int) -> list[int]:
 
 
 def _meshes(planner: Planner) -> Iterator[Keys]:
-    config, is_torus = planner.config, planner.target.chip.torus_axes > 0
+    config = planner.config
+    is_torus = planner.target.chip.torus_axes > 0
     devices_for_a_row = round(1 / (config.batch.per_device_batch_size * config.batch.gradient_accumulation_steps))
     largest = {
         "data": planner.slice_devices * planner.slices,
@@ -114,8 +119,11 @@ def _shares(devices: int, largest: Sizes) -> Iterator[Sizes]:
 
 
 def _spares_the_slow_network(planner: Planner, ici: Sizes, dcn: Sizes) -> bool:
-    """An axis with much traffic crosses slices only once it fills one, and one with little stays out of a slice while
-    any other crosses."""
+    """Says whether a mesh is worth estimating.
+
+    An axis with much traffic crosses slices only once it fills one, and one with little stays out of a slice while any
+    other crosses.
+    """
     heavy = (axis for axis in dcn if axis not in ("data", "stage"))
     if any(ici.get(axis) != planner.slice_devices for axis in heavy):
         return False
@@ -155,7 +163,10 @@ def _in_passes(planner: Planner, config: Config, count: int) -> list[Estimate]:
 
 
 def _pipelines(config: Config) -> Iterator[Keys]:
-    """More micro-batches shrink the bubble, but each of them gathers the weights, unless that is done once."""
+    """Gives the pipeline's keys to try.
+
+    More micro-batches shrink the bubble, but each of them gathers the weights, unless that is done once.
+    """
     ici, dcn = config.mesh.sizes("ici"), config.mesh.sizes("dcn")
     stages, tensor, context = (ici[axis] * dcn[axis] for axis in ("stage", "tensor", "context"))
     if stages == 1:
@@ -175,7 +186,10 @@ def _pipelines(config: Config) -> Iterator[Keys]:
 
 
 def _repeats(config: Config, stages: int) -> list[int]:
-    """The default gives the smallest bubble. Across slices fewer may be faster, as each moves all activations."""
+    """Lists the repeats to try.
+
+    The default gives the smallest bubble. Across slices fewer may be faster, as each moves all activations.
+    """
     if config.mesh.dcn_pipeline_parallelism == 1:
         return [-1]
     return [-1, *(count for count in _FEW_REPEATS if count * stages < config.model.base_num_decoder_layers)]

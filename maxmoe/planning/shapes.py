@@ -126,11 +126,15 @@ class Turn(NamedTuple):
 
 
 def turns_of(model: ModelSpec, pipeline: PipelinePlan | None) -> list[Turn]:
-    """A plain loop runs a period of layers in each turn. A pipeline's runs one layer, also in the bubble."""
+    """Lists the turns of a model's loops.
+
+    A plain loop runs a period of layers in each turn. A pipeline's runs one layer, also in the bubble.
+    """
     runs = [pipeline.outside if pipeline else model.layers, *([layer] for layer in model.prediction_layers)]
     turns = [Turn(period.layers, period.repeats) for run in runs for period in periods(run)]
     if pipeline:
-        of_spec, counts = {x.spec: x for x in pipeline.layers}, Counter(one.spec for one in pipeline.passes)
+        of_spec = {x.spec: x for x in pipeline.layers}
+        counts = Counter(one.spec for one in pipeline.passes)
         turns += [Turn((of_spec[spec],), count, is_pipelined=True) for spec, count in counts.items()]
     return turns
 
@@ -159,7 +163,10 @@ class DeviceShapes:
         turns: list[Turn],
         mixers: dict[str, Mixer],
     ) -> None:
-        self.config, self.layout, self.dcn, self.weights = config, layout, dcn, weights
+        self.config = config
+        self.layout = layout
+        self.dcn = dcn
+        self.weights = weights
         self.workload = workload
         self.habits = workload.habits
         self.tensor, self.context = layout.size(layout.tensor_axes), layout.size(layout.context_axes)
@@ -191,13 +198,16 @@ class DeviceShapes:
         return mixer.footprint(self.layout, self.config.batch.max_target_length, self.item) if mixer else Footprint({})
 
     def _layer(self, layer: Layer, turn: Turn) -> LayerShapes:
-        config, pipeline, rows = self.config, self.layout.pipeline, self.rows
+        config = self.config
+        pipeline = self.layout.pipeline
+        rows = self.rows
         if pipeline and turn.is_pipelined:
             rows = rows * pipeline.stages // pipeline.micro_batches
         experts = layer.spec.experts
         top_k = experts.router.top_k if experts else 0
         mixer = self._mixers.get(layer.stack)
-        splits, pieces = self.layout.batch_splits, config.dispatch.num_moe_token_chunks if layer.spec.is_moe else 1
+        splits = self.layout.batch_splits
+        pieces = config.dispatch.num_moe_token_chunks if layer.spec.is_moe else 1
         buffers = Buffers(config.dispatch, experts.count if experts else 1, self.expert_shards, self.context)
         return LayerShapes(
             layer.spec,

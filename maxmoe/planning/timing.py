@@ -28,7 +28,10 @@ class StepTime(NamedTuple):
 
 
 def estimate_time(shapes: DeviceShapes) -> StepTime:
-    """In each turn of a loop, traffic that can overlap costs only what it takes beyond that turn's compute."""
+    """Estimates a step's seconds.
+
+    In each turn of a loop, traffic that can overlap costs only what it takes beyond that turn's compute.
+    """
     pipeline = shapes.layout.pipeline
     work = [(1.0, 0.0, _head_seconds(shapes), traffic.outside_the_loops(shapes))]
     for loop in shapes.loops:
@@ -36,7 +39,8 @@ def estimate_time(shapes: DeviceShapes) -> StepTime:
         seconds = sum(_layer_seconds(shapes, layer) for layer in loop.layers)
         work.append((loop.turns, idle, seconds, traffic.in_a_turn(shapes, loop)))
 
-    compute, exposed = _update_seconds(shapes), sum(_network_seconds(shapes, traffic.in_the_update(shapes)))
+    compute = _update_seconds(shapes)
+    exposed = sum(_network_seconds(shapes, traffic.in_the_update(shapes)))
     bubble = 0.0
     for turns, idle, seconds, transfers in work:
         overlapping = max(_network_seconds(shapes, (x for x in transfers if x.is_hidden)))
@@ -52,7 +56,9 @@ def estimate_time(shapes: DeviceShapes) -> StepTime:
 
 def roofline(shapes: DeviceShapes, flops_per_token: int) -> dict[str, float]:
     """Gives the seconds that each resource needs at its peak rate. With perfect overlap a step takes the longest."""
-    config, chip, transfers = shapes.config, shapes.layout.target.chip, list(traffic.in_a_step(shapes))
+    config = shapes.config
+    chip = shapes.layout.target.chip
+    transfers = list(traffic.in_a_step(shapes))
     micro_batches = config.batch.gradient_accumulation_steps
     in_products = sum(loop.turns * _weight_bytes(layer, reads=2) for layer, loop in shapes.passes)
     across = sum(x.bytes * _share_across_slices(shapes, x) for x in transfers)
@@ -68,8 +74,9 @@ def roofline(shapes: DeviceShapes, flops_per_token: int) -> dict[str, float]:
 
 
 def _layer_seconds(shapes: DeviceShapes, layer: LayerShapes) -> float:
-    """All passes of one layer take the longer of their arithmetic and the reading of their weights."""
-    config, chip = shapes.config, shapes.layout.target.chip
+    """Times all passes of one layer, which take the longer of their arithmetic and the reading of weights."""
+    config = shapes.config
+    chip = shapes.layout.target.chip
     passes = 2 + shapes.has_reference + (config.memory.remat_policy in ("full", "custom"))
     multiply_adds = 0.0
     for weight in layer.weights:
@@ -83,7 +90,8 @@ def _layer_seconds(shapes: DeviceShapes, layer: LayerShapes) -> float:
 
 
 def _mixing_seconds(shapes: DeviceShapes, layer: LayerShapes) -> float:
-    config, spec = shapes.config, layer.spec
+    config = shapes.config
+    spec = layer.spec
     passes = 3 + shapes.has_reference + (placements(config.memory)["context"] == "remat")
     multiply_adds = passes * layer.shared_tokens * layer.mixing / shapes.tensor
     # All wait for the last shard of a row, whose queries see the most keys.
@@ -93,7 +101,7 @@ def _mixing_seconds(shapes: DeviceShapes, layer: LayerShapes) -> float:
 
 
 def _weight_bytes(layer: LayerShapes, reads: int) -> int:
-    """Each weight is read by so many products, and its gradient is written."""
+    """Counts the bytes moved when `reads` products read each weight, and its gradient is written."""
     return sum((reads + weight.trains) * weight.used_entries * weight.travel_item for weight in layer.weights)
 
 
@@ -134,10 +142,15 @@ def _network_seconds(shapes: DeviceShapes, transfers: Iterable[Transfer]) -> tup
 
 
 def _bandwidth_within_a_slice(shapes: DeviceShapes, transfer: Transfer) -> float:
-    """NVLink's switch gives any group of cards their full rate. On a torus, which this takes for a cube, a mesh axis
-    has only the links of the sides that it lies along, and an all-to-all's rows cross several links each."""
-    chip, mesh = shapes.layout.target.chip, shapes.layout.mesh
-    size, devices = mesh.shape[transfer.axis] // shapes.dcn[transfer.axis], mesh.size // math.prod(shapes.dcn.values())
+    """Gives a transfer's bytes a second.
+
+    NVLink's switch gives any group of cards their full rate. On a torus, which this takes for a cube, a mesh axis has
+    only the links of the sides that it lies along, and an all-to-all's rows cross several links each.
+    """
+    chip = shapes.layout.target.chip
+    mesh = shapes.layout.mesh
+    size = mesh.shape[transfer.axis] // shapes.dcn[transfer.axis]
+    devices = mesh.size // math.prod(shapes.dcn.values())
     if not chip.torus_axes or size <= chip.devices_per_chip:
         return chip.ici_bandwidth
     sides = math.ceil(round(chip.torus_axes * math.log(size, devices), 6))

@@ -1,4 +1,4 @@
-"""The bytes that a device receives in a step: along which mesh axis, and whether arithmetic can hide them."""
+"""Counts the bytes that a device receives in a step, by mesh axis, and says whether arithmetic can hide them."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -8,6 +8,8 @@ from maxmoe.planning.shapes import BYTES, DeviceShapes, LayerShapes, Loop, Weigh
 
 
 class Transfer(NamedTuple):
+    """Some bytes that a device receives along one mesh axis."""
+
     axis: str
     bytes: float
     is_hidden: bool = False  # It can travel while the device computes.
@@ -15,7 +17,7 @@ class Transfer(NamedTuple):
 
 
 def in_a_turn(shapes: DeviceShapes, loop: Loop) -> list[Transfer]:
-    """Those of one turn of a loop over layers, in all of its passes."""
+    """Lists the transfers of one turn of a loop over layers, in all of its passes."""
     pipeline = shapes.layout.pipeline
     transfers: list[Transfer] = []
     for layer in loop.layers:
@@ -29,7 +31,7 @@ def in_a_turn(shapes: DeviceShapes, loop: Loop) -> list[Transfer]:
 
 
 def outside_the_loops(shapes: DeviceShapes) -> list[Transfer]:
-    """The rest of one micro-batch's, under gradient accumulation."""
+    """Lists the other transfers of one micro-batch of gradient accumulation."""
     forwards = 1 + shapes.has_reference
     transfers = _gathers(shapes, [weight for weight in shapes.weights if not weight.stack], forwards)
     if pipeline := shapes.layout.pipeline:
@@ -43,7 +45,7 @@ def outside_the_loops(shapes: DeviceShapes) -> list[Transfer]:
 
 
 def in_the_update(shapes: DeviceShapes) -> list[Transfer]:
-    """A gradient is all-reduced along each axis that copies its weight, once a step."""
+    """Lists the all-reduces of gradients, along each axis that copies their weights, once a step."""
     by_axis: Counter[str] = Counter()
     for weight in shapes.weights:
         for axis in weight.copied_over if weight.trains else ():
@@ -53,6 +55,7 @@ def in_the_update(shapes: DeviceShapes) -> list[Transfer]:
 
 
 def in_a_step(shapes: DeviceShapes) -> Iterator[Transfer]:
+    """Gives all transfers of a step."""
     micro_batches = shapes.config.batch.gradient_accumulation_steps
     for loop in shapes.loops:
         yield from (x._replace(bytes=x.bytes * loop.turns * micro_batches) for x in in_a_turn(shapes, loop))
@@ -61,15 +64,17 @@ def in_a_step(shapes: DeviceShapes) -> Iterator[Transfer]:
 
 
 def bytes_by_axis(shapes: DeviceShapes) -> dict[str, int]:
+    """Adds up a step's transfers for each mesh axis."""
     transfers = list(in_a_step(shapes))
     return {axis: round(sum(x.bytes for x in transfers if x.axis == axis)) for axis in shapes.layout.axes}
 
 
 def _gathers(shapes: DeviceShapes, weights: Iterable[Weight], forwards: int) -> list[Transfer]:
-    """FSDP gathers one layer's weights for each forward pass, and scatters their gradients."""
+    """Lists FSDP's gathers of one layer's weights for each forward pass, and the scatters of their gradients."""
     by_axis: Counter[str] = Counter()
     for weight in weights:
-        held, item = weight.layer_entries, forwards * weight.travel_item + shapes.item * weight.trains
+        held = weight.layer_entries
+        item = forwards * weight.travel_item + shapes.item * weight.trains
         # The axes that cross slices go first, while there is least to send.
         for axis in sorted(sum(weight.gathers, ()), key=lambda axis: shapes.dcn[axis] == 1):
             size = shapes.layout.mesh.shape[axis]
@@ -79,10 +84,13 @@ def _gathers(shapes: DeviceShapes, weights: Iterable[Weight], forwards: int) -> 
 
 
 def _of_activations(shapes: DeviceShapes, layer: LayerShapes) -> Iterator[Transfer]:
-    config, layout, row = shapes.config, shapes.layout, shapes.token_bytes
+    config = shapes.config
+    layout = shapes.layout
+    row = shapes.token_bytes
     passes = 2 + shapes.has_reference  # Those that are whole. Recomputation stops short of a block's last collective.
     if layout.expert_axes and layer.spec.is_moe:  # Tokens go there and back.
-        is_ring, shards = config.dispatch.use_ring_of_experts, shapes.expert_shards
+        is_ring = config.dispatch.use_ring_of_experts
+        shards = shapes.expert_shards
         from_each_peer = layer.shared_tokens if is_ring else layer.choices / shards
         received = (2 * passes + shapes.recomputes) * from_each_peer * (shards - 1) * row
         yield Transfer("expert", received, is_hidden=layout.batch_splits > 1, is_all_to_all=not is_ring)
@@ -91,7 +99,8 @@ def _of_activations(shapes: DeviceShapes, layer: LayerShapes) -> Iterator[Transf
         collectives = passes * (4 + has_shared_experts) + 3 * shapes.recomputes
         yield Transfer("tensor", collectives * layer.tokens * (shapes.tensor - 1) * row)
     if layout.context_axes:
-        is_ring, passes = config.mesh.context_parallel_strategy == "ring", passes + shapes.recomputes
+        is_ring = config.mesh.context_parallel_strategy == "ring"
+        passes = passes + shapes.recomputes
         peers = shapes.context - 1
         if is_ring and layer.spec.window:  # Blocks go only as far as the window reaches.
             peers = min(peers, -(-layer.spec.window // shapes.length))

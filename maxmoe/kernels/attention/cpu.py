@@ -11,6 +11,8 @@ from maxmoe.kernels.native.library import Library
 
 @dataclass(frozen=True)
 class CpuAttention(AttentionKernel):
+    """Flash attention in C++, for a CPU."""
+
     library: Library
     soft_cap: float
 

@@ -23,7 +23,10 @@ _HEADS_AT_ONCE = 8
 
 
 class Operands(NamedTuple):
-    """Heads are [batch, length, heads, size], and the last two, of the backward pass, are [batch, heads, length]."""
+    """The padded inputs of a kernel.
+
+    Heads are [batch, length, heads, size]. The last two fields, of the backward pass, are [batch, heads, length].
+    """
 
     query: Any
     key: Any
@@ -40,20 +43,21 @@ class Operands(NamedTuple):
 
 
 class GpuAttention(AttentionKernel):
-    """A subclass supplies the three kernels, for operands that have been padded."""
+    """The base of the GPU's attention kernels. A subclass supplies the three kernels, for padded operands."""
 
     def padded_sizes(self, key_size: int, value_size: int) -> tuple[int, int]:
+        """Gives the head sizes of keys and of values that the kernels take."""
         raise NotImplementedError
 
     def attend(self, operands: Operands) -> Arrays:
-        """The result, and the base-2 logarithms of each softmax's sum and of its largest term."""
+        """Gives the result, and the base-2 logarithms of each softmax's sum and of its largest term."""
         raise NotImplementedError
 
     def query_gradient(self, operands: Operands) -> jax.Array:
         raise NotImplementedError
 
     def key_and_value_gradients(self, operands: Operands) -> Arrays:
-        """Here `ranges` holds each key's queries."""
+        """Gives the gradients of the keys and the values. Here `ranges` holds each key's queries."""
         raise NotImplementedError
 
     def ranges(self, visibility: Visibility | Tile) -> Arrays:
@@ -90,7 +94,7 @@ def _padded_heads(x: jax.Array, size: int) -> jax.Array:
 
 
 def _padded_ranges(ranges_BL2: jax.Array) -> jax.Array:
-    """Each place of the padding gets an empty range, at the end of the last real one."""
+    """Pads the ranges to whole blocks. Each new position gets an empty range, at the end of the last real one."""
     batch, length, _ = ranges_BL2.shape
     padding = jnp.broadcast_to(ranges_BL2[:, -1:, 1:], (batch, -length % _LENGTH_UNIT, 2))
     return jnp.concatenate([ranges_BL2, padding], axis=1).mT
@@ -103,7 +107,7 @@ def never_empty(ranges_B2L: jax.Array, keys: int) -> jax.Array:
 
 
 class Block(NamedTuple):
-    """One block's own places, which are queries or keys, and the blocks of the other kind that they meet."""
+    """One GPU block's work: a run of queries or keys that it holds, and the blocks of the other kind that it meets."""
 
     row: jax.Array
     head: jax.Array
@@ -113,16 +117,21 @@ class Block(NamedTuple):
     seen_by_all: tuple[jax.Array, jax.Array]  # Within this range no mask is needed.
 
     @classmethod
-    def of(cls, number: jax.Array, own: Any, ranges: Any, size: int, step: int, last_is_longest: bool) -> "Block":
-        """Blocks start in the order of their numbers. They take a few heads at a time, which then stay in the cache,
-        and the longest blocks of those heads first."""
-        batch, length, heads, _ = own.shape
-        together, blocks = math.gcd(batch * heads, _HEADS_AT_ONCE), length // size
+    def of(cls, number: jax.Array, held: Any, ranges: Any, size: int, step: int, last_is_longest: bool) -> "Block":
+        """Finds the block with this number, of `size` positions of `held`.
+
+        Blocks start in the order of their numbers. They take a few heads at a time, which then stay in the cache, and
+        the longest blocks of those heads first.
+        """
+        batch, length, heads, _ = held.shape
+        together = math.gcd(batch * heads, _HEADS_AT_ONCE)
+        blocks = length // size
         rest, among = divide(number, together)
         section, index = divide(rest, blocks)
         row, head = divide(section * together + among, heads)
         first = (blocks - 1 - index if last_is_longest else index) * size
-        start, end = ranges[row, 0, first], ranges[row, 1, first + size - 1]
+        start = ranges[row, 0, first]
+        end = ranges[row, 1, first + size - 1]
         first_met = start & -step
         steps = jax.lax.select(end > start, divide(end - first_met + step - 1, step)[0], jnp.int32(0))
         return cls(row, head, first, first_met, steps, (ranges[row, 0, first + size - 1], ranges[row, 1, first]))
@@ -131,12 +140,13 @@ class Block(NamedTuple):
         return (met < self.seen_by_all[0]) | (met + step > self.seen_by_all[1])
 
 
-def count_blocks(own: jax.Array, size: int) -> int:
-    return math.prod(own.shape[:3]) // size
+def count_blocks(held: jax.Array, size: int) -> int:
+    """Counts the blocks of `size` positions in all rows and heads."""
+    return math.prod(held.shape[:3]) // size
 
 
 def capped(scores: jax.Array, soft_cap: float) -> tuple[jax.Array, jax.Array | None]:
-    """The scores under a soft cap, and the slope of that cap, if there is one."""
+    """Gives the scores under a soft cap, and the slope of that cap, if there is one."""
     if not soft_cap:
         return scores, None
     squashed = jnp.tanh(scores * (1 / soft_cap))

@@ -1,6 +1,6 @@
 """Fused attention for Hopper, in Mosaic GPU. gpu.py describes the three kernels.
 
-A block has 128 places of its own, half for each of two warpgroups, and a third warpgroup loads the places that they
+A block holds 128 places, half for each of two warpgroups, and a third warpgroup loads the places that they
 meet. As in FlashAttention-3 (arXiv:2407.08608), exponentials are taken while the tensor cores run other products.
 """
 
@@ -19,7 +19,8 @@ from maxmoe.kernels.attention.kernel import Arrays
 from maxmoe.kernels.pallas.indexing import round_up
 from maxmoe.kernels.pallas.mosaic_gpu import Ring, along_columns, along_rows, launch, load_vector, operand_buffer
 
-_WORKERS, _ROWS = 2, 64
+_WORKERS = 2
+_ROWS = 64
 _BLOCK = _WORKERS * _ROWS
 _SHARED_MEMORY_BYTES = 224 << 10
 _MOST_STAGES = 4
@@ -36,6 +37,8 @@ class _Stream(NamedTuple):
 
 @dataclass(frozen=True)
 class HopperAttention(GpuAttention):
+    """Flash attention for Hopper, in bfloat16."""
+
     soft_cap: float
     is_interpreted: bool = False
 
@@ -43,7 +46,10 @@ class HopperAttention(GpuAttention):
         return f"flash (Mosaic GPU{', interpreted' * self.is_interpreted})"
 
     def padded_sizes(self, key_size: int, value_size: int) -> tuple[int, int]:
-        """A result leaves through its queries' buffer, so keys are at least as wide as values."""
+        """Pads heads to a multiple of 64.
+
+        A result leaves through its queries' buffer, so keys are at least as wide as values.
+        """
         return round_up(max(key_size, value_size), 64), round_up(value_size, 64)
 
     def attend(self, operands: Operands) -> Arrays:
@@ -66,7 +72,8 @@ class HopperAttention(GpuAttention):
 
     def key_and_value_gradients(self, operands: Operands) -> Arrays:
         def run(*wanted: str) -> Arrays:
-            body, met = functools.partial(_key_and_value_gradients, wanted), ["query", "dout", "log2_sums", "offsets"]
+            body = functools.partial(_key_and_value_gradients, wanted)
+            met = ["query", "dout", "log2_sums", "offsets"]
             return self._run(body, operands, [getattr(operands, x) for x in wanted], ["key", "value"], [met], 64)
 
         width = operands.key.shape[3] + operands.value.shape[3]
@@ -78,17 +85,17 @@ class HopperAttention(GpuAttention):
         body: Callable[..., None],
         operands: Operands,
         results: list[Any],
-        own: list[str],
+        held: list[str],
         streams: list[list[str]],
         step: int,
     ) -> Arrays:
-        """`own` names the operands of which a block holds its own places, and `streams` those that pass by."""
+        """Launches one kernel. `held` names the operands that a block keeps, and `streams` those that pass by."""
 
         def place_bytes(names: list[str]) -> int:
             arrays = (getattr(operands, name) for name in names)
             return sum(x.dtype.itemsize * (x.shape[3] if x.ndim == 4 else 1) for x in arrays)
 
-        left = _SHARED_MEMORY_BYTES - _BLOCK * place_bytes(own)
+        left = _SHARED_MEMORY_BYTES - _BLOCK * place_bytes(held)
         stages = min(_MOST_STAGES, left // (step * sum(map(place_bytes, streams))))
 
         def buffer(name: str, *leading: int) -> Any:
@@ -100,8 +107,8 @@ class HopperAttention(GpuAttention):
             return _Stream(Ring(*barriers), [buffer(name, stages, step) for name in names])
 
         def kernel(operands: Operands, *results: Any, **scratch: Any) -> None:
-            worker = _Worker(self.soft_cap, step, operands, own[0] == "query", **scratch)
-            pl.when(worker.role == _WORKERS)(lambda: worker.load(own, streams))
+            worker = _Worker(self.soft_cap, step, operands, held[0] == "query", **scratch)
+            pl.when(worker.role == _WORKERS)(lambda: worker.load(held, streams))
             pl.when(worker.role < _WORKERS)(lambda: worker.compute(body, results))
 
         return launch(
@@ -110,11 +117,11 @@ class HopperAttention(GpuAttention):
             self.is_interpreted,
             out_type=[jax.ShapeDtypeStruct(x.shape, x.dtype) for x in results],
             scratch_types={
-                "own": [buffer(name, _BLOCK) for name in own],
-                "own_filled": plgpu.Barrier(num_arrivals=len(own)),
+                "held": [buffer(name, _BLOCK) for name in held],
+                "held_filled": plgpu.Barrier(num_arrivals=len(held)),
                 "streams": [stream(names) for names in streams],
             },
-            grid=(count_blocks(getattr(operands, own[0]), _BLOCK),),
+            grid=(count_blocks(getattr(operands, held[0]), _BLOCK),),
             grid_names=("block",),
             num_threads=_WORKERS + 1,
         )(operands)
@@ -128,27 +135,33 @@ class _Worker:
         soft_cap: float,
         step: int,
         operands: Operands,
-        owns_queries: bool,
-        own: list[Any],
-        own_filled: Any,
+        holds_queries: bool,
+        held: list[Any],
+        held_filled: Any,
         streams: list[_Stream],
     ) -> None:
-        self.soft_cap, self.step, self.operands, self.streams = soft_cap, step, operands, streams
-        self._owns_queries, self._own, self._own_filled = owns_queries, own, own_filled
+        self.soft_cap = soft_cap
+        self.step = step
+        self.operands = operands
+        self.streams = streams
+        self._holds_queries = holds_queries
+        self._held = held
+        self._held_filled = held_filled
         self.role, number = jax.lax.axis_index("role"), jax.lax.axis_index("block")
-        own_heads = operands.query if owns_queries else operands.key
-        self.block = Block.of(number, own_heads, operands.ranges, _BLOCK, step, last_is_longest=owns_queries)
-        self.steps = self.block.steps * (1 if owns_queries else operands.sharing)
+        held_heads = operands.query if holds_queries else operands.key
+        self.block = Block.of(number, held_heads, operands.ranges, _BLOCK, step, last_is_longest=holds_queries)
+        self.steps = self.block.steps * (1 if holds_queries else operands.sharing)
 
     def met(self, index: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The first place and the head that a step meets. Keys start from the last queries, so all read alike."""
-        block, sharing = self.block, jnp.int32(self.operands.sharing)
-        if self._owns_queries:
+        """Gives the first place and the head that a step meets. Keys start from the last queries, so all read alike."""
+        block = self.block
+        sharing = jnp.int32(self.operands.sharing)
+        if self._holds_queries:
             return block.first_met + index * self.step, jax.lax.div(block.head, sharing)
         from_end = block.steps - 1 - jax.lax.div(index, sharing)
         return block.first_met + from_end * self.step, block.head * sharing + jax.lax.rem(index, sharing)
 
-    def load(self, own: list[str], streams: list[list[str]]) -> None:
+    def load(self, held: list[str], streams: list[list[str]]) -> None:
         plgpu.set_max_registers(24, action="decrease")
 
         def copy(name: str, places: Any, head: jax.Array, buffer: Any, filled: Any) -> None:
@@ -156,8 +169,8 @@ class _Worker:
             index = (places, head) if len(source.shape) == 4 else (head, places)
             plgpu.copy_gmem_to_smem(source.at[self.block.row, *index], buffer, filled)
 
-        for name, buffer in zip(own, self._own, strict=True):
-            copy(name, pl.ds(self.block.first, _BLOCK), self.block.head, buffer, self._own_filled)
+        for name, buffer in zip(held, self._held, strict=True):
+            copy(name, pl.ds(self.block.first, _BLOCK), self.block.head, buffer, self._held_filled)
 
         @pl.loop(0, self.steps)
         def load_step(index: jax.Array) -> None:
@@ -173,19 +186,21 @@ class _Worker:
     def compute(self, body: Callable[..., None], results: tuple[Any, ...]) -> None:
         plgpu.set_max_registers(240, action="increase")
         self.places = pl.ds(self.block.first + self.role * _ROWS, _ROWS)
-        self.own = [buffer.at[pl.ds(self.role * _ROWS, _ROWS)] for buffer in self._own]
-        plgpu.barrier_wait(self._own_filled)
+        self.held = [buffer.at[pl.ds(self.role * _ROWS, _ROWS)] for buffer in self._held]
+        plgpu.barrier_wait(self._held_filled)
         body(self, *results)
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
     def masked(self, scores: jax.Array, index: jax.Array) -> tuple[jax.Array, jax.Array | None]:
-        """A step's scores, capped and masked, and the slope of the cap."""
-        (scores, slope), first = capped(scores, self.soft_cap), self.met(index)[0]
+        """Gives a step's scores, capped and masked, and the slope of the cap."""
+        scores, slope = capped(scores, self.soft_cap)
+        first = self.met(index)[0]
 
         def mask() -> jax.Array:
             bounds = [load_vector(self.operands.ranges.at[self.block.row, x, self.places], _BY_ROW) for x in range(2)]
             # Eight columns at a time against moving bounds, or the compiler keeps every column's number in a register.
-            met, parts = plgpu.broadcasted_iota(jnp.int32, (_ROWS, 8), 1, layout=_MATRIX), []
+            met = plgpu.broadcasted_iota(jnp.int32, (_ROWS, 8), 1, layout=_MATRIX)
+            parts = []
             for column in range(0, self.step, 8):
                 start, end = (along_rows(bound - (first + column), met.shape) for bound in bounds)
                 parts.append(jnp.where((met >= start) & (met < end), scores[:, column : column + 8], -jnp.inf))
@@ -194,7 +209,7 @@ class _Worker:
         return jax.lax.cond(self.block.needs_mask(first, self.step), mask, lambda: scores), slope
 
     def store(self, values: jax.Array, buffer: Any, result: Any) -> None:
-        """Through one of its own buffers, which no product reads any more. The copy drops any spare columns."""
+        """Stores a result through a held buffer that no product reads any more. The copy drops any spare columns."""
         buffer[:, : values.shape[1]] = values.astype(buffer.dtype)
         plgpu.commit_smem()
         columns = pl.ds(self.role * 0, buffer.shape[1])  # Only a start that is not constant may overrun.
@@ -210,8 +225,9 @@ def _filled(shape: tuple[int, ...], value: float) -> jax.Array:
 
 
 def _attend(worker: _Worker, out: Any, log2_sums: Any, log2_peaks: Any) -> None:
-    """Each step's scores are issued together with the last step's weighted values."""
-    (query,), ((keys, (key,)), (values, (value,))) = worker.own, worker.streams
+    """Computes the forward pass. Each step's scores are issued together with the last step's weighted values."""
+    (query,) = worker.held
+    (keys, (key,)), (values, (value,)) = worker.streams
 
     def issue_scores(index: jax.Array, scores: Any) -> None:
         plgpu.wgmma(scores, query, key.at[keys.slot(index)].transpose((1, 0)))
@@ -262,7 +278,9 @@ def _attend(worker: _Worker, out: Any, log2_sums: Any, log2_peaks: Any) -> None:
 
 
 def _query_gradient(worker: _Worker, dquery: Any) -> None:
-    (query, dout), ((ring, buffers),), block = worker.own, worker.streams, worker.block
+    query, dout = worker.held
+    ((ring, buffers),) = worker.streams
+    block = worker.block
     log2_sums, offsets = (
         load_vector(x.at[block.row, block.head, worker.places], _BY_ROW)
         for x in (worker.operands.log2_sums, worker.operands.offsets)
@@ -290,8 +308,13 @@ def _query_gradient(worker: _Worker, dquery: Any) -> None:
 
 
 def _key_and_value_gradients(wanted: tuple[str, ...], worker: _Worker, *results: Any) -> None:
-    """Scores are [keys, queries] here, so that each product takes its first operand from registers as it lies."""
-    (key, value), ((ring, buffers),), shape = worker.own, worker.streams, (_ROWS, worker.step)
+    """Computes the gradients that `wanted` names.
+
+    Scores are [keys, queries] here, so that each product takes its first operand from registers as it lies.
+    """
+    key, value = worker.held
+    ((ring, buffers),) = worker.streams
+    shape = (_ROWS, worker.step)
     # With wide heads there are registers for only one step's product at a time.
     overlaps = "key" in wanted and key.shape[1] <= 192 and sum(result.shape[3] for result in results) <= 256
 
@@ -323,8 +346,8 @@ def _key_and_value_gradients(wanted: tuple[str, ...], worker: _Worker, *results:
                 plgpu.wgmma(sums["value"], weights.astype(dout.dtype), dout)
             add_to_keys(weights, slope, plgpu.wgmma_accumulator_load(dweights, wait_n=int("value" in wanted)))
 
-        def product(own: Any, met: Any, start: Any) -> jax.Array:
-            return pl.run_state(lambda partial: plgpu.wgmma(partial, own, met.transpose((1, 0))))(start)
+        def product(held: Any, met: Any, start: Any) -> jax.Array:
+            return pl.run_state(lambda partial: plgpu.wgmma(partial, held, met.transpose((1, 0))))(start)
 
         if overlaps:
             pl.run_state(together)((start_of_scores(), plgpu.ACC.init(minus(offsets))))

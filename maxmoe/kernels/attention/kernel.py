@@ -16,7 +16,7 @@ Arrays = tuple[jax.Array, ...]
 
 
 class Softmaxes(NamedTuple):
-    """What a forward pass finds. The last two are float32 [batch, length, heads, 1]."""
+    """The results of a forward pass. The last two are float32 [batch, length, heads, 1]."""
 
     out: jax.Array
     log_sums: jax.Array  # The log-sum-exp of each query's scores.
@@ -33,21 +33,25 @@ class Incoming(NamedTuple):
 
 
 class AttentionKernel:
-    """A kernel keeps each softmax's log-sum-exp, and computes its weights again on the way back."""
+    """The interface of causal attention within segments.
+
+    A subclass supplies `forward` and `backward`. It keeps each softmax's log-sum-exp, and computes the softmax again in
+    the backward pass.
+    """
 
     def describe(self) -> str:
         raise NotImplementedError
 
     def ranges(self, visibility: Visibility | Tile) -> Any:
-        """What the two passes need to know of who sees whom, as a tree of arrays."""
+        """Gives what the two passes need to know of the mask, as a tree of arrays."""
         return visibility.ranges()
 
     def forward(self, heads: Arrays, ranges: Any) -> Softmaxes:
-        """`heads` is the queries, keys and values. For a query that sees no key, it may give anything."""
+        """Attends with `heads`, which are queries, keys and values. A query that sees no key may get any result."""
         raise NotImplementedError
 
     def backward(self, heads: Arrays, ranges: Any, incoming: Incoming) -> Arrays:
-        """The gradients of `heads`."""
+        """Gives the gradients of `heads`."""
         raise NotImplementedError
 
     def __call__(
@@ -58,14 +62,15 @@ class AttentionKernel:
         visibility: Visibility,
         sinks_H: jax.Array | None = None,
     ) -> jax.Array:
-        """[batch, length, heads, value size]. Queries come scaled. H query heads share G key heads in runs of H / G.
+        """Gives attention's output, as [batch, length, heads, value size].
 
-        A sink is one more score in each of a head's softmaxes, with a value of 0.
+        Queries come scaled. H query heads share G key heads in runs of H / G. A sink is one more score in each of a
+        head's softmaxes, with a value of 0.
         """
         return self.with_peaks((query_BLHK, key_BSGK, value_BSGV), visibility, sinks_H)[0]
 
     def with_peaks(self, heads: Arrays, visibility: Visibility, sinks_H: jax.Array | None) -> Arrays:
-        """The same, and each query's largest score, as [batch, length, heads], which has no gradient."""
+        """Gives the output, and each query's largest score as [batch, length, heads], which has no gradient."""
         out, peaks = _attend(self, heads, self.ranges(visibility), sinks_H)
         return out, jax.lax.stop_gradient(peaks[..., 0])
 
@@ -78,13 +83,15 @@ def _attend(kernel: AttentionKernel, heads: Arrays, ranges: Any, sinks: jax.Arra
 def _forward(kernel: AttentionKernel, heads: Arrays, ranges: Any, sinks: jax.Array | None) -> tuple[Arrays, Any]:
     out, log_sums, peaks = kernel.forward(heads, ranges)
     if sinks is not None:  # It only enlarges each softmax's sum, which is all that the backward kernel needs to know.
-        out, log_sums = out * jax.nn.sigmoid(log_sums - sinks[:, None]), jnp.logaddexp(log_sums, sinks[:, None])
+        out = out * jax.nn.sigmoid(log_sums - sinks[:, None])
+        log_sums = jnp.logaddexp(log_sums, sinks[:, None])
     out, log_sums = checkpoint_name(out.astype(heads[0].dtype), CONTEXT), checkpoint_name(log_sums, CONTEXT)
     return (out, peaks), (heads, ranges, sinks, out, log_sums)
 
 
 def _backward(kernel: AttentionKernel, residuals: Any, gradients: Arrays) -> tuple[Arrays, None, jax.Array | None]:
-    (heads, ranges, sinks, out, log_sums), dout = residuals, gradients[0]
+    heads, ranges, sinks, out, log_sums = residuals
+    dout = gradients[0]
     offsets = jnp.sum(out.astype(jnp.float32) * dout, axis=-1, keepdims=True)
     dheads = kernel.backward(heads, ranges, Incoming(out, dout, log_sums, offsets))
     dsinks = None if sinks is None else -jnp.sum(jnp.exp(sinks[:, None] - log_sums) * offsets, axis=(0, 1, 3))

@@ -21,6 +21,7 @@ from maxmoe.parallel.layout import Layout
 
 
 def has_ring(layout: Layout) -> bool:
+    """Says whether context shards pass their keys and values round a ring."""
     return bool(layout.context_axes) and layout.config.context_parallel_strategy == "ring"
 
 
@@ -46,7 +47,7 @@ class _Part(NamedTuple):
 
 @dataclass(frozen=True)
 class RingAttention(AttentionKernel):
-    """It takes only this shard's keys and values, in the order of its queries."""
+    """Attention over all context shards, by another kernel. It takes only this shard's keys and values."""
 
     inner: AttentionKernel
     axes: MeshAxes
@@ -65,8 +66,8 @@ class RingAttention(AttentionKernel):
                 total = queries.updated(total, _merged, _without_blind_queries(found, tile))
             return self._moved(block, 1), total
 
-        own = self.inner.forward(heads, self.inner.ranges(self.own_tile(ranges)))
-        return self._over_hops(visit, ranges, (self._moved(heads[1:], 1), _widened(own)))[1]
+        local = self.inner.forward(heads, self.inner.ranges(self.local_tile(ranges)))
+        return self._over_hops(visit, ranges, (self._moved(heads[1:], 1), _widened(local)))[1]
 
     def backward(self, heads: Arrays, ranges: Row, incoming: Incoming) -> Arrays:
         def visit(band: Band | None, hop: Any, carry: tuple[Arrays, jax.Array, Arrays]) -> tuple[Any, ...]:
@@ -78,13 +79,13 @@ class RingAttention(AttentionKernel):
                 dquery, dblock = queries.updated(dquery, jnp.add, found[0]), keys.updated(dblock, _added, found[1:])
             return self._moved(block, 1), dquery, dblock
 
-        own = _widened(self.inner.backward(heads, self.inner.ranges(self.own_tile(ranges)), incoming))
-        _, dquery, dblock = self._over_hops(visit, ranges, (self._moved(heads[1:], 1), own[0], own[1:]))
+        local = _widened(self.inner.backward(heads, self.inner.ranges(self.local_tile(ranges)), incoming))
+        _, dquery, dblock = self._over_hops(visit, ranges, (self._moved(heads[1:], 1), local[0], local[1:]))
         return dquery, *self._moved(dblock, -len(self.bands(ranges)))
 
-    def own_tile(self, row: Row) -> Tile:
-        own = self._runs(row, 0)
-        return Tile(row, own, own, Band(0, self.window))
+    def local_tile(self, row: Row) -> Tile:
+        local = self._runs(row, 0)
+        return Tile(row, local, local, Band(0, self.window))
 
     def bands(self, row: Row) -> list[Band | None]:
         """Gives the band of each hop from the first on. Only the last two can meet the window's edge."""
@@ -95,15 +96,16 @@ class RingAttention(AttentionKernel):
 
     def tiles(self, row: Row, hop: Any, band: Band | None) -> Iterator[tuple[Tile, _Part, _Part]]:
         """Gives a hop's work, with the queries' and the keys' places on this device."""
-        own, source = self._runs(row, 0), self._runs(row, hop)
+        local, source = self._runs(row, 0), self._runs(row, hop)
         if not self.is_balanced:  # A block that has come round from a later shard is seen by no query.
-            yield Tile(row, own, source, band), _Part(0, own.size), _Part(0, own.size)
+            yield Tile(row, local, source, band), _Part(0, local.size), _Part(0, local.size)
             return
         # One shard's two runs lie between the other's. So two of the four pairs are seen whole, and two not at all.
-        size, is_inner = own.size, source.starts[0] > own.starts[0]
+        size = local.size
+        is_inner = source.starts[0] > local.starts[0]
         for query_run, key_run in [(1, 0), (is_inner.astype(int),) * 2]:
             queries, keys = (
-                Runs((jnp.stack(x.starts)[run],), size) for x, run in [(own, query_run), (source, key_run)]
+                Runs((jnp.stack(x.starts)[run],), size) for x, run in [(local, query_run), (source, key_run)]
             )
             yield Tile(row, queries, keys), _Part(query_run * size, size), _Part(key_run * size, size)
 
@@ -113,10 +115,11 @@ class RingAttention(AttentionKernel):
         return runs_of(shard, shards, row.segment_ids_BS.shape[1], self.is_balanced)
 
     def _over_hops(self, visit: Callable[..., Any], row: Row, carry: Any) -> Any:
-        """Hops with the same band share one loop."""
+        """Calls `visit` for each hop. Hops with the same band share one loop."""
         first = 1
         for band, alike in itertools.groupby(self.bands(row)):
-            count, step = len(list(alike)), functools.partial(visit, band)
+            count = len(list(alike))
+            step = functools.partial(visit, band)
             carry = jax.lax.fori_loop(first, first + count, step, carry) if count > 1 else step(first, carry)
             first += count
         return carry
@@ -140,7 +143,7 @@ def _without_blind_queries(found: Softmaxes, tile: Tile) -> Softmaxes:
 
 
 def _merged(total: Softmaxes, part: Softmaxes) -> Softmaxes:
-    """The total is never empty, since a query sees itself in its shard's own tile."""
+    """Merges two partial softmaxes. The total is never empty, since a query sees itself in its local tile."""
     log_sums = jnp.logaddexp(total.log_sums, part.log_sums)
     out = total.out * jnp.exp(total.log_sums - log_sums) + part.out * jnp.exp(part.log_sums - log_sums)
     return Softmaxes(out, log_sums, jnp.maximum(total.peaks, part.peaks))

@@ -69,7 +69,7 @@ class AttentionChoice(KernelChoice):
         return "tokamax_splash" if self.splash.use_tokamax_splash and self.target.platform == "tpu" else ""
 
     def build(self, name: str) -> AttentionKernel:
-        """Accelerator kernels are imported here, since Pallas takes a second to load."""
+        """Builds a kernel by name. Accelerator kernels are imported here, since Pallas takes a second to load."""
         if name in ("splash", "tokamax_splash"):
             from maxmoe.kernels.attention.splash import SplashAttention
 

@@ -36,7 +36,8 @@ def runs_of(shard: Any, shards: int, row_length: int, is_balanced: bool) -> Runs
     length = row_length // shards
     if not is_balanced:
         return Runs((shard * length,), length)
-    size, apart = length // 2, abs(2 * shards - 1 - 4 * shard)
+    size = length // 2
+    apart = abs(2 * shards - 1 - 4 * shard)
     earlier = (2 * shards - 1 - apart) // 2
     return Runs((earlier * size, (earlier + apart) * size), size)
 

@@ -27,13 +27,18 @@ _SHARPNESS = 2.0**20
 
 
 class _Masks(NamedTuple):
+    """A library's kernel for one mask, and the segment ids that it takes."""
+
     kernel: Any  # It holds the tables of the blocks to visit.
     segment_ids: Any
 
 
 @dataclass(frozen=True)
 class SplashAttention(AttentionKernel):
-    """A plain call takes the library's own VJP. The ring and the largest logits need its two passes one by one."""
+    """Splash attention for a TPU.
+
+    A plain call takes the library's VJP. The ring and QK-Clip call its two passes one by one.
+    """
 
     config: SplashConfig
     soft_cap: float
@@ -63,11 +68,13 @@ class SplashAttention(AttentionKernel):
             log_sums, peaks = found["logsumexp"], found["max_logits"]
         else:  # JAX's kernel keeps no maximum, so it takes a second pass, which is dropped where nobody reads it.
             sharp = jax.vmap(kernel)(query * _SHARPNESS, key, value, ranges.segment_ids)[1]
-            log_sums, peaks = found[0], sharp[0] / _SHARPNESS
+            log_sums = found[0]
+            peaks = sharp[0] / _SHARPNESS
         return Softmaxes(*(_tokens_first(x, heads[0]) for x in (out, log_sums[..., None], peaks[..., None])))
 
     def backward(self, heads: Arrays, ranges: _Masks, incoming: Incoming) -> Arrays:
-        library, kernel = self._library, ranges.kernel
+        library = self._library
+        kernel = ranges.kernel
 
         def of_row(heads: Arrays, segment_ids: Any, out: jax.Array, log_sums: jax.Array, dout: jax.Array) -> Arrays:
             if self.config.use_tokamax_splash:
@@ -85,7 +92,9 @@ class SplashAttention(AttentionKernel):
         return self._of_tile(visibility) if isinstance(visibility, Tile) else self._of_row(visibility)
 
     def _of_row(self, visibility: Visibility) -> _Masks:
-        ids, axes, queries = visibility.segment_ids_BS, visibility.query_axes, visibility.queries()
+        ids = visibility.segment_ids_BS
+        axes = visibility.query_axes
+        queries = visibility.queries()
         if axes and queries.length % _LANES:
             raise InputError(
                 f"Context parallelism on a TPU needs pieces of a multiple of {_LANES} tokens, not {queries.length}. "
@@ -105,11 +114,12 @@ class SplashAttention(AttentionKernel):
         # A block that held the ends of two runs would visit all that the later one sees.
         kernel = self._kernel(mask_from, length if queries.size % _LANES else queries.size, shards)
         if axes:
-            kernel = _own_piece(kernel, axes, leading_axes=0 if self.config.use_tokamax_splash else 1)
+            kernel = _local_piece(kernel, axes, leading_axes=0 if self.config.use_tokamax_splash else 1)
         return _Masks(kernel, self._library.SegmentIds(padded(queries.take(ids), length), padded(ids, total)))
 
     def _of_tile(self, tile: Tile) -> _Masks:
-        ids, length = tile.row.segment_ids_BS, round_up(tile.queries.length, _LANES)
+        ids = tile.row.segment_ids_BS
+        length = round_up(tile.queries.length, _LANES)
         # A key that no query sees gets a segment of its own, which hides a whole block from later in the row.
         key_ids = jnp.where(jnp.diff(tile.ranges_of_keys())[..., 0] > 0, tile.keys.take(ids), -1)
         key_ids = jnp.pad(key_ids, [(0, 0), (0, length - tile.keys.length)], constant_values=-1)
@@ -127,12 +137,17 @@ class SplashAttention(AttentionKernel):
         return from_jax
 
     def _kernel(self, mask_from: Callable[[Any], Any], length: int, shards: int) -> Any:
-        """`mask_from` is given the library's module of masks. Every block divides `length`."""
-        splash, config = self._library, self.config
+        """Builds the library's kernel.
+
+        `mask_from` is given the library's module of masks. Every block divides `length`.
+        """
+        splash = self._library
+        config = self.config
         settings = {"attn_logits_soft_cap": self.soft_cap or None, "residual_checkpoint_name": CONTEXT}
         settings |= {"interpret": self.interpret}
         layouts = {f"{x}_layout": splash.QKVLayout[getattr(config, f"sa_{x}_layout")] for x in "qkv"}
-        sizes, mask = _blocks(config, length) | layouts, mask_from(splash.mask_lib)
+        sizes = _blocks(config, length) | layouts
+        mask = mask_from(splash.mask_lib)
         if not config.use_tokamax_splash:
             blocks = splash.BlockSizes(**sizes, use_fused_bwd_kernel=config.sa_use_fused_bwd_kernel)
             for_all_heads = splash.mask_lib.MultiHeadMask([mask])
@@ -143,14 +158,14 @@ class SplashAttention(AttentionKernel):
         def cost(flops: int) -> pl.CostEstimate | None:
             return None if flops == -1 else pl.CostEstimate(flops=flops, transcendentals=0, bytes_accessed=0)
 
-        own = splash.SplashConfig(
+        tokamax_config = splash.SplashConfig(
             **sizes,
             **settings,
             max_logit_const=config.use_max_logit_estimate if config.use_max_logit_estimate > 0 else None,
             fwd_cost_estimate=cost(config.cost_estimate_flops_fwd),
             bwd_cost_estimate=cost(config.cost_estimate_flops_bwd),
         )
-        return splash.make_splash_mha(mask, config=own, q_seq_shards=shards)
+        return splash.make_splash_mha(mask, config=tokamax_config, q_seq_shards=shards)
 
 
 def _heads_first(x_BLHK: jax.Array) -> jax.Array:
@@ -169,8 +184,8 @@ def _mask(masks: Any, size: int, band: Band | None) -> Any:
     return masks.CausalMask((size, size), offset=band.distance)
 
 
-def _own_piece(kernel: Any, axes: MeshAxes, leading_axes: int) -> Any:
-    """The kernel with only this device's part of the mask's tables.
+def _local_piece(kernel: Any, axes: MeshAxes, leading_axes: int) -> Any:
+    """Gives the kernel with only this device's part of the mask's tables.
 
     tokamax's `manual_sharding_spec` cannot say which those are, since it takes both passes to have the same tables.
     """
@@ -185,7 +200,7 @@ def _own_piece(kernel: Any, axes: MeshAxes, leading_axes: int) -> Any:
 
 @functools.cache  # So that it logs once.
 def _blocks(config: SplashConfig, length: int) -> dict[str, int]:
-    """Each block size, cut down until it divides the length, or the block that it is a part of."""
+    """Gives each block size, cut down until it divides the length, or the block that it is a part of."""
     names = ["q", "kv", "kv_compute", "q_dkv", "kv_dkv", "kv_dkv_compute"]
     if not config.sa_use_fused_bwd_kernel and not config.use_tokamax_splash:
         names += ["q_dq", "kv_dq"]

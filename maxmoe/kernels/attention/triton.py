@@ -22,6 +22,8 @@ _SINCE_HOPPER_BYTES = 227 << 10  # Of shared memory.
 
 @dataclass(frozen=True)
 class TritonAttention(GpuAttention):
+    """Flash attention in Triton, for NVIDIA cards since the A100."""
+
     soft_cap: float
     shared_memory_bytes: int
     is_interpreted: bool = False
@@ -50,23 +52,25 @@ class TritonAttention(GpuAttention):
         self,
         body: Callable[..., None],
         operands: Operands,
-        own: jax.Array,
+        held: jax.Array,
         results: list[Any],
         largest: tuple[int, int],
     ) -> Arrays:
-        """Blocks shrink until one of the kernel's own places, and two of those that it meets, fit shared memory."""
+        """Launches one kernel. Blocks shrink until one that is held, and two that it meets, fit shared memory."""
         size, step = largest
-        if own.dtype == jnp.float32:  # Its products run on the plain cores, and keep their operands in registers.
-            size, step = 32, SMALLEST_TILE
-        place_bytes = (operands.key.shape[3] + operands.value.shape[3]) * own.dtype.itemsize
+        if held.dtype == jnp.float32:  # Its products run on the plain cores, and keep their operands in registers.
+            size = 32
+            step = SMALLEST_TILE
+        place_bytes = (operands.key.shape[3] + operands.value.shape[3]) * held.dtype.itemsize
         while size > SMALLEST_TILE and (size + 2 * step) * place_bytes > 0.8 * self.shared_memory_bytes:
-            size, step = size // 2, max(step // 2, SMALLEST_TILE)
+            size = size // 2
+            step = max(step // 2, SMALLEST_TILE)
         return launch(
             functools.partial(body, self.soft_cap, size, step),
             f"flash{body.__name__}",
             self.is_interpreted,
             [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in results],
-            grid=(count_blocks(own, size),),
+            grid=(count_blocks(held, size),),
             warps=8,
             stages=2,
         )(operands)
@@ -90,9 +94,9 @@ def _zeros(size: int, like: Any) -> Pieces:
     return [jnp.zeros((size, columns.size), jnp.float32) for columns in _columns(like.shape[3])]
 
 
-def _pairs(own: Pieces, met: Pieces) -> jax.Array:
-    """The product of each own place with each place that it meets."""
-    return functools.reduce(jnp.add, (dot(a, b, (1, 1)) for a, b in zip(own, met, strict=True)))
+def _pairs(held: Pieces, met: Pieces) -> jax.Array:
+    """Gives the dot product of each held position with each position that it meets."""
+    return functools.reduce(jnp.add, (dot(a, b, (1, 1)) for a, b in zip(held, met, strict=True)))
 
 
 def _plus_weighted(sums: Pieces, weights: jax.Array, met: Pieces) -> Pieces:
@@ -113,11 +117,14 @@ def _attend(
     soft_cap: float, size: int, step: int, operands: Operands, out: Any, log2_sums: Any, log2_peaks: Any
 ) -> None:
     block = Block.of(pl.program_id(0), operands.query, operands.ranges, size, step, last_is_longest=True)
-    own, key_head = pl.ds(block.first, size), divide(block.head, operands.sharing)[0]
-    query, masked = _load(operands.query, block.row, own, block.head), _masker(operands, block, size)
+    held = pl.ds(block.first, size)
+    key_head = divide(block.head, operands.sharing)[0]
+    query = _load(operands.query, block.row, held, block.head)
+    masked = _masker(operands, block, size)
 
     def add_step(index: jax.Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
-        (sums, largest, total), met = carry, block.first_met + index * step
+        sums, largest, total = carry
+        met = block.first_met + index * step
         key, value = (_load(x, block.row, pl.ds(met, step), key_head) for x in (operands.key, operands.value))
         scores = masked(capped(_pairs(query, key), soft_cap)[0], met)
         new_largest = jnp.maximum(largest, scores.max(axis=1))
@@ -128,15 +135,16 @@ def _attend(
     start = _zeros(size, out), jnp.full(size, LOWEST, jnp.float32), jnp.zeros(size, jnp.float32)
     sums, largest, total = jax.lax.fori_loop(0, block.steps, add_step, start)
     _store(out, block, [piece / total[:, None] for piece in sums])
-    log2_sums[block.row, block.head, own] = largest + jnp.log(total) * LOG2_E
-    log2_peaks[block.row, block.head, own] = largest
+    log2_sums[block.row, block.head, held] = largest + jnp.log(total) * LOG2_E
+    log2_peaks[block.row, block.head, held] = largest
 
 
 def _query_gradient(soft_cap: float, size: int, step: int, operands: Operands, dquery: Any) -> None:
     block = Block.of(pl.program_id(0), operands.query, operands.ranges, size, step, last_is_longest=True)
-    own, key_head = pl.ds(block.first, size), divide(block.head, operands.sharing)[0]
-    query, dout = (_load(x, block.row, own, block.head) for x in (operands.query, operands.dout))
-    log2_sums, offsets = (x[block.row, block.head, own][:, None] for x in (operands.log2_sums, operands.offsets))
+    held = pl.ds(block.first, size)
+    key_head = divide(block.head, operands.sharing)[0]
+    query, dout = (_load(x, block.row, held, block.head) for x in (operands.query, operands.dout))
+    log2_sums, offsets = (x[block.row, block.head, held][:, None] for x in (operands.log2_sums, operands.offsets))
     masked = _masker(operands, block, size)
 
     def add_step(index: jax.Array, sums: Pieces) -> Pieces:
@@ -151,12 +159,14 @@ def _query_gradient(soft_cap: float, size: int, step: int, operands: Operands, d
 
 def _key_and_value_gradients(soft_cap: float, size: int, step: int, operands: Operands, dkey: Any, dvalue: Any) -> None:
     block = Block.of(pl.program_id(0), operands.key, operands.ranges, size, step, last_is_longest=False)
-    sharing, masked = operands.sharing, _masker(operands, block, size)
+    sharing = operands.sharing
+    masked = _masker(operands, block, size)
     key, value = (_load(x, block.row, pl.ds(block.first, size), block.head) for x in (operands.key, operands.value))
 
     def add_step(index: jax.Array, sums: tuple[Pieces, Pieces]) -> tuple[Pieces, Pieces]:
         which_block, which_head = divide(index, sharing)
-        met, head = block.first_met + which_block * step, block.head * sharing + which_head
+        met = block.first_met + which_block * step
+        head = block.head * sharing + which_head
         query, dout = (_load(x, block.row, pl.ds(met, step), head) for x in (operands.query, operands.dout))
         log2_sums, offsets = (
             x[block.row, head, pl.ds(met, step)][None] for x in (operands.log2_sums, operands.offsets)

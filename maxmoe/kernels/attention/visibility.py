@@ -1,4 +1,4 @@
-"""Which keys each query sees."""
+"""Describes attention's mask, which says which keys each query sees."""
 
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from maxmoe.parallel.collectives import MeshAxes
 
 
 class Row(NamedTuple):
-    """Who sees whom in whole rows. Both ends of the ranges only ever rise along a row."""
+    """The mask of whole rows, as ranges. Both ends of the ranges only ever rise along a row."""
 
     segment_ids_BS: jax.Array
     keys_seen_BS2: jax.Array  # Each query's first key, and one past its last.
@@ -36,20 +36,20 @@ class Tile(NamedTuple):
     band: Band | None = None  # None: nothing but the segments hides a key.
 
     def ranges(self) -> jax.Array:
-        """[batch, queries, 2]: each query's first key of the tile, and one past its last."""
+        """Gives each query's first key of the tile, and one past its last, as [batch, queries, 2]."""
         return self.keys.count_before(self.queries.take(self.row.keys_seen_BS2))
 
     def ranges_of_keys(self) -> jax.Array:
-        """[batch, keys, 2]: the first of the tile's queries that sees each key, and one past the last."""
+        """Gives the first of the tile's queries that sees each key, and one past the last, as [batch, keys, 2]."""
         return self.queries.count_before(self.keys.take(self.row.seen_by_BS2))
 
     def sees_any(self) -> jax.Array:
-        """[batch, queries, 1, 1]: whether a query sees some key of the tile."""
+        """Says whether each query sees some key of the tile, as [batch, queries, 1, 1]."""
         return jnp.diff(self.ranges())[..., None] > 0
 
 
 class Visibility(NamedTuple):
-    """A query sees the keys up to itself in its own segment. A segment is one unbroken run of a row."""
+    """The causal mask: a query sees the keys up to itself in its segment, which is an unbroken run of a row."""
 
     segment_ids_BS: jax.Array
     query_axes: MeshAxes = ()  # Under context parallelism a device has only its shard's queries.
@@ -57,24 +57,27 @@ class Visibility(NamedTuple):
     is_balanced: bool = False  # A shard's queries are then two runs of the row. See shards.py.
 
     def row(self) -> Row:
-        ids, length = self.segment_ids_BS, self.segment_ids_BS.shape[1]
+        ids = self.segment_ids_BS
+        length = self.segment_ids_BS.shape[1]
         index = jnp.broadcast_to(jnp.arange(length, dtype=jnp.int32), ids.shape)
         first = jax.lax.cummax(jnp.where(ids != jnp.roll(ids, 1, axis=1), index, 0), axis=1)
         end = jax.lax.cummin(jnp.where(ids != jnp.roll(ids, -1, axis=1), index + 1, length), axis=1, reverse=True)
         if self.window:
-            first, end = jnp.maximum(first, index + 1 - self.window), jnp.minimum(end, index + self.window)
+            first = jnp.maximum(first, index + 1 - self.window)
+            end = jnp.minimum(end, index + self.window)
         return Row(ids, jnp.stack([first, index + 1], axis=-1), jnp.stack([index, end], axis=-1))
 
     def queries(self) -> Runs:
-        axes, length = self.query_axes, self.segment_ids_BS.shape[1]
+        axes = self.query_axes
+        length = self.segment_ids_BS.shape[1]
         if not axes:
             return Runs((0,), length)
         return runs_of(jax.lax.axis_index(axes), jax.lax.axis_size(axes), length, self.is_balanced)
 
     def ranges(self) -> jax.Array:
-        """[batch, queries, 2]: for each of this device's queries, its first key of the row, and one past its last."""
+        """Gives each local query's first key of the row, and one past its last, as [batch, queries, 2]."""
         return self.queries().take(self.row().keys_seen_BS2)
 
     def ranges_of_keys(self) -> jax.Array:
-        """[batch, keys, 2]: the first of this device's queries that sees each key of the row, and one past the last."""
+        """Gives the first local query that sees each key of the row, and one past the last, as [batch, keys, 2]."""
         return self.queries().count_before(self.row().seen_by_BS2)

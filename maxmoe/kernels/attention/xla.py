@@ -13,7 +13,7 @@ from maxmoe.kernels.attention.visibility import Visibility
 
 
 def _scores(query_BHK: jax.Array, key_BSGK: jax.Array, range_B2: jax.Array, soft_cap: float) -> jax.Array:
-    """[batch, heads, keys], with -inf outside the range."""
+    """Gives scores as [batch, heads, keys], with -inf outside the range."""
     batch, heads, size = query_BHK.shape
     grouped = query_BHK.reshape(batch, key_BSGK.shape[2], -1, size)
     scores = jnp.einsum("bgrk,bsgk->bgrs", grouped, key_BSGK, preferred_element_type=jnp.float32)
@@ -38,7 +38,7 @@ def attend_once(
     sinks_H: jax.Array | None,
     soft_cap: float,
 ) -> jax.Array:
-    """One query for each row, over the keys in its range."""
+    """Attends from one query in each row to the keys in its range."""
     scores = _scores(query_BHK, key_BSGK, range_B2, soft_cap)
     weights = jax.nn.softmax(scores, axis=-1)
     if sinks_H is not None:
@@ -48,7 +48,7 @@ def attend_once(
 
 @dataclass(frozen=True)
 class XlaAttention(AttentionKernel):
-    """A plain call is differentiated by JAX itself, which makes it a reference for the VJP of the others."""
+    """Attention in plain XLA. JAX differentiates a plain call, which makes it a reference for the others' VJP."""
 
     soft_cap: float
     # With a block size, only that many queries' scores exist at once, so memory is linear in length.
@@ -81,7 +81,7 @@ class XlaAttention(AttentionKernel):
 
     def backward(self, heads: Arrays, ranges: jax.Array, incoming: Incoming) -> Arrays:
         def unnormalized(query: jax.Array, key: jax.Array, value: jax.Array) -> Any:
-            """The weighted values and the weights' sum, with the softmax's own sum held fixed."""
+            """Gives the weighted values and the weights' sum, with the softmax's own sum held fixed."""
 
             def attend(query_BHK: jax.Array, range_B2: jax.Array, log_sums_BH1: jax.Array) -> Arrays:
                 weights = jnp.exp(_scores(query_BHK, key, range_B2, self.soft_cap) - log_sums_BH1)
@@ -95,6 +95,6 @@ class XlaAttention(AttentionKernel):
         """Maps over the arrays' second axis."""
         if self.query_block is None:
             return jax.vmap(function, in_axes=1, out_axes=1)(*arrays)
-        recomputed = jax.checkpoint(lambda own: function(*own))
+        recomputed = jax.checkpoint(lambda of_query: function(*of_query))
         results = jax.lax.map(recomputed, [x.swapaxes(0, 1) for x in arrays], batch_size=self.query_block)
         return jax.tree.map(lambda x: x.swapaxes(0, 1), results)

@@ -50,16 +50,18 @@ def _limits(target: Target) -> Limits:
 
 
 def skewed_sizes(rows: int, groups: int) -> np.ndarray:
-    """Uneven groups that leave some rows spare. With four or more, one is empty and one has a single row."""
+    """Gives uneven groups that leave some rows spare. With four or more, one is empty and one has a single row."""
     generator = np.random.default_rng(0)
     sizes = generator.multinomial(rows - rows // 64 - 2, generator.dirichlet(np.ones(groups))).astype(np.int32)
     if groups >= 4:
-        sizes[0], sizes[1], sizes[-1] = sizes[0] + sizes[1] + sizes[-1], 0, 1
+        sizes[0] = sizes[0] + sizes[1] + sizes[-1]
+        sizes[1] = 0
+        sizes[-1] = 1
     return sizes
 
 
 def noise(seed: int, shape: tuple[int, ...], dtype: str, deviation: float = 1.0) -> jax.Array:
-    """Even noise from a hash of each place, which compiles far sooner than a random generator."""
+    """Gives uniform noise from a hash of each index, which compiles far sooner than a random generator."""
     bits = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape) + jnp.uint32(seed * 0x9E3779B9 % 2**32)
     for factor in (0x7FEB352D, 0x846CA68B, 0x7FEB352D):
         bits = (bits ^ bits >> 16) * jnp.uint32(factor)
@@ -80,11 +82,14 @@ def matmul_trial(
 
     def draw() -> tuple[Any, ...]:
         def uneven(seed: int, shape: tuple[int, ...]) -> jax.Array:
-            """Rows and columns of unlike sizes, so that a misplaced scale shows."""
+            """Gives rows and columns of unlike sizes, so that a misplaced scale shows."""
             by_row, by_column = (noise(seed + 3, x, "float32", 0.5) for x in [(*shape[:-1], 1), shape[-1:]])
             return (noise(seed, shape, "float32") * jnp.exp2(by_row + by_column)).astype(dtype)
 
-        lhs, rhs, dout, sizes_G = uneven(1, (m, k)), uneven(2, (groups, k, n)), uneven(3, (m, n)), jnp.asarray(sizes)
+        lhs = uneven(1, (m, k))
+        rhs = uneven(2, (groups, k, n))
+        dout = uneven(3, (m, n))
+        sizes_G = jnp.asarray(sizes)
         # The VJP clears spare rows before they can reach a scale. Without a recipe they may hold anything.
         lhs, dout = (jnp.where(jnp.arange(m)[:, None] < sizes.sum(), x, 0 if recipe else jnp.nan) for x in (lhs, dout))
         return *operands_of(recipe, lhs, rhs, dout)[list(Product).index(product)], sizes_G
@@ -98,7 +103,7 @@ def matmul_trial(
 
 
 def operands_of(recipe: Recipe | None, lhs: jax.Array, rhs: jax.Array, dout: jax.Array) -> list[Operands]:
-    """What a back end is given for each of the three products."""
+    """Gives what a back end is given for each of the three products."""
     if not recipe:
         return [(Scaled(first), Scaled(second)) for first, second in [(lhs, rhs), (dout, rhs), (lhs, dout)]]
     left, right = recipe.forward(lhs, rhs, (), False)
@@ -106,6 +111,7 @@ def operands_of(recipe: Recipe | None, lhs: jax.Array, rhs: jax.Array, dout: jax
 
 
 def multiplying(backend: Backend, product: Product, dtype: str) -> Callable[..., jax.Array]:
+    """Gives one of a back end's products, as a function of two operands and the group sizes."""
     return lambda first, second, sizes_G: backend.multiply(product, first, second, sizes_G, dtype)
 
 
@@ -167,7 +173,8 @@ def runner_trial(
     """Tries the sampler's experts, on as few rows as decoding has."""
     groups = min(shape.groups, 8)
     rows = 8 * groups
-    width, size = shape.width, shape.hidden_size
+    width = shape.width
+    size = shape.hidden_size
     quant_format = QUANT_FORMATS[format]
     sizes = skewed_sizes(rows, groups)
 

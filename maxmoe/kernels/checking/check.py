@@ -69,7 +69,7 @@ def _report(failed: Finding, stand_in: str) -> None:
 
 
 def attention_check(kernels: AttentionKernels, shape: AttentionShape, length: int, needs_tiles: bool) -> Check:
-    """`needs_tiles` adds a trial of what only ring attention and QK-Clip ask of a kernel."""
+    """Gives the check of one shape of attention. `needs_tiles` adds what only ring attention and QK-Clip use."""
     choice = kernels.choice(shape)
 
     def trials(name: str) -> list[Trial]:
@@ -90,7 +90,7 @@ def passes_check(target: Target, mlp: MlpConfig, width: int, dtype: str) -> Chec
 
 
 def matmul_check(choice: MatmulChoice, experts: ExpertShape, numerics: NumericsConfig) -> Check:
-    """Each product is tried in its fastest tiling, which the choice keeps."""
+    """Gives the check of the grouped matmul. Each product is tried in its fastest tiling, which the choice keeps."""
 
     def tuned_trials(backend: Backend, projection: str) -> tuple[list[Trial], dict[Product, Any]]:
         trials = []

@@ -1,4 +1,4 @@
-"""One comparison of a kernel with its reference."""
+"""Runs kernels beside their references, and judges the difference."""
 
 import functools
 import math
@@ -16,10 +16,14 @@ from maxmoe.parallel.process.hosts import largest_of_hosts
 
 # The check looks for wrong kernels, not for rounding. In bfloat16 a right kernel's worst row is off by 0.02 or less.
 TOLERANCE = 0.06
-_TIMED_FLOPS, _MOST_CALLS = 2e12, 10  # Calls are queued until they amount to either.
+# Calls are queued until they amount to either of these.
+_TIMED_FLOPS = 2e12
+_MOST_CALLS = 10
 
 
 class Trial(NamedTuple):
+    """A kernel and its reference, with a function that draws the operands of both."""
+
     name: str
     draw: Callable[[], tuple[Any, ...]]  # The operands.
     kernel: Callable[..., Any]
@@ -28,6 +32,8 @@ class Trial(NamedTuple):
 
 
 class Finding(NamedTuple):
+    """The result of one trial."""
+
     name: str
     relative_error: float  # NaN if the kernel gave NaN, or did not run.
     tflops_per_second: float
@@ -36,7 +42,7 @@ class Finding(NamedTuple):
 
 
 def compiled_together(programs: Iterable[tuple[Callable[..., Any], Sequence[Any]]]) -> list[Future[Any]]:
-    """Each function, compiled for its arguments. Python traces one while other threads compile those before it."""
+    """Compiles each function for its arguments. Python traces one while other threads compile earlier ones."""
     futures: list[Future[Any]] = []
     with ThreadPoolExecutor() as pool:
         for function, arguments in programs:
@@ -51,18 +57,21 @@ def compiled_together(programs: Iterable[tuple[Callable[..., Any], Sequence[Any]
 
 
 def time_calls(program: Callable[..., Any], operands: Sequence[Any], flops: float) -> float:
+    """Gives the seconds of one call of a compiled program."""
     calls = 1 if flops > _TIMED_FLOPS else min(_MOST_CALLS, math.ceil(_TIMED_FLOPS / flops))
     return seconds_of(functools.partial(program, *operands), calls)
 
 
 def run_trials(trials: Sequence[Trial]) -> list[Finding]:
+    """Compiles and runs the trials. All hosts must call it together."""
+
     def programs(trial: Trial) -> list[tuple[Callable[..., Any], Sequence[Any]]]:
         def error_of(results: Any, *operands: Any) -> jax.Array:
             errors = jax.tree.map(_worst_row, results, trial.reference(*operands))
             return jnp.stack(jax.tree.leaves(errors)).max()
 
         def results_of(*operands: Any) -> Any:
-            """In the reference's types, so that judging compiles even if the kernel does not."""
+            """Runs the kernel, and casts to the reference's types, so that the judge compiles even if it does not."""
             return jax.tree.map(jax.lax.convert_element_type, trial.kernel(*operands), types)
 
         operands = jax.eval_shape(trial.draw)
@@ -75,7 +84,11 @@ def run_trials(trials: Sequence[Trial]) -> list[Finding]:
 
 
 def _judge(trial: Trial, draw: Future[Any], kernel: Future[Any], error_of: Future[Any]) -> Finding:
-    operands, judge, error, rate, fault = draw.result()(), error_of.result(), math.nan, math.nan, ""
+    operands = draw.result()()
+    judge = error_of.result()
+    error = math.nan
+    rate = math.nan
+    fault = ""
     try:
         error = float(judge(kernel.result()(*operands), *operands))
         rate = trial.flops / time_calls(kernel.result(), operands, trial.flops) / 1e12
@@ -88,7 +101,7 @@ def _judge(trial: Trial, draw: Future[Any], kernel: Future[Any], error_of: Futur
 
 
 def _worst_row(result: jax.Array, expected: jax.Array) -> jax.Array:
-    """Each row's error over its own norm, or over the mean norm if that is more. One wrong row in a million shows."""
+    """Gives the largest error of a row, relative to the larger of its norm and the mean norm."""
     result, expected = result.astype(jnp.float32), expected.astype(jnp.float32)
     norms = jnp.linalg.norm(expected, axis=-1)
     return jnp.max(jnp.linalg.norm(result - expected, axis=-1) / jnp.maximum(norms, norms.mean()))

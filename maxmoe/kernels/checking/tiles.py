@@ -29,7 +29,8 @@ def tile_trial(kernel: AttentionKernel, whole: Trial, soft_cap: float) -> Trial:
     def both_passes(attend: AttentionKernel, heads: Arrays, incoming: Incoming, ids: jax.Array) -> Any:
         half = ids.shape[1] // 2
         tile = Tile(Visibility(ids).row(), queries=Runs((half,), half), keys=Runs((0,), half))
-        operands, ranges = (tile.queries.take(heads[0]), *map(tile.keys.take, heads[1:])), attend.ranges(tile)
+        operands = (tile.queries.take(heads[0]), *map(tile.keys.take, heads[1:]))
+        ranges = attend.ranges(tile)
         out, log_sums, peaks = (jnp.where(tile.sees_any(), x, 0) for x in attend.forward(operands, ranges))
         gradients = attend.backward(operands, ranges, jax.tree.map(tile.queries.take, incoming))
         return out, log_sums[..., 0], peaks[..., 0], *gradients

@@ -30,6 +30,8 @@ class Matmul:
 
 
 class _Residuals(NamedTuple):
+    """What the forward pass keeps for the backward pass."""
+
     lhs: Scaled  # In 8 bits under a recipe, as is the next.
     rhs: Scaled | InStack
     sizes: jax.Array
@@ -136,7 +138,9 @@ def grouped_matmul(lhs: ArrayLike, rhs: ArrayLike, group_sizes: ArrayLike) -> ja
 
     Rows past the last group come out as 0. Works under jit, grad and shard_map, in float32 and bfloat16.
     """
-    lhs, rhs, sizes = jnp.asarray(lhs), jnp.asarray(rhs), jnp.asarray(group_sizes)
+    lhs = jnp.asarray(lhs)
+    rhs = jnp.asarray(rhs)
+    sizes = jnp.asarray(group_sizes)
     if lhs.ndim != 2 or rhs.ndim != 3 or lhs.shape[1] != rhs.shape[1] or sizes.shape != rhs.shape[:1]:
         raise ValueError(f"Expected [m, k], [groups, k, n] and [groups], not {lhs.shape}, {rhs.shape}, {sizes.shape}.")
     dtype = jnp.result_type(lhs, rhs)

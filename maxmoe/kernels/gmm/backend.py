@@ -11,7 +11,10 @@ from maxmoe.kernels.quant.scaled import Scaled
 
 
 class Product(enum.Enum):
-    """The axes of each product's first operand, second operand and result. m is the rows, and g the groups."""
+    """One of a grouped matmul's three products.
+
+    Its value names the axes of the first operand, the second operand and the result. m is the rows, and g the groups.
+    """
 
     FWD = ("mk", "gkn", "mn")
     DLHS = ("mn", "gkn", "mk")
@@ -35,6 +38,8 @@ class Product(enum.Enum):
 
 
 class Backend(Protocol):
+    """The interface of a grouped matmul's kernels. `name` is its value of `gmm_backend`."""
+
     @property
     def name(self) -> str: ...
 
@@ -43,7 +48,7 @@ class Backend(Protocol):
     def multiply(
         self, product: Product, first: Scaled, second: Scaled, sizes_G: jax.Array, dtype: DTypeLike
     ) -> jax.Array:
-        """One product over rows that are sorted by group, accumulated in float32 and returned in `dtype`.
+        """Computes one product over rows that are sorted by group, accumulated in float32 and returned in `dtype`.
 
         Rows past the last group give zeros, whatever they hold, and so does the gradient of an empty group.
         """
@@ -54,13 +59,13 @@ class Tunable(Protocol):
     """A back end whose tilings the kernel check can time. A tiling is a named tuple of the back end's own."""
 
     def tilings(self, product: Product, first: Scaled, second: Scaled, sizes_G: jax.Array) -> list[Any]:
-        """Those that are worth timing for these shapes. The first is taken where none has been timed."""
+        """Lists the tilings that are worth timing for these shapes. The first is taken where none has been timed."""
 
     def with_tilings(self, tilings: dict[Product, Any]) -> Backend: ...
 
 
 def untuned(backend: Backend) -> Backend:
-    """Tilings are timed at the experts' shapes, and would be far too wide for their adapters."""
+    """Drops a back end's timed tilings, which suit the experts and would be far too wide for their adapters."""
     return backend.with_tilings({}) if isinstance(backend, Tunable) else backend
 
 
@@ -82,7 +87,7 @@ class StackReader(Protocol):
     def multiply_in_stack(
         self, product: Product, rows: jax.Array, weights: InStack, sizes_G: jax.Array, dtype: DTypeLike
     ) -> jax.Array:
-        """The forward product or dlhs, returned in `dtype`."""
+        """Computes the forward product or dlhs, returned in `dtype`."""
 
 
 class ScalesOutside:
@@ -94,7 +99,7 @@ class ScalesOutside:
         raise NotImplementedError
 
     def unscaled_type(self, dtype: DTypeLike) -> DTypeLike:
-        """The type of the kernel's result, before the scales are applied."""
+        """Gives the type of the kernel's result, before the scales are applied."""
         return jnp.float32
 
     def multiply(
@@ -123,17 +128,17 @@ def has_block_scales(product: Product, first: Scaled, second: Scaled) -> bool:
 
 
 def row_tile(rows: int, groups: int, fewest: int) -> int:
-    """Each group wastes about one tile of rows, so a tile is at most half of an average group."""
+    """Chooses a tile of rows. Each group wastes about one tile, so it is at most half of an average group."""
     return min(rows, 512, 1 << (max(rows // groups // 2, fewest).bit_length() - 1))
 
 
 def one_group(rows: jax.Array) -> jax.Array:
-    """The group sizes of a dense product."""
+    """Gives the group sizes of a dense product."""
     return jnp.full(1, len(rows), jnp.int32)
 
 
 def without_spare_rows(rows: jax.Array, sizes_G: jax.Array) -> jax.Array:
-    """Zeros in place of the rows past the last group."""
+    """Puts zeros in place of the rows past the last group."""
     return jnp.where(jnp.arange(len(rows))[:, None] < sizes_G.sum(), rows, jnp.zeros((), rows.dtype))
 
 
@@ -141,7 +146,9 @@ def add_group_bias(
     rows_MN: jax.Array, bias_GN: jax.Array, sizes_G: jax.Array, weights_M1: jax.Array | float = 1.0
 ) -> jax.Array:
     """Adds each row's own group's bias, by a one-hot product, whose gradient is no scatter-add."""
-    ends, row, dtype = jnp.cumsum(sizes_G), jnp.arange(len(rows_MN))[:, None], rows_MN.dtype
+    ends = jnp.cumsum(sizes_G)
+    row = jnp.arange(len(rows_MN))[:, None]
+    dtype = rows_MN.dtype
     member_MG = jnp.where((row >= ends - sizes_G) & (row < ends), weights_M1, 0).astype(dtype)
     added = jnp.dot(member_MG, bias_GN.astype(dtype), precision="highest" if dtype == jnp.float32 else None)
     return rows_MN + without_spare_rows(added, sizes_G)

@@ -14,6 +14,8 @@ from maxmoe.kernels.native.library import Library, load
 
 @dataclass(frozen=True)
 class CpuBackend(ScalesOutside):
+    """The grouped matmul in C++, for a CPU."""
+
     library: Library
     name = "cpu"
 
@@ -29,7 +31,7 @@ class CpuBackend(ScalesOutside):
     def multiply_in_stack(
         self, product: Product, rows: jax.Array, weights: InStack, sizes_G: jax.Array, dtype: DTypeLike
     ) -> jax.Array:
-        """The forward product or dlhs. The kernel rounds each weight to the rows' type as it reads it."""
+        """Computes the forward product or dlhs. The kernel rounds each weight to the rows' type as it reads it."""
         width = weights.stack.shape[-1 if product is Product.FWD else -2]
         result = jax.ShapeDtypeStruct((len(rows), width), dtype)
         return self._call(product, result, rows, weights.stack, sizes_G, jnp.int32(weights.layer))

@@ -10,7 +10,7 @@ from maxmoe.kernels.gmm.backend import Product, ScalesOutside
 
 
 def matrix_product(product: Product, first: jax.Array, second: jax.Array, dtype: DTypeLike = jnp.float32) -> jax.Array:
-    """One group's product, summed in float32. Unlike einsum, dot_general leaves two 8-bit types as they are.
+    """Computes one group's product, summed in float32. Unlike einsum, dot_general leaves two 8-bit types as they are.
 
     It rounds its own result, since cuBLAS would otherwise write all of it out in float32.
     """
@@ -30,6 +30,8 @@ def matrix_product(product: Product, first: jax.Array, second: jax.Array, dtype:
 
 @dataclass(frozen=True)
 class DenseBackend(ScalesOutside):
+    """The back end for a single group, which is a dense projection."""
+
     name = "dense"
 
     def describe(self) -> str:

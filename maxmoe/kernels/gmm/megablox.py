@@ -1,4 +1,4 @@
-"""Our own TPU back end. It takes every recipe's operands with their scales, and needs no tokamax."""
+"""The TPU's default grouped matmul. It takes every recipe's operands with their scales, and needs no tokamax."""
 
 from dataclasses import dataclass, replace
 
@@ -18,6 +18,8 @@ _AS_RESOLVED = Tiles(-1, -1, -1)
 
 @dataclass(frozen=True)
 class MegabloxBackend:
+    """The grouped matmul in Pallas, for a TPU. Elsewhere it runs in Pallas's interpreter."""
+
     target: Target
     keys: TileKeys | None = None
     tuned: tuple[tuple[Product, Tiles], ...] = ()
@@ -27,11 +29,9 @@ class MegabloxBackend:
         return "megablox" if self.target.platform == "tpu" else "megablox (in Pallas's interpreter)"
 
     def tilings(self, product: Product, first: Scaled, second: Scaled, sizes_G: jax.Array) -> list[Tiles]:
-        """Tiles that a key sets stand. Otherwise the rows' tile is timed, where it leaves the order of sums alone."""
-        problem, limit = (
-            Problem.of(product, first.values, second.values, sizes_G, jnp.float32),
-            self.target.chip.vmem_bytes,
-        )
+        """Offers smaller tiles of rows, unless a key sets a tile or they would change the order of a sum."""
+        problem = Problem.of(product, first.values, second.values, sizes_G, jnp.float32)
+        limit = self.target.chip.vmem_bytes
         if product is Product.DRHS or (self.keys and set(self.keys.asked(product)) != {-1}):
             return [_AS_RESOLVED]
         fitted = resolve_tiles(None, problem, limit)
@@ -46,7 +46,8 @@ class MegabloxBackend:
     def multiply(
         self, product: Product, first: Scaled, second: Scaled, sizes_G: jax.Array, dtype: DTypeLike
     ) -> jax.Array:
-        chip, problem = self.target.chip, Problem.of(product, first.values, second.values, sizes_G, dtype)
+        chip = self.target.chip
+        problem = Problem.of(product, first.values, second.values, sizes_G, dtype)
         tiles = resolve_tiles(self.keys, problem, chip.vmem_bytes)
         if (timed := dict(self.tuned).get(product, _AS_RESOLVED)) != _AS_RESOLVED:
             tiles = tiles._replace(m=min(timed.m, tiles.m))

@@ -20,6 +20,8 @@ from maxmoe.kernels.quant.scaled import BLOCK, Scaled
 
 
 class Settings(NamedTuple):
+    """All that is fixed when a kernel is compiled."""
+
     product: Product
     tiles: Tiles
     dtype: DTypeLike
@@ -30,30 +32,34 @@ class Settings(NamedTuple):
 
 
 class _Visits(NamedTuple):
+    """The tables that tell each step of the grid which group and tile of rows it works on."""
+
     bounds: Any  # [groups + 1] rows
     group: Any  # For each visit, as is the next.
     tile: Any
 
 
 def plan_visits(sizes: jax.Array, rows: int, tile: int, visits_empty_groups: bool) -> tuple[_Visits, jax.Array]:
+    """Gives the tables of visits, and how many of the visits are real."""
     bounds = jnp.cumulative_sum(sizes, include_initial=True)
     last_tile = pl.cdiv(rows, tile) - 1
     first_tiles = jnp.minimum(bounds[:-1] // tile, last_tile)
     counts = jnp.where(sizes > 0, (bounds[1:] - 1) // tile - first_tiles + 1, int(visits_empty_groups))
-    ends, visit = jnp.cumsum(counts), jnp.arange(last_tile + len(sizes) + 1)
+    ends = jnp.cumsum(counts)
+    visit = jnp.arange(last_tile + len(sizes) + 1)
     group = jnp.minimum(jnp.sum(visit[:, None] >= ends, axis=1), len(sizes) - 1)
     return _Visits(bounds, group, jnp.minimum((first_tiles - ends + counts)[group] + visit, last_tile)), ends[-1]
 
 
 def _keep(x: jax.Array, axis: int, start: Any, end: Any) -> jax.Array:
-    """Zeros outside [start, end) along an axis. The TPU selects among 32-bit values."""
+    """Zeroes all outside [start, end) along an axis. The TPU selects among 32-bit values."""
     index = jax.lax.broadcasted_iota(jnp.int32, x.shape, axis)
     wide = x.astype(jnp.int32 if x.dtype == jnp.int8 else jnp.float32)
     return jnp.where((index >= start) & (index < end), wide, 0).astype(x.dtype)
 
 
 def _accumulate(settings: Settings, total: Any, operands: list[Any], scales: list[Any], span: Any, depth: int) -> None:
-    """total += first x second. Of the tile's depth, only `span` holds values; None means all of it."""
+    """Adds the operands' product to `total`. Of the tile's depth only `span` holds values, or all if it is None."""
     depth_axes = [axes.replace("g", "").index(settings.product.depth) for axes in settings.product.value[:2]]
     step = BLOCK if scales and scales[0].shape[1] > 1 else depth
 
@@ -89,10 +95,16 @@ def _accumulate(settings: Settings, total: Any, operands: list[Any], scales: lis
 def _rows_kernel(
     settings: Settings, groups: int, depth: int, bounds: Any, group_of: Any, tile_of: Any, *refs: Any
 ) -> None:
-    """Forward and dlhs. The grid is (columns, visits, depth). Group number `groups` is the rows past the last."""
+    """Computes the forward product or dlhs, on a grid of (columns, visits, depth).
+
+    Group number `groups` is the rows past the last group.
+    """
     first, second, *scales, out, total = refs
-    visit, step, tile_depth = pl.program_id(1), pl.program_id(2), first.shape[1]
-    group, first_row = group_of[visit], tile_of[visit] * settings.tiles.m
+    visit = pl.program_id(1)
+    step = pl.program_id(2)
+    tile_depth = first.shape[1]
+    group = group_of[visit]
+    first_row = tile_of[visit] * settings.tiles.m
 
     @pl.when(step == 0)
     def _() -> None:
@@ -107,15 +119,17 @@ def _rows_kernel(
     def _() -> None:
         # Visits to one tile are consecutive, so the rows of earlier groups are still in this buffer.
         row = first_row + jax.lax.broadcasted_iota(jnp.int32, out.shape, 0)
-        is_own = (row >= bounds[group]) & (row < bounds[group + 1])
-        out[...] = jnp.where(is_own, total[...], out[...].astype(jnp.float32)).astype(out.dtype)
+        is_in_group = (row >= bounds[group]) & (row < bounds[group + 1])
+        out[...] = jnp.where(is_in_group, total[...], out[...].astype(jnp.float32)).astype(out.dtype)
 
 
 def _weights_kernel(settings: Settings, bounds: Any, group_of: Any, tile_of: Any, *refs: Any) -> None:
-    """drhs. The grid is (k, n, visits)."""
+    """Computes drhs, on a grid of (k, n, visits)."""
     first, second, *scales, out, total = refs
-    visit, rows = pl.program_id(2), settings.tiles.m
-    group, first_row = group_of[visit], tile_of[visit] * rows
+    visit = pl.program_id(2)
+    rows = settings.tiles.m
+    group = group_of[visit]
+    first_row = tile_of[visit] * rows
     span = (bounds[group] - first_row, bounds[group + 1] - first_row)
 
     @pl.when(span[0] >= 0)
@@ -130,7 +144,7 @@ def _weights_kernel(settings: Settings, bounds: Any, group_of: Any, tile_of: Any
 
 
 def _tiled_scale(operand: Scaled, axes: str, depth: str, tile: int, blocks: int) -> jax.Array:
-    """A scale as [groups or 1, depth tiles or 1, blocks in a tile, outer axis]."""
+    """Lays out a scale as [groups or 1, depth tiles or 1, blocks in a tile, outer axis]."""
     (outer,) = set(axes) - {depth, "g"}
     scale = jnp.einsum(f"{axes}->{'g' * ('g' in axes)}{depth}{outer}", operand.spread_scale(axes.index(outer)))
     scale = scale.reshape(-1, *scale.shape[-2:])
@@ -141,24 +155,30 @@ def _tiled_scale(operand: Scaled, axes: str, depth: str, tile: int, blocks: int)
 
 @functools.partial(jax.jit, static_argnums=0)
 def grouped_product(settings: Settings, first: Scaled, second: Scaled, sizes: jax.Array) -> jax.Array:
-    product, tile = settings.product, settings.tiles._asdict()
-    size, depth = product.dimensions(first.values, second.values, sizes), product.depth
+    """Launches the kernel of one product."""
+    product = settings.product
+    tile = settings.tiles._asdict()
+    size = product.dimensions(first.values, second.values, sizes)
+    depth = product.depth
     steps: dict[str, Any] = {axis: pl.cdiv(size[axis], tile[axis]) for axis in "kn"}
     row_axis, column_axis = product.value[2][-2], product.value[2][-1]
     kernel: Callable[..., None]
     if product == Product.DRHS:
-        order, kernel = "knm", functools.partial(_weights_kernel, settings)
+        order = "knm"
+        kernel = functools.partial(_weights_kernel, settings)
         visits, steps["m"] = plan_visits(sizes, size["m"], tile["m"], visits_empty_groups=True)
     else:
-        order, kernel = f"{column_axis}m{depth}", functools.partial(_rows_kernel, settings, size["g"], size[depth])
+        order = f"{column_axis}m{depth}"
+        kernel = functools.partial(_rows_kernel, settings, size["g"], size[depth])
         with_spare_rows = jnp.append(sizes, size["m"] - sizes.sum())
         visits, steps["m"] = plan_visits(with_spare_rows, size["m"], tile["m"], visits_empty_groups=False)
 
     def spec(axes: str, shape: tuple[int | None, ...], is_input: bool = True) -> pl.BlockSpec:
-        """Blocks indexed by these axes. "0" is an axis with only one block."""
+        """Describes blocks that these axes index. "0" is an axis with only one block."""
 
         def index(*arguments: Any) -> tuple[Any, ...]:
-            at, visits = dict(zip(order, arguments, strict=False)), _Visits(*arguments[3:])
+            at = dict(zip(order, arguments, strict=False))
+            visits = _Visits(*arguments[3:])
             group = visits.group[at["m"]]
             at |= {"g": group, "m": visits.tile[at["m"]], "0": 0}
             # Spare rows are not multiplied, and a block whose index does not change is not fetched.
@@ -172,7 +192,8 @@ def grouped_product(settings: Settings, first: Scaled, second: Scaled, sizes: ja
         pairs = list(zip((first, second), product.value, strict=False))
         blocks = max(operand.spread_scale().shape[axes.index(depth)] for operand, axes in pairs)
         left, right = (_tiled_scale(operand, axes, depth, tile[depth], blocks) for operand, axes in pairs)
-        by_depth, by_group = depth if blocks > 1 else "0", "g" if len(right) > 1 else "0"
+        by_depth = depth if blocks > 1 else "0"
+        by_group = "g" if len(right) > 1 else "0"
         operands += [left[0].mT, right]
         specs.append(spec(f"{by_depth}{row_axis}0", (None, tile[row_axis], left.shape[2])))
         specs.append(spec(f"{by_group}{by_depth}0{column_axis}", (None, None, right.shape[2], tile[column_axis])))

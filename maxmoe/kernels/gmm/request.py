@@ -1,4 +1,4 @@
-"""What a back end's `build` function is given."""
+"""The argument of every back end's `build` function."""
 
 from typing import NamedTuple
 
@@ -8,6 +8,8 @@ from maxmoe.parallel.target import Target
 
 
 class Request(NamedTuple):
+    """The name of a back end, with the devices and the keys for which it is built."""
+
     name: str
     target: Target
     keys: TileKeys | None  # None for dense projections, which have no tile keys.

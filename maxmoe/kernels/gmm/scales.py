@@ -23,7 +23,10 @@ class Scales(NamedTuple):
 
 
 def arrange_scales(product: Product, first: Scaled, second: Scaled, rows: int, columns: int) -> Scales:
-    """`rows` and `columns` are how far a kernel may read, which is past the result's end."""
+    """Lays out both operands' scales.
+
+    `rows` and `columns` are how far a kernel may read, which is past the result's end.
+    """
     if first.scale is None or second.scale is None:
         return Scales()
     left, right = (_by_depth(product, x, axes) for x, axes in zip((first, second), product.value, strict=False))
@@ -46,7 +49,7 @@ def arrange_scales(product: Product, first: Scaled, second: Scaled, rows: int, c
 
 
 def _by_depth(product: Product, operand: Scaled, axes: str) -> jax.Array:
-    """The operand's scale, with the contracted axis next to last."""
+    """Gives the operand's scale, with the contracted axis next to last."""
     scale = operand.spread_scale()
     return scale.mT if axes[-1] == product.depth else scale
 
@@ -56,7 +59,7 @@ def _outer_size(product: Product, operand: Scaled, axes: str) -> int:
 
 
 def _spread(scale: jax.Array, size: int) -> jax.Array:
-    """One factor for each place along the last axis."""
+    """Gives one factor for each place along the last axis."""
     if scale.shape[-1] not in (1, size):
         return jnp.repeat(scale, BLOCK, axis=-1)[..., :size]
     return jnp.broadcast_to(scale, (*scale.shape[:-1], size))

@@ -36,7 +36,7 @@ class Backends(NamedTuple):
 def choose_backends(
     config: KernelConfig, tiles: TileConfig, quantization: str, target: Target, dtype: str = "bfloat16"
 ) -> Backends:
-    """`dtype` is the type of the rows before any quantization."""
+    """Chooses the back ends of a model. `dtype` is the type of the rows before any quantization."""
     choice = MatmulChoice(target, config, tiles, quantization, dtype)
     name = choice.usable()[0]
     wi = choice.build(name, "wi")
@@ -71,7 +71,7 @@ class MatmulChoice(KernelChoice):
         return hardware_refusal(name, self.target)
 
     def requested(self) -> str:
-        """The config names a back end by `gmm_backend`, or by MaxText's booleans."""
+        """Names the back end that `gmm_backend` or MaxText's booleans ask for."""
         name = self.config.accelerator_backend
         if self.config.gmm_backend != "auto":
             return name
@@ -108,7 +108,7 @@ def _warn_if_8_bits_are_slow(name: str, quantization: str, target: Target) -> No
 
 @functools.cache
 def build_backend(request: Request) -> Backend:
-    """Back ends are imported here, since Pallas and tokamax take seconds to load."""
+    """Imports and builds a back end. Pallas and tokamax take seconds to load."""
     support = BACKENDS[request.name]
     if support.library:
         extra = "cuda" if request.target.platform == "gpu" else "tpu"

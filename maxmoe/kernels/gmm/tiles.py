@@ -25,7 +25,7 @@ _SHARE_OF_VMEM = 0.7
 
 
 class Tiles(NamedTuple):
-    """Along the rows and the weight's two axes. They keep these names in all three products."""
+    """The sizes of a tile along the rows and the weight's two axes, which have these names in all three products."""
 
     m: int
     k: int
@@ -33,6 +33,8 @@ class Tiles(NamedTuple):
 
 
 class Problem(NamedTuple):
+    """The shape of one product, from which its tiles are chosen."""
+
     product: Product
     size: Tiles  # The whole of each axis.
     groups: int
@@ -52,17 +54,17 @@ class Problem(NamedTuple):
         return [math.prod(getattr(tiles, axis, 1) for axis in axes) for axes in self.product.value]
 
     def buffer_bytes(self, tiles: Tiles) -> int:
-        """The VMEM that no kernel can do without: each operand's buffers, two of the result, and the accumulator."""
+        """Counts the VMEM that every kernel needs: each operand's buffers, two of the result, and the sums."""
         first, second, result = self._areas(tiles)
         return self.buffers * (first + second) * self.operand_bytes + result * (2 * self.result_bytes + 4)
 
     def working_bytes(self, tiles: Tiles) -> int:
-        """With a masked or widened copy of each operand, and one product before it is accumulated."""
+        """Adds to those a masked or widened copy of each operand, and one product before it is accumulated."""
         first, second, result = self._areas(tiles)
         return self.buffer_bytes(tiles) + (first + second) * (12 if self.operand_bytes == 4 else 2) + 4 * result
 
     def traffic(self, tiles: Tiles) -> int:
-        """Bytes that the kernel reads from HBM."""
+        """Counts the bytes that the kernel reads from HBM."""
         steps = {axis: -(-size // tile) for axis, size, tile in zip("mkn", self.size, tiles, strict=True)}
         visits = steps["m"] + self.groups - 1
         k, n = steps["k"] * tiles.k, steps["n"] * tiles.n
@@ -82,12 +84,12 @@ class TileKeys:
     projection: str
 
     def names(self, product: Product) -> list[str]:
-        """The keys for m, k and n."""
+        """Names the keys for m, k and n."""
         axes = ("embed_dim", "mlp_dim") if self.projection == "wi" else ("mlp_dim", "embed_dim")
         return [f"{self.projection}_tile_{product.name.lower()}_{axis}" for axis in ("batch_seq", *axes)]
 
     def asked(self, product: Product) -> Tiles:
-        """-1 where a key is unset."""
+        """Gives the keys' values, with -1 where one is unset."""
         return Tiles(*(getattr(self.config, name) for name in self.names(product)))
 
     def buffers(self, product: Product) -> int:
@@ -104,10 +106,14 @@ class TileKeys:
 
 @functools.cache  # So that each line is logged once.
 def resolve_tiles(keys: TileKeys | None, problem: Problem, vmem_limit: int, unset: Tiles | None = None) -> Tiles:
-    """Keys that are unset take their value from `unset`, or else are fitted to the shape and to VMEM."""
+    """Gives a product's tiles.
+
+    Keys that are unset take their value from `unset`, or else are fitted to the shape and to VMEM.
+    """
     if keys is None:
         return _fitted(problem, Tiles(-1, -1, -1), vmem_limit)
-    asked, sizes = keys.asked(problem.product), []
+    asked = keys.asked(problem.product)
+    sizes = []
     for name, tile, default, whole in zip(
         keys.names(problem.product), asked, unset or asked, problem.size, strict=True
     ):
@@ -128,7 +134,7 @@ def resolve_tiles(keys: TileKeys | None, problem: Problem, vmem_limit: int, unse
 
 
 def _fitted(problem: Problem, fixed: Tiles, vmem_limit: int) -> Tiles:
-    """Of the tiles that fit, those that read the least from HBM."""
+    """Finds, of the tiles that fit, those that read the least from HBM."""
     rows = row_tile(problem.size.m, problem.groups, fewest=LANES)
     options = [[rows], _candidates(problem.size.k), _candidates(problem.size.n)]
     axes = [free if size == -1 else [size] for free, size in zip(options, fixed, strict=True)]
@@ -144,7 +150,7 @@ def _fitted(problem: Problem, fixed: Tiles, vmem_limit: int) -> Tiles:
 
 
 def _candidates(size: int) -> list[int]:
-    """The whole axis, and its even parts. An axis that LANES does not divide gets nearly even ones."""
+    """Lists the whole axis, and its even parts. An axis that LANES does not divide gets nearly even ones."""
     lanes = -(-size // LANES)
     parts = [count for count in range(2, lanes + 1) if lanes % count == 0 or size % LANES or count <= 4]
     return [size, *sorted({-(-lanes // count) * LANES for count in parts}, reverse=True)]

@@ -53,6 +53,8 @@ def _padded(product: Product, operands: list[jax.Array], wanted: dict[str, int])
 
 @dataclass(frozen=True)
 class _Tokamax(ScalesOutside):
+    """The base of tokamax's back ends. It pads the operands, and clears what the kernels leave unwritten."""
+
     target: Target
 
     def unscaled_type(self, dtype: DTypeLike) -> DTypeLike:
@@ -78,6 +80,8 @@ class _Tokamax(ScalesOutside):
 
 @dataclass(frozen=True)
 class TokamaxV1(_Tokamax):
+    """tokamax's first grouped matmul for TPUs."""
+
     keys: TileKeys
     name = "tokamax"
 
@@ -103,6 +107,8 @@ class TokamaxV1(_Tokamax):
 
 @dataclass(frozen=True)
 class TokamaxV2(_Tokamax):
+    """tokamax's GMM v2, for TPUs."""
+
     keys: TileKeys
     uses_heuristic: bool
     name = "tokamax_v2"
@@ -135,7 +141,7 @@ class TokamaxV2(_Tokamax):
 
 
 def _in_v2_order(product: Product, tiles: Tiles) -> Tiles:
-    """In dlhs, v2 calls the contracted axis k, which for us and for v1 is n."""
+    """Swaps k and n in dlhs, where v2 calls the contracted axis k, and we and v1 call it n."""
     return Tiles(tiles.m, tiles.n, tiles.k) if product == Product.DLHS else tiles
 
 
@@ -146,6 +152,8 @@ def _log_heuristic(keys: TileKeys, product: Product, tiles: Tiles) -> None:
 
 @dataclass(frozen=True)
 class TokamaxGpu(_Tokamax):
+    """tokamax's grouped matmul for NVIDIA GPUs."""
+
     name = "tokamax"
 
     def describe(self) -> str:

@@ -19,6 +19,8 @@ from maxmoe.kernels.quant.scaled import BLOCK, Scaled, widened
 
 
 class Tiling(NamedTuple):
+    """One block's tile of the result, and the number of warps that compute it."""
+
     rows: int
     columns: int
     warps: int
@@ -26,6 +28,8 @@ class Tiling(NamedTuple):
 
 @dataclass(frozen=True)
 class TritonBackend:
+    """The grouped matmul in Triton, for NVIDIA cards since the A100."""
+
     has_fp8: bool
     is_interpreted: bool = False
     tuned: tuple[tuple[Product, Tiling], ...] = ()
@@ -35,7 +39,7 @@ class TritonBackend:
         return "triton (interpreted)" if self.is_interpreted else "triton"
 
     def tilings(self, product: Product, first: Scaled, second: Scaled, sizes_G: jax.Array) -> list[Tiling]:
-        """All of them fit an L4's shared memory."""
+        """Lists tilings that all fit an L4's shared memory."""
         if first.values.dtype == jnp.float32:
             return [Tiling(64, 64, 4), Tiling(128, 64, 8)]
         if first.scale is not None:
@@ -97,16 +101,17 @@ def _kernel(product: Product, tiling: Tiling, table: Any, first: Any, second: An
 
     def partial_product(depth: jax.Array) -> jax.Array:
         if product is Product.DRHS:
-            own = Span(depth, step_size, end)
-            own.exists &= depth + jnp.arange(step_size) >= start
-            return dot(load(first, own, rows), load(second, own, columns), (0, 0))
+            in_group = Span(depth, step_size, end)
+            in_group.exists &= depth + jnp.arange(step_size) >= start
+            return dot(load(first, in_group, rows), load(second, in_group, columns), (0, 0))
         along = Span.within(depth, step_size, first.shape[1])
         if product is Product.FWD:
             return dot(load(first, rows, along), load(second, group, along, columns))
         return dot(load(first, rows, along), load(second, group, columns, along), (1, 1))
 
     def add_step(step: jax.Array, sums: jax.Array) -> jax.Array:
-        partial, block = partial_product(step * step_size), divide(step * step_size, BLOCK)[0]
+        partial = partial_product(step * step_size)
+        block = divide(step * step_size, BLOCK)[0]
         if scales.step_columns is not None:
             partial *= load(scales.step_columns, block, columns)
         if scales.step_rows is not None:

@@ -5,12 +5,15 @@ import jax.numpy as jnp
 
 
 def most_visits(rows: int, groups: int, tile: int, alignment: int) -> int:
-    """Each group, and the spare rows, may start before their first row and end with a part of a tile."""
+    """Bounds the number of visits.
+
+    Each group, and the spare rows, may start before their first row and end with a part of a tile.
+    """
     return min(rows, (rows + (groups + 1) * (tile + alignment - 2)) // tile)
 
 
 def plan_visits(sizes_G: jax.Array, rows: int, tile: int, alignment: int) -> tuple[jax.Array, jax.Array]:
-    """A table of [visits, 4], and how many of its visits are real.
+    """Gives a table of [visits, 4], and how many of its visits are real.
 
     A visit is one tile of one group's rows. Its entries are the group, the tile's first row, and the group's first row
     and end. A group's tiles start where it does, rounded down to the alignment. The rows past the last group count as
@@ -29,8 +32,12 @@ def plan_visits(sizes_G: jax.Array, rows: int, tile: int, alignment: int) -> tup
 
 
 def largest_first(sizes_G: jax.Array) -> jax.Array:
-    """A table of [groups, 3]: each group, its first row and its end. Starting with the longest evens out the work."""
-    groups, ends = jnp.arange(len(sizes_G)), jnp.cumsum(sizes_G)
+    """Gives a table of [groups, 3]: each group, its first row and its end.
+
+    Starting with the longest evens out the work.
+    """
+    groups = jnp.arange(len(sizes_G))
+    ends = jnp.cumsum(sizes_G)
     # Ranks by comparing all pairs, since a sort of so few numbers costs more to compile and to launch.
     is_before = (sizes_G > sizes_G[:, None]) | ((sizes_G == sizes_G[:, None]) & (groups < groups[:, None]))
     order = jnp.argmax(is_before.sum(axis=1) == groups[:, None], axis=1)

@@ -39,14 +39,14 @@ def map_groups(
     columns: int,
     dtype: DTypeLike,
 ) -> jax.Array:
-    """product(by_group[g], rows) for each tile of each group's rows, with 0 past the last group."""
+    """Computes product(by_group[g], rows) for each tile of each group's rows, with 0 past the last group."""
     tile = row_tile(len(lhs), len(sizes), fewest=16)
 
     def add_group(output: jax.Array, group: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:
-        own, start, size = group
+        of_group, start, size = group
 
         def visit(output: jax.Array, first: jax.Array, mask: jax.Array) -> jax.Array:
-            result = product(own, jax.lax.dynamic_slice_in_dim(lhs, first, tile)).astype(dtype)
+            result = product(of_group, jax.lax.dynamic_slice_in_dim(lhs, first, tile)).astype(dtype)
             merged = jnp.where(mask, result, jax.lax.dynamic_slice_in_dim(output, first, tile))
             return jax.lax.dynamic_update_slice_in_dim(output, merged, first, 0)
 
@@ -73,6 +73,8 @@ def _weights_by_group(lhs: jax.Array, dout: jax.Array, sizes: jax.Array, dtype: 
 
 @dataclass(frozen=True)
 class XlaBackend(ScalesOutside):
+    """The grouped matmul in plain XLA, which is the reference for the others."""
+
     name = "xla"
 
     def describe(self) -> str:

@@ -1,1 +1,1 @@
-"""Operations that are plain JAX on every platform, most with a gradient of their own."""
+"""Operations that are plain JAX on every platform, most with a custom gradient."""

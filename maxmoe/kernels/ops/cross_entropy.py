@@ -22,12 +22,15 @@ _FEWEST_ROWS = {"cpu": 512, "gpu": 4096, "tpu": 2048}
 
 
 def count_parts(tokens: int, vocab_size: int, platform: str, at_least: int) -> int:
+    """Chooses in how many parts the tokens' logits are made."""
     rows = max(_FEWEST_ROWS[platform], _LOGITS_IN_A_PART // vocab_size)
     return min(tokens, max(at_least, -(-tokens // rows)))
 
 
 @dataclass(frozen=True)
 class CrossEntropy:
+    """The output projection and its loss, computed in `parts` runs of tokens."""
+
     backend: Backend
     z_loss: float
     parts: int
@@ -35,7 +38,7 @@ class CrossEntropy:
     def __call__(
         self, hidden_TD: jax.Array, head_DV: jax.Array, targets_T: jax.Array, weights_T: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
-        """The weighted sum of the tokens' losses, z-loss included, and that z-loss alone, without a gradient."""
+        """Gives the weighted sum of the tokens' losses, z-loss included, and that z-loss alone, without a gradient."""
         total, z_total = _totals(self, hidden_TD, head_DV, targets_T, weights_T)
         return total, z_total
 
@@ -48,7 +51,7 @@ class CrossEntropy:
         return tuple(array.reshape(self.parts, -1, *array.shape[1:]) for array in padded)
 
     def of_part(self, head: jax.Array, hidden: jax.Array, targets: jax.Array, weights: jax.Array) -> Arrays:
-        """The two sums, and the first one's gradient with respect to the logits."""
+        """Gives the two sums, and the first one's gradient with respect to the logits."""
         logits = self.multiply(Product.FWD, hidden, head[None], jnp.float32)
         passes = passes_beside(self.backend)
         log_z, gradient = passes.softmax_gradient(logits, targets, weights, self.z_loss, hidden.dtype)

@@ -65,8 +65,8 @@ def in_chunks(
     fresh = product("nbhgCc,nbhgcv->nbhgCv", solution, value)
     recalling = product("nbhgCc,nbhck->nbhgCk", solution * from_state[..., None, :], key)
 
-    def carry_over(state: jax.Array, own: Any) -> tuple[jax.Array, Any]:
-        fresh, recalling, key, to_end, kept = own
+    def carry_over(state: jax.Array, of_chunk: Any) -> tuple[jax.Array, Any]:
+        fresh, recalling, key, to_end, kept = of_chunk
         corrections = fresh - product("bhgCk,bhgkv->bhgCv", recalling, state)
         added = product("bhgCk,bhgCv->bhgkv", key[:, :, None] * to_end[..., None], corrections)
         return state * kept[..., None, None] + added, (state.astype(operand_type), corrections.astype(operand_type))
@@ -134,7 +134,7 @@ def _inverse_of_unit_triangle(below: jax.Array) -> jax.Array:
 
 
 def _inverse_gradient(inverse: jax.Array, gradient: jax.Array) -> tuple[jax.Array]:
-    """Two products, where differentiating the solver would run it again."""
+    """Takes the gradient by two products, where differentiating the solver would run it again."""
     product = functools.partial(jnp.matmul, precision="highest")
     return (jnp.tril(-product(product(inverse.mT, gradient), inverse.mT), -1),)
 

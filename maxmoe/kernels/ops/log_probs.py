@@ -19,8 +19,8 @@ def target_log_probs(
     @jax.custom_vjp
     def log_probs(hidden: jax.Array, head: jax.Array, targets: jax.Array) -> jax.Array:
         def of_part(part: tuple[jax.Array, ...]) -> jax.Array:
-            rows, own_targets = part
-            return jnp.take_along_axis(jax.nn.log_softmax(logits_of(rows, head)), own_targets[:, None], axis=1)
+            rows, part_targets = part
+            return jnp.take_along_axis(jax.nn.log_softmax(logits_of(rows, head)), part_targets[:, None], axis=1)
 
         return jax.lax.map(of_part, tools.in_parts(hidden, targets)).ravel()[: len(hidden)]
 
@@ -28,8 +28,8 @@ def target_log_probs(
         hidden, head, targets = operands
 
         def add_part(head_gradient: jax.Array, part: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
-            rows, own_targets, weights = part
-            errors = jax.nn.one_hot(own_targets, head.shape[1]) - jax.nn.softmax(logits_of(rows, head))
+            rows, part_targets, weights = part
+            errors = jax.nn.one_hot(part_targets, head.shape[1]) - jax.nn.softmax(logits_of(rows, head))
             gradient = (weights[:, None] / temperature * errors).astype(rows.dtype)
             head_gradient += tools.multiply(Product.DRHS, rows, gradient, jnp.float32)[0]
             return head_gradient, tools.multiply(Product.DLHS, gradient, head[None], rows.dtype)

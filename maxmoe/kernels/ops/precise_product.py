@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 
 def precise_product(rows: jax.Array, weights_DE: jax.Array) -> jax.Array:
-    """[..., D] x [D, E] -> float32 [..., E]."""
+    """Multiplies [..., D] by [D, E], and gives float32 [..., E]."""
     if rows.dtype != jnp.bfloat16:
         return _in_float32(rows, weights_DE)
     return _product(rows.reshape(-1, rows.shape[-1]), weights_DE).reshape(*rows.shape[:-1], -1)
@@ -16,7 +16,7 @@ def _in_float32(first: jax.Array, second: jax.Array) -> jax.Array:
 
 
 def _terms(x: jax.Array) -> list[jax.Array]:
-    """Three bfloat16 arrays whose sum is the float32 one."""
+    """Gives three bfloat16 arrays whose sum is the float32 one."""
     terms: list[jax.Array] = []
     rest = x.astype(jnp.float32)
     for _ in range(3):
@@ -28,13 +28,16 @@ def _terms(x: jax.Array) -> list[jax.Array]:
 
 
 def by_terms(narrow: jax.Array, precise: jax.Array) -> jax.Array:
-    """One bfloat16 product of three times the width. On a GPU a float32 one would be ten times slower than that."""
+    """Computes one bfloat16 product of three times the width.
+
+    On a GPU a float32 one would be ten times slower than that.
+    """
     products = jnp.dot(narrow, jnp.concatenate(_terms(precise), axis=1), preferred_element_type=jnp.float32)
     return products.reshape(len(narrow), 3, -1).sum(axis=1)
 
 
 def rounded_by_terms(first: jax.Array, second: jax.Array) -> jax.Array:
-    """The product of two float32 arrays, rounded to bfloat16. The terms left out are far below that rounding."""
+    """Gives the product of two float32 arrays, rounded to bfloat16. The terms left out are far below that rounding."""
     (first_high, first_low, _), (second_high, second_low, _) = _terms(first), _terms(second)
     left = jnp.concatenate([first_high, first_low, first_high], axis=1)
     return jnp.dot(left, jnp.concatenate([second_high, second_high, second_low]))

@@ -17,6 +17,7 @@ class Permutation(NamedTuple):
 
 
 def sort_by_expert(experts_TK: jax.Array, rows: int) -> Permutation:
+    """Sorts the tokens' choices by expert, and gives the first `rows` of them a row each."""
     choice_of_row = jnp.argsort(experts_TK.reshape(-1), stable=True)
     return Permutation(choice_of_row[:rows], jnp.argsort(choice_of_row, stable=False).reshape(experts_TK.shape))
 

@@ -19,7 +19,7 @@ SWIZZLE = plgpu.SwizzleTransform(SWIZZLE_BYTES)  # type: ignore[abstract]
 
 
 def launch(body: Callable[..., None], name: str, is_interpreted: bool, **mesh: Any) -> Callable[..., Any]:
-    """The kernel as a function of arrays. Its body places every barrier itself."""
+    """Gives the kernel as a function of arrays. Its body places every barrier itself."""
     options = plgpu.CompilerParams(
         approx_math=True,
         unsafe_no_auto_barriers=True,
@@ -33,7 +33,7 @@ def launch(body: Callable[..., None], name: str, is_interpreted: bool, **mesh: A
 
 
 def operand_buffer(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
-    """Shared memory, laid out for the tensor cores."""
+    """Declares shared memory, laid out for the tensor cores."""
     tiling = plgpu.TilingTransform((ROW_ALIGNMENT, SWIZZLE_BYTES // jnp.dtype(dtype).itemsize))  # type: ignore[abstract]
     return plgpu.SMEM(shape, dtype, transforms=(tiling, SWIZZLE))
 
@@ -43,12 +43,12 @@ def load_vector(ref: Any, layout: Any) -> jax.Array:
 
 
 def along_rows(vector: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    """One value for each row, repeated along that row."""
+    """Repeats each row's value along that row."""
     return jax.lax.broadcast_in_dim(vector, shape, [0])
 
 
 def along_columns(vector: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    """One value for each column, repeated down that column."""
+    """Repeats each column's value down that column."""
     return jax.lax.broadcast_in_dim(vector, shape, [1])
 
 
@@ -62,17 +62,17 @@ class Ring(NamedTuple):
         return jax.lax.rem(turn, jnp.int32(self.filled.shape[0]))
 
     def acquire(self, turn: jax.Array) -> jax.Array:
-        """For the loader: the turn's slot, once its last contents have been read."""
+        """Gives the loader the turn's slot, once its last contents have been read."""
         slot = self.slot(turn)
         pl.when(turn >= self.filled.shape[0])(lambda: plgpu.barrier_wait(self.emptied.at[slot]))
         return slot
 
     def drain(self, turns: jax.Array) -> None:
-        """The loader outlives its readers, since those of another block may still signal this block's barriers."""
+        """Makes the loader outlive its readers, since those of another block may still signal this block's barriers."""
         pl.loop(0, jnp.minimum(turns, self.filled.shape[0]))(lambda slot: plgpu.barrier_wait(self.emptied.at[slot]))
 
     def wait(self, turn: jax.Array) -> jax.Array:
-        """For a reader: the turn's slot, once it is full."""
+        """Gives a reader the turn's slot, once it is full."""
         slot = self.slot(turn)
         plgpu.barrier_wait(self.filled.at[slot])
         return slot

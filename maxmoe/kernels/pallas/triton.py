@@ -20,7 +20,7 @@ def launch(
     warps: int,
     stages: int,
 ) -> Callable[..., Any]:
-    """The kernel as a function of arrays, each of which its body sees whole."""
+    """Gives the kernel as a function of arrays, each of which its body sees whole."""
 
     def named(*arrays: Any) -> None:
         body(*arrays)
@@ -30,7 +30,7 @@ def launch(
 
 
 def tile_for(size: int, largest: int) -> int:
-    """A power of two, which is all that Triton takes, and no larger than the axis needs."""
+    """Gives a power of two, which is all that Triton takes, and no larger than the axis needs."""
     return min(largest, max(SMALLEST_TILE, pl.next_power_of_2(size)))
 
 
@@ -43,32 +43,34 @@ class Span:
 
     @classmethod
     def within(cls, first: Any, size: int, length: int) -> "Span":
-        """A tile of an axis. It needs no mask if tiles divide the axis."""
+        """Gives a tile of an axis. It needs no mask if tiles divide the axis."""
         return cls(first, size, length if length % size else None)
 
 
 def load(array: Any, *index: Any) -> jax.Array:
-    """Each entry of the index is a number or a Span. Places that do not exist read as 0."""
+    """Loads a part of an array. Each entry of the index is a number or a Span. Places that do not exist read as 0."""
     part, mask = _part(array, index)
     return pltriton.load(part) if mask is None else pltriton.load(part, mask=mask, other=jnp.zeros((), array.dtype))
 
 
 def store(array: Any, values: jax.Array, *index: Any) -> None:
+    """Stores into a part of an array, indexed as for `load`. Places that do not exist are left out."""
     part, mask = _part(array, index)
     pltriton.store(part, values.astype(array.dtype), mask=mask)
 
 
 def _part(array: Any, index: tuple[Any, ...]) -> tuple[Any, jax.Array | None]:
-    part, mask = array.at[tuple(x.places if isinstance(x, Span) else x for x in index)], None
+    part = array.at[tuple(x.places if isinstance(x, Span) else x for x in index)]
+    mask = None
     for axis, span in enumerate(x for x in index if isinstance(x, Span)):
         if span.exists is not None:
-            own = jax.lax.broadcast_in_dim(span.exists, part.shape, [axis])
-            mask = own if mask is None else mask & own
+            along_axis = jax.lax.broadcast_in_dim(span.exists, part.shape, [axis])
+            mask = along_axis if mask is None else mask & along_axis
     return part, mask
 
 
 def dot(first: jax.Array, second: jax.Array, contracted: tuple[int, int] = (1, 0)) -> jax.Array:
-    """In float32. Float32 operands keep all their bits, which Triton's default would round to TF32."""
+    """Multiplies with float32 sums. Float32 operands keep all their bits, which Triton would round to TF32."""
     if first.dtype != second.dtype:  # Pallas takes no pair of E4M3 and E5M2. bfloat16 holds both exactly.
         first, second = first.astype(jnp.bfloat16), second.astype(jnp.bfloat16)
     return jax.lax.dot_general(

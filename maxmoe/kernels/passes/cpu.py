@@ -21,6 +21,8 @@ _VALUES_IN_A_PART = 1 << 16
 
 @dataclass(frozen=True)
 class CpuPasses(Passes):
+    """The passes in C++, with AdamW's update as one more."""
+
     library: Library
 
     def rms_norm(self, x: jax.Array, scale: jax.Array, epsilon: float) -> jax.Array:
@@ -52,12 +54,15 @@ class CpuPasses(Passes):
         return self.library.run("sum_squares", _parts_of_sum(array), array)
 
     def adamw(self, config: OptimizerConfig, decays: bool, arrays: Sequence[jax.Array], of_step: jax.Array) -> Arrays:
-        """`arrays` is a float32 parameter, its two moments and its gradient. It gives the first three anew, and then
-        parts of the new parameter's sum of squares.
+        """Takes one step of AdamW, in place.
+
+        `arrays` is a float32 parameter, its two moments and its gradient. It gives the first three anew, and then parts
+        of the new parameter's sum of squares.
 
         `of_step` holds the gradient's factor, the learning rate, and what each moment is divided by to lose its bias.
         """
-        b1, b2 = config.adam_b1, config.adam_b2
+        b1 = config.adam_b1
+        b2 = config.adam_b2
         settings = [b1, 1 - b1, b2, 1 - b2, config.adam_eps, config.adam_eps_root, config.adam_weight_decay * decays]
         results = [*map(_like, arrays[:3]), _parts_of_sum(arrays[0])]
         return tuple(self.library.run("adamw", results, *arrays, of_step, settings=settings, in_place=3))
@@ -77,7 +82,7 @@ def _parts_of_sum(array: jax.Array) -> jax.ShapeDtypeStruct:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
 def _with_gradient(library: Library, name: str, settings: tuple[float, ...], *operands: jax.Array) -> jax.Array:
-    """A pass whose result is like its first operand, and whose backward kernel needs only the operands."""
+    """Runs a pass whose result is like its first operand, and whose backward kernel needs only the operands."""
     return library.run(f"{name}_forward", _like(operands[0]), *operands, settings=settings)
 
 

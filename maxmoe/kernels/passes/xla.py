@@ -16,7 +16,10 @@ recomputed = functools.partial(jax.checkpoint, prevent_cse=False)
 
 @dataclass(frozen=True)
 class Passes:
-    """Each computes in float32, and rounds once to the type of its first operand."""
+    """The elementwise and row-wise work between products, in plain XLA.
+
+    Each method computes in float32, and rounds once to the type of its first operand. A subclass must do the same.
+    """
 
     def rms_norm(self, x: jax.Array, scale: jax.Array, epsilon: float) -> jax.Array:
         @recomputed
@@ -28,14 +31,14 @@ class Passes:
         return norm(x, scale)
 
     def activate(self, config: MlpConfig, gate: jax.Array, up: jax.Array, weight: jax.Array | float = 1.0) -> jax.Array:
-        """`weight` has one value for each row, and a last axis of 1."""
+        """Computes the gated activation, times `weight`, which has one value for each row and a last axis of 1."""
         return _activate(config, gate, up, weight)
 
     def take_rows(self, rows: jax.Array, indices: jax.Array) -> jax.Array:
         return _take(rows, indices)
 
     def sum_rows(self, rows_MD: jax.Array, indices_TK: jax.Array, are_in_bounds: bool) -> jax.Array:
-        """For each row of indices, the sum of the rows that it names. An index past the last row adds 0."""
+        """Sums the rows that each row of indices names. An index past the last row adds 0."""
         mode = "promise_in_bounds" if are_in_bounds else "fill"
         # One gather for each term fuses into the sum; a [tokens, top-k, width] array would be written out.
         terms = (_take(rows_MD, indices, mode).astype(jnp.float32) for indices in jnp.unstack(indices_TK, axis=1))
@@ -44,7 +47,7 @@ class Passes:
     def softmax_gradient(
         self, logits_TV: jax.Array, targets_T: jax.Array, weights_T: jax.Array, z_loss: float, dtype: DTypeLike
     ) -> tuple[jax.Array, jax.Array]:
-        """Each row's log-sum-exp, and in `dtype` the gradient of the weighted sum of cross-entropies and z-losses."""
+        """Gives each row's log-sum-exp, and in `dtype` the gradient of the weighted cross-entropies and z-losses."""
         log_z = jax.nn.logsumexp(logits_TV, axis=-1)
         softmax = jnp.exp(logits_TV - log_z[:, None])
         gradient = softmax * (1 + 2 * z_loss * log_z)[:, None] - jax.nn.one_hot(targets_T, logits_TV.shape[-1])

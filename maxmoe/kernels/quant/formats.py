@@ -18,6 +18,8 @@ _WHOLE_ROW = -1
 
 
 class Format(NamedTuple):
+    """How a matrix is stored: the type of its elements, and its blocks' scales."""
+
     element: str  # float32, bfloat16, e4m3, e2m1 or int4.
     scale: str = ""  # Of each block: float32, e8m0, e4m3, or offset (4 bits, from the matrix's own exponent).
     block: int = 1
@@ -34,7 +36,8 @@ class QuantFormat(NamedTuple):
 
 
 _BF16, _FLOAT32 = Format("bfloat16"), Format("float32")
-_FP8_TENSOR, _FP8_TOKEN = Format("e4m3", has_matrix_scale=True), Format("e4m3", "float32", _WHOLE_ROW)
+_FP8_TENSOR = Format("e4m3", has_matrix_scale=True)
+_FP8_TOKEN = Format("e4m3", "float32", _WHOLE_ROW)
 MXFP4, _MXFP8 = Format("e2m1", "e8m0", 32), Format("e4m3", "e8m0", 32)
 NVFP4 = Format("e2m1", "e4m3", 16, has_matrix_scale=True)
 FP8_BLOCK = Format("e4m3", "float32", 128, block_rows=128)
@@ -83,6 +86,7 @@ def _e2m1_codes(x: jax.Array) -> jax.Array:
 
 
 def e2m1_values(codes: jax.Array) -> jax.Array:
+    """Gives the float32 value of each 4-bit code."""
     codes = codes.astype(jnp.int32)
     size = codes & 7
     # No branch is a constant, which a loop over layers would hold at the matrix's full size.
@@ -101,7 +105,8 @@ def _one_a_byte(stored: jax.Array, axis: int) -> jax.Array:
 
 
 def _block_maxima(x: jax.Array, format: Format) -> jax.Array:
-    rows, columns = format.block_rows, x.shape[1] if format.block == _WHOLE_ROW else format.block
+    rows = format.block_rows
+    columns = x.shape[1] if format.block == _WHOLE_ROW else format.block
     padded = jnp.pad(jnp.abs(x), [(0, -x.shape[0] % rows), (0, -x.shape[1] % columns)])
     return padded.reshape(-1, rows, padded.shape[1] // columns, columns).max(axis=(1, 3))
 
@@ -112,17 +117,20 @@ def _spread(scales: jax.Array, format: Format, shape: tuple[int, ...], inputs_ax
 
 
 def _exponent_bytes(maxima: jax.Array, largest: float) -> jax.Array:
-    """127 + ceil(log2(maxima / largest)), from the bits, so that no rounding can move it."""
+    """Gives 127 + ceil(log2(maxima / largest)), from the bits, so that no rounding can move it."""
     bits, limit = (jax.lax.bitcast_convert_type(jnp.float32(x), jnp.int32) for x in (maxima, largest))
     return jnp.where(maxima > 0, jnp.clip(127 - ((limit - bits) >> 23), 0, 253), 0)
 
 
 def quantize(matrix: jax.Array, format: Format, shared_along: MeshAxes = ()) -> Packed:
-    """One matrix. Inside shard_map, devices along `shared_along` hold its other parts."""
+    """Packs one matrix. Inside shard_map, devices along `shared_along` hold its other parts."""
     if format.element not in _LARGEST:
         return Packed(matrix.astype(format.element), None, None, format)
-    x, largest = matrix.astype(jnp.float32), _LARGEST[format.element]
-    maxima, scales, matrix_scale = _block_maxima(x, format), None, None
+    x = matrix.astype(jnp.float32)
+    largest = _LARGEST[format.element]
+    maxima = _block_maxima(x, format)
+    scales = None
+    matrix_scale = None
     if format.has_matrix_scale and format.scale != "offset":
         top = jax.lax.pmax(maxima.max(), shared_along)
         matrix_scale = jnp.where(top > 1e-30, top / (largest * (448 if format.scale else 1)), 1)
@@ -137,14 +145,16 @@ def quantize(matrix: jax.Array, format: Format, shared_along: MeshAxes = ()) -> 
         x /= _spread(jnp.where(scales > 0, _e4m3_values(scales), jnp.inf), format, x.shape)
     elif format.scale:
         exponents = _exponent_bytes(maxima, largest)
-        x, scales = x * _spread(_power_of_two(254 - exponents), format, x.shape), exponents.astype(jnp.uint8)
+        x = x * _spread(_power_of_two(254 - exponents), format, x.shape)
+        scales = exponents.astype(jnp.uint8)
     if format.scale == "offset":  # Twelve exponents at most, so that element x offset is exact in E4M3.
         lowest = jnp.maximum(
             jax.lax.pmin(exponents.min(), shared_along), jax.lax.pmax(exponents.max(), shared_along) - 11
         )
         shrink = _power_of_two(jnp.clip(127 + exponents - lowest, 0, 127))
         x = e2m1_values(_e2m1_codes(x)) * _spread(shrink, format, x.shape)
-        scales, matrix_scale = _two_a_byte(jnp.maximum(exponents - lowest, 0) + 1), _power_of_two(lowest + 5)
+        scales = _two_a_byte(jnp.maximum(exponents - lowest, 0) + 1)
+        matrix_scale = _power_of_two(lowest + 5)
 
     if format.element == "e4m3":
         return Packed(_e4m3_bytes(x), scales, matrix_scale, format)
@@ -153,8 +163,9 @@ def quantize(matrix: jax.Array, format: Format, shared_along: MeshAxes = ()) -> 
 
 
 def dequantize(packed: Packed, inputs_axis: int = 1) -> jax.Array:
-    """One matrix, in float32. If `inputs_axis` is 0, it and its scales are stored transposed, and so is the result."""
-    format, scales = packed.format, packed.scales
+    """Unpacks one matrix to float32. If `inputs_axis` is 0, it, its scales and the result are all transposed."""
+    format = packed.format
+    scales = packed.scales
     if format.element == "e2m1":
         x = e2m1_values(_one_a_byte(packed.values, inputs_axis))
     elif format.element == "int4":

@@ -16,6 +16,7 @@ from maxmoe.kernels.quant.formats import QUANT_FORMATS, Format, Packed, dequanti
 
 
 def packed_format(lora: LoraConfig) -> Format | None:
+    """Gives the format of the frozen experts, or None if they are not packed."""
     is_packed = lora.enable_lora and lora.lora_weight_qtype not in ("", "bf16")
     return QUANT_FORMATS[lora.lora_weight_qtype].weights if is_packed else None
 

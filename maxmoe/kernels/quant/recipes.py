@@ -18,6 +18,8 @@ Operands = tuple[Scaled, Scaled]
 
 @dataclass(frozen=True)
 class Recipe:
+    """A way to quantize a grouped matmul. Each method gives the two 8-bit operands of the product of its name."""
+
     weights: Quantizer
     activations: Quantizer
     gradients: Quantizer
@@ -33,10 +35,10 @@ class Recipe:
 
 
 class AxisRecipe(Recipe):
-    """A scale for each row of activations and each column of weights.
+    """The recipe of `fp8_full`, `fp8` and `int8`. A scale for each row of activations and each column of weights.
 
-    The backward passes contract along those very axes. They move that scale into the gradient before they
-    quantize it, and so reuse the forward pass's 8-bit values as they are.
+    The backward passes contract along those very axes. They move that scale into the gradient before they quantize it,
+    and so reuse the forward pass's 8-bit values as they are.
     """
 
     def forward(self, lhs_MK: jax.Array, rhs_GKN: jax.Array, rhs_split: Split, axis_by_axis: bool) -> Operands:
@@ -52,14 +54,17 @@ class AxisRecipe(Recipe):
 
 
 def _with_one_scale(operand: Scaled) -> tuple[Scaled, jax.Array]:
-    """The operand under its largest scale, and each scale's ratio to that, which cannot overflow a gradient."""
+    """Gives the operand under its largest scale, and each scale's ratio to that, which cannot overflow a gradient."""
     scale = operand.spread_scale()
     largest = jnp.max(scale, keepdims=True)
     return Scaled(operand.values, largest), scale / largest
 
 
 class BlockRecipe(Recipe):
-    """Section 3.3 of the DeepSeek-V3 report: tiles of 1 x 128 along the contracted axis, and 128 x 128 weights."""
+    """The recipe of section 3.3 of the DeepSeek-V3 report.
+
+    Activations have a scale for each 1 x 128 tile along the contracted axis, and weights for each 128 x 128 block.
+    """
 
     def forward(self, lhs_MK: jax.Array, rhs_GKN: jax.Array, rhs_split: Split, axis_by_axis: bool) -> Operands:
         return self.activations(lhs_MK, (1, BLOCK)), self.weights(rhs_GKN, (1, BLOCK, BLOCK), rhs_split, axis_by_axis)
@@ -81,6 +86,7 @@ _RECIPES = {
 
 
 def choose_recipe(config: NumericsConfig) -> Recipe | None:
+    """Gives the recipe that `quantization` names, if any."""
     if not config.quantization:
         return None
     recipe, forward_type, gradient_type = _RECIPES[config.quantization]

@@ -1,5 +1,6 @@
 """Arrays of 8-bit values with float32 scales, and how to make them."""
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -20,13 +21,16 @@ _SMALLEST_SCALE = 1e-36
 
 
 class Scaled(NamedTuple):
-    """Stands for values x scale. Along each axis the scale has one entry, one for each BLOCK, or one for each value."""
+    """An array that stands for values x scale.
+
+    Along each axis the scale has one entry, one for each BLOCK, or one for each value.
+    """
 
     values: jax.Array
     scale: jax.Array | None = None
 
     def spread_scale(self, *axes: int) -> jax.Array:
-        """The scale, repeated along these axes until it broadcasts against the values."""
+        """Gives the scale, repeated along these axes until it broadcasts against the values."""
         scale = jnp.ones((1,) * self.values.ndim) if self.scale is None else self.scale
         for axis in axes:
             if scale.shape[axis] not in (1, size := self.values.shape[axis]):
@@ -39,6 +43,8 @@ class Scaled(NamedTuple):
 
 @dataclass(frozen=True)
 class Quantizer:
+    """A rounding to one 8-bit type, with the rule for its scales."""
+
     dtype: str
     fixed_range: tuple[float, float] | None = None  # None scales by the largest magnitude.
 
@@ -47,8 +53,9 @@ class Quantizer:
         return 127.0 if self.dtype == "int8" else float(jnp.finfo(self.dtype).max)
 
     def __call__(self, x: jax.Array, sharing: Sharing, split: Split = (), axis_by_axis: bool = False) -> Scaled:
-        """With a split, `x` is this device's shard, and the result is the whole array, gathered in 8 bits."""
-        x, split = x.astype(jnp.float32), split or ((),) * x.ndim
+        """Quantizes `x`. With a split, `x` is this device's shard, and the whole array is gathered in 8 bits."""
+        x = x.astype(jnp.float32)
+        split = split or ((),) * x.ndim
         if self.fixed_range:
             scale = jnp.full((1,) * x.ndim, max(map(abs, self.fixed_range)) / self.largest, jnp.float32)
             scaled = jnp.clip(x, *self.fixed_range) / scale
@@ -61,7 +68,7 @@ class Quantizer:
 
 
 def narrowed(x: jax.Array, dtype: str) -> jax.Array:
-    """The cast of float32 values that lie within an 8-bit type's range."""
+    """Casts float32 values that lie within an 8-bit type's range."""
     if dtype == "int8":
         return x.astype(dtype)
     return jax.lax.platform_dependent(x, cpu=lambda x: _float8_by_bits(x, dtype), default=lambda x: x.astype(dtype))
@@ -81,9 +88,11 @@ def kept_rounded(values: jax.Array) -> jax.Array:
 
 
 def _float8_by_bits(x: jax.Array, dtype: str) -> jax.Array:
-    """To nearest even, in a third of the operations of XLA:CPU's own cast."""
-    info, bits_of = jnp.finfo(dtype), lambda x: jax.lax.bitcast_convert_type(x, jnp.int32)
-    dropped, size = 23 - info.nmant, jnp.abs(x)
+    """Rounds to nearest even, in a third of the operations of XLA:CPU's own cast."""
+    info = jnp.finfo(dtype)
+    bits_of = functools.partial(jax.lax.bitcast_convert_type, new_dtype=jnp.int32)
+    dropped = 23 - info.nmant
+    size = jnp.abs(x)
     rounded = (bits_of(size) + (1 << dropped - 1) - 1 + (bits_of(size) >> dropped & 1)) >> dropped
     normal = rounded - ((126 + info.minexp) << info.nmant)
     carrier = jnp.float32(2.0 ** (info.minexp + dropped))  # Its last place is the subnormals' step.
@@ -99,7 +108,10 @@ def _block_maxima(x: jax.Array, axis: int, block: int) -> jax.Array:
 
 
 def _largest_magnitudes(shard: jax.Array, sharing: Sharing, split: Split) -> jax.Array:
-    """For the whole array. A block may span devices, so each reduces what it can before the rest is gathered."""
+    """Gives each block's largest magnitude, for the whole array.
+
+    A block may span devices, so each device reduces what it can before the rest is gathered.
+    """
     whole_axes = tuple(axis for axis, size in enumerate(sharing) if size == WHOLE)
     maxima = jnp.abs(shard).max(axis=whole_axes, keepdims=True)
     maxima = jax.lax.pmax(maxima, sum((split[axis] for axis in whole_axes), ()))

@@ -6,13 +6,20 @@ import platform
 import threading
 
 LARGE_BYTES = 128 << 20
-_SECONDS_TO_START, _TIMER_NAME = 0.01, "malloc_trim"
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # From glibc's malloc.h.
-_DEFAULT_MMAP_MAX, _MADV_HUGEPAGE = 65536, 14
+_SECONDS_TO_START = 0.01
+_TIMER_NAME = "malloc_trim"
+# These five are from glibc's and Linux's headers.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
+_M_ARENA_MAX = -8
+_DEFAULT_MMAP_MAX = 65536
+_MADV_HUGEPAGE = 14
 
 
 def keep_freed_memory() -> None:
-    """XLA:CPU frees its scratch memory after each step. Left alone, glibc would unmap it and fault it in again.
+    """Makes glibc keep freed memory.
+
+    XLA:CPU frees its scratch memory after each step. Left alone, glibc would unmap it and fault it in again.
 
     Call it before any thread starts, since one that has an arena of its own shares it with later ones.
     """
@@ -33,7 +40,7 @@ def return_freed_memory() -> None:
 
 
 def return_moved_scratch() -> None:
-    """Call it when a step has been dispatched. It returns at once.
+    """Returns a scratch block that has moved to the system. Call it once a step is dispatched. It does not wait.
 
     glibc often cannot reuse an aligned block for the same request, and would hold on to the old one as well. XLA frees
     the old block and takes the new one on its own threads, with no event to wait for, so a timer trims a little later.
@@ -45,7 +52,7 @@ def return_moved_scratch() -> None:
 
 
 def _trim() -> None:
-    """It also asks for huge pages, with which a block that has moved is faulted in several times sooner."""
+    """Trims the heap, and asks for huge pages, with which a moved block is faulted in several times sooner."""
     libc = ctypes.CDLL(None)
     with contextlib.suppress(OSError), open("/proc/self/maps") as lines:
         for line in [line for line in lines if line.endswith("[heap]\n")]:
@@ -55,6 +62,7 @@ def _trim() -> None:
 
 
 def wait_for_trim() -> None:
+    """Waits for any trim that `return_moved_scratch` has started."""
     for thread in threading.enumerate():
         if thread.name == _TIMER_NAME:
             thread.join()

@@ -17,6 +17,7 @@ logger = logging.getLogger(__name__)
 
 
 def enable(directory: str) -> None:
+    """Turns the cache on, in this folder or bucket."""
     if jax.process_count() > 1 and Target.local().is_host:
         # A cached XLA:CPU program orders its collectives unlike a fresh one, so hosts that mix them deadlock.
         logger.info("The compilation cache is off, as it must be for several CPU processes.")
@@ -38,8 +39,11 @@ def enable(directory: str) -> None:
 
 @functools.cache
 def _replace_damaged_entries() -> None:
-    """JAX writes an entry in place, so a kill or a full disk can cut one short. It then compiles that program again in
-    every run, since it never overwrites an entry. It has no hook for this, so its reader is wrapped."""
+    """Makes JAX delete an entry that it cannot read.
+
+    JAX writes an entry in place, so a kill or a full disk can cut one short. It then compiles that program again in
+    every run, since it never overwrites an entry. It has no hook for this, so its reader is wrapped.
+    """
     read = compilation_cache.get_executable_and_time
 
     def read_or_remove(key: str, *arguments: Any, **options: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Several processes as one job: joining it, and agreeing on what to do next."""
+"""Joins several processes as one job, and lets them agree on what to do next."""
 
 import itertools
 import json
@@ -29,6 +29,7 @@ _barrier_numbers = itertools.count()
 
 
 def has_tpu() -> bool:
+    """Says whether this host has a TPU, without loading libtpu."""
     return hardware_utils.num_available_tpu_chips_and_device_id()[0] > 0
 
 
@@ -63,6 +64,7 @@ def _cluster_options(run: RunConfig) -> dict[str, Any] | None:
 
 
 def quiet_other_hosts() -> None:
+    """Lets every host but the first log only errors."""
     logging.getLogger("maxmoe").setLevel(logging.ERROR if jax.process_index() else logging.INFO)
 
 
@@ -123,25 +125,28 @@ def _wait_for_hosts() -> None:
 
 
 def on_first_host(action: Callable[[], None]) -> None:
-    """The other hosts wait for it, and fail if it does."""
+    """Runs `action` on the first host. The other hosts wait for it, and fail if it does."""
     on_every_host(action if jax.process_index() == 0 else lambda: None)
 
 
 class Poll:
-    """Finds the largest of each host's small numbers. It runs on the devices, between two steps."""
+    """A vote between two steps, which finds the largest of each host's small numbers. It runs on the devices."""
 
     def __init__(self, mesh: Mesh) -> None:
-        self._mesh, self._each = mesh, NamedSharding(mesh, jax.P(mesh.axis_names))
+        self._mesh = mesh
+        self._each = NamedSharding(mesh, jax.P(mesh.axis_names))
         self._largest = jax.jit(lambda votes: votes.max(axis=0), out_shardings=NamedSharding(mesh, jax.P()))
 
     def __call__(self, after: Any, *votes: int) -> Any:
-        """On an accelerator it does not wait, either for the arrays `after` or for its own answer."""
-        own = np.array([votes], np.int32)
+        """Gives the largest votes. On an accelerator it waits neither for the arrays `after` nor for the answer."""
+        of_this_host = np.array([votes], np.int32)
         if jax.process_count() == 1:
-            return own[0]
+            return of_this_host[0]
         # A CPU runs independent programs at once, and their collectives would meet in another order on each host.
         wait = jax.block_until_ready if Target.local().is_host else lambda arrays: arrays
         wait(after)
         return wait(
-            self._largest(jax.make_array_from_callback((self._mesh.size, len(votes)), self._each, lambda _: own))
+            self._largest(
+                jax.make_array_from_callback((self._mesh.size, len(votes)), self._each, lambda _: of_this_host)
+            )
         )

@@ -117,7 +117,7 @@ def _visible_gpus() -> int:
 
 
 def _slurm_tasks_on_this_node() -> int:
-    """Slurm lists each node's number of tasks, and writes 8,8,4 as 8(x2),4."""
+    """Reads this node's entry of Slurm's list of tasks, which writes 8,8,4 as 8(x2),4."""
     runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
     by_node = [int(tasks) for tasks, nodes in runs for _ in range(int(nodes or 1))]
     return by_node[_number("SLURM_NODEID", 0)] if by_node else 1

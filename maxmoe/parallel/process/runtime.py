@@ -53,7 +53,7 @@ def start(config: ProcessSettings) -> list[jax.Device]:
 
 
 def _require_hardware(run: RunConfig, device: jax.Device) -> None:
-    """JAX falls back to the CPU where an accelerator's package or driver is missing."""
+    """Refuses another device than `hardware` names. JAX falls back to the CPU without a package or driver."""
     if (wanted := platform_of(run.hardware)) in ("", device.platform):
         return
     needs = "the tpu extra" if wanted == "tpu" else "the cuda extra, and NVIDIA's driver 580 or later for its CUDA 13"
@@ -106,7 +106,10 @@ def default_xla_flags() -> tuple[str, ...]:
 
 
 def set_compiler_flags(compiling: CompilingConfig) -> None:
-    """Each compiler reads its variable once, when it loads. Of two flags with one name the later wins."""
+    """Puts the config's flags into the environment.
+
+    Each compiler reads its variable once, when it loads. Of two flags with one name the later wins.
+    """
     check_xla_flags(compiling.xla_flags)
     xla_flags = (*default_xla_flags(), *compiling.xla_flags)
     for variable, flags in (("LIBTPU_INIT_ARGS", compiling.libtpu_flags), ("XLA_FLAGS", xla_flags)):
@@ -117,8 +120,10 @@ def set_compiler_flags(compiling: CompilingConfig) -> None:
 
 @functools.cache
 def check_xla_flags(flags: tuple[str, ...]) -> None:
-    """XLA ends the whole process over a flag that it does not know, and a cluster would restart that for nothing. So
-    another process reads them first."""
+    """Refuses flags that this XLA does not know.
+
+    XLA aborts over such a flag, and a cluster would restart the job for nothing. So another process reads them first.
+    """
     if not flags:
         return
     environment = os.environ | {"XLA_FLAGS": " ".join(flags), "JAX_PLATFORMS": "cpu"}
@@ -130,6 +135,7 @@ def check_xla_flags(flags: tuple[str, ...]) -> None:
 
 
 def host_memory_bytes() -> int:
+    """Gives this host's memory, or its container's limit if that is less."""
     limit = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     with contextlib.suppress(OSError, ValueError), open("/sys/fs/cgroup/memory.max") as container:
         limit = min(limit, int(container.read()))

@@ -62,6 +62,7 @@ def describe_card(chip: Chip) -> str:
 
 
 def has_compiler() -> bool:
+    """Says whether JAX's CUDA plugin is installed."""
     names = ("jax_cuda13_plugin", "jax_cuda12_plugin")
     return any(importlib.util.find_spec(name) for name in names)
 
@@ -90,8 +91,11 @@ def absent_gpus(topology: Topology, nodes: int) -> list[jax.Device]:
 
 @contextlib.contextmanager
 def tracing_for(card: jax.Device) -> Iterator[None]:
-    """Mosaic GPU and tokamax ask JAX's default device which instructions they may use, and take a CPU for an H100.
-    An absent card cannot be made the default, as it holds no arrays, so within this it only gives that answer."""
+    """Makes kernels that are traced within it see this card.
+
+    Mosaic GPU and tokamax ask JAX's default device which instructions they may use, and take a CPU for an H100. An
+    absent card holds no arrays, and so cannot really be made the default.
+    """
     answering = mock.patch.object(backend, "get_default_device", lambda: card)
     with answering if Target.of(card).compute_capability else contextlib.nullcontext():
         yield

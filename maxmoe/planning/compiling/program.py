@@ -1,4 +1,4 @@
-"""What the text of a compiled program shows: its kernels and its collectives."""
+"""Reads a compiled program's kernels and collectives from its text."""
 
 import math
 import re
@@ -24,11 +24,14 @@ _PRODUCT = re.compile(r'kind=kOutput|custom_call_target="__cublas|"kind":"__trit
 
 
 class Traffic(NamedTuple):
+    """The calls of one kind of collective, and their size."""
+
     calls: int
     bytes: int  # Of the results, on one device.
 
 
 def array_bytes(type_text: str) -> list[int]:
+    """Gives the size of each array in an HLO type."""
     return [
         math.prod(map(int, filter(None, shape.split(",")))) * int(bits or 8) // 8
         for bits, shape in _ARRAY.findall(type_text)
@@ -41,7 +44,7 @@ def count_kernels(text: str) -> Counter[str]:
 
 
 def _kernel_name(call: re.Match[str]) -> str:
-    """On a TPU the instruction is named after its kernel. On a GPU the kernel is the innermost scope around it."""
+    """Names a kernel: on a TPU after its instruction, and on a GPU after the innermost scope around it."""
     scope = re.search(r'op_name="[^"]*?([^/"]+)/[^/"]+"', call["rest"])
     if scope and '"tpu_custom_call"' not in call["rest"]:
         return re.sub(r"^(\w+\()+|\)+$", "", scope[1])  # Transformations wrap it, as in jvp(NAME).
@@ -49,7 +52,7 @@ def _kernel_name(call: re.Match[str]) -> str:
 
 
 def count_collectives(text: str) -> dict[str, Traffic]:
-    """As they stand in the program: one inside the loop over layers counts once."""
+    """Counts collectives by kind, as they stand in the program. One inside the loop over layers counts once."""
     sizes: dict[str, dict[str, int]] = {}
     for found in _INSTRUCTION.finditer(text):
         if (kind := found["operation"].removesuffix("-done")) in COLLECTIVES:
@@ -62,7 +65,8 @@ def count_collectives(text: str) -> dict[str, Traffic]:
 def along_axis(text: str, mesh: Mesh | AbstractMesh, axis: str) -> str:
     """Keeps only the lines of the collectives that join devices at different places along this axis of the mesh."""
     places = np.indices(mesh.axis_sizes)[mesh.axis_names.index(axis)].ravel()
-    lines, joining = [], set()
+    lines = []
+    joining = set()
     for found in _INSTRUCTION.finditer(text):
         operation, rest = found["operation"], found["rest"]
         if operation.removesuffix("-start") in COLLECTIVES:
@@ -98,16 +102,21 @@ def _groups(attributes: str, devices: int) -> Sequence[Sequence[int]]:
 
 
 class Overlap(NamedTuple):
+    """A count of collectives, and of those that run beside a product."""
+
     collectives: int
     overlapped: int
 
 
 def count_token_overlap(text: str) -> Overlap:
-    """The collectives of the token exchange, and those of them with a product between their start and their end.
+    """Counts the token exchange's collectives, and those with a product between their start and their end.
 
     A compiled program lists its instructions in the order in which they run.
     """
-    collectives, overlapped, products, started = 0, 0, 0, {}
+    collectives = 0
+    overlapped = 0
+    products = 0
+    started = {}
     for found in _INSTRUCTION.finditer(text):
         name, rest = found["name"], found["rest"]
         products += bool(_KERNEL.search(rest) or _PRODUCT.search(rest))

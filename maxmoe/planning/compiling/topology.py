@@ -25,7 +25,8 @@ def _absent_tpus(topology: Topology, slices: int) -> list[jax.Device]:
     os.environ.setdefault("ALLOW_MULTIPLE_LIBTPU_LOAD", "1")
     jax.config.update("jax_platforms", "cpu")
 
-    chip, is_one_chip = topology.chip, max(topology.shape) == 1
+    chip = topology.chip
+    is_one_chip = max(topology.shape) == 1
     # Only a slice of whole cubes, or a full side of a flat pod, closes into a ring.
     rings = [side == 16 if chip.torus_axes == 2 else min(topology.shape) >= 4 for side in topology.shape]
     try:

@@ -1,1 +1,1 @@
-"""Our own back end for Hopper and Blackwell, in Mosaic GPU."""
+"""The grouped matmul for Hopper and Blackwell, in Mosaic GPU."""

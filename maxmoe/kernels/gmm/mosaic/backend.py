@@ -23,6 +23,8 @@ _GENERATIONS = {"wgmma": ("Hopper", hopper), "tcgen05": ("Blackwell", blackwell)
 
 @dataclass(frozen=True)
 class MosaicBackend:
+    """The grouped matmul for the generation of card whose matrix instruction is `instruction`."""
+
     instruction: str
     multiprocessors: int
     is_interpreted: bool = False  # For tests. The interpreter can hang unless XLA:CPU has a thread for each warpgroup.
@@ -71,7 +73,8 @@ def _multiply(
     second: Scaled,
     sizes: jax.Array,
 ) -> jax.Array:
-    generation, shape = _GENERATIONS[backend.instruction][1], product.result_shape(first.values, second.values, sizes)
+    generation = _GENERATIONS[backend.instruction][1]
+    shape = product.result_shape(first.values, second.values, sizes)
     operands = [first.values, second.values]
     depth_is_minor = [axes[-1] == product.depth for axes in product.value[:2]]
     if first.values.dtype.itemsize == 1 and not generation.READS_8_BITS_ACROSS:
@@ -104,7 +107,8 @@ def _multiply(
     height, width = plan.pair_shape
     scales = arrange_scales(product, first, second, rows + height, round_up(columns + width, BLOCK))
     if product is Product.DRHS:
-        table, visits = largest_first(sizes), jnp.int32(0)
+        table = largest_first(sizes)
+        visits = jnp.int32(0)
     else:
         table, visits = plan_visits(sizes, rows, height, ROW_ALIGNMENT)
 

@@ -22,6 +22,8 @@ _PIECE = 32  # Columns that the writer adds at a time, which bounds its register
 
 
 def scratch(plan: Plan) -> dict[str, Any]:
+    """Declares the kernel's shared memory, tensor memory and barriers."""
+
     def of_tensor_cores(count: int) -> Any:
         return plgpu.Barrier(num_barriers=count, orders_tensor_core=True)
 
@@ -35,13 +37,14 @@ def scratch(plan: Plan) -> dict[str, Any]:
 
 
 def adds_each_step(plan: Plan) -> bool:
-    """An int32 sum over all of a group's rows could overflow."""
+    """Says whether the writer adds up the steps: for block scales, and where an int32 sum could overflow."""
     return plan.scales_each_step or (plan.sum_type == jnp.int32 and plan.product is Product.DRHS)
 
 
 def kernel(
     plan: Plan, memory: Memory, buffers: list[Any], result_buffers: Any, ring: Ring, sums: Any, sums_ring: Ring
 ) -> None:
+    """Runs one block, whose three warpgroups load, multiply and write."""
     role = jax.lax.axis_index("role")
 
     @pl.when(role == _LOADER)
@@ -64,28 +67,31 @@ def _sets_of_sums(plan: Plan, task: Task) -> jax.Array:
 
 
 def _multiply(plan: Plan, memory: Memory, buffers: list[Any], ring: Ring, sums: Any, sums_ring: Ring) -> None:
-    width, each_step = plan.tiling.columns, adds_each_step(plan)
+    width = plan.tiling.columns
+    each_step = adds_each_step(plan)
 
     def multiply_task(task: Task, turns: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         first_turn, first_set = turns
 
         @pl.loop(0, task.steps)
         def multiply_step(step: jax.Array) -> None:
-            own_set = first_set + step if each_step else first_set
-            opens, closes = each_step | (step == 0), each_step | (step == task.steps - 1)
+            current_set = first_set + step if each_step else first_set
+            opens = each_step | (step == 0)
+            closes = each_step | (step == task.steps - 1)
 
             @pl.when(opens)
             def wait_for_writer() -> None:
-                sums_ring.acquire(own_set)
+                sums_ring.acquire(current_set)
 
-            slot, half = ring.wait(first_turn + step), sums_ring.slot(own_set)
+            slot = ring.wait(first_turn + step)
+            half = sums_ring.slot(current_set)
             parts = [buffer.at[slot] for buffer in buffers]
             if plan.product is Product.DRHS:
 
                 @pl.when(plan.has_other_rows(task, step))
                 def clear_other_rows() -> None:
                     for side, part in enumerate(parts):
-                        plan.keep_own_rows(side, part, task, step)
+                        plan.keep_group_rows(side, part, task, step)
 
             plgpu.commit_smem()  # This also keeps the warps together, of which only one issues the product.
             first, second = (plan.as_factor(side, part) for side, part in enumerate(parts))
@@ -100,7 +106,8 @@ def _multiply(plan: Plan, memory: Memory, buffers: list[Any], ring: Ring, sums: 
 
 
 def _write(plan: Plan, memory: Memory, result_buffers: Any, sums: Any, sums_ring: Ring) -> None:
-    layout, width = plgpu.Layout.TCGEN05, plan.tiling.columns
+    layout = plgpu.Layout.TCGEN05
+    width = plan.tiling.columns
 
     def read(half: jax.Array, column: int, size: int) -> jax.Array:
         values = plgpu.async_load_tmem(sums.at[:, pl.ds(half * width + column, size)], layout=layout)
@@ -124,7 +131,8 @@ def _write(plan: Plan, memory: Memory, result_buffers: Any, sums: Any, sums_ring
             )
 
         def add_step(step: jax.Array, pieces: list[jax.Array]) -> list[jax.Array]:
-            by_row, half = next(iter(factors.of_step(step)), None), sums_ring.wait(first_set + step)
+            by_row = next(iter(factors.of_step(step)), None)
+            half = sums_ring.wait(first_set + step)
             added = [
                 piece
                 + factors.scaled(read(half, column, _PIECE), by_row, factors.columns_of_step(step, column, _PIECE))

@@ -23,6 +23,7 @@ READS_8_BITS_ACROSS = False
 
 
 def scratch(plan: Plan) -> dict[str, Any]:
+    """Declares the kernel's shared memory and barriers."""
     counts: dict[str, Any] = {"num_arrivals": _WRITERS, "num_barriers": plan.stages}
     emptied = (
         plgpu.ClusterBarrier(collective_axes=("partner",), **counts)
@@ -38,6 +39,7 @@ def scratch(plan: Plan) -> dict[str, Any]:
 
 
 def kernel(plan: Plan, memory: Memory, buffers: list[Any], result_buffers: Any, ring: Ring, cleared: Any) -> None:
+    """Runs one block, in which one warpgroup loads, and two multiply and write."""
     role = jax.lax.axis_index("role")
 
     @pl.when(role == _WRITERS)
@@ -46,16 +48,17 @@ def kernel(plan: Plan, memory: Memory, buffers: list[Any], result_buffers: Any, 
         plan.load_operands(memory, buffers, ring)
 
     def operands(task: Task, first_turn: jax.Array, step: jax.Array) -> tuple[Any, Any]:
-        """This writer's rows of the first operand, and all of the second."""
+        """Gives this writer's rows of the first operand, and all of the second."""
         slot = ring.wait(first_turn + step)
-        first, second = plan.part_of(0, buffers[0].at[slot], role * _ROWS, _ROWS), buffers[1].at[slot]
+        first = plan.part_of(0, buffers[0].at[slot], role * _ROWS, _ROWS)
+        second = buffers[1].at[slot]
         if plan.product is Product.DRHS:
 
             @pl.when(plan.has_other_rows(task, step))
             def clear_other_rows() -> None:
                 half = plan.tiling.columns // _WRITERS
-                plan.keep_own_rows(0, first, task, step)
-                plan.keep_own_rows(1, plan.part_of(1, second, role * half, half), task, step)
+                plan.keep_group_rows(0, first, task, step)
+                plan.keep_group_rows(1, plan.part_of(1, second, role * half, half), task, step)
                 plgpu.commit_smem()
                 plgpu.barrier_arrive(cleared)
                 plgpu.barrier_wait(cleared)
@@ -78,15 +81,19 @@ def kernel(plan: Plan, memory: Memory, buffers: list[Any], result_buffers: Any, 
 
 
 def _needs_float32_sums(plan: Plan) -> bool:
-    """The tensor cores keep only about 14 bits of an FP8 sum, and int32 can overflow. drhs is too deep for either."""
+    """Says whether steps are added up outside the tensor cores.
+
+    The tensor cores keep only about 14 bits of an FP8 sum, and int32 can overflow. drhs is too deep for either.
+    """
     return plan.scales_each_step or (plan.operand_types[0].itemsize == 1 and plan.product is Product.DRHS)
 
 
 def _sum_in_place(
     plan: Plan, factors: Factors, operands: Callable[..., Any], ring: Ring, first_turn: jax.Array
 ) -> Callable[[int], jax.Array]:
-    """The tensor cores add every step to the same sums, and each step is issued before the last one has ended."""
-    steps, columns = factors.task.steps, range(0, plan.tiling.columns, plan.chunk)
+    """Has the tensor cores add every step to the same sums. Each step is issued before the last one has ended."""
+    steps = factors.task.steps
+    columns = range(0, plan.tiling.columns, plan.chunk)
 
     def add_steps(sums: Any) -> tuple[Any, ...]:
         @pl.loop(0, steps)
@@ -107,11 +114,13 @@ def _sum_in_place(
 def _sum_step_by_step(
     plan: Plan, factors: Factors, operands: Callable[..., Any], ring: Ring, first_turn: jax.Array
 ) -> Callable[[int], jax.Array]:
-    """Each step's product is scaled and added in float32. One warpgroup does that while the other multiplies."""
-    shape, blocks = (_ROWS, BLOCK), plan.tiling.columns // BLOCK
+    """Scales and adds each step's product in float32. One warpgroup does that while the other multiplies."""
+    shape = (_ROWS, BLOCK)
+    blocks = plan.tiling.columns // BLOCK
 
     def add_step(step: jax.Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
-        (sums, by_row), next_by_row = carry, factors.of_step(step + 1)
+        sums, by_row = carry
+        next_by_row = factors.of_step(step + 1)
         first, second = operands(step)
 
         def product(block: int, partial: Any) -> jax.Array:

@@ -24,6 +24,8 @@ _MOST_STAGES = 6
 
 
 class Tiling(NamedTuple):
+    """How the result is cut into the tiles of blocks."""
+
     columns: int  # Of one block's tile of the result.
     # Two blocks can take tiles that lie one above the other. The second operand is then fetched once for both.
     is_paired: bool = False
@@ -105,19 +107,20 @@ class Plan:
         ]
 
     def result_buffers(self, writers: int) -> Any:
-        """Two for each writer. They are swizzled but not tiled, so that a copy can take any run of their rows."""
+        """Declares two buffers for each writer. They are not tiled, so that a copy can take any run of their rows."""
         shape = (writers, 2, TILE_ROWS // writers, self.chunk)
         return plgpu.SMEM(shape, self.result_type, transforms=(SWIZZLE,))
 
     def for_each_task(self, memory: Memory, work: Callable[[Task, Any], Any], carry: Any) -> Any:
         """Folds `work` over this block's tasks. Every role of a block walks the same ones."""
-        pairs, pair = self.blocks // self.pair_size, jax.lax.axis_index("pair")
+        pairs = self.blocks // self.pair_size
+        pair = jax.lax.axis_index("pair")
         row_tiles, column_tiles = (pl.cdiv(*x) for x in zip((self.rows, self.columns), self.pair_shape, strict=True))
         is_drhs = self.product is Product.DRHS
         count = jnp.int32(self.groups * row_tiles * column_tiles) if is_drhs else memory.visits[0] * column_tiles
 
         def number(lap: jax.Array) -> jax.Array:
-            """Tasks are dealt back and forth, so that no block gets the longest of every lap."""
+            """Gives a lap's task. Tasks are dealt back and forth, so that no block gets the longest of every lap."""
             return lap * pairs + jax.lax.select(lap & 1 == 0, pair, pairs - 1 - pair)
 
         def one_task(lap: jax.Array, carry: Any) -> Any:
@@ -126,11 +129,13 @@ class Plan:
             if is_drhs:
                 entry, row_tile = divide(entry, row_tiles)
                 group, start, end = (memory.table[entry, field] for field in range(3))
-                row, depth = row_tile * self.pair_shape[0], start & -self._depth_alignment
+                row = row_tile * self.pair_shape[0]
+                depth = start & -self._depth_alignment
                 steps = jax.lax.select(end > start, divide(end - depth + self.step - 1, self.step)[0], jnp.int32(0))
             else:
                 group, row, start, end = (memory.table[entry, field] for field in range(4))
-                depth, steps = jnp.int32(0), (group < self.groups).astype(jnp.int32) * (self.depth // self.step)
+                depth = jnp.int32(0)
+                steps = (group < self.groups).astype(jnp.int32) * (self.depth // self.step)
             if self.tiling.is_paired:
                 row += jax.lax.axis_index("partner") * TILE_ROWS
             return work(Task(group, row, column, depth, steps, start, end), carry)
@@ -143,7 +148,7 @@ class Plan:
         return self.step if self.scales_each_step or any(self.depth_is_minor) else ROW_ALIGNMENT
 
     def load_operands(self, memory: Memory, buffers: list[Any], ring: Ring) -> None:
-        """The loader's whole work."""
+        """Copies the operands of all of this block's tasks into the ring, which is the loader's whole work."""
 
         def load_task(task: Task, first_turn: jax.Array) -> jax.Array:
             outers = pl.ds(task.row, TILE_ROWS), pl.ds(task.column, self.tiling.columns)
@@ -151,7 +156,8 @@ class Plan:
 
             @pl.loop(0, task.steps)
             def load_step(step: jax.Array) -> None:
-                slot, depth = ring.acquire(first_turn + step), pl.ds(task.depth + step * self.step, self.step)
+                slot = ring.acquire(first_turn + step)
+                depth = pl.ds(task.depth + step * self.step, self.step)
                 for side, source in enumerate([memory.first, memory.second]):
                     part = (outers[side], depth) if self.depth_is_minor[side] else (depth, outers[side])
                     plgpu.copy_gmem_to_smem(
@@ -166,25 +172,27 @@ class Plan:
         ring.drain(self.for_each_task(memory, load_task, jnp.int32(0)))
 
     def part_of(self, side: int, buffer: Any, first: jax.Array | int, size: int) -> Any:
-        """Some of the result's rows (side 0) or columns (side 1), in one slot of that side's operand."""
+        """Gives some of the result's rows (side 0) or columns (side 1), in one slot of that side's operand."""
         return buffer.at[pl.ds(first, size)] if self.depth_is_minor[side] else buffer.at[:, pl.ds(first, size)]
 
     def as_factor(self, side: int, part: Any) -> Any:
-        """The part as a product takes it: [rows, depth] or [depth, columns]. No value moves."""
+        """Views the part as a product takes it: [rows, depth] or [depth, columns]. No value moves."""
         return part.transpose((1, 0)) if self.depth_is_minor[side] == bool(side) else part
 
-    def keep_own_rows(self, side: int, part: Any, task: Task, step: jax.Array) -> None:
-        """In drhs a group's first and last steps also hold the rows of others, which become zeros here."""
-        axis, (height, width) = int(self.depth_is_minor[side]), part.shape
+    def keep_group_rows(self, side: int, part: Any, task: Task, step: jax.Array) -> None:
+        """Zeroes the rows of other groups, which a group's first and last steps of drhs also hold."""
+        axis = int(self.depth_is_minor[side])
+        height, width = part.shape
         layout = plgpu.Layout.WGMMA if part.dtype.itemsize == 2 else plgpu.Layout.WGMMA_8BIT
-        shape, first = (64, self.step), task.depth + step * self.step
+        shape = (64, self.step)
+        first = task.depth + step * self.step
         for corner in ((row, column) for row in range(0, height, shape[0]) for column in range(0, width, shape[1])):
             piece = part.at[pl.ds(corner[0], shape[0]), pl.ds(corner[1], shape[1])]
             index = plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=layout) + corner[axis]
-            is_own = (index >= task.start - first) & (index < task.end - first)
+            is_in_group = (index >= task.start - first) & (index < task.end - first)
             values = plgpu.load(piece, layout=layout)
             bits = jax.lax.bitcast_convert_type(values, f"int{8 * values.dtype.itemsize}")
-            kept = bits & jnp.where(is_own, -1, 0).astype(bits.dtype)  # 8-bit types have only bitwise operations.
+            kept = bits & jnp.where(is_in_group, -1, 0).astype(bits.dtype)  # 8-bit types have only bitwise operations.
             piece[...] = jax.lax.bitcast_convert_type(kept, values.dtype)
 
     def has_other_rows(self, task: Task, step: jax.Array) -> jax.Array:
@@ -195,12 +203,14 @@ class Plan:
         self, memory: Memory, task: Task, row: jax.Array, buffers: Any, chunk_at: Callable[[int], jax.Array]
     ) -> None:
         """Writes one writer's rows of a tile, from `row` on. `chunk_at(column)` gives their values in float32."""
-        height, is_drhs = buffers.shape[1], self.product is Product.DRHS
+        height = buffers.shape[1]
+        is_drhs = self.product is Product.DRHS
         first = jnp.maximum(task.start - row, 0)
         count = jnp.minimum(task.end - row, height) - first
 
         def store_chunk(number: int) -> None:
-            buffer, columns = buffers.at[number % 2], pl.ds(task.column + number * self.chunk, self.chunk)
+            buffer = buffers.at[number % 2]
+            columns = pl.ds(task.column + number * self.chunk, self.chunk)
 
             def copy(offset: jax.Array | int, size: int) -> None:
                 place = (task.group,) * is_drhs + (pl.ds(row + offset, size), columns)
@@ -215,8 +225,8 @@ class Plan:
             pl.when(count == height)(lambda: copy(0, height))
 
             @pl.when(count < height)
-            def copy_own_rows() -> None:
-                """The size of a copy is fixed, so a group's edge leaves in eights and then in ones."""
+            def copy_group_rows() -> None:
+                """Copies a group's edge in eights and then in ones, since the size of a copy is fixed."""
                 pl.loop(0, count >> 3)(lambda eight: copy(first + 8 * eight, 8))
                 pl.loop(count & -8, count)(lambda one: copy(first + one, 1))
 

@@ -14,7 +14,7 @@ from maxmoe.kernels.quant.scaled import BLOCK
 
 
 class Factors(NamedTuple):
-    """Reads the scales of one writer's rows of one tile from global memory, in the layout of its sums."""
+    """A reader of the scales of one writer's rows of one tile, from global memory and in the layout of its sums."""
 
     plan: Plan
     scales: Scales
@@ -23,14 +23,16 @@ class Factors(NamedTuple):
     layout: Any
 
     def of_step(self, step: jax.Array) -> tuple[jax.Array, ...]:
-        """The rows' factors in one step, for each BLOCK of the tile's columns. Empty if steps have no scales."""
+        """Reads the rows' factors in one step, for each BLOCK of the tile's columns, if steps have scales."""
         if self.scales.step_rows is None:
             return ()
-        block, blocks = self._depth_block(step), range(self.plan.tiling.columns // BLOCK)
+        block = self._depth_block(step)
+        blocks = range(self.plan.tiling.columns // BLOCK)
         by_row = load_vector(self.scales.step_rows.at[block, self.rows], self.layout.reduce(1))
         if self.scales.step_blocks is None:
             return (by_row,) * len(blocks)
-        group, first = jnp.minimum(self.task.group, self.plan.groups - 1), jax.lax.div(self.task.column, BLOCK)
+        group = jnp.minimum(self.task.group, self.plan.groups - 1)
+        first = jax.lax.div(self.task.column, BLOCK)
         return tuple(by_row * self.scales.step_blocks[group, block, first + index] for index in blocks)
 
     def columns_of_step(self, step: jax.Array, column: int, width: int) -> jax.Array | None:
