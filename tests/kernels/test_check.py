@@ -46,7 +46,10 @@ def checked(**keys):
     return findings, backends.wi, host_attention()
 
 
-@pytest.mark.parametrize("keys", [{}, {"quantization": "fp8_block", "sliding_window_size": 8, "attention_sink": True}])
+WINDOWS = {"sliding_window_size": 8, "sliding_window_pattern": [True, False], "attention_sink": True}
+
+
+@pytest.mark.parametrize("keys", [{}, {"quantization": "fp8_block"} | WINDOWS])
 def test_right_kernels_pass_and_stay(keys):
     findings, matmul, attention = checked(**keys)
     assert len(findings) == 6 + (2 if keys else 1)
