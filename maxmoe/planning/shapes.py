@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from flax import nnx
 
+from maxmoe.config.groups.model import ModelSettings
 from maxmoe.config.pipeline_plan import PipelinePlan
-from maxmoe.config.schema import Config
 from maxmoe.config.sections.step import NumericsConfig
 from maxmoe.config.specs.layer import LayerSpec
 from maxmoe.config.specs.model import Layer, ModelSpec, periods
@@ -155,7 +155,7 @@ class DeviceShapes:
 
     def __init__(
         self,
-        config: Config,
+        config: ModelSettings,
         workload: Workload,
         layout: Layout,
         dcn: dict[str, int],
