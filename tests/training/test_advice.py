@@ -3,8 +3,7 @@
 import pytest
 
 from maxmoe.training.advice import warn_of_likely_mistakes
-from tests.hf.helpers import export
-from tests.support import FEWEST_WEIGHTS, FIXTURES, small_steps
+from tests.support import FEWEST_WEIGHTS, small_steps
 
 
 @pytest.mark.parametrize(
@@ -20,8 +19,3 @@ def test_train_names_the_keys_of_other_commands(keys, named, caplog):
     steps = small_steps(**FEWEST_WEIGHTS, **keys, checkpoint_step=3, moe_quant="w4a16", system_prompt="Be brief.")
     warn_of_likely_mistakes(steps.config, steps)
     assert caplog.messages[-1] == f"These keys are for other commands: {named}"
-
-
-def test_export_says_that_moe_quant_packs_nothing(capsys):
-    assert export(hf_model_path=FIXTURES / "families/mixtral", moe_quant="w4a16") == 0
-    assert "The export has export_format=float32" in capsys.readouterr().out

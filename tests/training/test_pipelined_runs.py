@@ -82,5 +82,8 @@ def test_dpo_with_adapters_keeps_its_reference_from_one_pipeline_to_the_next():
     train("moved", steps=4, **keys | TWO_STAGES)
     moved, alone = learning_figures("moved.jsonl"), learning_figures("alone.jsonl")
     assert moved[0]["learning/loss"] != moved[-1]["learning/loss"]
+    for line in (*moved[:2], *alone[:2]):  # The model is still its reference, so only rounding decides a margin's sign.
+        assert abs(line["learning/dpo_reward_margin"]) < 1e-6
+        del line["learning/dpo_accuracy"]
     assert moved == [pytest.approx(line, rel=1e-3, abs=1e-5) for line in alone]
     assert_trees_close(*(saved_arrays(f"runs/{name}/checkpoints/4") for name in ("moved", "alone")), tolerance=1e-3)
