@@ -107,7 +107,7 @@ class Planner:
         self.workload = Workload(
             optimizer=config.optimizer.opt_type,
             has_reference=objective is not None and bool(objective.frozen_models(self._model, ())),
-            sampler=SamplerLoad(config.sampling.moe_quant, config.rl.num_generations) if has_sampler else None,
+            sampler=SamplerLoad(config.sampling.moe_quant) if has_sampler else None,
             habits=habits_of(target, config.compiling.xla_flags, config.numerics.quantization),
             dcn_bandwidth=config.compiling.dcn_gigabits_per_second * 1e9 / 8 or target.chip.dcn_bandwidth,
         )

@@ -27,7 +27,6 @@ class SamplerLoad(NamedTuple):
     """The settings that size the memory of a sampler, which shares the devices with the train step."""
 
     expert_format: str  # The value of `moe_quant`.
-    group_size: int  # The number of completions of each prompt.
 
 
 class Workload(NamedTuple):

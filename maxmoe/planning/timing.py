@@ -121,7 +121,8 @@ def _update_seconds(shapes: DeviceShapes) -> float:
 
 
 def _share_across_slices(shapes: DeviceShapes, transfer: Transfer) -> float:
-    size, slices = shapes.layout.mesh.shape[transfer.axis], shapes.dcn[transfer.axis]
+    size = shapes.layout.mesh.shape[transfer.axis]
+    slices = shapes.dcn[transfer.axis]
     if transfer.axis == "stage":  # All stages wait for the slowest hop.
         return float(slices > 1)
     if transfer.is_all_to_all:  # Tokens go straight to each peer.

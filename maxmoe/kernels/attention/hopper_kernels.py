@@ -21,7 +21,8 @@ WORKERS = 2
 _ROWS = 64
 BLOCK = WORKERS * _ROWS
 _MATRIX = plgpu.Layout.WGMMA
-_BY_ROW, _BY_COLUMN = _MATRIX.reduce(1), _MATRIX.reduce(0)
+_BY_ROW = _MATRIX.reduce(1)
+_BY_COLUMN = _MATRIX.reduce(0)
 
 
 class Stream(NamedTuple):
@@ -51,7 +52,8 @@ class Worker:
         self._holds_queries = holds_queries
         self._held = held
         self._held_filled = held_filled
-        self.role, number = jax.lax.axis_index("role"), jax.lax.axis_index("block")
+        self.role = jax.lax.axis_index("role")
+        number = jax.lax.axis_index("block")
         held_heads = operands.query if holds_queries else operands.key
         self.block = Block.of(number, held_heads, operands.ranges, BLOCK, step, last_is_longest=holds_queries)
         self.steps = self.block.steps * (1 if holds_queries else operands.sharing)

@@ -85,7 +85,8 @@ def _forward(kernel: AttentionKernel, heads: Arrays, ranges: Any, sinks: jax.Arr
     if sinks is not None:  # It only enlarges each softmax's sum, which is all that the backward kernel needs to know.
         out = out * jax.nn.sigmoid(log_sums - sinks[:, None])
         log_sums = jnp.logaddexp(log_sums, sinks[:, None])
-    out, log_sums = checkpoint_name(out.astype(heads[0].dtype), CONTEXT), checkpoint_name(log_sums, CONTEXT)
+    out = checkpoint_name(out.astype(heads[0].dtype), CONTEXT)
+    log_sums = checkpoint_name(log_sums, CONTEXT)
     return (out, peaks), (heads, ranges, sinks, out, log_sums)
 
 

@@ -76,7 +76,8 @@ class RingAttention(AttentionKernel):
             for tile, queries, keys in self.tiles(ranges, hop, band):
                 operands = (queries.of(heads[0]), *keys.of(block))
                 found = self.inner.backward(operands, self.inner.ranges(tile), queries.of(incoming))
-                dquery, dblock = queries.updated(dquery, jnp.add, found[0]), keys.updated(dblock, _added, found[1:])
+                dquery = queries.updated(dquery, jnp.add, found[0])
+                dblock = keys.updated(dblock, _added, found[1:])
             return self._moved(block, 1), dquery, dblock
 
         local = _widened(self.inner.backward(heads, self.inner.ranges(self.local_tile(ranges)), incoming))
@@ -96,7 +97,8 @@ class RingAttention(AttentionKernel):
 
     def tiles(self, row: Row, hop: Any, band: Band | None) -> Iterator[tuple[Tile, _Part, _Part]]:
         """Gives a hop's work, with the queries' and the keys' places on this device."""
-        local, source = self._runs(row, 0), self._runs(row, hop)
+        local = self._runs(row, 0)
+        source = self._runs(row, hop)
         if not self.is_balanced:  # A block that has come round from a later shard is seen by no query.
             yield Tile(row, local, source, band), _Part(0, local.size), _Part(0, local.size)
             return

@@ -128,7 +128,8 @@ def _attend(
         key, value = (_load(x, block.row, pl.ds(met, step), key_head) for x in (operands.key, operands.value))
         scores = masked(capped(_pairs(query, key), soft_cap)[0], met)
         new_largest = jnp.maximum(largest, scores.max(axis=1))
-        weights, shrink = jnp.exp2(scores - new_largest[:, None]), jnp.exp2(largest - new_largest)
+        weights = jnp.exp2(scores - new_largest[:, None])
+        shrink = jnp.exp2(largest - new_largest)
         sums = _plus_weighted([piece * shrink[:, None] for piece in sums], weights, value)
         return sums, new_largest, total * shrink + weights.sum(axis=1)
 

@@ -19,7 +19,8 @@ def heads_on_a_shard(key_heads: int, layout: Layout) -> int:
 
 def own_heads(columns_BLC: jax.Array, key_heads: int, layout: Layout) -> jax.Array:
     """From a shard's columns of a projection, gives the key heads that it uses, as [batch, length, heads, size]."""
-    shards, count = layout.size(layout.tensor_axes), heads_on_a_shard(key_heads, layout)
+    shards = layout.size(layout.tensor_axes)
+    count = heads_on_a_shard(key_heads, layout)
     peers = shards * count // key_heads  # So many neighbours hold `count` whole heads between them.
     if peers == 1:
         return columns_BLC.reshape(*columns_BLC.shape[:2], count, -1)
