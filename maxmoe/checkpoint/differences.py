@@ -4,9 +4,9 @@ import logging
 
 from maxmoe.checkpoint.storage.store import Checkpoint, step_folder
 from maxmoe.config.checks.idle_keys import keys_without_effect
+from maxmoe.config.groups.model import ARCHITECTURE_KEYS
 from maxmoe.config.groups.weights import WeightSettings
 from maxmoe.config.origins import Origin
-from maxmoe.config.schema import ARCHITECTURE_KEYS
 from maxmoe.io.errors import InputError
 from maxmoe.io.paths import exists
 from maxmoe.model.lora.tuning import adapter_scale

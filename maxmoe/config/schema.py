@@ -5,9 +5,10 @@ from typing import Any, Self
 
 from maxmoe.config.groups.data import DataSettings
 from maxmoe.config.groups.generation import GenerationSettings
+from maxmoe.config.groups.model import ARCHITECTURE_KEYS
 from maxmoe.config.origins import Origin
 from maxmoe.config.parsing import yaml_text
-from maxmoe.config.sections import architecture, host, step, tuning
+from maxmoe.config.sections import host, step, tuning
 
 
 class Config(GenerationSettings, DataSettings):
@@ -19,6 +20,7 @@ class Config(GenerationSettings, DataSettings):
     schedule: step.ScheduleConfig
     evaluation: host.EvaluationConfig
     reporting: host.ReportingConfig
+    serving: host.ServingConfig
     launch: host.LaunchConfig
 
     @property
@@ -50,7 +52,6 @@ def _keys_in(module: ModuleType) -> tuple[str, ...]:
     return tuple(key for section in sections for key in section.model_fields)
 
 
-ARCHITECTURE_KEYS = _keys_in(architecture)
 # Only the host reads these, though their sections describe the step.
 _HOST_KEYS = ("kernel_check", "lora_restore_path", "reward_functions_path", "reward_functions_take_messages")
 # A compiled train step depends on these keys, and on no others.

@@ -7,8 +7,7 @@ import numpy as np
 
 from maxmoe.config.checks.idle_keys import keys_without_effect
 from maxmoe.config.defaults import base_config
-from maxmoe.config.groups.model import Architecture, ModelSettings
-from maxmoe.config.schema import ARCHITECTURE_KEYS
+from maxmoe.config.groups.model import ARCHITECTURE_KEYS, Architecture, ModelSettings
 from maxmoe.config.specs.mixers import AttentionSpec
 from maxmoe.hf.families import FAMILIES, Family, family_of
 from maxmoe.hf.families.names import module_and_kind

@@ -19,9 +19,10 @@ from maxmoe.config.checks.conflicts import conflicts
 from maxmoe.config.checks.idle_keys import idle_keys
 from maxmoe.config.defaults import MERGED_KEYS, changed_keys, flatten, parse_or, validate
 from maxmoe.config.groups.group import config_error
+from maxmoe.config.groups.model import ARCHITECTURE_KEYS
 from maxmoe.config.origins import Origin
 from maxmoe.config.parsing.values import is_nothing
-from maxmoe.config.schema import ARCHITECTURE_KEYS, Config
+from maxmoe.config.schema import Config
 from maxmoe.config.sections.architecture import MoeConfig
 from maxmoe.config.sources import Layer, Setting
 

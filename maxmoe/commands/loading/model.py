@@ -8,9 +8,9 @@ from typing import Any
 from maxmoe.commands.loading.objectives import COLUMN_KEYS, default_columns
 from maxmoe.config import sources
 from maxmoe.config.defaults import parse_or
+from maxmoe.config.groups.model import ARCHITECTURE_KEYS
 from maxmoe.config.groups.weights import run_directory
 from maxmoe.config.parsing import yaml_text
-from maxmoe.config.schema import ARCHITECTURE_KEYS
 from maxmoe.config.sections.step import BALANCE_KEYS
 from maxmoe.config.sources import SECRET_KEY, Layer, Setting
 from maxmoe.hf import from_hf

@@ -30,6 +30,10 @@ class Architecture(Group):
         return self.moe.expert_size(self.model.base_mlp_dim)
 
 
+# A checkpoint's weights mean the same only under the same values of these keys. Prediction layers may come and go.
+ARCHITECTURE_KEYS = tuple(key for key, section in Architecture.section_of_key().items() if section != "mtp")
+
+
 class ModelSettings(Architecture):
     """An architecture, with the keys that say how its model is stored, split over devices and computed.
 
