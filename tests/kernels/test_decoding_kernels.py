@@ -9,6 +9,7 @@ import pytest
 
 from maxmoe.kernels.quant.formats import QUANT_FORMATS, quantize
 from maxmoe.kernels.runners.cpu import CpuRunner
+from maxmoe.kernels.runners.fused import quantize_rows
 from tests.kernels.builds import BUILDS, FASTEST, load
 from tests.kernels.packed_formula import FORMULAS
 
@@ -50,24 +51,17 @@ def test_a_row_that_is_not_finite_spoils_its_own_results_alone(value):
 
 
 @pytest.mark.parametrize("build", EVERY_BUILD)
-@pytest.mark.parametrize(
-    ("dtype", "heads", "key_heads", "key_size", "value_size", "has_sinks", "soft_cap"),
-    [("bfloat16", 4, 2, 64, 64, False, 0), ("bfloat16", 8, 1, 37, 21, True, 0), ("float32", 6, 2, 5, 18, True, 2.5)],
-)
-def test_attention_over_a_cache(build, dtype, heads, key_heads, key_size, value_size, has_sinks, soft_cap):
-    generator, ranges = np.random.default_rng(0), np.int32([[0, 1], [-3, 37], [9, 80]])
-    queries, sinks = np.float32(generator.normal(size=(3, heads, key_size))), np.float32(generator.normal(size=heads))
-    keys, values = (
-        generator.normal(size=(3, 80, key_heads, x)).astype(jnp.dtype(dtype)) for x in (key_size, value_size)
-    )
-    expected = np.zeros((3, heads, value_size))
-    for row, head in np.ndindex(3, heads):
-        first, end = np.maximum(ranges[row], 0)
-        keys[row, end:], values[row, end:], values[row, :first] = np.nan, np.nan, np.nan
-        key, value = (np.float64(x[row, first:end, head * key_heads // heads]) for x in (keys, values))
-        scores = key @ queries[row, head]
-        weights = np.exp(soft_cap * np.tanh(scores / soft_cap) if soft_cap else scores)
-        expected[row, head] = weights @ value / (weights.sum() + has_sinks * np.exp(sinks[head]))
-    bits = (x.view(f"uint{8 * x.itemsize}") for x in (keys, values))
-    found = CpuRunner(load(build)).attend(queries, *bits, ranges, sinks if has_sinks else None, soft_cap)
-    np.testing.assert_allclose(found, expected, atol=2e-5)
+@pytest.mark.parametrize("format", ["bf16", "w4a16", "fp8_block", "nvfp4"])
+def test_a_row_has_the_same_bits_among_any_number_of_rows(build, format):
+    generator = np.random.default_rng(0)
+    formats = QUANT_FORMATS[format]
+    matrix = jax.tree.map(lambda x: x[None], quantize(np.float32(generator.normal(size=(128, 256))), formats.weights))
+    rows = np.float32(generator.normal(size=(70, 256)) * np.arange(1, 71)[:, None])
+
+    @jax.jit
+    def first_rows(count):
+        live = jnp.where(jnp.arange(70)[:, None] < count, rows, 0)
+        return CpuRunner(load(build))(quantize_rows(live, formats.activations), matrix, count[None])
+
+    for count in (1, 2, 3, 4, 5, 17):
+        np.testing.assert_array_equal(first_rows(count)[:count], first_rows(70)[:count])

@@ -1,13 +1,16 @@
 """Our GPU kernels, through the real compiler, for each generation of card. It needs JAX's CUDA plugin and no card."""
 
 import json
+import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 from maxmoe.planning.compiling import gpus
-from tests.support import arguments, run_command
+from tests.support import ROOT, arguments, run_command
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not gpus.has_compiler(), reason="needs JAX's CUDA plugin")]
 
@@ -54,3 +57,26 @@ def test_a_step_compiles_with_fused_kernels_that_spill_no_registers(node, keys, 
     assert ("0 bytes spill stores" in output) >= ("mosaic_gpu" in matmul)  # The reports are really there.
     assert re.findall(r"spilled to local memory in function '((?:grouped|flash)_\w+)'", output) == []
     assert "wgmma.mma_async instructions are serialized" not in output
+
+
+PAGED_ATTENTION = """
+import jax
+from maxmoe.parallel.hardware import parse_topology
+from maxmoe.parallel.target import Target
+from maxmoe.planning.compiling.topology import absent_devices
+from tests.planning.test_tpu import PAGED_SHAPES, paged_attention
+
+device = absent_devices(parse_topology("h100-80gb-8"), 1)[0]
+for shape in PAGED_SHAPES:
+    run, operands = paged_attention("triton", shape, Target.of(device))
+    with jax.sharding.use_abstract_mesh(jax.sharding.Mesh([device], "cards").abstract_mesh):
+        lowered = jax.jit(run, in_shardings=jax.sharding.make_single_device_sharding(device)).lower(*operands)
+    print("paged_attention" in lowered.compile().as_text())
+"""
+
+
+def test_paged_attention_compiles_at_published_sizes():
+    environment = os.environ | {"XLA_FLAGS": "", "JAX_COMPILATION_CACHE_DIR": ""}
+    command = [sys.executable, "-c", PAGED_ATTENTION]
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert done.stdout.split() == ["True"] * 3, done.stderr[-3000:]

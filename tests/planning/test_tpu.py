@@ -13,8 +13,11 @@ from jax.extend.core import jaxprs_in_params
 import maxmoe
 from maxmoe.commands import cli
 from maxmoe.commands.train_compile import steps_for_topology
+from maxmoe.config.specs.mixers import AttentionShape
 from maxmoe.io.errors import InputError
+from maxmoe.kernels.checking.paged import paged_trial
 from maxmoe.kernels.gmm.tiles import resolve_tiles
+from maxmoe.kernels.paged.selection import PagedChoice
 from maxmoe.kernels.quant.formats import QUANT_FORMATS
 from maxmoe.kernels.runners.fused import prepare, run_experts
 from maxmoe.kernels.runners.pallas import PallasRunner
@@ -257,3 +260,22 @@ def test_the_samplers_fused_experts_compile_at_deepseeks_size(format):
     compiled = jax.jit(run, in_shardings=jax.sharding.make_single_device_sharding(device)).lower(*operands).compile()
     assert count_kernels(compiled.as_text()).total() == 2
     assert compiled.memory_analysis().temp_size_in_bytes < 7168 * 2048  # No expert is widened outside the kernel.
+
+
+# Qwen3-30B's attention, gpt-oss's with its window and sinks, and DeepSeek-V3's latent.
+PAGED_SHAPES = [AttentionShape(32, 4, 128, 128), AttentionShape(64, 8, 64, 64, 128, True)]
+PAGED_SHAPES += [AttentionShape(128, 1, 576, 512, has_value_in_key=True)]
+
+
+def paged_attention(name, shape, target):
+    """Gives a kernel of paged attention as a function, and the shapes of its operands."""
+    trial = paged_trial(name, PagedChoice(target).build(name), shape, "bfloat16", target)
+    return trial.kernel, jax.eval_shape(trial.draw)
+
+
+@pytest.mark.parametrize("shape", PAGED_SHAPES, ids=["grouped", "window", "latent"])
+def test_paged_attention_compiles_at_published_sizes(shape):
+    device, _ = absent_devices(parse_topology("tpu7x-2"), 1)
+    run, operands = paged_attention("pallas", shape, Target.of(device))
+    compiled = jax.jit(run, in_shardings=jax.sharding.make_single_device_sharding(device)).lower(*operands).compile()
+    assert count_kernels(compiled.as_text()).total() == 1

@@ -146,3 +146,10 @@ def test_the_samplers_fused_experts_lower_at_deepseeks_size(monkeypatch, format)
     play(monkeypatch, CHIPS["tpu7x"])
     run, operands = compiled.fused_experts(format, Target.of_chip(CHIPS["tpu7x"]))
     assert jax.jit(run).trace(*operands).lower(lowering_platforms=("tpu",)).as_text().count("@tpu_custom_call") == 2
+
+
+@lowers(compiled.test_paged_attention_compiles_at_published_sizes)
+def test_paged_attention_lowers_at_published_sizes(monkeypatch, shape):
+    play(monkeypatch, CHIPS["tpu7x"])
+    run, operands = compiled.paged_attention("pallas", shape, Target.of_chip(CHIPS["tpu7x"]))
+    assert jax.jit(run).trace(*operands).lower(lowering_platforms=("tpu",)).as_text().count("@tpu_custom_call") == 1

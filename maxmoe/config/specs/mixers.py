@@ -26,6 +26,7 @@ class AttentionShape(NamedTuple):
     window: int = 0  # A query sees this many keys, or all of them if it is 0.
     has_sinks: bool = False
     soft_cap: float = 0.0  # Scores are capped by tanh at this value, unless it is 0.
+    has_value_in_key: bool = False  # In MLA's cache, the value is the first part of the key.
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,10 @@ class MixerSpec:
     def attention_shape(self, window: int) -> AttentionShape | None:
         """Gives the shape for which the mixer needs an attention kernel, if it needs one."""
         return None
+
+    def cached_attention_shape(self, window: int) -> AttentionShape | None:
+        """Gives the shape in which the mixer attends to the generation engine's cache, if it does."""
+        return self.attention_shape(window)
 
 
 @dataclass(frozen=True)
@@ -132,6 +137,10 @@ class LatentSpec(AttentionSpec):
             "query_rank": keys.q_lora_rank,
             "kv_rank": keys.kv_lora_rank,
         }
+
+    def cached_attention_shape(self, window: int) -> AttentionShape:
+        latent = self.attention_shape(window)._replace(key_heads=1, value_size=self.kv_rank, has_value_in_key=True)
+        return latent._replace(key_size=self.kv_rank + self.sizes.rotary)
 
     def conflicts(self) -> Iterator[Conflict]:
         if self.sizes.rotary % 2:

@@ -26,8 +26,6 @@ struct Task {
   Operand left, right;
   Output output;
   bool pairs;
-  // The whole product is one row against an operand that needs no transposing, as in a sampler's projections.
-  bool is_streamed;
 };
 
 // A thread's working memory. Its size does not depend on the problem.
@@ -133,25 +131,6 @@ inline void MultiplyPairs(const Task& task, const Task* next, Scratch& scratch) 
 }
 #endif
 
-inline void Stream(const Task& task, Scratch& scratch) {
-  const float one = 1;
-  float *row = reinterpret_cast<float*>(scratch.left), *sums = scratch.sums;
-  const int64_t columns = task.right.block.outer;
-  std::fill_n(sums, columns + kLanes, 0.0f);
-  for (int64_t done = 0; done < task.left.block.depth; done += kBlockDepth) {
-    Block left = task.left.Slice(0, 1, done, kBlockDepth).block;
-    std::fill_n(row, kBlockDepth, 0.0f);
-    task.left.stream({left.data, 0, left.depth, 1}, &one, row);  // Which decodes it.
-    task.right.stream(task.right.Slice(0, columns, done, kBlockDepth).block, row, sums);
-  }
-  auto* rounded = reinterpret_cast<Bfloat16::Stored*>(scratch.right);
-  for (int64_t i = 0; task.output.is_bfloat16 && i < columns; i += kLanes) {
-    Bfloat16::Encode(Load<Floats>(sums + i), rounded + i);
-  }
-  const void* results = task.output.is_bfloat16 ? static_cast<void*>(rounded) : sums;
-  std::memcpy(task.output.data, results, columns * task.output.ElementBytes());
-}
-
 // `next` is the task that this thread will probably run after it.
 inline void Run(const Task& task, const Task* next = nullptr) {
   if (task.left.block.depth == 0) {
@@ -161,8 +140,7 @@ inline void Run(const Task& task, const Task* next = nullptr) {
     return;
   }
   thread_local std::unique_ptr<Scratch> scratch(new Scratch);
-  if (task.is_streamed) Stream(task, *scratch);
-  else if (kHasPairs && task.pairs) MultiplyPairs(task, next, *scratch);
+  if (kHasPairs && task.pairs) MultiplyPairs(task, next, *scratch);
   else Multiply<false>(task, next, *scratch);
 }
 

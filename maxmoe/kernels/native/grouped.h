@@ -41,7 +41,7 @@ Operand Describe(Matrix matrix, bool is_left, bool depth_is_columns) {
   }
   Block block{matrix.data, stride, matrix.rows, matrix.columns};
   if (!depth_is_columns) std::swap(block.outer, block.depth);
-  return {block, bytes, depth_is_columns, pack, Packers<Format, false>::Stream};
+  return {block, bytes, depth_is_columns, pack};
 }
 
 // Each format's packers lengthen the first launch, so only those that can be met are compiled.
@@ -75,10 +75,9 @@ void CutIntoTasks(Matrix left_matrix, bool left_depth_is_columns, Matrix right_m
   Operand right = Describe(right_matrix, false, right_depth_is_columns, pairs);
   Output output{result.data, result.stride, result.type == Type::kBfloat16, accumulates};
   int64_t depth = left.block.depth;
-  bool is_streamed = result.rows == 1 && left_depth_is_columns && !right_depth_is_columns && !accumulates;
 
   // Equal parts, since each part packs the right operand again however few rows it has.
-  int64_t column_parts = CeilDiv(result.columns, is_streamed ? kTaskColumns / 2 : ColumnsPerTask(depth, pairs));
+  int64_t column_parts = CeilDiv(result.columns, ColumnsPerTask(depth, pairs));
   bool is_amx = kHasAmx && pairs;
   int64_t most_rows = !is_amx ? kTaskRows : depth > 2 * kAmxBlockWords ? kAmxTaskRows : kAmxShallowTaskRows;
   int64_t tile_rows = is_amx ? 2 * kSquareSide : kTileRows;
@@ -89,7 +88,7 @@ void CutIntoTasks(Matrix left_matrix, bool left_depth_is_columns, Matrix right_m
   for (int64_t row = 0; row < result.rows; row += row_step) {
     for (int64_t column = 0; column < result.columns; column += column_step) {
       take(Task{left.Slice(row, row_step, 0, depth), right.Slice(column, column_step, 0, depth),
-                output.At(row, column), pairs, is_streamed});
+                output.At(row, column), pairs});
     }
   }
 }

@@ -26,6 +26,8 @@ _SYS_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA = 158, 0x1023, 18  # 
 
 @dataclass(frozen=True)
 class Library:
+    """One build of the C++ kernels, for one instruction set."""
+
     name: str
     flags: tuple[str, ...]
 

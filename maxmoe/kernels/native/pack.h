@@ -24,7 +24,6 @@ struct Block {
 };
 
 using Packer = void (*)(Block, Word*);
-using Streamer = void (*)(Block, const float*, float*);
 
 constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
@@ -163,30 +162,6 @@ struct Packers {
         for (int lane = 0; lane < kTileColumns; lane += kLanes) {
           Store(to + lane, AlongOuter<kLanes>(block, column + lane, word));
         }
-      }
-    }
-  }
-
-  // sums += row x block, from a source whose columns are contiguous. One row cannot repay packing.
-  static void Stream(Block block, const float* row, float* sums) {
-    int64_t depth = 0;
-    for (; block.outer % kLanes == 0 && depth + 4 <= block.depth; depth += 4) {
-      const Floats factors[4] = {row[depth] - Floats{}, row[depth + 1] - Floats{}, row[depth + 2] - Floats{},
-                                 row[depth + 3] - Floats{}};
-      for (int64_t i = 0; i < block.outer; i += kLanes) {
-        Floats sum = Load<Floats>(sums + i);
-#pragma GCC unroll 4
-        for (int line = 0; line < 4; ++line) {
-          sum += factors[line] * BitCast<Floats>(Format::template Decode<kLanes>(Line(block, depth + line) + i));
-        }
-        __builtin_prefetch(Line(block, depth + kLookAhead + i / kLanes % 4) + i);
-        Store(sums + i, sum);
-      }
-    }
-    for (; depth < block.depth; ++depth) {
-      for (int64_t i = 0; i < block.outer; i += kLanes) {
-        auto values = BitCast<Floats>(Decode<kLanes>(Line(block, depth) + i, block.outer - i));
-        Store(sums + i, Load<Floats>(sums + i) + row[depth] * values);
       }
     }
   }

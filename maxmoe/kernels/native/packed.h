@@ -140,6 +140,7 @@ inline void DecodeScales(const PackedProduct& product, const uint8_t* from, floa
 constexpr int OutputsAtOnce(int rows) { return kPartSize == 16 ? (rows == 1 ? 8 : 4) : (rows <= 2 ? 4 : 2); }
 
 // Several outputs for kRows rows, which lie run after run in `panel`. kBlock is 0 where there are no scales.
+// Each sum is taken in the same order for any kRows, so a row's bits do not depend on the other rows.
 template <class Run, int kRows, int kBlock>
 void Dots(const uint8_t* weights, int64_t stride, int64_t runs, const float* scales, int64_t scale_stride,
           const float* panel, float (*to)[kRowsAtOnce]) {
@@ -155,11 +156,14 @@ void Dots(const uint8_t* weights, int64_t stride, int64_t runs, const float* sca
       Part decoded[kParts];
       __builtin_prefetch(from + kBytesAhead);
       Run::Decode(from, decoded);
-      if constexpr (kRows == 1 && kBlock >= kRun) {  // Scaling the run's sum takes one product.
-        Part sum = decoded[0] * Load<Part>(panel);
+      if constexpr (kBlock >= kRun) {  // Scaling the run's sum takes one product.
+#pragma GCC unroll 4
+        for (int row = 0; row < kRows; ++row) {
+          Part sum = decoded[0] * Load<Part>(panel + row * kRun);
 #pragma GCC unroll 3
-        for (int i = 1; i < kParts; ++i) sum += decoded[i] * Load<Part>(panel + kPartSize * i);
-        sums[output][0] += sum * own_scales[0];
+          for (int i = 1; i < kParts; ++i) sum += decoded[i] * Load<Part>(panel + row * kRun + kPartSize * i);
+          sums[output][row] += sum * own_scales[0];
+        }
         continue;
       }
 #pragma GCC unroll 4

@@ -1,4 +1,4 @@
-// One bfloat16 row times an MXFP4 matrix in 8-bit integers, which take half of the operations that floats would.
+// bfloat16 rows times an MXFP4 matrix in 8-bit integers, which take half of the operations that floats would.
 //
 // Twice an E2M1 value is a whole number. Each 32 inputs are scaled to whole numbers of 22 bits, and split into three
 // bytes. What that rounds away is about what float32 would lose in adding their products.

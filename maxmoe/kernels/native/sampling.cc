@@ -1,10 +1,10 @@
-// The sampler's packed products, and its attention over the cache, as XLA FFI handlers.
+// The engine's packed products and its paged attention, as XLA FFI handlers.
 
 #include <numeric>
 
-#include "cached_attention.h"
 #include "handler.h"
 #include "packed.h"
+#include "paged_attention.h"
 
 #if defined(__AMX_BF16__)
 #include "packed_amx.h"
@@ -16,15 +16,18 @@
 namespace maxmoe {
 namespace {
 
+using Integers = ffi::BufferR1<ffi::S32>;
+
 // Reading a weight from memory takes as long as this many multiply-adds, and so does reading a kept key or value.
 constexpr int64_t kWorkOfARead = 16;
 
-const PackedKernel& KernelFor(const PackedProduct& product, int64_t rows) {
-#if defined(__AVX512BW__)
-  if (rows == 1 && SuitsIntegers(product)) return kOnIntegers;
-#endif
+// The kernels round differently, so the choice must not depend on the number of rows.
+const PackedKernel& KernelFor(const PackedProduct& product) {
 #if defined(__AMX_BF16__)
-  if (rows > 1 && SuitsTiles(product)) return kOnTiles;
+  if (SuitsTiles(product)) return kOnTiles;
+#endif
+#if defined(__AVX512BW__)
+  if (SuitsIntegers(product)) return kOnIntegers;
 #endif
   return kOnVectors;
 }
@@ -56,9 +59,8 @@ ffi::Future PackedMatmul(ffi::ThreadPool pool, Buffer rows, Buffer values, Buffe
                         {swiglu[0], swiglu[1], swiglu[2]}};
   const int32_t* sizes = group_sizes.typed_data();
   const int64_t groups = group_sizes.element_count(), threads = std::max<int64_t>(pool.num_threads(), 1);
-  auto lines_of = [&](int64_t size) {
-    return size ? RoundUp(KernelFor(product, size).panel_bytes(product, size), 64) / 64 : 0;
-  };
+  const PackedKernel kernel = KernelFor(product);
+  auto lines_of = [&](int64_t size) { return size ? RoundUp(kernel.panel_bytes(product, size), 64) / 64 : 0; };
   int64_t done = 0, lines = 0, busy_groups = 0;
   for (int64_t group = 0; group < groups; ++group) {
     done += sizes[group];
@@ -72,43 +74,60 @@ ffi::Future PackedMatmul(ffi::ThreadPool pool, Buffer rows, Buffer values, Buffe
   CacheLine* panel = panels.get();
   for (int64_t group = 0, row = 0; group < groups; panel += lines_of(sizes[group]), row += sizes[group++]) {
     if (!sizes[group]) continue;
-    KernelFor(product, sizes[group]).lay_out(product, row, sizes[group], panel->bytes);
+    kernel.lay_out(product, row, sizes[group], panel->bytes);
     product.AddTasks({group, row, sizes[group], 0, 0, panel->bytes}, --busy_groups, threads, tasks);
   }
   const int64_t count = tasks.size();
   return ParallelFor(pool, count, std::max(done, kWorkOfARead) * product.depth * product.outputs,
-                     [product, panels, tasks = std::move(tasks)](int64_t index) {
-                       KernelFor(product, tasks[index].rows).run(product, tasks[index]);
+                     [kernel, product, panels, tasks = std::move(tasks)](int64_t index) {
+                       kernel.run(product, tasks[index]);
                      });
 }
 
-// The cache holds the bits of float32 or of bfloat16.
-ffi::Future AttendCached(ffi::ThreadPool pool, ffi::BufferR3<ffi::F32> queries, Buffer keys, Buffer values,
-                         ffi::BufferR2<ffi::S32> ranges, ffi::BufferR1<ffi::F32> sinks,
-                         ffi::ResultBufferR3<ffi::F32> results, float soft_cap) {
-  const auto shape = keys.dimensions();
-  const CachedAttention attention{queries.typed_data(),
-                                  keys.untyped_data(),
-                                  values.untyped_data(),
-                                  ranges.typed_data(),
-                                  sinks.element_count() ? sinks.typed_data() : nullptr,
-                                  results->typed_data(),
-                                  queries.dimensions()[1],
-                                  shape[1],
-                                  shape[2],
-                                  shape[3],
-                                  values.dimensions()[3],
-                                  soft_cap};
+// The pool holds the bits of float32 or of bfloat16. kernels/paged/interface.py describes the other operands.
+ffi::Future AttendPaged(ffi::ThreadPool pool, ffi::BufferR3<ffi::F32> queries, Buffer pages, Integers counts,
+                        Integers lengths, Integers starts, Integers table, ffi::BufferR1<ffi::F32> sinks,
+                        ffi::ResultBufferR3<ffi::F32> results, int32_t value_start, int32_t window, float soft_cap) {
+  const auto shape = pages.dimensions();
+  const PagedAttention attention{queries.typed_data(),
+                                 pages.untyped_data(),
+                                 sinks.element_count() ? sinks.typed_data() : nullptr,
+                                 results->typed_data(),
+                                 queries.dimensions()[1],
+                                 shape[1],
+                                 shape[2],
+                                 shape[3],
+                                 queries.dimensions()[2],
+                                 value_start,
+                                 results->dimensions()[2],
+                                 soft_cap};
+  std::vector<PagedQuery> tokens;
+  int64_t seen = 0;
+  for (size_t text = 0; text < counts.element_count(); ++text) {
+    const int64_t length = lengths.typed_data()[text];
+    for (int64_t end = length - counts.typed_data()[text] + 1; end <= length; ++end) {
+      const int64_t count = window ? std::min<int64_t>(window, end) : end;
+      tokens.push_back({table.typed_data() + starts.typed_data()[text], end - count, count});
+      seen += count;
+    }
+  }
+  const int64_t count = tokens.size();
+  if (count > queries.dimensions()[0]) return Refuse("the texts have more new tokens than there are queries");
+  std::fill(attention.results + count * attention.heads * attention.value_size,
+            attention.results + results->element_count(), 0.0f);
   const int64_t at_once = std::gcd<int64_t>(attention.heads / attention.key_heads, kMostHeadsAtOnce);
-  const auto attend = ffi::ByteWidth(keys.element_type()) == 2 ? AttendToCacheFor<Bfloat16>(at_once)
-                                                               : AttendToCacheFor<Float32>(at_once);
-  int64_t seen = 0, parts = attention.heads / at_once;
-  for (int64_t row = 0; row < shape[0]; ++row)
-    seen += attention.ranges[2 * row + 1] - std::max(attention.ranges[2 * row], 0);
-  return ParallelFor(pool, shape[0] * parts,
-                     2 * kWorkOfARead * seen * parts * (attention.key_size + attention.value_size),
-                     [=](int64_t index) { attend(attention, index / parts, index % parts * at_once); });
+  const int64_t parts = attention.heads / at_once;
+  const auto attend = ffi::ByteWidth(pages.element_type()) == 2 ? AttendToPagesFor<Bfloat16>(at_once)
+                                                                : AttendToPagesFor<Float32>(at_once);
+  // Neighbouring tasks are the same heads of neighbouring tokens, which read the same pages.
+  return ParallelFor(pool, count * parts, 2 * kWorkOfARead * seen * parts * attention.width,
+                     [=, tokens = std::move(tokens)](int64_t index) {
+                       attend(attention, tokens[index % count], index % count, index / count * at_once);
+                     });
 }
+
+// Leaves its result as the allocator gave it, so the system backs each page of it only once that is written.
+ffi::Error Allocate(Result) { return ffi::Error::Success(); }
 
 }  // namespace
 
@@ -125,16 +144,21 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(maxmoe_packed_matmul, PackedMatmul,
                                   .Ret<ffi::BufferR2<ffi::F32>>()
                                   .Attr<ffi::Span<const int32_t>>("format")
                                   .Attr<ffi::Span<const float>>("swiglu"));
-XLA_FFI_DEFINE_HANDLER_SYMBOL(maxmoe_cached_attention, AttendCached,
+XLA_FFI_DEFINE_HANDLER_SYMBOL(maxmoe_paged_attention, AttendPaged,
                               ffi::Ffi::Bind()
                                   .Ctx<ffi::ThreadPool>()
                                   .Arg<ffi::BufferR3<ffi::F32>>()
                                   .Arg<Buffer>()
-                                  .Arg<Buffer>()
-                                  .Arg<ffi::BufferR2<ffi::S32>>()
+                                  .Arg<Integers>()
+                                  .Arg<Integers>()
+                                  .Arg<Integers>()
+                                  .Arg<Integers>()
                                   .Arg<ffi::BufferR1<ffi::F32>>()
                                   .Ret<ffi::BufferR3<ffi::F32>>()
+                                  .Attr<int32_t>("value_start")
+                                  .Attr<int32_t>("window")
                                   .Attr<float>("soft_cap"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(maxmoe_allocate, Allocate, ffi::Ffi::Bind().Ret<Buffer>());
 #pragma GCC visibility pop
 
 }  // namespace maxmoe

@@ -13,7 +13,6 @@ struct Operand {
   int64_t element_bytes;
   bool depth_is_contiguous;
   Packer pack;
-  Streamer stream;
 
   Operand Slice(int64_t outer, int64_t outer_size, int64_t depth, int64_t depth_size) const {
     Operand part = *this;
