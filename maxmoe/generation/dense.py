@@ -1,8 +1,6 @@
 """The sampler's dense matrices, packed as one expert's would be: those of the mixers, the MLPs and the head."""
 
 import dataclasses
-import logging
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,17 +8,12 @@ import jax
 from flax import nnx
 from jax.typing import DTypeLike
 
-from maxmoe.config.schema import Config
 from maxmoe.kernels.gmm.backend import Backend, Product
 from maxmoe.kernels.quant.formats import QUANT_FORMATS, Packed, quantize
 from maxmoe.kernels.quant.scaled import Scaled
-from maxmoe.kernels.runners import selection
-from maxmoe.kernels.runners.fused import Runner
+from maxmoe.kernels.runners.fused import Runner, quantize_rows
 from maxmoe.model.decoder import Decoder
 from maxmoe.parallel.collectives import MeshAxes
-from maxmoe.parallel.target import Target
-
-logger = logging.getLogger(__name__)
 
 # These are read through `project` alone. MLA's kv_up is not among them, since a step takes it apart by head.
 PROJECTIONS = ("head", "query", "key", "value", "out", "gate", "up", "down", "query_down", "kv_down")
@@ -34,17 +27,6 @@ class DenseFormat(NamedTuple):
     runner: Runner
 
 
-def dense_format(config: Config, of_experts: Mapping[str, Runner], target: Target) -> DenseFormat | None:
-    """Without `dense_quant`, only the C++ runner takes dense matrices. It only transposes them."""
-    if name := config.sampling.dense_quant:
-        runners = selection.candidates(config.sampling.moe_runner, name, target)
-        chosen = min(runners, key=lambda runner: runner == "xla")  # That one widens the whole matrix for each token.
-        logger.info("Dense matrices: %s, by the %s runner", name, chosen)
-        return DenseFormat(name, runners[chosen])
-    plain = "bf16" if config.numerics.dtype == "bfloat16" else "float32"
-    return DenseFormat(plain, of_experts["cpu"]) if "cpu" in of_experts else None
-
-
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class PackedMatrix:
@@ -52,6 +34,9 @@ class PackedMatrix:
 
     weights_1NK: Packed
     format: DenseFormat = dataclasses.field(metadata={"static": True})
+    # Of an operand with `of_rows` rows, only the first `live_rows` are multiplied. The others are padding.
+    live_rows: Any = None
+    of_rows: int = dataclasses.field(default=0, metadata={"static": True})
     ndim = 2
 
     @classmethod
@@ -77,6 +62,7 @@ class ReadsPacked:
     """A back end that also takes a `PackedMatrix` for its weights."""
 
     inner: Backend
+    is_batch_invariant: bool
 
     @property
     def name(self) -> str:
@@ -88,19 +74,23 @@ class ReadsPacked:
     def multiply(
         self, product: Product, first: Scaled, second: Scaled, sizes_G: jax.Array, dtype: DTypeLike
     ) -> jax.Array:
-        rows, matrix = first.values, second.values
+        rows = first.values
+        matrix = second.values
         if not isinstance(matrix, PackedMatrix):
             return self.inner.multiply(product, first, second, sizes_G, dtype)
-        if len(rows) > _MOST_ROWS_OF_A_RUNNER and matrix.dtype == rows.dtype:
+        if len(rows) > _MOST_ROWS_OF_A_RUNNER and matrix.dtype == rows.dtype and not self.is_batch_invariant:
             return self.inner.multiply(Product.DLHS, first, Scaled(matrix.weights_1NK.values), sizes_G, dtype)
         name, runner = matrix.format
-        return runner(quantize(rows, QUANT_FORMATS[name].activations), matrix.weights_1NK, sizes_G).astype(dtype)
+        sizes_G = matrix.live_rows[None] if len(rows) == matrix.of_rows else sizes_G
+        return runner(quantize_rows(rows, QUANT_FORMATS[name].activations), matrix.weights_1NK, sizes_G).astype(dtype)
 
 
-def read_packed(model: Decoder) -> None:
+def read_packed(model: Decoder, is_batch_invariant: bool) -> None:
     """Lets every layer of a model that has just been declared multiply by a `PackedMatrix`."""
-    old, backends = model.context, model.context.backends
-    backends = backends._replace(dense=ReadsPacked(backends.dense), head=ReadsPacked(backends.head))
+    old = model.context
+    plain = (x.inner if isinstance(x, ReadsPacked) else x for x in (old.backends.dense, old.backends.head))
+    dense, head = (ReadsPacked(backend, is_batch_invariant) for backend in plain)
+    backends = old.backends._replace(dense=dense, head=head)
     new = dataclasses.replace(old, backends=backends)
     for _, node in nnx.iter_graph(model):
         if isinstance(node, nnx.Module) and getattr(node, "context", None) == old:

@@ -1,5 +1,4 @@
 import functools
-import time
 from pathlib import Path
 
 import jax
@@ -76,7 +75,7 @@ def check(runner, format):
     ("name", "format"), [(name, format) for name, x in selection.RUNNERS.items() for format in x.formats]
 )
 def test_each_runner_follows_the_formula_in_each_format(name, format):
-    check(selection.candidates(name, format, CPU)[name], format)
+    check(selection.RunnerChoice(CPU, name, format).build(name), format)
 
 
 @pytest.mark.slow
@@ -121,19 +120,11 @@ def test_one_formats_pack_cannot_reach_another():
 
 
 def test_a_named_runner_says_why_it_cannot_serve():
-    with pytest.raises(InputError, match=r"moe_runner=pallas cannot serve: it takes only .* not nvfp4"):
-        selection.candidates("pallas", "nvfp4", CPU)
+    with pytest.raises(InputError, match=r"The pallas runner takes only .* not nvfp4"):
+        selection.RunnerChoice(CPU, "pallas", "nvfp4").usable()
     with pytest.raises(InputError, match="does not run on a GPU"):
-        selection.candidates("cpu", "bf16", Target("gpu", "H100"))
-    assert list(selection.candidates("auto", "bf16", CPU)) == ["cpu", "xla"]
-
-
-def test_the_fastest_is_timed_once_for_each_case(monkeypatch, tmp_path):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    calls = []
-    trials = {"slow": lambda: (calls.append(1), time.sleep(0.02)), "quick": lambda: None}
-    assert [selection.fastest(trials, case) for case in ("a", "a", "b")] == ["quick"] * 3
-    assert len(calls) == 6
+        selection.RunnerChoice(Target("gpu", "H100"), "cpu", "bf16").usable()
+    assert selection.RunnerChoice(CPU, "auto", "bf16").usable() == ["cpu", "xla"]
 
 
 def support_table():

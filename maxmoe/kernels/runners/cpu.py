@@ -17,6 +17,8 @@ _SCALES = ("", "float32", "e8m0", "e4m3", "offset")
 
 @dataclass(frozen=True)
 class CpuRunner:
+    """The runner of CPUs. A row's bits do not depend on the other rows."""
+
     library: Library
 
     def __call__(
@@ -27,7 +29,8 @@ class CpuRunner:
         gated: MlpConfig | None = None,
         bias_GN: jax.Array | None = None,
     ) -> jax.Array:
-        format, rows = weights_GNK.format, dequantize(rows_MK)
+        format = weights_GNK.format
+        rows = dequantize(rows_MK)
         if rows_MK.format.element == "bfloat16" or rows_MK.format.scale == "e8m0":
             rows = rows.astype(jnp.bfloat16)  # It is exact, and AMX takes no other type.
         optional = (weights_GNK.scales, 3), (weights_GNK.matrix_scale, 1), (bias_GN, 2)
@@ -37,19 +40,3 @@ class CpuRunner:
         swiglu = (gated.swiglu_alpha, gated.mlp_activations_limit, gated.swiglu_up_offset) if gated else (0, 0, 0)
         attributes = {"format": np.array(layout, np.int32), "swiglu": np.array(swiglu, np.float32)}
         return self.library.call("packed_matmul", result, rows, weights_GNK.values, *operands, sizes_G, **attributes)
-
-    def attend(
-        self,
-        query_BHK: jax.Array,
-        key_BSGK: jax.Array,
-        value_BSGV: jax.Array,
-        range_B2: jax.Array,
-        sinks_H: jax.Array | None,
-        soft_cap: float,
-    ) -> jax.Array:
-        """Does what `attend_once` does, on a cache that holds the bits of its keys and values."""
-        result = jax.ShapeDtypeStruct((*query_BHK.shape[:2], value_BSGV.shape[3]), jnp.float32)
-        sinks_H = jnp.zeros(0, jnp.float32) if sinks_H is None else sinks_H
-        operands = query_BHK.astype(jnp.float32), key_BSGK, value_BSGV, range_B2.astype(jnp.int32), sinks_H
-        attended = self.library.call("cached_attention", result, *operands, soft_cap=np.float32(soft_cap))
-        return attended.astype(query_BHK.dtype)

@@ -9,11 +9,13 @@ import jax.numpy as jnp
 from maxmoe.config.sections.architecture import MlpConfig
 from maxmoe.kernels.gmm.backend import add_group_bias, without_spare_rows
 from maxmoe.kernels.ops.activation import swiglu
-from maxmoe.kernels.quant.formats import Packed, QuantFormat, quantize
+from maxmoe.kernels.quant.formats import Format, Packed, QuantFormat, quantize
 from maxmoe.parallel.collectives import MeshAxes
 
 
 class Runner(Protocol):
+    """A kernel that multiplies rows by packed matrices, each run of rows by its own."""
+
     def __call__(
         self,
         rows_MK: Packed,
@@ -22,11 +24,11 @@ class Runner(Protocol):
         gated: MlpConfig | None = None,
         bias_GN: jax.Array | None = None,
     ) -> jax.Array:
-        """float32, with 0 past the last group. If `gated`, N is gate and then up, which give one activation."""
+        """Gives float32, with 0 past the last group. If `gated`, N is gate and then up, which give one activation."""
 
 
 class FusedExperts(NamedTuple):
-    """With P the expert's size on this device, padded: [experts, 2 P, width] and [experts, width, P]."""
+    """One device's packed experts, as [experts, 2 P, width] and [experts, width, P], with P an expert's padded size."""
 
     gate_up: Packed
     down: Packed
@@ -35,7 +37,7 @@ class FusedExperts(NamedTuple):
 
 
 class Adapters(NamedTuple):
-    """LoRA's, which stay apart from the experts: merged, most of a small update would be lost to rounding."""
+    """The experts' LoRA adapters. They are not merged, since rounding would lose most of a small update."""
 
     changes: Callable[[jax.Array, tuple[str, ...], jax.Array], Sequence[Any]]  # As `Experts.changes`.
     expert_size: int  # On this device, without padding.
@@ -75,6 +77,15 @@ def prepare(
     )
 
 
+def quantize_rows(rows_MK: jax.Array, format: Format) -> Packed:
+    """Rounds activations. Each row counts as a matrix of its own, so no token's rounding depends on another."""
+    if not format.has_matrix_scale:
+        return quantize(rows_MK, format)
+    packed = jax.vmap(lambda row: quantize(row[None], format))(rows_MK)
+    values, scales = jax.tree.map(lambda x: x[:, 0], (packed.values, packed.scales))
+    return Packed(values, scales, packed.matrix_scale[:, None], format)
+
+
 def run_experts(
     runner: Runner,
     quant_format: QuantFormat,
@@ -87,9 +98,7 @@ def run_experts(
 ) -> jax.Array:
     if experts.gate_up.format != quant_format.weights:
         raise TypeError(f"These experts were prepared as {experts.gate_up.format}, not as {quant_format.weights}.")
-    rows = quantize(
-        without_spare_rows(rows_MD, sizes_G), quant_format.activations
-    )  # Spare rows must not reach a scale.
+    rows = quantize_rows(without_spare_rows(rows_MD, sizes_G), quant_format.activations)
     hidden = runner(rows, experts.gate_up, sizes_G, None if adapters else config, experts.gate_up_bias)
     if adapters:  # They add to gate and up, so the runner has left the activation out.
         padding = [(0, 0), (0, hidden.shape[1] // 2 - adapters.expert_size)]
@@ -97,7 +106,7 @@ def run_experts(
         hidden = swiglu(config, *(with_change(x[:, : adapters.expert_size], change) for x, change in halves))
         (down_change,) = adapters.changes(hidden.astype(rows_MD.dtype), ("down",), sizes_G)
         hidden = jnp.pad(hidden, padding)
-    results = runner(quantize(hidden, quant_format.activations), experts.down, sizes_G)
+    results = runner(quantize_rows(hidden, quant_format.activations), experts.down, sizes_G)
     if adapters:
         results = with_change(results, down_change)
     if experts.down_bias is not None:

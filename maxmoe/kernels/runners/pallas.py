@@ -16,11 +16,15 @@ from maxmoe.kernels.ops.activation import swiglu
 from maxmoe.kernels.quant.formats import Packed, dequantize, e2m1_values
 from maxmoe.parallel.target import Target
 
-_COLUMNS, _FEWEST_ROWS, _MOST_ROWS = 128, 32, 128
+_COLUMNS = 128
+_FEWEST_ROWS = 32
+_MOST_ROWS = 128
 
 
 @dataclass(frozen=True)
 class PallasRunner:
+    """The runner of TPUs. On any other target it runs in the interpreter."""
+
     target: Target
 
     def __call__(
@@ -32,10 +36,13 @@ class PallasRunner:
         bias_GN: jax.Array | None = None,
     ) -> jax.Array:
         groups, outputs, _ = weights_GNK.values.shape
-        count, halves = len(rows_MK.values), 2 if gated else 1
-        tile, columns = _FEWEST_ROWS if count <= 8 * groups else _MOST_ROWS, outputs // halves
-        scale_G, rows, weights = self._operands(rows_MK, weights_GNK)
-        rows = [jnp.pad(x, [(0, -count % tile), (0, 0)]) for x in rows]
+        count = len(rows_MK.values)
+        halves = 2 if gated else 1
+        tile = _FEWEST_ROWS if count <= 8 * groups else _MOST_ROWS
+        columns = outputs // halves
+        scale_G = jnp.ones(groups) if weights_GNK.matrix_scale is None else weights_GNK.matrix_scale
+        scale_M1, rows, weights = self._operands(rows_MK, weights_GNK)
+        rows = [jnp.pad(x, [(0, -count % tile), (0, 0)]) for x in (*rows, scale_M1)]
         bias = (jnp.zeros((groups, outputs)) if bias_GN is None else bias_GN)[:, None]
         width = _COLUMNS if columns % _COLUMNS == 0 or (not gated and columns > _COLUMNS) else columns
 
@@ -67,24 +74,25 @@ class PallasRunner:
         return without_spare_rows(result[:count], sizes_G)
 
     def _operands(self, rows: Packed, weights: Packed) -> tuple[jax.Array, list[jax.Array], list[jax.Array]]:
-        """Each group's scale, and what the kernel reads of the rows and of the weights."""
-        scale_G = jnp.ones(len(weights.values)) if weights.matrix_scale is None else weights.matrix_scale
+        """Gives each row's scale, and what the kernel reads of the rows and of the weights."""
+        ones_M1 = jnp.ones((len(rows.values), 1))
         if weights.format.element == rows.format.element == "e4m3":
             left = jax.lax.bitcast_convert_type(rows.values, jnp.float8_e4m3fn)
             has_units = self.target.platform == "tpu" and "fp8" in self.target.chip.eight_bit_flops
             return (
-                rows.matrix_scale * scale_G,
+                rows.matrix_scale * ones_M1,
                 [left if has_units else left.astype(jnp.bfloat16)],
                 [weights.values],
             )
         left = dequantize(rows).astype(jnp.bfloat16)  # Exact, as these formats' scales are powers of two.
         if weights.format.element == "e2m1":  # Low halves of bytes meet the even inputs, and high halves the odd.
-            return scale_G, [left[:, 0::2], left[:, 1::2]], [weights.values, weights.scales]
-        return scale_G, [left], [weights.values]
+            return ones_M1, [left[:, 0::2], left[:, 1::2]], [weights.values, weights.scales]
+        return ones_M1, [left], [weights.values]
 
 
 def _unpacked(values: Any, scales: Any) -> list[jax.Array]:
-    exponents, stored = scales[...].astype(jnp.int32), values[...].astype(jnp.int32)
+    exponents = scales[...].astype(jnp.int32)
+    stored = values[...].astype(jnp.int32)
     powers = jax.lax.bitcast_convert_type(exponents << 23, jnp.float32).astype(jnp.bfloat16)
     # Repeating along lanes is cheapest as a product with zeros and ones.
     block, byte = (jax.lax.broadcasted_iota(jnp.int32, (powers.shape[1], stored.shape[1]), axis) for axis in (0, 1))
@@ -97,7 +105,9 @@ def _unpacked(values: Any, scales: Any) -> list[jax.Array]:
 def _kernel(
     gated: MlpConfig | None, bounds: Any, group_of: Any, tile_of: Any, scale_of: Any, rows: Any, halves: Any, out: Any
 ) -> None:
-    visit, results = pl.program_id(1), []
+    visit = pl.program_id(1)
+    *rows, row_scales = rows
+    results = []
     group = group_of[visit]
     for *weights, bias in halves:
         matrices = _unpacked(*weights) if len(weights) == 2 else [weights[0][...]]
@@ -107,7 +117,7 @@ def _kernel(
                 right = jax.lax.bitcast_convert_type(right, jnp.float8_e4m3fn)
             right = right if right.dtype == left.dtype else right.astype(jnp.float32).astype(left.dtype)
             total += jax.lax.dot_general(left[...], right, (([1], [1]), ([], [])), preferred_element_type=jnp.float32)
-        results.append(total * scale_of[group] + bias[...])
+        results.append(total * (scale_of[group] * row_scales[...]) + bias[...])
     # Visits to one tile are consecutive, so the rows of earlier groups are still in this buffer.
     row = tile_of[visit] * out.shape[0] + jax.lax.broadcasted_iota(jnp.int32, out.shape, 0)
     is_own = (row >= bounds[group]) & (row < bounds[group + 1])

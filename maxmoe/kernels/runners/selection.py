@@ -1,23 +1,18 @@
-"""What each runner can do, and the choice among those that can serve."""
+"""What each runner can do, and the choice of one."""
 
-import logging
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from maxmoe.io.errors import InputError
+from maxmoe.kernels.choice import REFERENCE, KernelChoice, hardware_refusal
 from maxmoe.kernels.native import library
 from maxmoe.kernels.quant.formats import QUANT_FORMATS
 from maxmoe.kernels.runners.cpu import CpuRunner
 from maxmoe.kernels.runners.fused import Runner
 from maxmoe.kernels.runners.xla import run_xla
-from maxmoe.kernels.timing import fastest_of, seconds_of
-from maxmoe.parallel.target import Target
-
-logger = logging.getLogger(__name__)
 
 
 class Support(NamedTuple):
-    """Every runner has the one gated activation, with any of its constants, and biases."""
+    """Where a runner runs, and in which formats. Each has biases, and the activation with any constants."""
 
     platforms: tuple[str, ...]
     formats: tuple[str, ...]
@@ -32,46 +27,38 @@ RUNNERS = {
 }
 
 
-def _refusal(name: str, format: str, target: Target, is_named: bool) -> str:
-    support = RUNNERS[name]
-    if format not in support.formats:
-        return f"it takes only {', '.join(support.formats)}, not {format}"
-    is_interpreted = is_named and target.is_host
-    if target.platform not in support.platforms and not is_interpreted:
-        return f"it does not run on a {target.platform.upper()}"
-    if name == "triton" and not target.matrix_instruction and not is_interpreted:
-        return "it needs an NVIDIA card of the A100's generation or later"
-    if name == "cpu" and not isinstance(native := library.load(), library.Library):
-        return f"its kernel cannot be built: {native}"
-    return ""
+@dataclass(frozen=True)
+class RunnerChoice(KernelChoice):
+    """The choice of a runner for one format. Runners round differently, so it does not depend on the batch."""
 
+    kind = "runner"
+    wanted: str  # The value of `moe_runner`.
+    format: str
 
-def candidates(wanted: str, format: str, target: Target) -> dict[str, Runner]:
-    if wanted != "auto" and (reason := _refusal(wanted, format, target, is_named=True)):
-        raise InputError(f"moe_runner={wanted} cannot serve: {reason}.")
-    reasons = (
-        {name: _refusal(name, format, target, is_named=False) for name in RUNNERS} if wanted == "auto" else {wanted: ""}
-    )
-    for name, reason in reasons.items():
-        if reason and target.platform in RUNNERS[name].platforms:
-            logger.warning("The %s runner is passed over, since %s.", name, reason)
-    return {name: _build(name, target) for name, reason in reasons.items() if not reason}
+    def candidates(self) -> tuple[str, ...]:
+        return (*(name for name, support in RUNNERS.items() if support.platforms == (self.target.platform,)), REFERENCE)
 
+    def refusal(self, name: str) -> str:
+        support = RUNNERS[name]
+        if self.format not in support.formats:
+            return f"takes only {', '.join(support.formats)}, not {self.format}."
+        if self.target.platform not in support.platforms and not self.target.is_host:  # A CPU interprets the others.
+            return f"does not run on a {self.target.platform.upper()}."
+        return hardware_refusal(name, self.target)
 
-def _build(name: str, target: Target) -> Runner:
-    if name == "pallas":
-        from maxmoe.kernels.runners.pallas import PallasRunner  # Slow to import.
+    def requested(self) -> str:
+        return "" if self.wanted == "auto" else self.wanted
 
-        return PallasRunner(target)
-    if name == "triton":
-        from maxmoe.kernels.runners.triton import TritonRunner
+    def build(self, name: str) -> Runner:
+        """Accelerator kernels are imported here, since Pallas takes a second to load."""
+        if name == "pallas":
+            from maxmoe.kernels.runners.pallas import PallasRunner
 
-        return TritonRunner(is_interpreted=target.is_host)
-    native = library.load() if name == "cpu" else None
-    return CpuRunner(native) if isinstance(native, library.Library) else run_xla
+            return PallasRunner(self.target)
+        if name == "triton":
+            from maxmoe.kernels.runners.triton import TritonRunner
 
-
-def fastest(trials: Mapping[str, Callable[[], Any]], case: Any) -> str:
-    """Times each trial, unless the winner for this case is on disk. All hosts get the same answer."""
-    names = list(trials)
-    return names[fastest_of(names, lambda: [seconds_of(trial) for trial in trials.values()], case)]
+            return TritonRunner(is_interpreted=self.target.is_host)
+        if name == "cpu" and isinstance(native := library.load(), library.Library):
+            return CpuRunner(native)
+        return run_xla

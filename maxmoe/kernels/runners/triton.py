@@ -20,12 +20,16 @@ from maxmoe.kernels.pallas.triton import Span, dot, launch, load, store
 from maxmoe.kernels.quant.formats import Packed, dequantize, e2m1_values
 
 _STEP = 128  # Inputs.
-_COLUMNS, _FEWEST_ROWS, _MOST_ROWS = 32, 16, 64
+_COLUMNS = 32
+_FEWEST_ROWS = 16
+_MOST_ROWS = 64
 _FOUR_BITS = ("e2m1", "int4")
 
 
 @dataclass(frozen=True)
 class TritonRunner:
+    """The runner of NVIDIA cards of the A100's generation or later."""
+
     is_interpreted: bool = False
 
     def __call__(
@@ -37,7 +41,8 @@ class TritonRunner:
         bias_GN: jax.Array | None = None,
     ) -> jax.Array:
         groups, outputs, width = weights_GNK.values.shape
-        count, columns = len(rows_MK.values), outputs // (2 if gated else 1)
+        count = len(rows_MK.values)
+        columns = outputs // (2 if gated else 1)
         is_narrow = weights_GNK.format.element in _FOUR_BITS
         rows, row_scales = _exact_rows(rows_MK, steps=pl.cdiv(width * (2 if is_narrow else 1), _STEP))
         # Low halves of bytes meet the even inputs, and high halves the odd.
@@ -71,14 +76,17 @@ def _kernel(
     gated: MlpConfig | None, tile: int, visits: Any, parts: Any, row_scales: Any, weights: Packed, bias: Any, out: Any
 ) -> None:
     group, row, _, end = (visits[pl.program_id(0), field] for field in range(4))
-    rows, column = Span(row, tile, end), pl.program_id(1) * _COLUMNS
+    rows = Span(row, tile, end)
+    column = pl.program_id(1) * _COLUMNS
     is_expert = (group < weights.values.shape[0]) & (row < end)  # Spare rows take no step, and come out as 0.
-    group, width = jnp.minimum(group, weights.values.shape[0] - 1), out.shape[1]
+    group = jnp.minimum(group, weights.values.shape[0] - 1)
+    width = out.shape[1]
     halves = [Span(half * width + column, _COLUMNS, (half + 1) * width) for half in range(2 if gated else 1)]
 
     def add_step(step: jax.Array, sums: list[jax.Array]) -> list[jax.Array]:
         inputs = Span(step * (_STEP // len(parts)), _STEP // len(parts))
-        left, by_row = [load(part, rows, inputs) for part in parts], load(row_scales, rows, step)[:, None]
+        left = [load(part, rows, inputs) for part in parts]
+        by_row = load(row_scales, rows, step)[:, None]
         added = []
         for total, outputs in zip(sums, halves, strict=True):
             right, by_column = _unpacked(weights, group, outputs, step)
@@ -117,7 +125,8 @@ def _unpacked(weights: Packed, group: jax.Array, outputs: Span, step: jax.Array)
     if format.scale == "float32":  # Gate and up are padded to whole blocks, so a tile lies within one.
         return matrices, weights.scales[group, divide(jnp.int32(outputs.places.start), format.block_rows)[0], step]
 
-    width, blocks = stored.shape[1], _STEP // format.block
+    width = stored.shape[1]
+    blocks = _STEP // format.block
     if format.scale == "offset":  # Two blocks share each byte.
         is_odd = divide(jnp.arange(width), width // blocks)[0] & 1
         scales = _power_of_two((_repeated(of_step(weights.scales, blocks // 2), width) >> (4 * is_odd) & 15) + 121)

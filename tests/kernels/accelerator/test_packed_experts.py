@@ -14,4 +14,4 @@ pytestmark = [pytest.mark.accelerator, pytest.mark.skipif(TARGET.is_host, reason
 
 @pytest.mark.parametrize(("name", "format"), CASES)
 def test_each_runner_follows_the_formula_in_each_format(name, format):
-    check(selection.candidates(name, format, TARGET)[name], format)
+    check(selection.RunnerChoice(TARGET, name, format).build(name), format)
