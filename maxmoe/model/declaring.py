@@ -42,17 +42,20 @@ def declare_model(config: ModelSettings, mesh: Mesh) -> Decoder:
     return model
 
 
-def declare_for_inference(config: ModelSettings, devices: np.ndarray, unties_head: bool = False) -> Decoder:
-    """Declares the model on devices of [data, expert, tensor], with no prediction layers.
+def declare_for_inference(
+    config: ModelSettings, devices: np.ndarray, unties_head: bool = False, prediction_layers: int = 0
+) -> Decoder:
+    """Declares the model on devices of [data, expert, tensor], with only so many prediction layers.
 
     Its weights need no gathering and no cast, and it drops no token. `unties_head` gives a tied head its own matrix.
     """
     rules = {"activation_batch": ["data", "expert"], "exp": ["expert"]} | {name: ["tensor"] for name in TENSOR_PARALLEL}
     base = base_config()
     plain = config.model_copy(
-        update={name: getattr(base, name) for name in ("mesh", "dispatch", "objective", "mtp", "tiles")}
+        update={name: getattr(base, name) for name in ("mesh", "dispatch", "objective", "tiles")}
     ).with_values(
         logical_axis_rules=list(rules.items()),
+        mtp_num_layers=prediction_layers,
         use_ring_of_experts=True,
         quantization="",
         lora_weight_qtype="",  # The sampler packs its experts in its own way.

@@ -36,6 +36,12 @@ class PredictionDepth(nnx.Module):
         self, hidden_BLD: jax.Array, earlier_norm: nnx.Param, next_embedded_BLD: jax.Array, sequences: Sequences
     ) -> tuple[jax.Array, StackStats]:
         """Gives this depth's hidden state, from that of the model or the depth before, and that one's final norm."""
+        stream = self.first_stream(hidden_BLD, earlier_norm, next_embedded_BLD)
+        stream, stats = run_layers([self.layer], {self.layer.stack: self.layers}, stream, sequences)
+        return gathered(self.residual, self.context.dtype).leave(stream), stats
+
+    def first_stream(self, hidden_BLD: jax.Array, earlier_norm: nnx.Param, next_embedded_BLD: jax.Array) -> jax.Array:
+        """Gives the residual stream that this depth's layer takes."""
         context = self.context
         if self.takes_normed_state:  # So transformers and vLLM run these layers, at every depth.
             hidden_BLD = rms_norm(context, hidden_BLD, gathered(earlier_norm, context.dtype))
@@ -44,6 +50,4 @@ class PredictionDepth(nnx.Module):
         )
         # The embedding comes first, as in DeepSeek's released weights.
         halves = [rms_norm(context, next_embedded_BLD, embedding_norm), rms_norm(context, hidden_BLD, hidden_norm)]
-        stream = residual.enter(project(context, jnp.concatenate(halves, axis=-1), merge))
-        stream, stats = run_layers([self.layer], {self.layer.stack: self.layers}, stream, sequences)
-        return residual.leave(stream), stats
+        return residual.enter(project(context, jnp.concatenate(halves, axis=-1), merge))

@@ -13,6 +13,7 @@ from maxmoe.commands import cli
 from maxmoe.config.specs.mixers import MixerSpec
 from maxmoe.config.tables.mixers import MIXERS
 from maxmoe.model.layers.basic import project
+from maxmoe.model.layers.mixers.cache import RecurrentState, run_recurrent
 from maxmoe.model.layers.mixers.mixer import Footprint, Mixer
 from maxmoe.model.layers.weights import matrix
 from tests.support import assert_samples_as_it_scores, read_metrics
@@ -25,25 +26,29 @@ class FadingSum(Mixer):
         self.value = matrix(spec.width, spec.head_size, ("embed_attn", "kv_heads"))
         self.out = matrix(spec.head_size, spec.width, ("heads", "embed_attn"))
 
-    def sums(self, x, sequences, state):
+    def advance(self, inputs, is_token, state):
         def add(state, token):
-            x, position, is_token = token
-            return (jnp.where(is_token, 0.5 * state * (position > 0) + x, state),) * 2
+            value, position, is_token = token
+            return (jnp.where(is_token, 0.5 * state * (position > 0) + value, state),) * 2
 
-        values = project(self.context, x, self.value)
-        by_token = (values, sequences.positions_BL[..., None], sequences.is_token_BL[..., None])
+        values, positions = inputs
+        by_token = (values, positions[..., None], is_token[..., None])
         state, sums = jax.lax.scan(add, state, [field.swapaxes(0, 1) for field in by_token])
-        return project(self.context, sums.swapaxes(0, 1), self.out), state
+        return sums.swapaxes(0, 1), state
 
     def __call__(self, x, sequences, layer):
-        mixed, _ = self.prefill(x, sequences, layer, capacity=0)
+        values = project(self.context, x, self.value)
+        sums, _ = self.advance((values, sequences.positions_BL), sequences.is_token_BL, jnp.zeros_like(values[:, 0]))
+        mixed = project(self.context, sums, self.out)
         return mixed, {"fading_loss": 1e-4 * jnp.sum(mixed**2, where=sequences.is_token_BL[..., None])}
 
-    def prefill(self, x, sequences, layer, capacity):
-        return self.sums(x, sequences, jnp.zeros((len(x), self.spec.head_size), x.dtype))
+    def declare_cache(self):
+        return RecurrentState(jax.ShapeDtypeStruct((self.spec.head_size,), self.context.dtype))
 
-    def step(self, x, sequences, layer, state):
-        return self.sums(x, sequences, state)
+    def extend(self, x, tokens, layer, pool):
+        values = project(self.context, x[0], self.value)
+        sums, pool = run_recurrent(self.advance, (values, tokens.positions_T), tokens, pool)
+        return project(self.context, sums[None], self.out), pool
 
     def multiply_adds(self, length, window):
         return self.spec.head_size

@@ -14,9 +14,10 @@ from maxmoe.config.specs.mixers import AttentionSpec
 from maxmoe.kernels.attention.ring import RingAttention, has_ring
 from maxmoe.kernels.attention.shards import balanced, unbalanced
 from maxmoe.kernels.attention.visibility import Visibility
-from maxmoe.kernels.attention.xla import attend_once
+from maxmoe.kernels.paged.interface import PagedShape
 from maxmoe.model.layers.basic import project
 from maxmoe.model.layers.context import Context, Sequences
+from maxmoe.model.layers.mixers.cache import NewTokens, Pool, TokenEntries, write_entries
 from maxmoe.model.layers.mixers.key_heads import heads_on_a_shard, require_whole_heads
 from maxmoe.model.layers.mixers.mixer import MAX_LOGITS, AuxiliaryLosses, Footprint, Mixer
 from maxmoe.model.layers.weights import bias, matrix
@@ -25,10 +26,10 @@ from maxmoe.parallel.layout import Layout
 
 logger = logging.getLogger(__name__)
 
-# What a sampler keeps of each token, as arrays of [batch, length, heads, size].
+# What a token's keys and values are made from, as arrays of [batch, length, heads, size]. The cache holds them joined.
 Entries = tuple[jax.Array, ...]
-# Attention of one query for each row over kept keys and values.
-Attend = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
+# Paged attention: from queries, and the first column of the values in an entry and their size, it gives the results.
+Attend = Callable[[jax.Array, int, int], jax.Array]
 
 
 def split_heads(x: jax.Array, size: int) -> jax.Array:
@@ -60,9 +61,13 @@ class Attention(Mixer):
         """Expands the entries of whole rows into keys and values."""
         return entries
 
-    def over_entries(self, attend: Attend, query_BLHK: jax.Array, entries: Entries) -> jax.Array:
-        """Attends from one new token in each row to the cached entries."""
-        return attend(query_BLHK, *entries)
+    def over_entries(self, attend: Attend, query_THK: jax.Array) -> jax.Array:
+        """Attends from new tokens to the cached entries."""
+        return attend(query_THK, self.spec.sizes.key, self.spec.sizes.value)
+
+    def declare_cache(self) -> TokenEntries:
+        heads = heads_on_a_shard(self.spec.key_heads, self.context.layout)
+        return TokenEntries(heads, self.spec.sizes.key + self.spec.sizes.value)
 
     def compressed_sizes(self) -> dict[str, int]:
         """Gives the width of each further tensor that it names for remat policies."""
@@ -72,52 +77,35 @@ class Attention(Mixer):
         """Counts a token's bytes that autodiff keeps of `inputs`, beside those in `saved`."""
         return sum(self.compressed_sizes().values()) * item_bytes  # Each latent is kept after its norm too.
 
-    # ---- Training and sampling
+    # ---- Training and generation
 
     def __call__(self, x_BLD: jax.Array, sequences: Sequences, layer: LayerSpec) -> tuple[jax.Array, AuxiliaryLosses]:
-        visibility, positions_BL = self._visibility(sequences, layer), sequences.positions_BL
+        visibility = self._visibility(sequences, layer)
+        positions_BL = sequences.positions_BL
         axes = visibility.query_axes
         if visibility.is_balanced:  # The input is narrower than the queries, so it is what travels.
-            x_BLD, positions_BL = balanced(x_BLD, axes), balanced(positions_BL, axes)
+            x_BLD = balanced(x_BLD, axes)
+            positions_BL = balanced(positions_BL, axes)
         attended, peaks = self._over_rows(*self.inputs(x_BLD, positions_BL, layer.rope), visibility)
         output = self._output(attended, x_BLD)
         reported = {} if peaks is None else {MAX_LOGITS: self._max_logits(peaks, visibility)}
         return unbalanced(output, axes) if visibility.is_balanced else output, reported
 
-    def prefill(
-        self, x_BLD: jax.Array, sequences: Sequences, layer: LayerSpec, capacity: int
-    ) -> tuple[jax.Array, Entries]:
-        query, entries = self.inputs(x_BLD, sequences.positions_BL, layer.rope)
-        padding = [(0, 0), (0, capacity - x_BLD.shape[1]), (0, 0), (0, 0)]
-        cache = tuple(jnp.pad(_as_bits(x), padding) for x in entries)
-        attended, _ = self._over_rows(query, entries, Visibility(sequences.segment_ids_BS, (), layer.window))
-        return self._output(attended, x_BLD), cache
+    def extend(self, x_1TD: jax.Array, tokens: NewTokens, layer: LayerSpec, pool: Pool) -> tuple[jax.Array, Pool]:
+        query, entries = self.inputs(x_1TD, tokens.positions_T[None], layer.rope)
+        pool = write_entries(pool, jnp.concatenate(entries, axis=-1)[0], tokens)
 
-    def step(
-        self,
-        x_B1D: jax.Array,
-        sequences: Sequences,
-        layer: LayerSpec,
-        state: Entries,
-        kernel: Callable[..., jax.Array] | None = None,
-    ) -> tuple[jax.Array, Entries]:
-        """`kernel` stands in for `attend_once`, and reads the cache's bits where they lie."""
-        query, new = self.inputs(x_B1D, sequences.positions_BL, layer.rope)
-        rows, positions_B = jnp.arange(len(x_B1D)), sequences.positions_BL[:, 0]
-        cache = tuple(kept.at[rows, positions_B].set(_as_bits(x[:, 0])) for kept, x in zip(state, new, strict=True))
-        first_seen = positions_B + 1 - layer.window if layer.window else jnp.zeros_like(positions_B)
-        seen_B2 = jnp.stack([first_seen, positions_B + 1], axis=1)
+        def attend(query_THK: jax.Array, value_start: int, value_size: int) -> jax.Array:
+            shape = PagedShape(value_start, value_size, layer.window, self.spec.soft_cap)
+            return tokens.attend(query_THK, pool, tokens.texts, shape, self._sink_scores)
 
-        def over_seen(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
-            soft_cap = self.spec.soft_cap
-            return (kernel or attend_once)(query[:, 0], key, value, seen_B2, self._sink_scores, soft_cap)[:, None]
-
-        entries = cache if kernel else tuple(jax.lax.bitcast_convert_type(kept, query.dtype) for kept in cache)
-        return self._output(self.over_entries(over_seen, query, entries), x_B1D), cache
+        return self._output(self.over_entries(attend, query[0])[None], x_1TD), pool
 
     def _visibility(self, sequences: Sequences, layer: LayerSpec) -> Visibility:
         """Under a window all shards but the first have equal work already, and trading tokens would lighten none."""
-        layout, ids, length = self.context.layout, sequences.segment_ids_BS, sequences.positions_BL.shape[1]
+        layout = self.context.layout
+        ids = sequences.segment_ids_BS
+        length = sequences.positions_BL.shape[1]
         window = layer.window if layer.window < ids.shape[1] else 0
         wants_balance = bool(layout.context_axes) and layout.config.context_parallel_load_balance and not window
         return Visibility(ids, layout.context_axes, window, wants_balance and _can_balance(length))
@@ -126,7 +114,8 @@ class Attention(Mixer):
         self, query: jax.Array, entries: Entries, visibility: Visibility
     ) -> tuple[jax.Array, jax.Array | None]:
         """Gives the results, and under QK-Clip each query's largest logit."""
-        names, axes = ("query_proj", "key_proj", "value_proj"), visibility.query_axes
+        names = ("query_proj", "key_proj", "value_proj")
+        axes = visibility.query_axes
         kernel = self.context.attention.for_shape(self.spec.attention_shape(visibility.window))
         query, key, value = map(checkpoint_name, (query, *self.keys_and_values(entries)), names)
         if has_ring(self.context.layout):
@@ -186,7 +175,8 @@ class Attention(Mixer):
             keys_seen = length // (layout.size(layout.context_axes) if has_ring(layout) else 1)
             saved["scores"] = query_heads * keys_seen * (4 + item_bytes + 4 * bool(self.spec.soft_cap))
             row_statistics += saved["scores"]
-        own, received = saved["query_proj"] + saved["context"], key_heads * (sizes.key + sizes.value) * item_bytes
+        queries_and_results = saved["query_proj"] + saved["context"]
+        received = key_heads * (sizes.key + sizes.value) * item_bytes
         cached = saved.get("kv_wa_proj", received)  # MLA's latent stands for all its heads.
         is_balanced = bool(layout.context_axes) and layout.config.context_parallel_load_balance
         traded = self.spec.width * item_bytes * is_balanced  # Half of the inputs, and half of the outputs.
@@ -197,9 +187,14 @@ class Attention(Mixer):
         if has_ring(layout):
             # Besides its own block, it has one in use and one on its way, their gradients in float32, and the queries'.
             in_float32 = (saved["query_proj"] + 2 * keys_and_values) * 4 // item_bytes
-            working = 2 * (own + keys_and_values + row_statistics) + 2 * keys_and_values + in_float32 + waiting
+            working = (
+                2 * (queries_and_results + keys_and_values + row_statistics)
+                + 2 * keys_and_values
+                + in_float32
+                + waiting
+            )
             return Footprint(saved, working, 0, received, traded, cached, residuals)
-        operands = own + keys_and_values * layout.size(layout.context_axes)
+        operands = queries_and_results + keys_and_values * layout.size(layout.context_axes)
         working = 2 * (operands + row_statistics) + waiting  # Each operand is there with its gradient.
         return Footprint(saved, working, keys_and_values, received, traded, cached, residuals)
 
@@ -209,8 +204,3 @@ def _can_balance(length: int) -> bool:
     if length % 2:
         logger.warning("Context shards of %d tokens cannot be halved, so attention's work is not balanced.", length)
     return length % 2 == 0
-
-
-def _as_bits(x: jax.Array) -> jax.Array:
-    """The cache holds integers, since XLA:CPU widens a whole bfloat16 array to write a part of it."""
-    return jax.lax.bitcast_convert_type(x, f"uint{8 * x.itemsize}")

@@ -1,6 +1,6 @@
 """Gated DeltaNet, as in Qwen3-Next: linear attention, whose state has one size however long the text is."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ from maxmoe.kernels.ops.delta_rule import Tokens
 from maxmoe.kernels.passes.xla import recomputed
 from maxmoe.model.layers.basic import project, rms_norm
 from maxmoe.model.layers.context import Context, Sequences
+from maxmoe.model.layers.mixers.cache import SLOTS_OF_A_TEXT, NewTokens, Pool, RecurrentState, run_recurrent
 from maxmoe.model.layers.mixers.key_heads import heads_on_a_shard, own_heads, require_whole_heads
 from maxmoe.model.layers.mixers.mixer import AuxiliaryLosses, Footprint, Mixer
 from maxmoe.model.layers.weights import WeightInfo, declare, matrix, norm_scale
@@ -28,10 +29,10 @@ Projected = tuple[jax.Array, ...]  # Queries, keys and values before their convo
 
 
 class DeltaState(NamedTuple):
-    """What a sampler keeps of a text between two tokens."""
+    """What the generation engine keeps of a text between two tokens, in float32."""
 
-    recent: Projected  # Of the last tokens, which the convolution still sees.
-    memory_BHGKV: jax.Array
+    recent: Any  # The projections of the last tokens, which the convolution still sees.
+    memory_BHGKV: Any
 
 
 class GatedDeltaNet(Mixer):
@@ -64,36 +65,12 @@ class GatedDeltaNet(Mixer):
         self.out_norm = norm_scale(spec.value_size)  # It is never centred on zero.
         self.out = matrix(values, width, ("heads", "embed_attn"))
 
-    # ---- Training and sampling
+    # ---- Training and generation
 
     def __call__(self, x_BLD: jax.Array, sequences: Sequences, layer: LayerSpec) -> tuple[jax.Array, AuxiliaryLosses]:
-        return self._over_rows(x_BLD, sequences.segment_ids_BS)[0], {}
-
-    def prefill(
-        self, x_BLD: jax.Array, sequences: Sequences, layer: LayerSpec, capacity: int
-    ) -> tuple[jax.Array, DeltaState]:
-        mixed, (projected, memory) = self._over_rows(x_BLD, sequences.segment_ids_BS)
-        # The rows now begin with the convolution's reach of zeros, so a prompt's last tokens start at its length.
-        last = sequences.is_token_BL.sum(axis=1)[:, None, None] + jnp.arange(self._reach)[:, None]
-        return mixed, DeltaState(tuple(jnp.take_along_axis(x, last, axis=1) for x in projected), memory)
-
-    def step(
-        self, x_B1D: jax.Array, sequences: Sequences, layer: LayerSpec, state: DeltaState
-    ) -> tuple[jax.Array, DeltaState]:
-        pairs = zip(state.recent, self._project(x_B1D), strict=True)
-        projected = tuple(jnp.concatenate(pair, axis=1) for pair in pairs)
-        token = self._tokens(x_B1D, projected, jnp.ones(projected[0].shape[:2], jnp.int32))
-        read, memory = delta_rule.one_step(token, state.memory_BHGKV)
-        return self._output(read, x_B1D), DeltaState(tuple(x[:, 1:] for x in projected), memory)
-
-    @property
-    def _reach(self) -> int:
-        """The earlier tokens that the convolution sees."""
-        return self.spec.taps - 1
-
-    def _over_rows(self, x_BLD: jax.Array, segment_ids_BS: jax.Array) -> tuple[jax.Array, DeltaState]:
-        """Gives the output, the projections with those of the tokens just before, and the last state."""
-        axes, length = self.context.layout.context_axes, x_BLD.shape[1]
+        axes = self.context.layout.context_axes
+        length = x_BLD.shape[1]
+        segment_ids_BS = sequences.segment_ids_BS
         earlier_ids = jnp.pad(segment_ids_BS, [(0, 0), (1, 0)])[:, :-1]
         starts = own_part((segment_ids_BS != earlier_ids) & (segment_ids_BS != 0), 1, axes)
         first = jax.lax.axis_index(axes) * length if axes else 0
@@ -101,9 +78,53 @@ class GatedDeltaNet(Mixer):
         segment_ids = jax.lax.dynamic_slice_in_dim(padded_ids, first, self._reach + length, axis=1)
 
         projected = tuple(map(self._after_earlier_tokens, self._project(x_BLD)))
-        tokens = self._tokens(x_BLD, projected, segment_ids)
-        read, memory = (self._across_shards if axes else self._from_empty_state)(tokens, starts)
-        return self._output(read, x_BLD), DeltaState(projected, memory)
+        tokens = self._tokens(self._gates(x_BLD), projected, segment_ids)
+        read = (
+            self._across_shards(tokens, starts)
+            if axes
+            else self._in_chunks(tokens, starts, self._empty_state(tokens))[0]
+        )
+        return self._output(read, x_BLD), {}
+
+    def declare_cache(self) -> RecurrentState:
+        spec = self.spec
+        shards = self.context.layout.size(self.context.layout.tensor_axes)
+        key_heads = heads_on_a_shard(spec.key_heads, self.context.layout)
+        channels = (spec.key_heads * spec.key_size,) * 2 + (spec.value_heads * spec.value_size,)
+        recent = tuple(jax.ShapeDtypeStruct((self._reach, count // shards), jnp.float32) for count in channels)
+        memory = (key_heads, spec.value_heads // shards // key_heads, spec.key_size, spec.value_size)
+        return RecurrentState(DeltaState(recent, jax.ShapeDtypeStruct(memory, jnp.float32)))
+
+    def extend(self, x_1TD: jax.Array, tokens: NewTokens, layer: LayerSpec, pool: Pool) -> tuple[jax.Array, Pool]:
+        inputs_T = jax.tree.map(lambda x: x[0], (self._gates(x_1TD), self._project(x_1TD)))
+        read, pool = run_recurrent(self._advance, inputs_T, tokens, pool)
+        return self._output(read[None], x_1TD), pool
+
+    def _advance(self, inputs: Any, is_token_BL: jax.Array, state: DeltaState) -> tuple[jax.Array, DeltaState]:
+        gates, new = inputs
+        pairs = zip(state.recent, new, strict=True)
+        projected = tuple(jnp.concatenate([recent.astype(x.dtype), x], axis=1) for recent, x in pairs)
+        segment_ids = jnp.pad(is_token_BL, [(0, 0), (self._reach, 0)], constant_values=True).astype(jnp.int32)
+        tokens = self._tokens(gates, projected, segment_ids)
+        if is_token_BL.shape[1] == 1:
+            read, memory = delta_rule.one_step(tokens, state.memory_BHGKV)
+        else:
+            read, memory = self._in_chunks(tokens, jnp.zeros_like(is_token_BL), state.memory_BHGKV)
+        last = is_token_BL.sum(axis=1)[:, None, None] + jnp.arange(self._reach)[:, None]
+        return read, DeltaState(tuple(jnp.take_along_axis(x, last, 1).astype(jnp.float32) for x in projected), memory)
+
+    @property
+    def _reach(self) -> int:
+        """The number of earlier tokens that the convolution sees."""
+        return self.spec.taps - 1
+
+    def _gates(self, x_BLD: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Gives each token's log-decay and the strength of its write, for each head of values."""
+        # These are too narrow to gain from 8 bits, and a decay's error would compound along the row.
+        kernel = jnp.concatenate([self.strength[...], self.time_step[...]], axis=1)
+        strength, time_step = jnp.split(jnp.dot(x_BLD.astype(jnp.float32), kernel, precision="highest"), 2, axis=-1)
+        log_decay = -jnp.exp(self.log_decay_rate[...]) * jax.nn.softplus(time_step + self.time_step_bias[...])
+        return log_decay, jax.nn.sigmoid(strength)
 
     def _project(self, x_BLD: jax.Array) -> Projected:
         projected = (project(self.context, x_BLD, kernel) for kernel in (self.query, self.key, self.value))
@@ -117,25 +138,18 @@ class GatedDeltaNet(Mixer):
         onwards = [(shard, shard + 1) for shard in range(jax.lax.axis_size(axes) - 1)]
         return jnp.concatenate([jax.lax.ppermute(x_BLC[:, -self._reach :], axes, onwards), x_BLC], axis=1)
 
-    def _tokens(self, x_BLD: jax.Array, projected: Projected, segment_ids: jax.Array) -> Tokens:
+    def _tokens(self, gates: tuple[jax.Array, jax.Array], projected: Projected, segment_ids: jax.Array) -> Tokens:
         """`projected` and `segment_ids` start the convolution's reach before the first token."""
-        rows, length, _ = x_BLD.shape
         kernels = (self.query_conv, self.key_conv, self.value_conv)
         query, key, value = (_convolved(x, w[...], segment_ids) for x, w in zip(projected, kernels, strict=True))
         query, key = (own_heads(x, self.spec.key_heads, self.context.layout) for x in (query, key))
-        by_head = (rows, length, key.shape[2], -1)
-
-        # These are too narrow to gain from 8 bits, and a decay's error would compound along the row.
-        kernel = jnp.concatenate([self.strength[...], self.time_step[...]], axis=1)
-        strength, time_step = jnp.split(jnp.dot(x_BLD.astype(jnp.float32), kernel, precision="highest"), 2, axis=-1)
-        log_decay = -jnp.exp(self.log_decay_rate[...]) * jax.nn.softplus(time_step + self.time_step_bias[...])
+        by_head = (*key.shape[:3], -1)
         is_token = (segment_ids[:, self._reach :] != 0)[..., None]  # Padding neither decays the state nor writes to it.
         return Tokens(
             _with_length(query, self.spec.key_size**-0.5),
             _with_length(key, 1.0),
             value.reshape(*by_head, self.spec.value_size),
-            jnp.where(is_token, log_decay, 0).reshape(by_head),
-            jnp.where(is_token, jax.nn.sigmoid(strength), 0).reshape(by_head),
+            *(jnp.where(is_token, gate, 0).reshape(by_head) for gate in gates),
         )
 
     def _in_chunks(self, tokens: Tokens, starts_BL: jax.Array, state_BHGKV: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -147,16 +161,14 @@ class GatedDeltaNet(Mixer):
         rows, _, *heads, value_size = tokens.value_BLHGV.shape
         return jnp.zeros((rows, *heads, self.spec.key_size, value_size))
 
-    def _from_empty_state(self, tokens: Tokens, starts_BL: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return self._in_chunks(tokens, starts_BL, self._empty_state(tokens))
-
-    def _across_shards(self, tokens: Tokens, starts_BL: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def _across_shards(self, tokens: Tokens, starts_BL: jax.Array) -> jax.Array:
         """A shard's outputs and last state are affine in its first state, so no shard need wait for another.
 
         Each runs on a wider state that starts as [0 | identity], with zeros for the further values. The first part
         then gives the constant, and the second the factor. Only those of the last states travel.
         """
-        axes, empty = self.context.layout.context_axes, self._empty_state(tokens)
+        axes = self.context.layout.context_axes
+        empty = self._empty_state(tokens)
         *leading, key_size, value_size = empty.shape
         wide_state = jnp.concatenate([empty, jnp.broadcast_to(jnp.eye(key_size), (*leading, key_size, key_size))], -1)
         wide_values = jnp.pad(tokens.value_BLHGV, [(0, 0)] * 4 + [(0, key_size)])
@@ -165,10 +177,10 @@ class GatedDeltaNet(Mixer):
         def pass_through(state: jax.Array, wide: jax.Array) -> tuple[jax.Array, jax.Array]:
             return wide[..., :value_size] + jnp.matmul(wide[..., value_size:], state, precision="highest"), state
 
-        last, firsts = jax.lax.scan(pass_through, empty, jax.lax.all_gather(wide_last, axes))
+        _, firsts = jax.lax.scan(pass_through, empty, jax.lax.all_gather(wide_last, axes))
         own_first = firsts[jax.lax.axis_index(axes)]
         inherited = jnp.einsum("blhgk,bhgkv->blhgv", wide_read[..., value_size:], own_first, precision="highest")
-        return wide_read[..., :value_size] + inherited, last
+        return wide_read[..., :value_size] + inherited
 
     def _output(self, read_BLHGV: jax.Array, x_BLD: jax.Array) -> jax.Array:
         read = checkpoint_name(read_BLHGV.astype(x_BLD.dtype), "context")
@@ -215,7 +227,8 @@ class GatedDeltaNet(Mixer):
         working = sum(saved.values()) + value_heads * gradients * padded // tokens
 
         received = value_heads * key_size * width * 4 // tokens
-        cached = -(-value_heads * key_size * value_size * 4 // length)
+        state = 4 * (value_heads * key_size * value_size + self._reach * (2 * keys + values) // item_bytes)
+        cached = -(-SLOTS_OF_A_TEXT * state // length)
         # In float32: the input of the gates, and for each head of keys its queries, its keys and two squares.
         residuals = 4 * (self.spec.width + 2 * key_heads * (key_size + delta_rule.CHUNK))
         return Footprint(saved, working, gathered=received, received=received, cached=cached, residuals=residuals)
@@ -225,7 +238,8 @@ class GatedDeltaNet(Mixer):
 def _convolved(x_BLC: jax.Array, kernel: jax.Array, segment_ids_BL: jax.Array) -> jax.Array:
     """Convolves each channel by itself, within each document. The result lacks the first taps - 1 tokens."""
     taps = len(kernel)
-    length, own_ids = x_BLC.shape[1] - taps + 1, segment_ids_BL[:, taps - 1 :]
+    length = x_BLC.shape[1] - taps + 1
+    own_ids = segment_ids_BL[:, taps - 1 :]
     total = jnp.zeros((), jnp.float32)
     for tap in range(taps):
         is_seen = segment_ids_BL[:, tap : tap + length] == own_ids

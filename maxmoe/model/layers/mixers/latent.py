@@ -13,6 +13,7 @@ from maxmoe.model.layers import rope
 from maxmoe.model.layers.basic import project, rms_norm, scaled
 from maxmoe.model.layers.context import Context
 from maxmoe.model.layers.mixers.attention import Attend, Attention, Entries, split_heads
+from maxmoe.model.layers.mixers.cache import TokenEntries
 from maxmoe.model.layers.tuned import Adapted, unadapted
 from maxmoe.model.layers.weights import bias, matrix, norm_scale
 
@@ -70,13 +71,15 @@ class LatentAttention(Attention):
         key_plain, value = jnp.split(expanded, [self.plain_size], axis=-1)
         return jnp.concatenate([key_plain, jnp.repeat(key_rotary, key_plain.shape[2], axis=2)], axis=-1), value
 
-    def over_entries(self, attend: Attend, query_BLHK: jax.Array, entries: Entries) -> jax.Array:
-        """Attends in the latent space: the expansion moves to the query and the result, and kept tokens need none."""
-        query_plain, query_rotary = jnp.split(query_BLHK, [self.plain_size], axis=-1)
-        query_latent = self._through_kv_up(query_plain, "blhk", "blhc", slice(self.plain_size))
-        query = jnp.concatenate([query_latent, query_rotary], axis=-1)
-        attended = attend(query, jnp.concatenate(entries, axis=-1), entries[0])
-        return self._through_kv_up(attended, "blhc", "blhk", slice(self.plain_size, None))
+    def declare_cache(self) -> TokenEntries:
+        return TokenEntries(1, self.spec.kv_rank + self.spec.sizes.rotary)
+
+    def over_entries(self, attend: Attend, query_THK: jax.Array) -> jax.Array:
+        """Attends in the latent space: the expansion moves to the query and the result, and cached tokens need none."""
+        query_plain, query_rotary = jnp.split(query_THK, [self.plain_size], axis=-1)
+        query_latent = self._through_kv_up(query_plain, "thk", "thc", slice(self.plain_size))
+        attended = attend(jnp.concatenate([query_latent, query_rotary], axis=-1), 0, self.spec.kv_rank)
+        return self._through_kv_up(attended, "thc", "thk", slice(self.plain_size, None))
 
     def _through_kv_up(self, x: jax.Array, axes: str, result_axes: str, columns: slice) -> jax.Array:
         """Multiplies by some columns of each head of kv_up, whose axes are chk: the latent, the head and the column."""

@@ -1,6 +1,6 @@
 """What a mixer supplies, so that training, sampling and planning need to know no kind of mixer."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -10,6 +10,7 @@ from maxmoe.config.specs.layer import LayerSpec
 from maxmoe.config.specs.mixers import MixerSpec
 from maxmoe.io.errors import InputError
 from maxmoe.model.layers.context import Context, Sequences
+from maxmoe.model.layers.mixers.cache import NewTokens, Pool, RecurrentState, TokenEntries
 from maxmoe.parallel.layout import Layout
 
 # Each is weighted already, and summed over a device's rows. The objective adds its mean over rows and layers to the
@@ -17,8 +18,6 @@ from maxmoe.parallel.layout import Layout
 AuxiliaryLosses = dict[str, jax.Array]
 # Under QK-Clip a mixer's losses also hold this, which is no loss: each head's largest logit, and at least 0.
 MAX_LOGITS = "max_logits"
-# What a sampler keeps between two tokens: any tree of arrays, each with a leading axis of rows.
-State = Any
 
 
 class Footprint(NamedTuple):
@@ -29,7 +28,7 @@ class Footprint(NamedTuple):
     gathered: int = 0  # What it keeps of the tokens of each other shard, under context parallelism.
     received: int = 0  # What it receives from each such shard, in one pass.
     traded: int = 0  # What it sends in one pass to balance the shards' work, unless the layer has a window.
-    cached: int = 0  # What a sampler keeps, if the row is of full length.
+    cached: int = 0  # What the generation engine keeps, if the row is of full length.
     residuals: int = 0  # What autodiff keeps beside `saved` where no layer is recomputed.
 
 
@@ -51,14 +50,15 @@ class Mixer(nnx.Module):
         """Mixes packed rows. No token may see a later one, or one of another segment."""
         raise NotImplementedError
 
-    def prefill(
-        self, x_BLD: jax.Array, sequences: Sequences, layer: LayerSpec, capacity: int
-    ) -> tuple[jax.Array, State]:
-        """Mixes one prompt in each row, with padding after it. The state must serve up to `capacity` tokens."""
+    def declare_cache(self) -> TokenEntries | RecurrentState:
+        """Says what the generation engine must keep for this mixer, on one device."""
         raise NotImplementedError
 
-    def step(self, x_B1D: jax.Array, sequences: Sequences, layer: LayerSpec, state: State) -> tuple[jax.Array, State]:
-        """Mixes one more token in each row."""
+    def extend(self, x_1TD: jax.Array, tokens: NewTokens, layer: LayerSpec, pool: Pool) -> tuple[jax.Array, Pool]:
+        """Mixes some new tokens of many texts, and gives the output and the pool with those tokens added.
+
+        Each token gets what `__call__` would give it in a row of its whole text, however that text is cut into steps.
+        """
         raise NotImplementedError
 
     def logit_shares(self) -> dict[str, np.ndarray]:
