@@ -548,6 +548,7 @@ interactive: false              # The decode command holds a chat on the termina
 max_new_tokens: -1
 # These ids end a text. If there are none, those of hf_model_path or of the tokenizer serve.
 eos_token_ids: []
+stop_strings: []                # A text also ends at any of these, which decode and serve leave out of it.
 use_chat_template: false        # A prompt is sent as a user's message.
 # Tokens are chosen by greedy, weighted, topk, nucleus or composite, which is top-k and then nucleus. Unless you set
 # this, it follows from which of the next three keys you set.
@@ -559,8 +560,17 @@ decode_sampling_nucleus_p: -1.0
 decode_seed: 0                  # Samples, and GRPO's rollouts, are drawn from this seed.
 return_log_prob: false          # The decode command also gives each token's log-probability.
 sample_after_training: false    # The train command ends by continuing the prompt.
-# The sampler's experts run on cpu, xla, pallas or triton. Under auto it times those that can serve, and remembers the
-# fastest.
+# A step of the generation engine has at most this many texts, on all devices together. With -1 each set of
+# tensor-parallel devices takes 128 on a CPU and 256 on an accelerator, or in GRPO its share of the batch.
+max_num_seqs: -1
+# A step has at most this many tokens, and a longer prompt takes several. With -1 each set of tensor-parallel devices
+# takes 512 on a CPU and 2,048 on an accelerator.
+max_num_batched_tokens: -1
+# The engine's cache holds this many tokens, on all devices together. With -1 it has room for a step's texts at
+# max_target_length, within a quarter of the memory that the weights leave on a CPU, and half on an accelerator.
+max_cache_tokens: -1
+use_mtp_drafts: true            # A model's first prediction layer drafts tokens, which changes no text.
+# The sampler's experts run on cpu, xla, pallas or triton. Under auto they run on the platform's own, if it can serve.
 moe_runner: auto
 # The sampler packs its experts as bf16, w4a16, nvfp4, fp8_per_tensor, fp8_block, mxfp8_mxfp4, mxfp8, w4a8 or humming.
 # If this is empty, they are in dtype.
@@ -570,6 +580,11 @@ moe_quant: ""
 dense_quant: ""
 reshard_chunk_size: 8           # This many weights are in flight at once while the sampler takes new ones.
 delete_dst_buffers: true        # Each chunk's old weights are freed before the new ones arrive.
+
+# ---- Serving -----------------------------------------------------------------------------------
+serve_host: 127.0.0.1           # The serve command listens on this address. Any but a loopback one needs serve_api_key.
+serve_port: 8000                # It listens on this port. With 0 it takes a free one, and prints that.
+serve_api_key: ""               # Clients must send this as their API key. It is never logged or saved.
 
 # ---- Submitting --------------------------------------------------------------------------------
 launcher: xpk                   # The job is started through xpk, as a jobset on plain GKE, or as local processes.

@@ -8,12 +8,10 @@ from typing import Any
 import jax
 
 from maxmoe.config.schema import Config
-from maxmoe.generation.weights import expert_format
+from maxmoe.generation.kernel_check import check_generation_kernels
 from maxmoe.io.errors import check_writable
-from maxmoe.kernels.checking.cases import ExpertShape, runner_trial
 from maxmoe.kernels.checking.check import passes_check, run_checks
-from maxmoe.kernels.checking.comparison import TOLERANCE, Finding, run_trials
-from maxmoe.kernels.runners.selection import candidates
+from maxmoe.kernels.checking.comparison import TOLERANCE, Finding
 from maxmoe.model.kernel_check import check_kernels
 from maxmoe.parallel.mesh import build_mesh
 from maxmoe.parallel.process import runtime
@@ -36,12 +34,7 @@ def check(config: Config) -> int:
     findings = check_kernels(config, mesh)
     if target.is_host and config.kernels.gmm_backend in ("auto", "cpu"):
         findings += run_checks([passes_check(target, config.mlp, config.model.base_emb_dim, config.numerics.dtype)])
-    if config.moe_layer_count:
-        format = expert_format(config)
-        runners = candidates(config.sampling.moe_runner, format, target)
-        experts = ExpertShape(config.moe.num_experts, config.model.base_emb_dim, config.expert_size, rows=0)
-        case = (experts, config.mlp, format, config.numerics.dtype, target)
-        findings += run_trials([runner_trial(name, runner, *case) for name, runner in runners.items() if name != "xla"])
+    findings += check_generation_kernels(config, target)
     _log_table(findings)
     passed = all(finding.passed for finding in findings)
     kernels = [{key: _as_json(value) for key, value in finding._asdict().items()} for finding in findings]

@@ -7,8 +7,9 @@ import jax
 
 from maxmoe.checkpoint.choice import require_checkpoint
 from maxmoe.checkpoint.provenance import as_trained
+from maxmoe.commands.prompts_file import complete_file
 from maxmoe.config.schema import Config
-from maxmoe.generation.prompts_file import complete_file
+from maxmoe.generation.limits import context_length
 from maxmoe.generation.sampler import Sampler
 from maxmoe.generation.text import TextCodec
 from maxmoe.io.errors import InputError
@@ -19,6 +20,7 @@ logger = logging.getLogger(__name__)
 
 
 def decode(config: Config) -> int:
+    """Runs the command, and returns its exit code."""
     if config.sampling.interactive and config.sampling.prompts_file:
         raise InputError("Set either interactive or prompts_file.")
     runtime.start(config)
@@ -49,17 +51,12 @@ def _chat(config: Config) -> None:
     codec.prompt("Hello")  # A template that is missing is reported before the weights are read.
     sampler = Sampler(config, tokenizer=codec.tokenizer)
     logger.info("Each line is a message. /new forgets the conversation, and /exit or Ctrl-D ends it.")
-    # The sampler logs its runner for each new size of prompt, which would land between a message and its answer.
-    logging.disable(logging.INFO)
-    try:
-        while (line := _next_line()) not in (None, "/exit"):
-            if line == "/new":
-                messages = []
-            elif line and (kept := _fitting(config, codec, [*messages, {"role": "user", "content": line}])):
-                answer = _print_continuation(config, sampler, codec, codec.chat(kept), echoes=False, streams=True)
-                messages = [*kept, {"role": "assistant", "content": answer}]
-    finally:
-        logging.disable(logging.NOTSET)
+    while (line := _next_line()) not in (None, "/exit"):
+        if line == "/new":
+            messages = []
+        elif line and (kept := _fitting(config, codec, [*messages, {"role": "user", "content": line}])):
+            answer = _print_continuation(config, sampler, codec, codec.chat(kept), echoes=False, streams=True)
+            messages = [*kept, {"role": "assistant", "content": answer}]
 
 
 def _next_line() -> str | None:
@@ -76,7 +73,7 @@ def _next_line() -> str | None:
 def _fitting(config: Config, codec: TextCodec, messages: list[dict[str, str]]) -> list[dict[str, str]]:
     """The conversation and its next answer share a row, or with `max_new_tokens` the model's positions. The oldest
     exchanges go until a quarter of that is left. It gives nothing if the last message alone fills it."""
-    length = config.batch.max_target_length if config.sampling.max_new_tokens == -1 else codec.context
+    length = config.batch.max_target_length if config.sampling.max_new_tokens == -1 else context_length(config)
     kept = messages
     while len(kept) > 1 and len(codec.chat(kept)) > length * 3 // 4:
         kept = kept[2:]
@@ -91,23 +88,24 @@ def _fitting(config: Config, codec: TextCodec, messages: list[dict[str, str]]) -
 def _print_continuation(
     config: Config, sampler: Sampler, codec: TextCodec, prompt: list[int], echoes: bool, streams: bool
 ) -> str:
-    """With `echoes`, the text starts with the prompt's. It gives that text."""
-    ids, shown = list(prompt) if echoes else [], 0
+    """Prints a completion and gives its text. With `echoes`, that starts with the prompt's."""
+    stream = codec.stream(prompt if echoes else ())
+    pieces = [codec.decode(prompt) if echoes else ""]
+    shown = 0
 
     def show(_: int, token: int) -> None:
         nonlocal shown
-        ids.append(token)
+        pieces.append(stream.add(token))
         if streams:
-            text = codec.decode(ids).rstrip("\ufffd")  # A character can span tokens.
-            _print(text[shown:], end="")
-            shown = max(shown, len(text))
+            _print("".join(pieces[shown:]), end="")
+            shown = len(pieces)
 
     (new,), (scores,) = sampler.generate([prompt], logprobs=True, on_token=show)
-    text = codec.decode(ids)
-    _print(text[shown:])
+    pieces.append(stream.finish())
+    _print("".join(pieces[shown:]))
     for token, score in zip(new, scores, strict=True) if config.sampling.return_log_prob else ():
         _print(f"{token}\t{score:.4f}\t{codec.decode([token])!r}")
-    return text
+    return "".join(pieces)
 
 
 def _print(text: str, end: str = "\n") -> None:

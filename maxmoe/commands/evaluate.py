@@ -27,7 +27,7 @@ _ONLY_FOR_TRAINING = ("quantization", "capacity_factor", "ragged_buffer_factor",
 
 
 def evaluate(config: Config) -> int:
-    """Data and tasks are opened before any weight is read, so that a mistake in them costs no time."""
+    """Runs the command. Data and tasks are opened before any weight is read, so a mistake in them costs no time."""
     check_writable("report_file", config.compiling.report_file)
     if config.evaluation.eval_tasks:
         require("lm_eval", "eval_tasks", extra="eval")
@@ -36,16 +36,24 @@ def evaluate(config: Config) -> int:
     require_checkpoint(config)
     config = _as_exported(as_trained(config))
     with guards.advising_on_memory(), guards.reporting_lost_hosts():
-        datasets, scorer = _open_sets(config), functools.cache(lambda: Scorer(config))
+        datasets = _open_sets(config)
+        scorer = functools.cache(lambda: Scorer(config))
         if config.evaluation.eval_tasks:
             from maxmoe.evaluation.tasks import Tasks  # It needs the extra.
 
-            tasks = hosts.on_every_host(lambda: Tasks(config))
+            tasks = hosts.on_every_host(lambda: Tasks(config, config.evaluation))
         sets = _evaluate_sets(config, datasets, scorer) if datasets else []
         if results := tasks.evaluate(scorer()) if config.evaluation.eval_tasks else {}:
             report.show_tasks(results)
-        hosts.on_first_host(lambda: report.write_outputs(config, sets, results))
+        hosts.on_first_host(lambda: _write_outputs(config, sets, results))
     return 0
+
+
+def _write_outputs(config: Config, sets: list[SetResult], tasks: report.TaskResults) -> None:
+    layers = [layer.number for layer in config.spec.moe_layers]
+    report.write_report_file(config.compiling.report_file, layers, sets, tasks)
+    if sets and layers and config.reporting.enable_report:
+        report.draw_loads(config.compiling.report_file, config.directory, layers, sets)
 
 
 def _as_exported(config: Config) -> Config:
@@ -73,9 +81,13 @@ def _open_sets(config: Config) -> dict[str, Dataset]:
 
 def _evaluate_sets(config: Config, datasets: dict[str, Dataset], scorer: Callable[[], Scorer]) -> list[SetResult]:
     is_packed = config.sampling.moe_quant or config.sampling.dense_quant
-    model: Model = Packed(config, scorer()) if is_packed else OnTrainingMesh(config, load_model(config))
+    model: Model = (
+        Packed(config.batch, scorer())
+        if is_packed
+        else OnTrainingMesh(config.batch, config.moe.num_experts, load_model(config))
+    )
     if (steps := config.evaluation.eval_steps) != -1:
         logger.info("With eval_steps=%d, each set gives at most %d rows. -1 takes all.", steps, steps * model.rows)
-    results = [evaluate_set(config, model, name, dataset) for name, dataset in datasets.items()]
+    results = [evaluate_set(model, name, x, steps, config.tokenizer.tokenizer_type) for name, x in datasets.items()]
     report.show_sets(results)
     return results

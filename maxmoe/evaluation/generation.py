@@ -36,7 +36,7 @@ _ENDS_OF_REASONING = ("</think>", "[/THINK]", "<|channel|>final<|message|>")
 class TaskGeneration:
     """A task's `generation_kwargs`, laid over the model's generation_config.json and transformers' defaults.
 
-    `options` are arguments of `Sampler.generate`. Any other setting that would change the text is refused.
+    `options` are arguments of `Sampler.strategy`. Any other setting that would change the text is refused.
     """
 
     def __init__(self, of_task: dict[str, Any], of_model: dict[str, Any]) -> None:

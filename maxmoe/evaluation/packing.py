@@ -10,12 +10,14 @@ from maxmoe.data.chat.turns import common_length
 
 
 class Continuation(NamedTuple):
+    """A text whose last tokens are to be scored."""
+
     ids: list[int]  # These are the context's and then its own.
     scored: int  # This many of the last ids are its own.
 
 
 class Rows(NamedTuple):
-    """Each field is int32 [shards, tokens]. A shard holds some devices' rows, laid end to end."""
+    """A batch to score. Each field is int32 [shards, tokens], in which a shard's rows lie end to end."""
 
     inputs: Any
     positions: Any
@@ -29,12 +31,13 @@ class Rows(NamedTuple):
     @classmethod
     def empty(cls, shards: int, tokens: int) -> "Rows":
         rows = cls(*np.zeros((len(cls._fields), shards, tokens), np.int32))
-        rows.originals[...], rows.targets[...] = np.arange(tokens), -1
+        rows.originals[...] = np.arange(tokens)
+        rows.targets[...] = -1
         return rows
 
     @classmethod
     def of_batch(cls, batch: Batch, shards: int) -> "Rows":
-        """No token is shared, so each counts towards its experts' load."""
+        """Takes a batch of held-out rows. No token is shared, so each counts towards its experts' load."""
         flat = Batch(*(field.reshape(shards, -1) for field in batch))
         places = np.argsort(~flat.in_loss, axis=1, kind="stable").astype(np.int32)
         targets = np.take_along_axis(np.where(flat.in_loss, flat.targets, -1), places, axis=1)
@@ -43,6 +46,8 @@ class Rows(NamedTuple):
 
 
 class Placed(NamedTuple):
+    """Where a continuation lies in a batch."""
+
     number: int  # This is the continuation's place among those that were given.
     shard: int
     scores: slice  # These are its places among the shard's targets.
@@ -54,7 +59,8 @@ def pack(
     """Yields batches of `rows` rows a shard. In sorted order, each text shares the most with the one before it."""
     waiting = sorted(range(len(continuations)), key=lambda number: continuations[number].ids, reverse=True)
     while waiting:
-        batch, placed = Rows.empty(shards, rows * length), []
+        batch = Rows.empty(shards, rows * length)
+        placed = []
         for number in range(shards):
             shard = _Shard(Rows(*(field[number] for field in batch)), length)
             while waiting and (scores := shard.add(continuations[waiting[-1]])):
@@ -64,7 +70,8 @@ def pack(
 
 class _Shard:
     def __init__(self, fields: Rows, length: int) -> None:
-        self._fields, self._length = fields, length
+        self._fields = fields
+        self._length = length
         self._filled = np.zeros(len(fields.inputs) // length, int)  # These are the tokens in each row.
         self._scored = self._segments = 0
         self._last_inputs: list[int] = []
@@ -72,26 +79,33 @@ class _Shard:
 
     def add(self, continuation: Continuation) -> slice | None:
         """Gives its places among the targets, or None if there is no room for it."""
-        fields, inputs, count = self._fields, continuation.ids[:-1], continuation.scored
-        scores, shared = slice(self._scored, self._scored + count), common_length(inputs, self._last_inputs)
+        fields = self._fields
+        inputs = continuation.ids[:-1]
+        count = continuation.scored
+        scores = slice(self._scored, self._scored + count)
+        shared = common_length(inputs, self._last_inputs)
         if scores.stop > len(fields.targets):
             return None
         if shared < len(inputs) and not self._add_segment(inputs, shared):
             return None
         fields.scored_places[scores] = self._last_originals[len(inputs) - count : len(inputs)]
-        fields.targets[scores], self._scored = continuation.ids[-count:], scores.stop
+        fields.targets[scores] = continuation.ids[-count:]
+        self._scored = scores.stop
         return scores
 
     def _add_segment(self, inputs: list[int], shared: int) -> bool:
         roomy = np.flatnonzero(self._filled + len(inputs) <= self._length)
         if not roomy.size:
             return False
-        fields, row = self._fields, roomy[0]
+        fields = self._fields
+        row = roomy[0]
         places = row * self._length + self._filled[row] + np.arange(len(inputs))
         self._filled[row] += len(inputs)
         self._segments += 1
-        fields.inputs[places], fields.positions[places] = inputs, np.arange(len(inputs))
+        fields.inputs[places] = inputs
+        fields.positions[places] = np.arange(len(inputs))
         fields.segment_ids[places] = self._segments
         fields.originals[places[:shared]] = self._last_originals[:shared]
-        self._last_inputs, self._last_originals = inputs, fields.originals[places]
+        self._last_inputs = inputs
+        self._last_originals = fields.originals[places]
         return True

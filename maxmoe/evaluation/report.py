@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from maxmoe.config.schema import Config
 from maxmoe.evaluation.sets import SetResult, joined
 from maxmoe.io.paths import as_path
 from maxmoe.planning.report import write_report
@@ -48,25 +47,24 @@ def _show_table(lines: list[list[str]], names: int) -> None:
         logger.info("%s", "  ".join(padded))
 
 
-def write_outputs(config: Config, sets: list[SetResult], tasks: TaskResults) -> None:
+def write_report_file(name: str, layers: list[int], sets: list[SetResult], tasks: TaskResults) -> None:
+    """Writes `report_file`, if it has a name. `layers` holds the numbers of the MoE layers."""
+
     def figures(result: SetResult) -> dict[str, Any]:
         return {"loss": result.loss, "tokens": result.tokens, "bits_per_byte": result.bits_per_byte}
 
-    name, layers = config.compiling.report_file, [x.number for x in config.spec.layers if x.spec.is_moe]
     by_set = [{"name": x.name, **figures(x), "bytes": x.text_bytes, "expert_load": x.counts_LE.tolist()} for x in sets]
     report = figures(joined("", sets)) | {"moe_layers": layers, "sets": by_set, "tasks": tasks}
     write_report(name, without_nan(report))
     if name:
         logger.info("Wrote %s", name)
-    if sets and layers and config.reporting.enable_report:
-        from maxmoe.training.reporting import plot  # It is slow to import.
-
-        path = as_path(picture_path(config))
-        plot.draw_loads({result.name: result.counts_LE for result in sets}, path, layers)
-        logger.info("Drew %s", path)
 
 
-def picture_path(config: Config) -> str:
-    if name := config.compiling.report_file:
-        return f"{os.path.splitext(name)[0]}.expert_load.png"
-    return os.path.join(config.directory, "expert_load.png")
+def draw_loads(report_file: str, directory: str, layers: list[int], sets: list[SetResult]) -> None:
+    """Draws the experts' load beside `report_file`, or without one in the run's folder."""
+    from maxmoe.training.reporting import plot  # It is slow to import.
+
+    beside = f"{os.path.splitext(report_file)[0]}.expert_load.png"
+    path = as_path(beside if report_file else os.path.join(directory, "expert_load.png"))
+    plot.draw_loads({result.name: result.counts_LE for result in sets}, path, layers)
+    logger.info("Drew %s", path)

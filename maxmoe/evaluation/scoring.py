@@ -12,41 +12,54 @@ import numpy as np
 from maxmoe.config.specs.layer import LayerSpec
 from maxmoe.config.specs.model import Layer
 from maxmoe.evaluation.packing import Continuation, Rows, pack
-from maxmoe.generation.forward import ROWS, filled
-from maxmoe.generation.sampler import Sampler, bucket
+from maxmoe.generation.inference_model import HIDDEN, ROWS, InferenceModel, filled
+from maxmoe.generation.sampler import Sampler
 from maxmoe.io.errors import RunError
 from maxmoe.io.progress import with_progress
 from maxmoe.kernels.gmm.backend import Backend, Product, add_group_bias
 from maxmoe.kernels.quant.formats import Packed
 from maxmoe.kernels.quant.scaled import Scaled
-from maxmoe.kernels.runners.fused import FusedExperts, Runner, with_change
+from maxmoe.kernels.runners.fused import FusedExperts, with_change
 from maxmoe.model.block import Block
 from maxmoe.model.layers.context import Sequences
 from maxmoe.model.layers.mixers.mixer import AuxiliaryLosses
 from maxmoe.model.layers.moe.exchange import ExpertRows
 from maxmoe.parallel.collectives import gather, own_part
+from maxmoe.parallel.layout import Layout
 
-_HIDDEN = jax.P(None, ("data", "expert", "tensor"))
 _SHORTEST_ROW = 128
 _TARGETS_AT_ONCE = 256
 
 
+def _power_of_two(size: int) -> int:
+    return 1 << (max(size, 1) - 1).bit_length()
+
+
 class Scores(NamedTuple):
+    """What the model makes of one batch of rows."""
+
     log_probs: np.ndarray  # This and the next have an entry for each of the rows' targets.
     is_greedy: np.ndarray
-    counts_LE: np.ndarray
+    counts_LE: np.ndarray  # The tokens that chose each expert of each MoE layer.
 
 
 class Scorer(Sampler):
-    """Each kind of layer is a program of its own, which compiles far sooner than one for the whole model.
+    """A sampler that also scores whole rows of given text, with no cache.
 
     A token that repeats an earlier text of its shard is not routed. Only the mixers see it, with its original's input,
-    so the choices of a question pay once for the experts of their context, whatever the mixer.
+    so the choices of a question pay once for the experts of their context, whatever the mixer. Each kind of layer is a
+    program of its own, which compiles far sooner than one for the whole model.
     """
 
+    uses_prediction_layer = False
+
+    @functools.cached_property
+    def _model(self) -> InferenceModel:
+        return self.model.for_scoring()
+
     @property
-    def shards(self) -> int:
-        return self._layout.size(("data", "expert"))
+    def _layout(self) -> Layout:
+        return self.model.layout
 
     def score_continuations(self, continuations: Sequence[Continuation]) -> list[tuple[float, bool]]:
         """Gives each one's log-probability, and whether greedy sampling would write it."""
@@ -56,10 +69,10 @@ class Scorer(Sampler):
             if continuation.scored:
                 by_length.setdefault(self._row_length(len(continuation.ids) - 1), []).append(number)
         for length, numbers in by_length.items():
-            own = [continuations[number] for number in numbers]
-            rows = self._rows_for(sum(len(x.ids) - 1 for x in own), length)
-            batches = pack(own, self.shards, rows, length)
-            for batch, placed in with_progress(batches, "Scoring", len(own), size_of=lambda packed: len(packed[1])):
+            alike = [continuations[number] for number in numbers]
+            rows = self._rows_for(sum(len(x.ids) - 1 for x in alike), length)
+            batches = pack(alike, self.model.shards, rows, length)
+            for batch, placed in with_progress(batches, "Scoring", len(alike), size_of=lambda packed: len(packed[1])):
                 log_probs, is_greedy, _ = self.score(batch, length)
                 for number, shard, places in placed:
                     total = float(log_probs[shard, places].sum(dtype=np.float64))
@@ -70,68 +83,53 @@ class Scorer(Sampler):
 
     def _row_length(self, tokens: int) -> int:
         """Lengths are few and far apart, since each compiles, and short texts pack well into a long row."""
-        length = max(_SHORTEST_ROW, bucket(min(self._config.batch.max_target_length, 512)))
+        length = max(_SHORTEST_ROW, _power_of_two(min(self.config.batch.max_target_length, 512)))
         while length < tokens:
             length *= 2
         return length
 
     def _rows_for(self, tokens: int, length: int) -> int:
         """A device takes as many tokens as in a pass of training, unless there are not so many."""
-        batch = self._config.batch
+        batch = self.config.batch
         most = batch.per_device_batch_size * batch.max_target_length * self._layout.size(self._layout.tensor_axes)
-        return max(1, min(int(most // length), bucket(math.ceil(tokens / self.shards / length))))
+        return max(1, min(int(most // length), _power_of_two(math.ceil(tokens / self.model.shards / length))))
 
     def score(self, rows: Rows, length: int) -> Scores:
-        arrays, layers = self._weights.arrays, self._forward.model.spec.layers
-        # The runners are made for a few rows an expert. For so many, training's grouped matmul is faster.
-        is_plain = self._format in ("bf16", "float32") and self._config.sampling.moe_runner == "auto"
-        runner, sharding = (
-            None if is_plain else self._runner(rows.inputs.size),
-            jax.NamedSharding(self._layout.mesh, ROWS),
-        )
+        layers = self._model.layers
+        sharding = jax.NamedSharding(self._layout.mesh, ROWS)
         rows = Rows(*(jax.make_array_from_callback(x.shape, sharding, x.__getitem__) for x in rows))
-        outer = {name: arrays[name] for name in self._outer_specs}
+        outer = self._model.layer_arrays(None)
         hidden = self._embed(outer, rows.inputs)
         counts = []
         for layer in layers:
-            prefix = f"{layer.stack}/{layer.place}/"
-            own = {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
             first_alike = next(x for x in layers if (x.stack, x.spec) == (layer.stack, layer.spec))
-            hidden, counts_E = self._layer(first_alike, runner, length, own, hidden, rows)
+            hidden, counts_E = self._layer(first_alike, length, self._model.layer_arrays(layer), hidden, rows)
             counts += [counts_E] if layer.spec.is_moe else []
         log_probs, is_greedy = self._head(outer, hidden, rows)
-        counts_LE = np.array(jax.device_get(counts), np.int64).reshape(-1, self._config.moe.num_experts)
+        counts_LE = np.array(jax.device_get(counts), np.int64).reshape(-1, self.config.moe.num_experts)
         return Scores(np.asarray(log_probs), np.asarray(is_greedy), counts_LE)
-
-    @functools.cached_property
-    def _outer_specs(self) -> dict[str, jax.P]:
-        """Says how the weights outside the layers are split."""
-        stacks = self._forward.model.spec.stacks
-        return {name: spec for name, spec in self._weights.specs.items() if name.partition("/")[0] not in stacks}
 
     @functools.cached_property
     def _embed(self) -> Any:
         def on_device(arrays: dict[str, jax.Array], inputs_1T: jax.Array) -> jax.Array:
             tokens = own_part(inputs_1T, 1, self._layout.tensor_axes)
-            return filled(self._forward.model, arrays).first_stream(tokens, needs_gradient=False)
+            return filled(self._model.declared, arrays).first_stream(tokens, needs_gradient=False)
 
-        return jax.jit(self._layout.per_device(on_device, (self._outer_specs, ROWS), _HIDDEN))
+        return jax.jit(self._layout.per_device(on_device, (self._model.layer_specs(None), ROWS), HIDDEN))
 
     @functools.cached_property
     def _layer(self) -> Any:
-        def run(
-            layer: Layer, runner: Runner | None, length: int, own: dict[str, Any], hidden: jax.Array, rows: Rows
-        ) -> Any:
-            specs = {name: self._weights.specs[f"{layer.stack}/{layer.place}/{name}"] for name in own}
-            on_device = functools.partial(self._layer_on_device, layer, runner, length)
-            return self._layout.per_device(on_device, (specs, _HIDDEN, ROWS), (_HIDDEN, jax.P()))(own, hidden, rows)
+        def run(layer: Layer, length: int, *operands: Any) -> Any:
+            on_device = functools.partial(self._layer_on_device, layer, length)
+            specs = (self._model.layer_specs(layer), HIDDEN, ROWS)
+            return self._layout.per_device(on_device, specs, (HIDDEN, jax.P()))(*operands)
 
-        return jax.jit(run, static_argnums=(0, 1, 2))
+        return jax.jit(run, static_argnums=(0, 1))
 
     def _layer_on_device(
-        self, layer: Layer, runner: Runner | None, length: int, own: Any, x_1TD: jax.Array, rows: Rows
+        self, layer: Layer, length: int, arrays: Any, x_1TD: jax.Array, rows: Rows
     ) -> tuple[jax.Array, jax.Array | None]:
-        block = filled(self._forward.model.stacks[layer.stack], own)
+        block = self._model.block(layer, arrays)
         positions_BL, segment_ids_BL = (x.reshape(-1, length) for x in (rows.positions, rows.segment_ids))
         in_rows = Sequences(segment_ids_BL != 0, positions_BL, segment_ids_BL)
         is_routed_1T = (rows.segment_ids != 0) & (rows.originals == jnp.arange(rows.originals.size))
@@ -141,12 +139,18 @@ class Scorer(Sampler):
             return mixed.reshape(normed_1TD.shape), {}
 
         flat = in_rows._replace(is_token_BL=own_part(is_routed_1T, 1, self._layout.tensor_axes))
-        experts: Any = functools.partial(self._forward.experts, runner) if runner else self._plain_experts
-        x_1TD, stats = block(x_1TD, flat, layer, mixer, functools.partial(experts, own.get("experts"), block=block))
+        # The runners are made for a few rows an expert. For so many, training's grouped matmul is faster.
+        is_plain = self._model.format in ("bf16", "float32") and self.config.sampling.moe_runner == "auto"
+        experts = functools.partial(
+            self._plain_experts if is_plain else self._model.run_experts, block, arrays.get("experts")
+        )
+        x_1TD, stats = block(x_1TD, flat, layer, mixer, experts)
         return x_1TD, jax.lax.psum(stats.router.counts_E, self._layout.axes) if stats.router else None
 
-    def _plain_experts(self, fused: FusedExperts, work: ExpertRows, block: Block) -> jax.Array:
-        backends, sizes_G, dtype = self._forward.model.context.backends, work.sizes_G, work.rows_MD.dtype
+    def _plain_experts(self, block: Block, fused: FusedExperts, work: ExpertRows) -> jax.Array:
+        backends = block.context.backends
+        sizes_G = work.sizes_G
+        dtype = work.rows_MD.dtype
 
         def product(backend: Backend, rows_MK: jax.Array, weights_GNK: Packed) -> jax.Array:
             operands = Scaled(rows_MK), Scaled(weights_GNK.values.astype(dtype))
@@ -157,11 +161,11 @@ class Scorer(Sampler):
         gate_up = product(backends.wi, work.rows_MD, fused.gate_up)
         if fused.gate_up_bias is not None:
             gate_up = add_group_bias(gate_up, fused.gate_up_bias, sizes_G)
-        size = self._config.expert_size // self._layout.size(self._layout.tensor_axes)  # A TPU's halves are padded.
+        size = self.config.expert_size // self._layout.size(self._layout.tensor_axes)  # A TPU's halves are padded.
         changes = block.experts.changes(work.rows_MD, ("gate", "up"), sizes_G)
         halves = zip(jnp.split(gate_up, 2, axis=-1), changes, strict=True)
         gate, up = (with_change(x[:, :size], change).astype(dtype) for x, change in halves)
-        hidden = block.context.passes.activate(self._config.mlp, gate, up, work.weights_M[:, None])
+        hidden = block.context.passes.activate(self.config.mlp, gate, up, work.weights_M[:, None])
         results = product(backends.wo, jnp.pad(hidden, [(0, 0), (0, gate_up.shape[1] // 2 - size)]), fused.down)
         results = with_change(results, *block.experts.changes(hidden, ("down",), sizes_G)).astype(dtype)
         if fused.down_bias is None:
@@ -170,12 +174,12 @@ class Scorer(Sampler):
 
     @functools.cached_property
     def _head(self) -> Any:
-        run = self._layout.per_device(self._head_on_device, (self._outer_specs, _HIDDEN, ROWS), ROWS)
+        run = self._layout.per_device(self._head_on_device, (self._model.layer_specs(None), HIDDEN, ROWS), ROWS)
         return jax.jit(run, out_shardings=self._layout.sharding(()))
 
     def _head_on_device(self, arrays: dict[str, jax.Array], x_1TD: jax.Array, rows: Rows) -> tuple[jax.Array, ...]:
         """Makes logits only where there is a target, and for a few targets at a time."""
-        model = filled(self._forward.model, arrays)
+        model = filled(self._model.declared, arrays)
         hidden_TD = gather(model.last_hidden_state(x_1TD), ((), self._layout.tensor_axes))[0]
         size = min(_TARGETS_AT_ONCE, len(hidden_TD))
 

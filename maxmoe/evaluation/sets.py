@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from maxmoe.config.schema import Config
+from maxmoe.config.sections.step import BatchConfig
 from maxmoe.data.batch import Batch
 from maxmoe.data.dataset import Dataset
 from maxmoe.data.order.held_out import predicted_bytes
@@ -25,7 +25,7 @@ from maxmoe.parallel.process import hosts
 
 
 class Totals(NamedTuple):
-    """These are sums over one batch."""
+    """The sums over one batch."""
 
     nats: Any
     targets: Any
@@ -34,6 +34,8 @@ class Totals(NamedTuple):
 
 
 class SetResult(NamedTuple):
+    """The totals of one evaluation set."""
+
     name: str
     nats: float
     tokens: int
@@ -51,12 +53,15 @@ class SetResult(NamedTuple):
 
 def joined(name: str, results: list[SetResult]) -> SetResult:
     sizes = [result.text_bytes for result in results if result.text_bytes is not None]
-    nats, tokens = sum(result.nats for result in results), sum(result.tokens for result in results)
+    nats = sum(result.nats for result in results)
+    tokens = sum(result.tokens for result in results)
     counts_LE = np.sum([result.counts_LE for result in results], axis=0)
     return SetResult(name, nats, tokens, sum(sizes) if len(sizes) == len(results) else None, counts_LE)
 
 
 class Model(Protocol):
+    """A model that gives the totals of each batch of a data set."""
+
     rows: int  # A batch has this many.
 
     def totals(self, dataset: Dataset) -> Iterator[Totals]: ...
@@ -65,16 +70,20 @@ class Model(Protocol):
 class OnTrainingMesh:
     """The model as training holds it, which is on any mesh that training can use."""
 
-    def __init__(self, config: Config, model: Decoder) -> None:
-        self._model, self._layout, self._experts = model, model.context.layout, config.moe.num_experts
-        self.rows = self._layout.micro_batch_rows(config.batch)
-        shape, sharding = (1, self.rows, config.batch.max_target_length), self._layout.input_sharding(self.rows)
+    def __init__(self, batch: BatchConfig, experts: int, model: Decoder) -> None:
+        self._model = model
+        self._layout = model.context.layout
+        self._experts = experts
+        self.rows = self._layout.micro_batch_rows(batch)
+        shape = (1, self.rows, batch.max_target_length)
+        sharding = self._layout.input_sharding(self.rows)
         self._field = jax.ShapeDtypeStruct(shape, jnp.int32, sharding=sharding)
         specs = weights.partition_specs(model), partition_spec(((), *self._layout.token_split))
         self._step = jax.jit(self._layout.per_device(self._on_device, specs, jax.P()))
 
     def _on_device(self, arrays: dict[str, jax.Array], batches: Batch) -> Totals:
-        model, batch = weights.with_values(self._model, arrays), Batch(*(field[0] for field in batches))
+        model = weights.with_values(self._model, arrays)
+        batch = Batch(*(field[0] for field in batches))
         hidden, stats = model.hidden_states(batch.inputs, batch.positions, batch.segment_ids)
         nats = -jnp.sum(model.target_log_probs(hidden, batch.targets), where=batch.in_loss)
         counts = [routed.counts_E[layer.place] for layer in model.spec.layers if (routed := stats[layer.stack].router)]
@@ -96,27 +105,31 @@ class OnTrainingMesh:
 class Packed:
     """The model as the sampler holds it, packed as `moe_quant` and `dense_quant` say."""
 
-    def __init__(self, config: Config, scorer: Scorer) -> None:
-        self._scorer, self._length = scorer, config.batch.max_target_length
-        self.rows = scorer.shards * math.ceil(config.batch.per_device_batch_size * scorer.device_count / scorer.shards)
+    def __init__(self, batch: BatchConfig, scorer: Scorer) -> None:
+        self._scorer = scorer
+        self._length = batch.max_target_length
+        self.rows = scorer.model.shards * math.ceil(
+            batch.per_device_batch_size * scorer.device_count / scorer.model.shards
+        )
 
     def totals(self, dataset: Dataset) -> Iterator[Totals]:
         with closing(dataset.batches(rows=self.rows)) as batches:
             while batch := hosts.on_every_host(lambda: next(batches, None)):
-                scores = self._scorer.score(Rows.of_batch(batch, self._scorer.shards), self._length)
+                scores = self._scorer.score(Rows.of_batch(batch, self._scorer.model.shards), self._length)
                 nats = -scores.log_probs.sum(dtype=np.float64)
                 yield Totals(nats, batch.in_loss.sum(), np.count_nonzero(batch.segment_ids), scores.counts_LE)
 
 
-def evaluate_set(config: Config, model: Model, name: str, dataset: Dataset) -> SetResult:
-    limit, size = config.evaluation.eval_steps, sum(part.tokens for part in dataset.parts)
+def evaluate_set(model: Model, name: str, dataset: Dataset, limit: int, tokenizer_type: str) -> SetResult:
+    """Evaluates `limit` batches of a set, or all of it if that is -1."""
+    size = sum(part.tokens for part in dataset.parts)
     with closing(model.totals(dataset)) as every:  # type: ignore[type-var]
         if limit == -1 and size:
             batches = list(with_progress(every, name, size, size_of=lambda totals: int(totals.tokens)))
         else:
             batches = list(itertools.islice(every, None if limit == -1 else limit))
     # Bytes are only the default tokenizer, and need not be the one that stored ids came from.
-    is_text = dataset.parts and (dataset.tokenizes or config.tokenizer.tokenizer_type != "byte")
+    is_text = dataset.parts and (dataset.tokenizes or tokenizer_type not in ("byte", ""))
     rows = len(batches) * model.rows
     return SetResult(
         name,

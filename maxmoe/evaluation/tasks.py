@@ -15,7 +15,8 @@ from lm_eval.defaults import DEFAULT_OTHER_SEED, DEFAULT_RANDOM_SEED
 from lm_eval.tasks import TaskManager
 from lm_eval.utils import get_rolling_token_windows, handle_non_serializable, make_disjoint_window
 
-from maxmoe.config.schema import Config
+from maxmoe.config.groups.generation import GenerationSettings
+from maxmoe.config.sections.host import EvaluationConfig
 from maxmoe.data.chat.template import ChatTemplate
 from maxmoe.data.records.conversations import Conversation
 from maxmoe.data.tokenization.tokenizers import Tokenizer, has_tokenizer, load_tokenizer
@@ -23,8 +24,7 @@ from maxmoe.evaluation.generation import AnswerReader, TaskGeneration
 from maxmoe.evaluation.packing import Continuation
 from maxmoe.evaluation.report import TaskResults
 from maxmoe.evaluation.scoring import Scorer
-from maxmoe.generation.batches import generate_in_batches
-from maxmoe.generation.limits import context_length
+from maxmoe.generation.limits import usable_context
 from maxmoe.io import faults
 from maxmoe.io.errors import InputError, RunError, did_you_mean, first_line
 
@@ -34,14 +34,16 @@ logger = logging.getLogger(__name__)
 class Tasks:
     """The tasks that `eval_tasks` names. They are loaded and checked before any weight is read."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: GenerationSettings, evaluation: EvaluationConfig) -> None:
         if not has_tokenizer(config):
             raise InputError("eval_tasks needs the model's tokenizer. Set tokenizer_path.")
         self._config = config
+        self._evaluation = evaluation
         self._tokenizer = load_tokenizer(config)
         is_published = bool(config.hub.hf_model_path)
         self._generation_config = config.model_folder.read_json("generation_config.json") if is_published else {}
-        names, folder = config.evaluation.eval_tasks, os.path.expanduser(config.evaluation.eval_task_path)
+        names = evaluation.eval_tasks
+        folder = os.path.expanduser(evaluation.eval_task_path)
         if folder and not os.path.isdir(folder):
             raise InputError(f"eval_task_path={folder} is not a local folder.")
         # Indexing the thousands of tasks that come with lm-eval takes seconds, which one's own tasks need not wait for.
@@ -78,15 +80,16 @@ class Tasks:
 
     def _check_generation(self, name: str, asked: dict[str, Any]) -> None:
         count = TaskGeneration(asked, self._generation_config).max_new_tokens
-        if count >= (context := task_context(self._config)):
+        if count >= (context := usable_context(self._config)):
             raise InputError(
                 f"The task {name} generates up to {count} tokens, which leaves its prompts no room in a context of "
                 f"{context}. Raise max_target_length."
             )
 
     def evaluate(self, scorer: Scorer) -> TaskResults:
-        evaluation, sampling = self._config.evaluation, self._config.sampling
-        model = HarnessModel(self._config, scorer, self._tokenizer, self._generation_config)
+        evaluation = self._evaluation
+        sampling = self._config.sampling
+        model = HarnessModel(self._config, scorer, self._tokenizer, self._generation_config, evaluation.think_end_token)
         logger.info("Tasks:   %s, in a context of %d tokens", ", ".join(evaluation.eval_tasks), model.context)
         os.environ.setdefault("DISABLE_MULTIPROC", "1")  # Its standard errors would fork this process, threads and all.
         results = lm_eval.simple_evaluate(
@@ -102,25 +105,26 @@ class Tasks:
         return json.loads(json.dumps(results["results"], default=handle_non_serializable))
 
 
-def task_context(config: Config) -> int:
-    """A published model has its own positions, as in lm-eval, also after it was tuned on shorter rows."""
-    if config.hub.hf_model_path and not config.origin("max_target_length").is_chosen:
-        return context_length(config)
-    return config.batch.max_target_length
-
-
 class HarnessModel(TemplateLM):
     """The model as lm-eval calls it. `generation_config` is the content of its generation_config.json."""
 
-    def __init__(self, config: Config, scorer: Scorer, tokenizer: Tokenizer, generation_config: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        config: GenerationSettings,
+        scorer: Scorer,
+        tokenizer: Tokenizer,
+        generation_config: dict[str, Any],
+        think_end_token: str,
+    ) -> None:
         super().__init__()
         self._config = config
         self._scorer = scorer
+        self._think_end_token = think_end_token
         self._tokenizer = tokenizer
         self._generation_config = generation_config
         variables = config.tokenizer.chat_template_kwargs
         self._template = ChatTemplate(tokenizer, variables) if config.sampling.use_chat_template else None
-        self.context = task_context(config)
+        self.context = usable_context(config)
 
     # ---- Text
 
@@ -135,7 +139,8 @@ class HarnessModel(TemplateLM):
         return (self._tokenizer.marker(self._tokenizer.bos, True) or [self.eot_token_id])[0]
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
-        tokenizer, ids = self._tokenizer, self._tokenizer.encode_with_specials(string)
+        tokenizer = self._tokenizer
+        ids = self._tokenizer.encode_with_specials(string)
         bos = tokenizer.marker(tokenizer.bos, self._config.tokenizer.add_bos and tokenizer.starts_with_bos)
         return ids if add_special_tokens is False or ids[:1] == bos else bos + ids
 
@@ -170,7 +175,8 @@ class HarnessModel(TemplateLM):
         return self._scorer.score_continuations([Continuation(ids[-self.context - 1 :], count) for ids, count in texts])
 
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
-        windows, owners = [], []
+        windows = []
+        owners = []
         for number, request in enumerate(requests):
             ids = self.tok_encode(request.args[0])
             for window in get_rolling_token_windows(ids, self.prefix_token_id, self.context, context_len=1):
@@ -181,7 +187,8 @@ class HarnessModel(TemplateLM):
         return np.bincount(np.array(owners, int), scores, minlength=len(requests)).tolist()
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
-        by_settings, texts = defaultdict(list), dict[int, str]()
+        by_settings = defaultdict(list)
+        texts = dict[int, str]()
         for number, request in enumerate(requests):
             by_settings[json.dumps(request.args[1], sort_keys=True)].append(number)
         for settings, numbers in by_settings.items():
@@ -191,15 +198,16 @@ class HarnessModel(TemplateLM):
 
     def _generate(self, prompts: list[list[int]], asked: dict[str, Any]) -> list[str]:
         settings = TaskGeneration(asked, self._generation_config)
-        reader = AnswerReader(self._tokenizer, settings.stop_strings, self._config.evaluation.think_end_token)
+        reader = AnswerReader(self._tokenizer, settings.stop_strings, self._think_end_token)
         room = self.context - settings.max_new_tokens
         self._warn_of_cuts(sum(len(prompt) > room for prompt in prompts))
         cut = [prompt[-room:] for prompt in prompts]
         counts = [settings.max_new_tokens] * len(cut)
-        completions = generate_in_batches(
-            self._scorer, self._config, cut, counts, reader.has_stopped, **settings.options
-        )
-        return [reader.answer(ids) for ids, _ in completions]
+        requests = self._scorer.requests(cut, counts, self._scorer.strategy(**settings.options))
+        for request in requests:
+            request.stop_conditions.append(reader.has_stopped)
+        self._scorer.complete(requests)
+        return [reader.answer(request.ids) for request in requests]
 
     def _warn_of_cuts(self, count: int) -> None:
         if count:

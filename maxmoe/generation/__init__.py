@@ -1,1 +1,1 @@
-"""Generates text with the training model's own blocks, on a mesh and weights of its own."""
+"""Generates text with the training model's own blocks: the engine, the samplers that drive it, and the server."""

@@ -1,18 +1,28 @@
 """How many tokens a prompt and its completion may have."""
 
+from maxmoe.config.groups.generation import GenerationSettings
 from maxmoe.config.origins import Origin
-from maxmoe.config.schema import Config
 from maxmoe.io.errors import InputError
 
 
-def context_length(config: Config) -> int:
+def context_length(config: GenerationSettings) -> int:
     """Gives the number of positions that the model has. Rows that a user or a run has made longer than that count."""
     positions = config.rope.max_position_embeddings
     is_default = config.origin("max_target_length") is Origin.DEFAULT
     return positions if is_default else max(positions, config.batch.max_target_length)
 
 
-def check_prompt_length(config: Config, tokens: int) -> None:
+def usable_context(config: GenerationSettings) -> int:
+    """Gives the context of tasks and of the server: a published model's positions, or else `max_target_length`.
+
+    A published model keeps its positions after it was tuned on shorter rows, unless the user has chosen that key.
+    """
+    if config.hub.hf_model_path and not config.origin("max_target_length").is_chosen:
+        return context_length(config)
+    return config.batch.max_target_length
+
+
+def check_prompt_length(config: GenerationSettings, tokens: int) -> None:
     if tokens > (limit := context_length(config)):
         raise InputError(
             f"A prompt has {tokens:,} tokens, and the model has {limit:,} positions. Shorten the prompt. To go past "
@@ -20,7 +30,7 @@ def check_prompt_length(config: Config, tokens: int) -> None:
         )
 
 
-def most_new_tokens(config: Config, prompt_tokens: int) -> int:
+def most_new_tokens(config: GenerationSettings, prompt_tokens: int) -> int:
     """Gives `max_new_tokens`, or else the room that a prompt leaves in a row and in the model's positions."""
     if (asked := config.sampling.max_new_tokens) != -1:
         return asked

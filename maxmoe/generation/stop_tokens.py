@@ -1,12 +1,12 @@
 """The tokens that end a text. The sampler and an exported folder both take them from here."""
 
 from maxmoe.checkpoint.provenance import was_tuned_on_chat
-from maxmoe.config.schema import Config
+from maxmoe.config.groups.generation import GenerationSettings
 from maxmoe.data.chat.template import end_of_call_id, end_of_turn_id
 from maxmoe.data.tokenization.tokenizers import Tokenizer, end_ids, has_tokenizer, load_tokenizer
 
 
-def stop_ids(config: Config, tokenizer: Tokenizer | None = None) -> list[int]:
+def stop_ids(config: GenerationSettings, tokenizer: Tokenizer | None = None) -> list[int]:
     """Gives the model's EOS ids, and for a chat also the tokens that end an answer and a tool call in its template.
 
     A base model's EOS is often neither of those, and after tuning the model writes only those. The tokenizer is loaded

@@ -1,7 +1,7 @@
 """A model's tokenizer for one text at a time, as `decode` uses it and `maxmoe.load_tokenizer` gives it."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from maxmoe.checkpoint.provenance import as_trained
@@ -11,6 +11,8 @@ from maxmoe.data.encoding.tuning_encoder import asks_as_chat, text_ids
 from maxmoe.data.records import reader
 from maxmoe.data.records.conversations import MAX_CHARACTERS, Conversation, messages_in
 from maxmoe.data.tokenization import tokenizers
+from maxmoe.generation.limits import check_prompt_length
+from maxmoe.generation.text_stream import TextStream
 from maxmoe.io.errors import InputError
 
 
@@ -49,9 +51,9 @@ class TextCodec:
         except ValueError as error:
             raise InputError(f"Cannot use the conversation: {error}.") from None
 
-    def conversation_ids(self, conversation: Conversation) -> list[int]:
+    def conversation_ids(self, conversation: Conversation, always_asks: bool = False) -> list[int]:
         conversation = conversation.with_system(self._config.sampling.system_prompt)
-        text = self.template.text(conversation, asks=conversation.messages[-1]["role"] != "assistant")
+        text = self.template.text(conversation, asks=always_asks or conversation.messages[-1]["role"] != "assistant")
         return self.tokenizer.encode_with_specials(text)
 
     def prompt(self, text: str) -> list[int]:
@@ -62,23 +64,17 @@ class TextCodec:
             raise InputError("prompt is empty, and there is no BOS to start from.")
         return self.within_context(ids)
 
-    @property
-    def context(self) -> int:
-        """The most tokens that a prompt may have: the model's positions, or the rows that the config asks for."""
-        return max(self._config.rope.max_position_embeddings, self._config.batch.max_target_length)
-
     def within_context(self, ids: list[int]) -> list[int]:
-        if len(ids) > self.context:
-            raise InputError(
-                f"The prompt has {len(ids):,} tokens, and the model has {self.context:,} positions, which is the "
-                "larger of max_position_embeddings and max_target_length."
-            )
+        check_prompt_length(self._config, len(ids))
         return ids
 
-    def continuation(self, prompt: list[int], new: list[int]) -> str:
-        """Gives the text that follows the prompt's. Decoded alone, it could lose the space that it starts with."""
-        before, whole = self.decode(prompt), self.decode([*prompt, *new])
-        return whole.removeprefix(before) if whole.startswith(before) else self.decode(new)
+    def stream(self, before: Sequence[int] = ()) -> TextStream:
+        """Gives a decoder that ends before any of `stop_strings`. `before` is a prompt that the text continues."""
+        return TextStream(self.tokenizer, self._config.sampling.stop_strings, before)
+
+    def completion(self, ids: Iterable[int], before: Sequence[int] = ()) -> str:
+        stream = self.stream(before)
+        return "".join(map(stream.add, ids)) + stream.finish()
 
     @functools.cached_property
     def template(self) -> ChatTemplate:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from maxmoe.checkpoint.storage.tally import settle
-from maxmoe.config.schema import Config
+from maxmoe.config.groups.generation import GenerationSettings
 from maxmoe.generation.dense import PROJECTIONS, DenseFormat, PackedMatrix
 from maxmoe.io.errors import InputError
 from maxmoe.kernels.quant.formats import QUANT_FORMATS, Format, QuantFormat
@@ -29,7 +30,7 @@ Fetch = Callable[[str, tuple[int, ...], jax.ShapeDtypeStruct], jax.Array]
 EXPERTS_SPEC = jax.P(("expert", "tensor"))
 
 
-def expert_format(config: Config) -> str:
+def expert_format(config: GenerationSettings) -> str:
     """Names the format in which the sampler holds the experts. It refuses sizes that the format cannot divide."""
     name = config.sampling.moe_quant or {"bfloat16": "bf16"}.get(config.numerics.dtype, "float32")
     if (frozen := packed_format(config.lora)) and not config.sampling.moe_quant:
@@ -44,7 +45,7 @@ def expert_format(config: Config) -> str:
     return name
 
 
-def operand_formats(config: Config) -> QuantFormat:
+def operand_formats(config: GenerationSettings) -> QuantFormat:
     """Only `moe_quant` rounds the experts' inputs. Experts that were packed for tuning take them as in training."""
     formats = QUANT_FORMATS[expert_format(config)]
     if config.sampling.moe_quant or not packed_format(config.lora):
@@ -64,7 +65,9 @@ class SamplerWeights:
     `model` is the sampler's, with its head untied and its KV heads repeated. The rest is the trainer's.
     """
 
-    def __init__(self, config: Config, shapes: Shapes, model: Decoder, format: str, dense: DenseFormat | None) -> None:
+    def __init__(
+        self, config: GenerationSettings, shapes: Shapes, model: Decoder, format: str, dense: DenseFormat | None
+    ) -> None:
         self._config = config
         self._shapes = shapes
         self._layout = model.context.layout
@@ -74,14 +77,15 @@ class SamplerWeights:
         self.arrays: dict[str, Any] = {}
         self.specs: dict[str, jax.P] = {}
         self.is_whole = False
+        self.version = 0  # It changes with the arrays, so that the engine drops what it cached under the old ones.
         self._entries: dict[str, _Entry] = {}
         declared = weights.values(model)
+        stacks = Counter(layer.stack for layer in model.spec.all_layers)
+        for stack, layers in stacks.items():
+            names = [name for name in declared if name.startswith(f"{stack}/")]
+            self._add_stack(stack, layers, {name: _one_layer(declared.pop(name)) for name in names}, format)
         for name, array in declared.items():
-            if name.partition("/")[0] not in model.spec.stacks:
-                self._add(name, name, (), array, self._converter(name, array))
-        for stack, layers in model.spec.stacks.items():
-            own = {name: _one_layer(array) for name, array in declared.items() if name.startswith(f"{stack}/")}
-            self._add_stack(stack, len(layers), own, format)
+            self._add(name, name, (), array, self._converter(name, array))
 
     def _add_stack(self, stack: str, layers: int, declared: dict[str, jax.ShapeDtypeStruct], format: str) -> None:
         experts = {name: declared.pop(name) for name in list(declared) if "/experts/" in name and "_lora_" not in name}
@@ -111,7 +115,8 @@ class SamplerWeights:
 
     def _packer(self, name: str, target: jax.ShapeDtypeStruct, dense: DenseFormat) -> Callable[..., PackedMatrix]:
         """Matrices that are split alike share one function, so that those of one shape compile once."""
-        inputs, multiple = target.sharding.shard_shape(target.shape)[0], QUANT_FORMATS[dense.name].multiple
+        inputs = target.sharding.shard_shape(target.shape)[0]
+        multiple = QUANT_FORMATS[dense.name].multiple
         if inputs % multiple:
             raise InputError(
                 f"dense_quant={dense.name} needs the inputs of each matrix to be a multiple of {multiple}, "
@@ -124,12 +129,14 @@ class SamplerWeights:
 
     def _converter(self, name: str, target: jax.ShapeDtypeStruct) -> Any:
         """Gives, for a weight that the trainer holds otherwise, its name and declaration there, and the conversion."""
-        config, jit = self._config, functools.partial(jax.jit, out_shardings=target.sharding)
+        config = self._config
+        jit = functools.partial(jax.jit, out_shardings=target.sharding)
         whole = functools.partial(jax.ShapeDtypeStruct, dtype=target.dtype, sharding=self._layout.sharding(()))
         is_tied = config.model.logits_via_embedding
         if name == "head" and is_tied:
             return "embedding", whole(target.shape[::-1]), jit(jnp.transpose)
-        heads, size = config.heads.base_num_kv_heads, config.heads.head_dim
+        heads = config.heads.base_num_kv_heads
+        size = config.heads.head_dim
         if (copies := target.shape[-1] // self._shapes[name][-1]) > 1:  # Only keys and values are wider here.
             leading = target.shape[:-1]
             return (
@@ -168,7 +175,9 @@ class SamplerWeights:
 
     def _fill(self, fetch: Fetch, wanted: Iterable[str]) -> None:
         """Takes a chunk at a time, so that no more than one chunk is ever held twice."""
-        settings, keys = self._config.sampling, iter(wanted)
+        settings = self._config.sampling
+        keys = iter(wanted)
+        self.version += 1
         self.is_whole = False
         while chunk := list(itertools.islice(keys, settings.reshard_chunk_size)):
             for key in chunk if settings.delete_dst_buffers else ():

@@ -12,8 +12,8 @@ import numpy as np
 from maxmoe.config.schema import Config
 from maxmoe.data.prompt_dataset import PromptDataset
 from maxmoe.data.tokenization.tokenizers import Tokenizer
-from maxmoe.generation.forward import routing_dtype
 from maxmoe.generation.groups import GroupSampler
+from maxmoe.generation.inference_model import routing_dtype
 from maxmoe.io.errors import InputError
 from maxmoe.model.decoder import Decoder
 from maxmoe.objectives.feed import all_hosts
@@ -83,7 +83,9 @@ class Grpo(Objective):
         shape = jax.ShapeDtypeStruct
         length = config.batch.max_target_length
         number = shape((), jnp.float32)
-        experts = shape((length, config.moe_layer_count, config.moe.num_experts_per_tok), routing_dtype(config))
+        experts = shape(
+            (length, config.moe_layer_count, config.moe.num_experts_per_tok), routing_dtype(config.moe.num_experts)
+        )
         return Rollouts(
             rows=super().declare_row(),
             sampler_log_probs=shape((length,), jnp.float32),

@@ -18,7 +18,15 @@ from maxmoe.objectives.frozen_model import FrozenModel
 from maxmoe.objectives.layer_terms import BatchSize, layer_terms
 
 CHAT_KEYS = ("use_chat_template", "system_prompt")
-SAMPLER_KEYS = ("moe_quant", "dense_quant", "moe_runner", "prompt", "max_new_tokens", "decode_sampling_strategy")
+SAMPLER_KEYS: tuple[str, ...] = (
+    "moe_quant",
+    "dense_quant",
+    "moe_runner",
+    "prompt",
+    "max_new_tokens",
+    "decode_sampling_strategy",
+)
+SAMPLER_KEYS += ("stop_strings", "max_num_seqs", "max_num_batched_tokens", "max_cache_tokens")
 
 
 class LossTerms(NamedTuple):

@@ -144,7 +144,8 @@ def _turn_bytes(shapes: DeviceShapes, loop: Loop) -> int:
     """
     layers = [_Layer(shapes, layer) for layer in loop.layers]
     habits = shapes.habits
-    weights, waiting = sum(layer.gathered_bytes for layer in layers), sum(layer.waiting_bytes() for layer in layers)
+    weights = sum(layer.gathered_bytes for layer in layers)
+    waiting = sum(layer.waiting_bytes() for layer in layers)
     at_work = max(layer.working_bytes() - layer.waiting_bytes() for layer in layers)
     if not habits.delays_gradients:
         return weights + waiting + at_work + max(layer.largest_gradient_bytes for layer in layers)
@@ -226,7 +227,8 @@ class _Layer:
         """Counts the most that its backward pass holds at any of its moments."""
         shapes = self.shapes
         habits = shapes.habits
-        routed, hidden = self.routed // self.pieces, self.routed_hidden // self.pieces
+        routed = self.routed // self.pieces
+        hidden = self.routed_hidden // self.pieces
         widest = max(hidden, self.dense_hidden)
         in_mlp = [
             self.for_gradients + 3 * widest,  # Gate, up and the activation's gradient give those.

@@ -2,6 +2,7 @@
 
 import math
 
+from maxmoe.kernels.paged.selection import PAGE_SIZES
 from maxmoe.kernels.quant.formats import QUANT_FORMATS, Format
 from maxmoe.parallel.layout import TENSOR_PARALLEL
 from maxmoe.planning.shapes import DeviceShapes
@@ -44,10 +45,9 @@ def sampler_bytes(shapes: DeviceShapes) -> int:
 def cache_bytes(shapes: DeviceShapes) -> int:
     """Counts the sampler's cache for a whole batch of completions, which lives only between steps."""
     config = shapes.config
-    if not (sampler := shapes.workload.sampler):
+    if not shapes.workload.sampler:
         return 0
     rows = config.batch.per_device_batch_size * config.batch.gradient_accumulation_steps * _grid(shapes)["tensor"]
-    # Each prompt's own state is still there while it is copied to the rows of its group.
-    rows = math.ceil(rows) + math.ceil(rows / sampler.group_size)
-    for_each_token = sum(shapes.footprint(layer).cached for layer in config.spec.layers)
-    return rows * config.batch.max_target_length * for_each_token
+    page_size = PAGE_SIZES[shapes.layout.target.platform]
+    tokens = math.ceil(rows) * math.ceil(config.batch.max_target_length / page_size) * page_size
+    return tokens * sum(shapes.footprint(layer).cached for layer in config.spec.layers)

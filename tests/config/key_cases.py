@@ -20,7 +20,7 @@ import maxmoe
 from maxmoe.checkpoint.storage.writer import CheckpointWriter
 from maxmoe.config.sections.step import MESH_AXES, size_key
 from maxmoe.data.dataset import Dataset
-from maxmoe.generation.choice import Strategy
+from maxmoe.generation.engine.request import Strategy
 from maxmoe.kernels.attention.splash import SplashAttention
 from maxmoe.kernels.attention.visibility import Visibility
 from maxmoe.kernels.gmm.backend import Product

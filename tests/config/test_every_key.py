@@ -38,7 +38,8 @@ WITH_THEIR_FEATURES = {
     "evaluation": "grain_eval_files eval_tasks eval_task_path eval_task_limit eval_num_fewshot think_end_token",
     "generation": """
         prompt prompts_file completions_file interactive max_new_tokens use_chat_template decode_seed return_log_prob
-        moe_runner moe_quant dense_quant reshard_chunk_size delete_dst_buffers""",
+        moe_runner moe_quant dense_quant reshard_chunk_size delete_dst_buffers stop_strings max_num_seqs
+        max_num_batched_tokens max_cache_tokens use_mtp_drafts serve_host serve_port serve_api_key""",
     "hf": "model_name hf_model_path upcycle export_path export_format export_shard_bytes eos_token_ids",
     "io": "hf_revision tokenizer_revision",
     "kernels": "dtype kernel_check gmm_backend use_max_logit_estimate",

@@ -34,7 +34,8 @@ def tasks_for(task, generation_config, texts=EXPECTED["prompts"], marker="<|answ
     records = [{"q": prompt, "a": text} for prompt, text in zip(EXPECTED["prompts"], texts, strict=True)]
     fields = {"doc_to_text": "q", "doc_to_target": "a", "target_delimiter": ""}
     write_task("writing", records, output_type="generate_until", generation_kwargs=task, **fields)
-    return Tasks(family_config("", hf_model_path="model", **KEYS | keys))
+    config = family_config("", hf_model_path="model", **KEYS | keys)
+    return Tasks(config, config.evaluation)
 
 
 @pytest.mark.parametrize(
@@ -71,8 +72,8 @@ def test_a_setting_that_would_be_ignored_is_refused_as_the_task_loads(task, gene
 
 
 def test_a_run_on_short_rows_is_scored_in_the_context_of_its_published_model():
-    from maxmoe.evaluation.tasks import task_context
+    from maxmoe.generation.limits import usable_context
 
     config = family_config("qwen3_moe", max_target_length=16)
     Path("config.yml").write_text(config.to_yaml())
-    assert (task_context(config), task_context(maxmoe.load_config("config.yml"))) == (16, 512)
+    assert (usable_context(config), usable_context(maxmoe.load_config("config.yml"))) == (16, 512)

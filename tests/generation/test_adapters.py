@@ -16,7 +16,7 @@ import maxmoe
 from maxmoe.data.batch import Batch
 from maxmoe.evaluation.packing import Rows
 from maxmoe.evaluation.scoring import Scorer
-from maxmoe.generation import sampler as sampler_module
+from maxmoe.generation.engine.request import Request, Strategy
 from maxmoe.model.layers import weights
 from tests.support import SMALL
 
@@ -75,23 +75,16 @@ def test_the_trainer_keeps_a_small_update():
 @pytest.mark.parametrize(
     "keys", [{"moe_runner": "cpu"}, {"moe_runner": "xla", "cpu_devices": 2, "ici_tensor_parallelism": 2}]
 )
-def test_the_sampler_keeps_a_small_update_at_each_step(keys, monkeypatch):
+def test_the_sampler_keeps_a_small_update(keys):
     sampler = maxmoe.Sampler(maxmoe.load_config(**KEYS | keys | {"dtype": "bfloat16"}), model=trainer())
-    monkeypatch.setattr(sampler, "_ends", [])
 
     def log_probs(model):
-        seen = []
-
-        def given_tokens(logits, strategy, seed, step, **_):
-            seen.append(jax.nn.log_softmax(logits))
-            return jax.device_put((TOKENS[:, (step + 1) % 16], np.zeros(len(TOKENS), np.float32)))
-
-        monkeypatch.setattr(sampler_module, "choose", given_tokens)
         sampler.sync_weights(model, only_trained=True)
-        sampler.generate(TOKENS[:, :1], 16)
-        return np.stack(seen, axis=1)
+        requests = [Request(row, 0, Strategy(0, 0, 1), scores_prompt=True) for row in TOKENS.tolist()]
+        list(sampler.engine().run(requests))
+        return [[score.log_prob for score in request.prompt_scores] for request in requests]
 
-    found = slopes(log_probs)
+    found = slopes(log_probs, lambda exact: np.take_along_axis(exact[:, :-1], TOKENS[:, 1:, None], 2)[..., 0])
     assert found == KEPT
 
 
@@ -99,7 +92,7 @@ def test_the_sampler_keeps_a_small_update_at_each_step(keys, monkeypatch):
 def test_evaluation_keeps_a_small_update():
     scorer = Scorer(maxmoe.load_config(**KEYS | {"dtype": "bfloat16"}), model=trainer())
     ones, targets = np.ones_like(TOKENS), np.roll(TOKENS, 1, axis=0)
-    rows = Rows.of_batch(Batch(TOKENS, targets, np.cumsum(ones, axis=1) - 1, ones, ones), scorer.shards)
+    rows = Rows.of_batch(Batch(TOKENS, targets, np.cumsum(ones, axis=1) - 1, ones, ones), scorer.model.shards)
 
     def log_probs(model):
         scorer.sync_weights(model, only_trained=True)
@@ -122,7 +115,6 @@ def test_in_grpo_the_samplers_gap_stays_where_it_started():
     config = maxmoe.load_config(**keys, warmup_steps_fraction=0, enable_checkpointing=False, enable_report=False)
     gaps = []
     maxmoe.fit(config, on_step=lambda _, metrics: gaps.append(metrics["learning/sampler_logprob_gap"]))
-    print("GAPS", np.round(gaps, 4))
     assert len(gaps) == 10 and 0 < max(gaps) < 1.5 * gaps[0]
 
 

@@ -49,7 +49,7 @@ def test_each_prompt_of_a_file_gets_in_order_what_it_gets_alone(capsys):
         ('{"prompt": "a"', "line 1: not a JSON record"),
         ('{"prompt": [{"content": "a"}]}', "has no role"),
         ('{"prompt": "\\ud800"}', "half of a surrogate pair"),
-        (json.dumps({"prompt": "a" * 63}), "line 1: a prompt of 64 tokens fills max_target_length"),
+        (json.dumps({"prompt": "a" * 63}), "line 1: A prompt of 64 tokens fills max_target_length"),
         ("\n", "holds no record"),
     ],
 )

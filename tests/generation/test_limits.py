@@ -11,7 +11,7 @@ from tests.support import family_config
 
 def test_a_prompt_past_the_models_positions_is_refused_and_a_text_ends_with_them(caplog, monkeypatch):
     sampler = maxmoe.Sampler(family_config("qwen3", override_model_config=True, max_position_embeddings=14))
-    monkeypatch.setattr(sampler, "_ends", [])
+    monkeypatch.setattr(sampler, "stop_ids", [])
     for tokens in (15, 10**9):
         with pytest.raises(InputError, match=f"A prompt has {tokens:,} tokens, and the model has 14 positions"):
             sampler.generate([[1], range(tokens)], 1)

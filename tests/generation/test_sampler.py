@@ -1,4 +1,5 @@
 import functools
+import json
 
 import jax
 import numpy as np
@@ -7,7 +8,6 @@ import pytest
 import maxmoe
 from maxmoe.commands import cli
 from maxmoe.generation import weights as sampler_weights
-from maxmoe.generation.choice import Strategy, choose
 from maxmoe.io.errors import InputError, RunError
 from maxmoe.model.layers import weights
 from tests.support import (
@@ -27,7 +27,7 @@ SYNCED = {"model_name": "gpt-oss-20b", "base_num_decoder_layers": 1, "base_num_k
 
 @functools.cache
 def sampler_of(name):
-    return maxmoe.Sampler(family_config(name, moe_runner="cpu"))
+    return maxmoe.Sampler(family_config(name, moe_runner="cpu", max_num_batched_tokens=2))
 
 
 def assert_follows(sampler, model, prompts=PROMPTS):
@@ -64,12 +64,28 @@ def test_the_cache_changes_no_logit(name):
 
 def test_a_row_ends_with_its_eos_and_the_others_go_on(monkeypatch):
     sampler, streamed = sampler_of("gpt_oss"), [[], []]
-    monkeypatch.setattr(sampler, "_ends", [])
+    monkeypatch.setattr(sampler, "stop_ids", [])
     whole = sampler.generate(PROMPTS, 12)
     end = next(token for token in whole[0] if token not in whole[1])
-    monkeypatch.setattr(sampler, "_ends", [end])
+    monkeypatch.setattr(sampler, "stop_ids", [end])
     found = sampler.generate(PROMPTS, 12, on_token=lambda row, token: streamed[row].append(token))
     assert found == streamed == [whole[0][: whole[0].index(end) + 1], whole[1]]
+
+
+def test_a_text_ends_at_a_stop_string_which_decode_leaves_out(capsys):
+    keys = (
+        SMALL
+        | FEWEST_WEIGHTS
+        | {"prompt": "a", "max_new_tokens": 30, "max_num_batched_tokens": 1, "eos_token_ids": "[263]"}
+    )
+    (whole,) = maxmoe.Sampler(maxmoe.load_config(**keys)).generate([[256, 97]])
+    end = next(place for place in range(3, 30) if 48 <= whole[place] < 123 and whole[place] not in whole[:place])
+    keys["stop_strings"] = json.dumps(["never", chr(whole[end])])
+    assert maxmoe.Sampler(maxmoe.load_config(**keys)).generate([[256, 97]]) == [whole[: end + 1]]
+    assert cli.run(["decode", "base.yml", *arguments(keys)]) == 0
+    assert capsys.readouterr().out.endswith(
+        "\na" + bytes(x for x in whole[:end] if x < 256).decode(errors="replace") + "\n"
+    )
 
 
 def test_a_seed_repeats_a_draw_and_no_seed_draws_anew():
@@ -77,33 +93,6 @@ def test_a_seed_repeats_a_draw_and_no_seed_draws_anew():
     assert draw(seed=1) == draw(seed=np.int32(1)) != draw(seed=2)
     assert draw() != draw()
     assert draw(seed=1)[0] != draw(seed=1)[1]
-
-
-@pytest.mark.parametrize(
-    ("strategy", "shares"),
-    [
-        (Strategy(0, 0, 1), [0, 1, 0, 0]),
-        (Strategy(1, 0, 1), [0.1, 0.4, 0.2, 0.3]),
-        (Strategy(0.5, 0, 1), [1, 16, 4, 9]),
-        (Strategy(1, 2, 1), [0, 4, 0, 3]),
-        (Strategy(1, 0, 0.75), [0, 4, 2, 3]),
-        (Strategy(1, 3, 0.75), [0, 4, 0, 3]),
-    ],
-)
-def test_draws_have_their_strategys_shares(strategy, shares):
-    probabilities = np.float32([0.1, 0.4, 0.2, 0.3])
-    tokens, scores = jax.device_get(choose(np.tile(np.log(probabilities), (8000, 1)), strategy, seed=0, step=0))
-    found, shares = np.bincount(tokens, minlength=4) / 8000, np.divide(shares, sum(shares))
-    np.testing.assert_allclose(found, shares, atol=0.02)
-    assert not found[shares == 0].any()
-    np.testing.assert_allclose(scores, np.log(probabilities[tokens]), atol=1e-6)
-
-
-def test_a_seed_draws_the_tokens_that_it_did_in_the_first_release():
-    """That release added this noise to the scores, so users' seeded programs depend on it."""
-    logits = np.random.default_rng(0).normal(size=(64, 5000)).astype(np.float32)
-    noise = jax.random.gumbel(jax.random.fold_in(jax.random.key(7), 3), logits.shape)
-    np.testing.assert_array_equal(choose(logits, Strategy(1, 0, 1), seed=7, step=3)[0], np.argmax(logits + noise, 1))
 
 
 @pytest.mark.parametrize(
@@ -137,13 +126,14 @@ def trainer():
 
 @pytest.mark.parametrize(("tensor", "expert"), [(1, 1), (2, 2), (4, 1)])
 def test_syncing_to_other_devices_gives_the_trainers_logits_and_then_compiles_nothing(trainer, tensor, expert, caplog):
-    keys = {"ici_tensor_parallelism": tensor, "ici_expert_parallelism": expert, "moe_runner": "cpu"}
+    keys = {"ici_tensor_parallelism": tensor, "ici_expert_parallelism": expert, "max_num_batched_tokens": 4}
     sampler = maxmoe.Sampler(
         small_config(**SYNCED, **keys), model=trainer, devices=jax.devices()[4 : 4 + tensor * expert]
     )
     assert_follows(sampler, trainer)
 
     later = changed(trainer, 1.2)
+    sampler.warm_up()
     with jax.log_compiles():
         sampler.sync_weights(later)
         sampler.generate([[1, 2, 3, 4], [9, 9]], 5)
@@ -159,10 +149,10 @@ def test_a_sync_holds_one_chunk_more_and_shares_no_buffer(monkeypatch):
     def held():
         return sum(array.nbytes for array in jax.live_arrays())
 
-    monkeypatch.setattr(sampler._weights, "_make", lambda *given: (make(*given), peaks.append(held()))[0])
+    monkeypatch.setattr(sampler.model.weights, "_make", lambda *given: (make(*given), peaks.append(held()))[0])
     start = held()
     sampler.sync_weights(model)
-    sizes = sorted(sum(x.nbytes for x in jax.tree.leaves(entry)) for entry in sampler._weights.arrays.values())
+    sizes = sorted(sum(x.nbytes for x in jax.tree.leaves(entry)) for entry in sampler.model.weights.arrays.values())
     assert 0 < max(peaks) - start <= sum(sizes[-2:]) < sum(sizes) * 0.6
 
     for array in weights.values(model).values():

@@ -17,7 +17,7 @@ import maxmoe
 from maxmoe.checkpoint.weights import find_weights
 from maxmoe.commands import cli
 from maxmoe.commands.export import calibration_batch
-from maxmoe.config.schema import ARCHITECTURE_KEYS
+from maxmoe.config.groups.model import ARCHITECTURE_KEYS
 from maxmoe.config.sources import presets
 from maxmoe.data.tokenization.tokenizers import load_tokenizer
 from maxmoe.hf.export import folder as folders

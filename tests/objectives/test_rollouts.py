@@ -15,11 +15,8 @@ import pytest
 import maxmoe
 from maxmoe.commands import cli
 from maxmoe.config.parsing.fields import ExpertFormat
-from maxmoe.generation.choice import Strategy
-from maxmoe.generation.forward import Forward
+from maxmoe.generation.engine.request import Strategy
 from maxmoe.generation.groups import GroupSampler
-from maxmoe.kernels.runners import selection
-from maxmoe.kernels.runners.xla import run_xla
 from maxmoe.model.layers import weights
 from maxmoe.objectives.objective import Present
 from tests.objectives import helpers
@@ -57,16 +54,14 @@ def assert_routing_is_the_models(model, prompt, completion):
     ],
     ids=["alone", "mesh"],
 )
-def test_a_group_has_its_prompts_scores_experts_and_endings(mesh, monkeypatch):
+def test_a_group_has_its_prompts_scores_experts_and_endings(mesh):
     ends = list(range(0, 264, 6))
     keys = helpers.ONE_LAYER | {"base_num_decoder_layers": 2, "num_generations": 5, "max_new_tokens": 6}
-    steps, prefilled, prefill = small_steps(**keys, eos_token_ids=ends), [], Forward._prefill
+    steps = small_steps(**keys, eos_token_ids=ends)
     arrays = random_weights(steps)
     model = weights.with_values(steps.model, jax.device_put(arrays))
-    monkeypatch.setattr(Forward, "_prefill", lambda *given: prefilled.append(given[4].shape) or prefill(*given))
     sampler = GroupSampler(steps.config.replace(**mesh), model=model)
     completions = sampler.sample_groups(PROMPTS, 15, STRATEGY, seed=1)
-    assert prefilled == [(8 if mesh else 3, 16)]  # On the mesh, four shards each hold parts of two groups.
     assert len({tuple(x.ids) for x in completions}) == 15
 
     for prompt, completion in zip(np.repeat(np.array(PROMPTS, object), 5), completions, strict=True):
@@ -146,23 +141,6 @@ def test_a_run_resumes_to_the_same_rollouts_also_within_a_batchs_iterations(caps
 
     shown = EventAccumulator("runs/whole/tensorboard").Reload().Tensors("rollouts/completions/text_summary")[0]
     assert f"Reward {sum(rollouts[0][1][0].encode()) % 7 - 3.1:.4g}" in shown.tensor_proto.string_val[0].decode()
-
-
-@pytest.mark.slow
-def test_a_resumed_run_keeps_its_runner_when_another_has_become_faster(monkeypatch):
-    used = []
-    winner = "first"
-
-    def runner(name):
-        return lambda *given: used.append(name) or run_xla(*given)
-
-    monkeypatch.setattr(selection, "candidates", lambda *_: {name: runner(name) for name in ("first", "second")})
-    monkeypatch.setattr(selection, "fastest", lambda *_: winner)
-    assert train("a", steps=1) == 0
-    used.clear()
-    winner = "second"
-    assert train("a", steps=2) == 0
-    assert set(used) == {"first"}
 
 
 @pytest.mark.slow

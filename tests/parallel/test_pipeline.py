@@ -175,9 +175,9 @@ def test_a_seeded_model_answers_syncs_a_sampler_and_is_saved_as_without_a_pipeli
     )
 
     sampler = maxmoe.Sampler(small_config(**DENSE_FIRST))
-    expected = jax.device_get(sampler._weights.arrays)
+    expected = jax.device_get(sampler.model.weights.arrays)
     sampler.sync_weights(pipelined)
-    assert_trees_close(sampler._weights.arrays, expected)
+    assert_trees_close(sampler.model.weights.arrays, expected)
 
     for folder, model in {"plain": plain, "pipelined": pipelined}.items():
         maxmoe.save_model(model, small_config(**DENSE_FIRST), folder)

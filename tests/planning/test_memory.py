@@ -134,7 +134,7 @@ def test_the_sampler_holds_a_copy_that_fsdp_does_not_split():
 def test_the_samplers_weights_are_those_of_a_real_one(tuning):
     sizes = "base_num_decoder_layers=1 base_emb_dim=128 base_moe_mlp_dim=128 base_num_query_heads=2 vocab_size=264"
     own = estimate(f"{MIXTRAL} {GRPO} {sizes} base_num_kv_heads=1 head_dim=16 {tuning}")
-    held = maxmoe.Sampler(own.config, devices=jax.devices()[:1])._weights.arrays
+    held = maxmoe.Sampler(own.config, devices=jax.devices()[:1]).model.weights.arrays
     assert own.memory["sampler's weights"] == pytest.approx(sum(x.nbytes for x in jax.tree.leaves(held)), rel=0.02)
 
 

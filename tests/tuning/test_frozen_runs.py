@@ -183,7 +183,7 @@ def test_packed_experts_train_merge_and_sync(caplog):
     untrained = maxmoe.load_model(config_of(**keys, run_name=""))
     sampler, prompts = maxmoe.Sampler(config.replace(moe_quant="", moe_runner="xla"), model=untrained), [TOKENS[0, :5]]
     sampler.sync_weights(untrained, only_trained=True)
-    before, held = sampler.generate(prompts, 9, logprobs=True), dict(sampler._weights.arrays)
+    before, held = sampler.generate(prompts, 9, logprobs=True), dict(sampler.model.weights.arrays)
     with jax.log_compiles():
         caplog.clear()
         sampler.sync_weights(model, only_trained=True)
@@ -191,7 +191,7 @@ def test_packed_experts_train_merge_and_sync(caplog):
         assert "Compiling" not in caplog.text
     assert after != before
     assert_scores_are_the_models(model, new, scores, 0.03)  # w4a16 rounds the experts' inputs to bfloat16.
-    assert all(("_lora_" in key) != (array is held[key]) for key, array in sampler._weights.arrays.items())
+    assert all(("_lora_" in key) != (array is held[key]) for key, array in sampler.model.weights.arrays.items())
     assert maxmoe.Sampler(config.replace(moe_runner="xla")).generate(prompts, 9, logprobs=True) == after
 
 

@@ -5,9 +5,9 @@ from collections.abc import Set
 
 from maxmoe.config.defaults import base_config, changed_keys
 from maxmoe.config.groups.group import Group
-from maxmoe.config.groups.model import Architecture, ModelSettings
+from maxmoe.config.groups.model import ARCHITECTURE_KEYS, Architecture, ModelSettings
 from maxmoe.config.parsing.conditions import Applies
-from maxmoe.config.schema import ARCHITECTURE_KEYS, Config
+from maxmoe.config.schema import Config
 from maxmoe.config.sections.step import SplashConfig, TileConfig
 
 

@@ -216,12 +216,16 @@ def _stripped(value: Any) -> Any:
     return value.strip() if isinstance(value, str) else value
 
 
+# A key of this type is in no saved config and no log.
+Secret = Annotated[str, BeforeValidator(_stripped), Field(pattern=r"^[!-~]*$", exclude=True, repr=False)]
+
+
 class HubConfig(Section):
     """The Hugging Face model that is read, and the folder that `export` writes."""
 
     hf_model_path: str
     hf_revision: Annotated[str, needs("hf_model_path")]
-    hf_access_token: Annotated[str, BeforeValidator(_stripped), Field(pattern=r"^[!-~]*$", exclude=True, repr=False)]
+    hf_access_token: Secret
     upcycle: bool
     export_path: str
     export_format: Literal["float32", "bf16", "fp8_block", "nvfp4", "mxfp4", "peft"]
@@ -238,6 +242,7 @@ class SamplingConfig(Section):
     interactive: bool
     max_new_tokens: Annotated[PositiveOrUnset, at_most(MOST_NEW_TOKENS)]
     eos_token_ids: tuple[Annotated[Count, INT32], ...]
+    stop_strings: tuple[Annotated[str, Field(min_length=1, max_length=256)], ...]
     use_chat_template: bool
     decode_sampling_strategy: Literal["greedy", "weighted", "topk", "nucleus", "composite"]
     decode_sampling_temperature: Annotated[Weight, SAMPLING]
@@ -246,11 +251,23 @@ class SamplingConfig(Section):
     decode_seed: Seed
     return_log_prob: bool
     sample_after_training: bool
+    max_num_seqs: Annotated[PositiveOrUnset, at_most(2**20)]
+    max_num_batched_tokens: Annotated[PositiveOrUnset, at_most(2**24)]
+    max_cache_tokens: Annotated[PositiveOrUnset, at_most(2**32)]
+    use_mtp_drafts: bool
     moe_runner: Literal["auto", "cpu", "xla", "pallas", "triton"]
     moe_quant: ExpertFormat
     dense_quant: ExpertFormat
     reshard_chunk_size: Positive
     delete_dst_buffers: bool
+
+
+class ServingConfig(Section):
+    """The keys of the `serve` command."""
+
+    serve_host: Annotated[str, Field(min_length=1)]
+    serve_port: Annotated[Count, at_most(65535)]
+    serve_api_key: Secret
 
 
 class LaunchConfig(Section):

@@ -16,7 +16,7 @@ from maxmoe.data.encoding.prompts import Prompt
 from maxmoe.data.prompt_dataset import PromptDataset
 from maxmoe.data.records.documents import with_context_marked
 from maxmoe.data.tokenization.tokenizers import Tokenizer
-from maxmoe.generation.choice import Strategy
+from maxmoe.generation.engine.request import Strategy
 from maxmoe.generation.groups import Completion, GroupSampler
 from maxmoe.io import stopping
 from maxmoe.objectives.feed import ReadAheadSource
@@ -60,11 +60,6 @@ class Actor:
         # Greedy completions of a prompt would all be the same, so that strategy also samples at this temperature.
         self._strategy = Strategy.of(settings)._replace(temperature=settings.decode_sampling_temperature)
 
-    @property
-    def runner_choices(self) -> dict[int, str]:
-        """The sampler's kernels, which `moe_runner=auto` picks by timing. Others would round and sample differently."""
-        return self._sampler.runner_choices
-
     def complete(self, prompts: list[Prompt], rows: int, place: list[int]) -> list[Completion]:
         """Samples each prompt's group. `place` identifies the batch in the run, and seeds it with `decode_seed`."""
         step, _, model = self._present()
@@ -77,7 +72,7 @@ class Actor:
     def as_sample(self, prompt: Prompt, completion: Completion) -> Sample:
         """Decodes a completion for the rewards. The text leaves out only padding and the token that ended it."""
         ids = completion.ids.tolist()
-        spelled = [x for x in ids[: len(ids) - completion.has_ended] if x != self._padding_id]
+        spelled = [x for x in ids[: len(ids) - (ids[-1] in self._sampler.stop_ids)] if x != self._padding_id]
         return Sample(prompt, self._tokenizer.decode(spelled, keep_special=True), ids, bool(completion.has_ended))
 
 
@@ -102,8 +97,6 @@ class RolloutSource(ReadAheadSource):
     ) -> None:
         self._reward_names = settings.reward_functions
         self._actor = actor
-        if position:
-            actor.runner_choices.update(position.get("runners", []))
         self._score = score
         self._dataset = dataset
         self._declared = declared
@@ -168,7 +161,7 @@ class RolloutSource(ReadAheadSource):
         return np.array(multihost_utils.process_allgather(rewards.view(np.int32))).view(np.float64).sum(axis=0)
 
     def position(self) -> dict[str, Any]:
-        return self._dataset.position(self._progress) | {"runners": sorted(self._actor.runner_choices.items())}
+        return self._dataset.position(self._progress)
 
     def close(self) -> None:
         """Does nothing, since nothing is read in the background."""

@@ -9,7 +9,7 @@ from maxmoe.data.formats.json_files import JsonFile
 from maxmoe.data.records import reader
 from maxmoe.data.records.conversations import Message
 from maxmoe.data.records.documents import Field
-from maxmoe.generation.batches import generate_in_batches
+from maxmoe.generation.limits import most_new_tokens
 from maxmoe.generation.sampler import Sampler
 from maxmoe.generation.text import TextCodec
 from maxmoe.io import paths
@@ -36,11 +36,12 @@ def complete_file(config: Config, codec: TextCodec) -> None:
     if any(prompt.is_chat for prompt in prompts):  # The end of a turn then stops a text too.
         config = config.with_values(use_chat_template=True)
     sampler = Sampler(config, tokenizer=codec.tokenizer)
-    completions = generate_in_batches(sampler, config, [x.ids for x in prompts], [x.most_tokens for x in prompts])
+    requests = sampler.requests([x.ids for x in prompts], [x.most_tokens for x in prompts], sampler.strategy())
+    sampler.complete(requests)
     lines = []
-    for prompt, (ids, log_probs) in zip(prompts, completions, strict=True):
-        text = codec.decode(ids) if prompt.is_chat else codec.continuation(prompt.ids, ids)
-        scores = {"completion_ids": ids, "log_probs": log_probs} if sampling.return_log_prob else {}
+    for prompt, request in zip(prompts, requests, strict=True):
+        text = codec.completion(request.ids, before=() if prompt.is_chat else prompt.ids)
+        scores = {"completion_ids": request.ids, "log_probs": request.log_probs} if sampling.return_log_prob else {}
         lines.append(json.dumps(_with_columns(prompt.record, {"completion": text} | scores), ensure_ascii=False) + "\n")
     hosts.on_first_host(lambda: _write(sampling.completions_file, lines))
 
@@ -83,11 +84,7 @@ def _prompt(config: Config, codec: TextCodec, record: Any, unread: set[str]) -> 
         unread.update(codec.template.unread(conversation.variables))
     else:
         ids = codec.prompt(str(turns))
-    sampling, length = config.sampling, config.batch.max_target_length
-    if sampling.max_new_tokens == -1 and len(ids) >= length:
-        raise ValueError(f"a prompt of {len(ids)} tokens fills max_target_length={length}. Set max_new_tokens")
-    most_tokens = length - len(ids) if sampling.max_new_tokens == -1 else sampling.max_new_tokens
-    return Prompt(record, ids, most_tokens, is_chat)
+    return Prompt(record, ids, most_new_tokens(config, len(ids)), is_chat)
 
 
 def _up_to_last_question(messages: list[Message]) -> list[Message]:
