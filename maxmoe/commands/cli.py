@@ -42,6 +42,7 @@ COMMANDS = {
         "maxmoe.commands.evaluate", "evaluate", "Score weights on held-out sets and on benchmark tasks.", True
     ),
     "decode": Command("maxmoe.commands.decode", "decode", "Generate text from prompt or prompts_file, or chat.", True),
+    "serve": Command("maxmoe.commands.serve", "serve", "Answer OpenAI's clients on serve_port.", True),
     "export": Command("maxmoe.commands.export", "export", "Write a Hugging Face folder to export_path.", True),
     "submit": Command("maxmoe.commands.submit", "submit", "Start a job through XPK, a JobSet or local processes."),
 }

@@ -22,6 +22,7 @@ SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs/base.yml").is_file() else
 BASE = SHIPPED / "base.yml"
 NO_PRESET = "default"
 SECRET_KEY = "hf_access_token"
+SECRET_KEYS = (SECRET_KEY, "serve_api_key")
 HIDDEN = "***"
 
 # A file that has all of these spells out every key: it is a run's saved config, or a copy of base.yml.
@@ -33,11 +34,11 @@ _MARKS_OF_A_SAVED_CONFIG = {
     "wo_tile_drhs_mlp_dim",
 }
 _MAXTEXT_CONFIGS = re.compile(r"(?:.*/)?maxtext/configs/(.*)", re.IGNORECASE)
-_SECRETS = re.compile(rf"hf_[A-Za-z0-9]{{20,}}|(?<={SECRET_KEY})\W+\S+")
+_SECRETS = re.compile(rf"hf_[A-Za-z0-9]{{20,}}|(?:{'|'.join(f'(?<={key})' for key in SECRET_KEYS)})\W+\S+")
 
 
 def without_secrets(text: str) -> str:
-    """Hides anything in a message that looks like a token for the hub."""
+    """Hides anything in a message that looks like a token for the hub, or follows the name of a secret."""
     return _SECRETS.sub(HIDDEN, text)
 
 
@@ -51,7 +52,7 @@ class Setting:
 
     def describe(self, key: str) -> str:
         """Says what a key was set to and where, for an error about it."""
-        if key in (SECRET_KEY, "logical_axis_rules"):
+        if key in (*SECRET_KEYS, "logical_axis_rules"):
             return f"{key} ({self.place})"
         is_short_text = isinstance(self.value, str) and len(self.value) < 200
         return f"{key}={without_secrets(self.value if is_short_text else reprlib.repr(self.value))} ({self.place})"

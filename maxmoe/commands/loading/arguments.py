@@ -8,8 +8,8 @@ from maxmoe.commands.loading import maxtext
 from maxmoe.config.origins import Origin
 from maxmoe.config.sources import HIDDEN, SECRET_KEY, Layer, Setting, read_base, without_secrets
 
-# Also the ways in which people misspell that key, such as --hf-token.
-_NAMES_THE_SECRET = re.compile(r"-*(\w*(hf|access|auth)[\w-]*token|token)(?=[\s:=]|$)", re.IGNORECASE)
+# Also the ways in which people misspell those keys, such as --hf-token.
+_NAMES_THE_SECRET = re.compile(r"-*(\w*(hf|access|auth)[\w-]*token|token|[\w-]*api[_-]?key)(?=[\s:=]|$)", re.IGNORECASE)
 
 
 def hide_secrets(words: Sequence[str]) -> list[str]:
@@ -50,7 +50,7 @@ def read_arguments(words: Sequence[str]) -> tuple[Layer, list[str]]:
         if key and equals:
             settings[key] = Setting(value, "command line", origin=Origin.COMMAND_LINE)
         else:
-            hint = f" A token is written {SECRET_KEY}=TOKEN." if HIDDEN in word else ""
+            hint = f" A token is written {SECRET_KEY}=TOKEN, and a key serve_api_key=KEY." if HIDDEN in word else ""
             shown = repr(without_secrets(word))
             problems.append(f"{shown} (command line): expected key=value, with no spaces around the sign.{hint}")
     return settings, problems

@@ -1,0 +1,1 @@
+"""A server with OpenAI's API, over the engine. It needs the extra `serve`."""
