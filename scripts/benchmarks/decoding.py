@@ -67,7 +67,7 @@ def theirs(peer: subprocess.Popen, batch: int) -> float:
 def sampler_of(model: str, format: str) -> maxmoe.Sampler:
     name, _, dense = format.partition("+")
     sampler = maxmoe.Sampler(maxmoe.load_config(hf_model_path=model, moe_quant=name, dense_quant=dense and name))
-    sampler._ends = []  # Every text has the same length.
+    sampler.stop_ids = []  # Every text has the same length.
     return sampler
 
 
