@@ -61,6 +61,8 @@ def written_by(name, **answer):
     whole = template.text(
         question._replace(messages=[*question.messages, {"role": "assistant", "content": ""} | answer])
     )
+    if name == "deepseekv3":  # Its prompt opens the reasoning, which it leaves out of a turn with calls.
+        prompt = prompt.removesuffix("<think>\n")
     assert whole.startswith(prompt)
     text = whole.removeprefix(prompt).rstrip()
     ends = (

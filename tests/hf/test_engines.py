@@ -72,7 +72,7 @@ def warnings_for(caplog, **keys):
     config = maxmoe.load_config(**keys)
     caplog.clear()
     check_engines(translate(config), config.export_format, is_published=False)
-    return caplog.messages
+    return [record.message for record in caplog.records if record.levelname == "WARNING"]
 
 
 @pytest.mark.parametrize("preset", presets())

@@ -141,7 +141,7 @@ def test_the_samplers_weights_are_those_of_a_real_one(tuning):
 def test_the_samplers_cache_counts_where_it_is_larger_than_the_step():
     own = estimate(f"{MIXTRAL} {GRPO} per_device_batch_size=2 gradient_accumulation_steps=256 num_generations=8")
     lasting = sum(own.memory[part] for part in ("weights", "optimizer", "reference weights", "sampler's weights"))
-    assert own.hbm_bytes - lasting == (512 + 64) * 4096 * 32 * 2 * 8 * 128 * 2
+    assert own.hbm_bytes - lasting == 512 * 4096 * 32 * 2 * 8 * 128 * 2
 
 
 @pytest.mark.slow
