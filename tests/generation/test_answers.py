@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from maxmoe.data.chat.template import ChatTemplate
 from maxmoe.data.records.conversations import Conversation
 from maxmoe.data.tokenization.backends import ByteTokenizer
-from maxmoe.generation.server.answer import AnswerSplitter
-from maxmoe.generation.server.tool_calls import FORMATS, format_of
+from maxmoe.generation.answers.splitter import AnswerSplitter
+from maxmoe.generation.answers.tool_calls import FORMATS, format_of
 from maxmoe.generation.text_stream import TextStream
 from tests.data.published_templates import bytes_under, source
 

@@ -5,11 +5,11 @@ import secrets
 from typing import Any
 
 from maxmoe.data.tokenization.backends import Tokenizer
+from maxmoe.generation.answers.splitter import CONTENT, REASONING, AnswerSplitter
+from maxmoe.generation.answers.tool_calls import Call
 from maxmoe.generation.engine.request import Request, Scored
-from maxmoe.generation.server.answer import CONTENT, REASONING, AnswerSplitter
 from maxmoe.generation.server.orders import Order
 from maxmoe.generation.server.protocol import ChatBody, CompletionBody
-from maxmoe.generation.server.tool_calls import Call
 from maxmoe.generation.server.worker import Progress
 from maxmoe.generation.text_stream import TextStream
 

@@ -7,12 +7,13 @@ from typing import Any
 
 from maxmoe.data.records import reader
 from maxmoe.data.records.conversations import Conversation, messages_in
+from maxmoe.generation.answers.splitter import AnswerSplitter
+from maxmoe.generation.answers.tool_calls import require_format, schemas_of
 from maxmoe.generation.engine.request import Request, Strategy, seed_of
 from maxmoe.generation.sampler import Sampler
-from maxmoe.generation.server.answer import AnswerSplitter
 from maxmoe.generation.server.protocol import ApiError, Body, ChatBody, CompletionBody
-from maxmoe.generation.server.tool_calls import FORMATS, format_of
 from maxmoe.generation.text import TextCodec
+from maxmoe.io.errors import InputError
 
 MOST_TEXTS = 4096  # The server holds this many at once, whether they run or wait.
 _COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions.
@@ -69,16 +70,16 @@ class OrderReader:
         if len(counts) > 1:
             raise ApiError("max_tokens and max_completion_tokens differ.", "max_tokens")
         conversation = self._conversation(body)
-        format = format_of(" ".join(self._codec.tokenizer.chat_templates.values())) if conversation.tools else None
-        if conversation.tools and not format:
-            known = ", ".join(FORMATS)
-            raise ApiError(f"The chat template has none of the known formats of tool calls: {known}.", "tools")
+        try:
+            format = require_format(self._codec.tokenizer.chat_templates.values()) if conversation.tools else None
+        except InputError as error:
+            raise ApiError(str(error), "tools") from None
         prompt = self._codec.conversation_ids(conversation, always_asks=True)
         requests = self._requests(body, [prompt], next(iter(counts), None), bool(counts), self._chat_stop_ids)
         for request in requests:
             request.top_count = body.top_logprobs
         prompt_end = self._codec.tokenizer.decode(prompt[-_PROMPT_END:], keep_special=True)
-        schemas = {tool["function"]["name"]: _parameters(tool["function"]) for tool in conversation.tools or ()}
+        schemas = schemas_of(conversation.tools or ())
         return Order(body, requests, self._stop_strings(body), lambda: AnswerSplitter(prompt_end, format, schemas))
 
     def _conversation(self, body: ChatBody) -> Conversation:
@@ -132,9 +133,3 @@ class OrderReader:
             min_p=body.min_p,
             logit_bias=tuple(biases.items()),
         )
-
-
-def _parameters(function: dict[str, Any]) -> dict[str, Any]:
-    parameters = function.get("parameters")
-    properties = parameters.get("properties") if isinstance(parameters, dict) else None
-    return properties if isinstance(properties, dict) else {}

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from maxmoe.generation.server.tool_calls import HARMONY_MARKERS, Call, CallFormat, Schemas
+from maxmoe.generation.answers.tool_calls import HARMONY_MARKERS, Call, CallFormat, Schemas
 from maxmoe.generation.text_stream import begun_length
 
 REASONING = "reasoning_content"
@@ -26,6 +26,7 @@ class AnswerSplitter:
 
     def __init__(self, prompt_end: str, format: CallFormat | None = None, schemas: Schemas | None = None) -> None:
         self.calls: list[Call] = []
+        self.has_malformed_call = False
         self._format = format
         self._schemas = schemas or {}
         self._text = ""
@@ -61,6 +62,7 @@ class AnswerSplitter:
         text = self._text
         if self._part == _CALLS and self._format:
             self.calls, text = self._format.calls_in(text, self._schemas)
+            self.has_malformed_call = self._text.count(self._format.opener) > len(self.calls)
         elif self._part == _HEADER and any(marker in text for marker in HARMONY_MARKERS):
             return  # The answer was cut within the header of a message.
         if text:

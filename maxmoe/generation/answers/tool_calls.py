@@ -2,8 +2,10 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
+
+from maxmoe.io.errors import InputError
 
 # The JSON Schema of each parameter, by the name of the tool and then of the parameter.
 Schemas = dict[str, dict[str, Any]]
@@ -159,3 +161,20 @@ FORMATS = {
 
 def format_of(template: str) -> CallFormat | None:
     return next((format for format in FORMATS.values() if format.sign in template), None)
+
+
+def require_format(templates: Iterable[str]) -> CallFormat:
+    """Gives the format of a tokenizer's chat templates, or raises InputError if they have none."""
+    if not (format := format_of(" ".join(templates))):
+        raise InputError(f"The chat template has none of the known formats of tool calls: {', '.join(FORMATS)}.")
+    return format
+
+
+def schemas_of(tools: Iterable[dict[str, Any]]) -> Schemas:
+    """Takes the parameters' schemas out of tools in OpenAI's form."""
+
+    def properties_of(parameters: Any) -> dict[str, Any]:
+        properties = parameters.get("properties") if isinstance(parameters, dict) else None
+        return properties if isinstance(properties, dict) else {}
+
+    return {tool["function"]["name"]: properties_of(tool["function"].get("parameters")) for tool in tools}

@@ -1,0 +1,1 @@
+"""Reads what a model has written: its reasoning, its words and its tool calls."""
