@@ -1,21 +1,15 @@
-"""A pool of worker processes, for chat templates, which run in Python and so gain nothing from threads.
-
-`multiprocessing` does not serve here: forking a process that runs JAX can deadlock, and spawning one runs the user's
-script again. Each worker instead runs this module, and exchanges pickles with its parent over its standard streams.
-"""
+"""A pool of worker processes, for chat templates, which run in Python and so gain nothing from threads."""
 
 import collections
-import contextlib
-import os
+import functools
 import pickle
-import subprocess
-import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from maxmoe.io.errors import RunError
+from maxmoe.io.worker import Worker, WorkerLost
 
 T = TypeVar("T")
 Numbered = tuple[int, Any]  # A record's number in its file, and a value.
@@ -30,10 +24,10 @@ class WorkerPool:
     """
 
     def __init__(self, function: Callable[[Any], Any], count: int) -> None:
-        self._function = function
+        self._function = functools.partial(_of_each, function)
         self._most_pending = 2 * count
         self._threads = ThreadPoolExecutor(count, "worker")  # Each thread talks to one process.
-        self._processes: dict[int, Any] = {}
+        self._workers: dict[int, Worker] = {}
 
     def map(self, items: Iterable[Numbered]) -> Iterator[Numbered]:
         """Yields each item's number and result, in order. One too deep to pickle becomes its RecursionError."""
@@ -48,30 +42,20 @@ class WorkerPool:
     def _run(self, batch: list[bytes]) -> list[Numbered]:
         thread = threading.get_ident()
         try:
-            if thread not in self._processes:
-                self._processes[thread] = _start_worker()
-                pickle.dump(self._function, self._processes[thread].stdin)
-            process = self._processes[thread]
-            pickle.dump(batch, process.stdin)
-            process.stdin.flush()
-            return pickle.load(process.stdout)
-        except (OSError, EOFError, pickle.UnpicklingError):
+            if thread not in self._workers:
+                self._workers[thread] = Worker(self._function)
+            return self._workers[thread].call(batch)
+        except (OSError, WorkerLost):
             raise RunError("A process that indexes the data has failed. grain_worker_count=1 starts none.") from None
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
-        for process in self._processes.values():
-            process.kill()
-            with contextlib.suppress(OSError):
-                process.communicate()
+        for worker in self._workers.values():
+            worker.close()
 
 
-def _start_worker() -> subprocess.Popen[bytes]:
-    """Starts a worker that finds the same modules as this process, in a session that Ctrl-C does not reach."""
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "OPENBLAS_NUM_THREADS": "1"}
-    command = [sys.executable, "-P", "-m", __name__]
-    pipe = subprocess.PIPE
-    return subprocess.Popen(command, stdin=pipe, stdout=pipe, env=environment, start_new_session=True)
+def _of_each(function: Callable[[Any], Any], batch: list[bytes]) -> list[Numbered]:
+    return [(number, function(item)) for number, item in map(pickle.loads, batch)]
 
 
 def _pickled(item: Numbered) -> bytes:
@@ -94,19 +78,3 @@ def in_groups(things: Iterable[T], size_of: Callable[[T], int], group_size: int)
             size = 0
     if group:
         yield group
-
-
-def _serve() -> None:
-    """Runs in a worker: reads the function, and then answers one batch after another."""
-    requests = sys.stdin.buffer
-    replies = sys.stdout.buffer
-    function = pickle.load(requests)
-    while True:
-        results = [(number, function(item)) for number, item in map(pickle.loads, pickle.load(requests))]
-        pickle.dump(results, replies)
-        replies.flush()
-
-
-if __name__ == "__main__":
-    with contextlib.suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):  # The parent has ended.
-        _serve()
