@@ -51,13 +51,14 @@ def exact_change(matrix):
     )
 
 
-def slopes(log_probs, part=lambda everything: everything):
+def slopes(log_probs):
+    """`log_probs` gives NaN for tokens that it leaves out. With one token a place, a slope's standard error is 0.1."""
     before = np.asarray(log_probs(trainer()))
 
     def slope(matrix):
-        found, exact = np.asarray(log_probs(updated(trainer(), matrix))) - before, part(exact_change(matrix))
+        found, exact = np.asarray(log_probs(updated(trainer(), matrix))) - before, exact_change(matrix)
         found, exact = found[:, 3:], exact[:, 3:]  # Rows share their first tokens, and so those tokens' rounding.
-        return float(np.vdot(found, exact) / np.vdot(exact, exact))
+        return float(np.nansum(found * exact) / np.sum(exact**2, where=~np.isnan(found)))
 
     return {matrix: slope(matrix) for matrix in MATRICES}
 
@@ -80,26 +81,30 @@ def test_the_sampler_keeps_a_small_update(keys):
 
     def log_probs(model):
         sampler.sync_weights(model, only_trained=True)
-        requests = [Request(row, 0, Strategy(0, 0, 1), scores_prompt=True) for row in TOKENS.tolist()]
+        requests = [Request(row, 0, Strategy(0, 0, 1), scores_prompt=True, top_count=20) for row in TOKENS.tolist()]
         list(sampler.engine().run(requests))
-        return [[score.log_prob for score in request.prompt_scores] for request in requests]
+        top = np.array([[score.top for score in request.prompt_scores] for request in requests])
+        found = np.full((*TOKENS.shape, 160), np.nan)
+        np.put_along_axis(found[:, :-1], top[..., 0].astype(int), top[..., 1], 2)
+        return found
 
-    found = slopes(log_probs, lambda exact: np.take_along_axis(exact[:, :-1], TOKENS[:, 1:, None], 2)[..., 0])
-    assert found == KEPT
+    assert slopes(log_probs) == KEPT
 
 
 @pytest.mark.slow
 def test_evaluation_keeps_a_small_update():
     scorer = Scorer(maxmoe.load_config(**KEYS | {"dtype": "bfloat16"}), model=trainer())
-    ones, targets = np.ones_like(TOKENS), np.roll(TOKENS, 1, axis=0)
-    rows = Rows.of_batch(Batch(TOKENS, targets, np.cumsum(ones, axis=1) - 1, ones, ones), scorer.model.shards)
+    ones = np.ones_like(TOKENS)
 
     def log_probs(model):
         scorer.sync_weights(model, only_trained=True)
-        return scorer.score(rows, 16).log_probs.reshape(TOKENS.shape)
+        found = np.full((*TOKENS.shape, 160), np.nan)
+        for targets in ((TOKENS + shift) % 160 for shift in range(1, 9)):
+            rows = Rows.of_batch(Batch(TOKENS, targets, np.cumsum(ones, axis=1) - 1, ones, ones), scorer.model.shards)
+            np.put_along_axis(found, targets[..., None], scorer.score(rows, 16).log_probs.reshape(*ones.shape, 1), 2)
+        return found
 
-    found = slopes(log_probs, lambda exact: np.take_along_axis(exact, targets[..., None], 2)[..., 0])
-    assert found == KEPT
+    assert slopes(log_probs) == KEPT
 
 
 @pytest.mark.slow

@@ -92,7 +92,9 @@ class LatentAttention(Attention):
             return product()
         # Merged into a bfloat16 matrix, or added to a rounded product, a small adapter would be rounded away.
         factors = self.kv_up.lora_a[...], by_head(self.kv_up.lora_b[...])
-        change = scaled(jnp.einsum(f"{axes},cr,rhk->{result_axes}", x, *factors), self.kv_up.scale)
+        # Left to itself, einsum would order the two products by the number of tokens, and so round a token otherwise.
+        order: list[tuple[int, ...]] = [(0, 1 if "c" in axes else 2), (0, 1)]
+        change = scaled(jnp.einsum(f"{axes},cr,rhk->{result_axes}", x, *factors, optimize=order), self.kv_up.scale)
         return (product(preferred_element_type=jnp.float32) + change).astype(x.dtype)
 
     def logit_shares(self) -> dict[str, np.ndarray]:
