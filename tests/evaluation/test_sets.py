@@ -134,7 +134,7 @@ def test_an_adapter_counts_as_it_does_in_its_merged_export():
         assert cli.run(["export", "runs/tuned/config.yml", f"export_path={format}", f"export_format={format}"]) == 0
     merged = evaluate(**keys | {"hf_model_path": "float32"})["loss"]
     assert merged < np.concatenate(list(losses.values())).mean() - 0.01
-    of_run = evaluate("runs/tuned/config.yml", grain_eval_files=keys["grain_eval_files"])
+    of_run = evaluate("runs/tuned/config.yml", grain_eval_files=keys["grain_eval_files"], grain_train_files="")
     assert [of_run["loss"], evaluate(**keys, lora_restore_path="peft")["loss"]] == pytest.approx([merged] * 2, abs=1e-5)
 
     rows = from_transformers("granitemoe")["tokens"].tolist()  # Tasks take the sampler's copy of the weights.

@@ -206,6 +206,8 @@ def test_lm_evals_client_scores_the_server_as_evaluate_does(server, monkeypatch)
     class OverBytes(LocalCompletionsAPI):
         """The client's own tokenizers need transformers."""
 
+        eos_string = "</s>"
+
         def tok_encode(self, text, **_):
             return [256, *text.encode()]
 

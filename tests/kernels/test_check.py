@@ -142,7 +142,8 @@ def test_the_command_prints_a_table_and_writes_its_report(is_right, monkeypatch,
     assert cli.run(["check", "base.yml", *keys]) == (0 if is_right else 1)
     report, output = json.loads(Path("report.json").read_text()), capsys.readouterr().out
     assert report["passed"] == is_right and ("WRONG no such instruction" in output) != is_right
-    assert len(report["kernels"]) == 6 and report["kernels"][-1]["name"] == "triton runner, w4a16"
+    assert len(report["kernels"]) == 7 and report["kernels"][-2]["name"] == "triton runner, w4a16"
+    assert report["kernels"][-1]["name"].startswith("cpu paged attention")
     for kernel in report["kernels"]:
         assert kernel["name"] in output
         assert kernel["relative_error"] < 0.06 if kernel["passed"] else kernel["tflops_per_second"] is None

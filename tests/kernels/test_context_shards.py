@@ -173,7 +173,9 @@ def work_by_shard(name, shards, length, has_ring, is_balanced):
         visibility, ring = Visibility(ids, AXES, 0, is_balanced), RingAttention(kernel, AXES, 0, is_balanced)
         row = visibility.row()
         later = [tile for hop, band in enumerate(ring.bands(row), 1) for tile, *_ in ring.tiles(row, hop, band)]
-        return jnp.stack([count(kernel, x) for x in ([ring.local_tile(row), *later] if has_ring else [visibility])])[None]
+        return jnp.stack([count(kernel, x) for x in ([ring.local_tile(row), *later] if has_ring else [visibility])])[
+            None
+        ]
 
     return np.asarray(on_shards(shards, on_shard, jax.P(), jax.P("context"))(np.ones((1, length), np.int32)))
 

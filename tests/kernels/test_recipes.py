@@ -45,6 +45,7 @@ def test_residuals_are_kept_in_8_bits():
         assert f"bf16[{stacked}]" not in program
 
 
+@pytest.mark.slow
 def test_a_quantized_model_on_a_mixed_mesh_stays_near_float32():
     keys = {"base_num_decoder_layers": 1, "first_num_dense_layers": 0, "num_experts_per_tok": 8}
     mesh = {"cpu_devices": 4, "per_device_batch_size": 2, "ici_expert_parallelism": 2}

@@ -79,10 +79,11 @@ def test_other_chips(keys):
 def test_a_mesh_of_64_chips():
     script = f"""
 import pytest, maxmoe
-from tests.planning.tpu_stand_in import command, lowered_text, stand_in
+from maxmoe.commands.train_compile import steps_for_topology
+from tests.planning.tpu_stand_in import lowered_text, stand_in
 stand_in(pytest.MonkeyPatch())
 keys = {KEYS | {"compile_topology": "v5p-128", "ici_data_parallelism": 2, "allow_split_physical_axes": True}}
-steps = command.steps_for_topology(maxmoe.load_config(**keys))
+steps = steps_for_topology(maxmoe.load_config(**keys))
 assert steps.mesh.shape["fsdp"] == 32 and "@tpu_custom_call" in lowered_text(steps)"""
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "64"}
     subprocess.run([sys.executable, "-c", script], env=environment, cwd=Path(__file__).parents[2], check=True)
