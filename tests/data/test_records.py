@@ -92,11 +92,13 @@ def test_older_forms_of_a_call_are_trained(middle):
     )
 
 
-def test_calls_are_written_as_text_for_a_template_that_asks_for_them_so():
+@pytest.mark.parametrize(("asking", "opener"), [("Call", "<|tool_call|>"), ("respond", "<tool_call>")])
+def test_calls_are_written_as_text_for_a_template_that_asks_for_them_so(asking, opener):
+    """The second wording is that of Granite 3.1, whose models write another mark than their template asks for."""
     record = {"messages": [ASK, calling(tide("Brest"), tide("Cork", as_text=True)), TIME, TIME, ANSWER]}
-    assert sft(record | {"tools": [TOOL]}, PRINTS_ROLES) == (
-        f"Call with <|tool_call|>: {json.dumps([{'type': 'function', 'function': TOOL}])}[user]Tide at Brest?</s>"
-        f"[assistant]«<|tool_call|>{json.dumps([tide('Brest'), tide('Cork')])}</s>»"
+    assert sft(record | {"tools": [TOOL]}, PRINTS_ROLES.replace("Call", asking)) == (
+        f"{asking} with <|tool_call|>: {json.dumps([{'type': 'function', 'function': TOOL}])}[user]Tide at Brest?</s>"
+        f"[assistant]«{opener}{json.dumps([tide('Brest'), tide('Cork')])}</s>»"
         "[tool]06:10</s>[tool]06:10</s>[assistant]«At 06:10.</s>»"
     )
 

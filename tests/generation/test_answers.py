@@ -111,6 +111,7 @@ def test_reasoning_comes_apart_from_the_answer(name):
     ("format", "text"),
     [
         ("Granite", 'Wait. <|tool_call|>[{"name": "get_weather", "arguments": {"days": 2}}]'),
+        ("Granite", 'Wait. <tool_call>[{"arguments": {"days": 2}, "name": "get_weather"}]'),
         ("Mistral 7B", 'Wait.[TOOL_CALLS] [{"name": "get_weather", "arguments": "{\\"days\\": 2}"}]'),
         (
             "MiniMax",

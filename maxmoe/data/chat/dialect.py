@@ -16,6 +16,9 @@ _RARE_FIELDS = frozenset(
 )
 _THINK_BLOCK = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
 _GRANITE_CALL = "<|tool_call|>"  # Granite's template asks for this and a JSON list, and prints only a message's text.
+# Granite 3.1's template has these words, but its models never learned that token, and adapters cannot teach it.
+_GRANITE_3_1_SIGN = f"respond with {_GRANITE_CALL}"
+_GRANITE_3_1_CALL = "<tool_call>"  # They write this text instead.
 _CALL_ID = "call00001"  # Some templates insist on nine letters or digits.
 
 
@@ -28,7 +31,7 @@ class Dialect:
     def spell(self, conversation: Conversation) -> Conversation:
         """Returns a conversation in the template's roles and fields, or raises ValueError for one that has no place."""
         messages = conversation.messages
-        if any(len(message.get("tool_calls", ())) > 1 for message in messages) and not self._takes_parallel_calls:
+        if any(len(message.get("tool_calls", ())) > 1 for message in messages) and not self.takes_parallel_calls:
             messages = _with_one_call_each(messages)
         messages = [self._message(message) for message in messages]
         if len(messages) > 1 and messages[1]["role"] in ("system", "developer"):
@@ -75,7 +78,8 @@ class Dialect:
         if self._writes_calls_as_text:
             calls = _json([{"name": x["name"], "arguments": arguments_of(x)} for x in functions_called(message)])
             others = {name: value for name, value in message.items() if name != "tool_calls"}
-            return others | {"content": message["content"] + _GRANITE_CALL + calls}
+            opener = _GRANITE_3_1_CALL if _GRANITE_3_1_SIGN in self._template.source else _GRANITE_CALL
+            return others | {"content": message["content"] + opener + calls}
         return message | {"tool_calls": [self._call(call) for call in message["tool_calls"]]}
 
     def _call(self, call: dict[str, Any]) -> dict[str, Any]:
@@ -122,7 +126,7 @@ class Dialect:
         return self._arguments_form is None and _GRANITE_CALL in self._template.source
 
     @functools.cached_property
-    def _takes_parallel_calls(self) -> bool:
+    def takes_parallel_calls(self) -> bool:
         calls = [*self.sample_call()["tool_calls"], *self.sample_call(PROBE)["tool_calls"]]
         return self._arguments_form is None or self._shows(QUESTION, self.sample_call(tool_calls=calls))
 

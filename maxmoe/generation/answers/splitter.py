@@ -41,7 +41,7 @@ class AnswerSplitter:
     @property
     def markers(self) -> list[str]:
         """The marks that it must see, even where they are special tokens."""
-        of_calls = (self._format.opener, *self._format.markers) if self._format else ()
+        of_calls = (*self._format.openers, *self._format.markers) if self._format else ()
         return [*_END_OF_REASONING, *_END_OF_REASONING.values(), *of_calls, *HARMONY_MARKERS * self._has_channels]
 
     def add(self, text: str) -> Iterator[Delta]:
@@ -62,7 +62,7 @@ class AnswerSplitter:
         text = self._text
         if self._part == _CALLS and self._format:
             self.calls, text = self._format.calls_in(text, self._schemas)
-            self.has_malformed_call = self._text.count(self._format.opener) > len(self.calls)
+            self.has_malformed_call = sum(map(self._text.count, self._format.openers)) > len(self.calls)
         elif self._part == _HEADER and any(marker in text for marker in HARMONY_MARKERS):
             return  # The answer was cut within the header of a message.
         if text:
@@ -92,21 +92,22 @@ class AnswerSplitter:
     def _read_words(self) -> str:
         """Gives the text up to the marker that ends the present part, or up to where that marker may have begun."""
         if self._has_channels:
-            marker = "<|end|>"
+            markers = ["<|end|>"]
             following = _HEADER
         elif self._part == REASONING:
-            marker = self._end_of_reasoning
+            markers = [self._end_of_reasoning]
             following = CONTENT
         else:
-            marker = self._format.opener if self._format else ""
+            markers = list(self._format.openers) if self._format else []
             following = _CALLS
         text = self._text.lstrip() if self._is_after_marker else self._text
-        if marker and (place := text.find(marker)) >= 0:
+        if found := [(text.find(marker), marker) for marker in markers if marker in text]:
+            place, marker = min(found)
             self._part = following
             self._text = text[place:] if following == _CALLS else text[place + len(marker) :]
             self._is_after_marker = following == CONTENT
             return text[:place].rstrip()
-        words = text[: len(text) - begun_length(text, [marker])].rstrip() if marker else text
+        words = text[: len(text) - begun_length(text, markers)].rstrip() if markers else text
         self._text = text[len(words) :]
         self._is_after_marker = self._is_after_marker and not words
         return words

@@ -27,6 +27,11 @@ class CallFormat(NamedTuple):
     opener: str  # The calls start with this.
     markers: tuple[str, ...]  # The other marks that the format has, some of which may be special tokens.
     read: Callable[[str, Schemas], Iterator[Call]]
+    other_openers: tuple[str, ...] = ()  # Some models write another mark than their template asks for.
+
+    @property
+    def openers(self) -> tuple[str, ...]:
+        return (self.opener, *self.other_openers)
 
     def calls_in(self, text: str, schemas: Schemas) -> tuple[list[Call], str]:
         """Gives the calls, and the words that are left. A text with no well-formed call is left as it is."""
@@ -35,7 +40,7 @@ class CallFormat(NamedTuple):
             return [], text
         bounds = [0, *(bound for call in calls for bound in call.span), len(text)]
         left = "".join(text[start:end] for start, end in zip(bounds[::2], bounds[1::2], strict=True))
-        return calls, re.sub("|".join(map(re.escape, (self.opener, *self.markers))), "", left).strip(" \n;")
+        return calls, re.sub("|".join(map(re.escape, (*self.openers, *self.markers))), "", left).strip(" \n;")
 
 
 def _refuse_constant(name: str) -> None:
@@ -152,7 +157,7 @@ FORMATS = {
         _in_tags(r"<function=([^>]+)>(.*?)</function>", r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>"),
     ),
     "Hermes": CallFormat("<tool_call>", "<tool_call>", ("</tool_call>",), _as_objects),
-    "Granite": CallFormat("<|tool_call|>", "<|tool_call|>", (), _as_objects),
+    "Granite": CallFormat("<|tool_call|>", "<|tool_call|>", (), _as_objects, other_openers=("<tool_call>",)),
     "Mistral": CallFormat("[ARGS]", "[TOOL_CALLS]", ("[ARGS]",), _named_by(rf"\[TOOL_CALLS\]{_NAME}\[ARGS\]")),
     "Mistral 7B": CallFormat("[TOOL_CALLS]", "[TOOL_CALLS]", (), _as_objects),
     "Llama 3": CallFormat("<|start_header_id|>ipython", '{"name"', (), _as_objects),
