@@ -15,4 +15,6 @@ if [ "${1:-}" = --all ]; then
   add_gpu_compiler
 fi
 cd "$root"
-isolated "$python" -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile --no-loadscope-reorder "${selection[@]}" "$@"
+# Some tests wait for retries or for other processes, so there is a worker more than there are cores.
+workers=$(($(getconf _NPROCESSORS_ONLN) + 1))
+isolated "$python" -m pytest --numprocesses="$workers" --maxprocesses=4 --dist=loadfile --no-loadscope-reorder "${selection[@]}" "$@"

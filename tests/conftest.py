@@ -86,6 +86,7 @@ def bucket(monkeypatch):
 
 def pytest_collection_modifyitems(items):
     """The slowest files first, so that the workers end together."""
-    slowest = "tpu runs gmm_contract step equal_numbers hosts sampler runners submit memory gpu"
+    slowest = "bucket manual mixtures rollouts training tpu runs gmm_contract step"
+    slowest += " equal_numbers hosts sampler runners submit memory gpu"
     ranks = {f"test_{name}.py": rank for rank, name in enumerate(slowest.split())}
     items.sort(key=lambda item: ranks.get(item.path.name, len(ranks)))

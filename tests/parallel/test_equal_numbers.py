@@ -44,7 +44,7 @@ def fresh_buffers_hold_nan(monkeypatch):
     monkeypatch.setattr(jax.lax, "empty", lambda shape, dtype: jax.numpy.full(shape, np.nan, dtype))
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.parametrize("name", [pytest.param(x, marks=[pytest.mark.slow] * ("split" in x)) for x in LAYOUTS])
 def test_loss_counts_and_every_gradient_equal_one_devices(name):
     # Each kind of layer takes as long again to compile, so only the layout that splits the most has them all.
     model = ALL_LOSSES if "context" in name else ALL_LOSSES | {"mtp_num_layers": 0, "first_num_dense_layers": 0}

@@ -119,6 +119,7 @@ def test_two_hosts_tune_adapters_and_know_the_frozen_weights_that_neither_reads_
     assert codes == [2, 2] and "head differs" in errors[0]
 
 
+@pytest.mark.slow
 def test_uneven_shards_end_together_with_every_token_trained_and_evaluated(start_hosts):
     hosts = start_hosts(**ONE_DEVICE_EACH)
     outputs = [process.communicate(timeout=120) for process in hosts]

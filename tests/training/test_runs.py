@@ -99,6 +99,7 @@ def test_five_steps_and_five_more_in_a_new_process_equal_ten(finished):
     assert learning_figures("out/metrics.jsonl") == expected[:4] + expected[5:]  # Less the first evaluation.
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_with_other_devices_and_repeats_no_metrics(finished, copy_of_finished):
     shutil.rmtree(RUN / "checkpoints/10")
     assert train(cpu_devices=4, per_device_batch_size=1, scan_layers=False, max_num_checkpoints_to_keep=1) == 0

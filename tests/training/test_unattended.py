@@ -48,6 +48,7 @@ def checkpoints(run=RUN):
     return sorted(int(path.name) for path in (run / "checkpoints").iterdir())
 
 
+@pytest.mark.slow
 def test_a_resumed_run_logs_each_changed_key_and_the_rate_before_and_after(capsys):
     keys = {"steps": 6, "learning_rate_schedule_steps": 5, "adam_b2": 0.99, "weight_dtype": "bfloat16"}
     assert train(eval_interval=-1, **keys) == 0
