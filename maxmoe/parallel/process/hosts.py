@@ -1,10 +1,11 @@
 """Joins several processes as one job, and lets them agree on what to do next."""
 
+import contextlib
 import itertools
 import json
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -26,6 +27,7 @@ _NAMED_CLUSTER = ("JAX_COORDINATOR_ADDRESS", "JAX_NUM_PROCESSES", "JAX_PROCESS_I
 _HEARTBEAT_SECONDS = 60  # A host that is silent for this long ends the job on all others.
 _LONGEST_WORK_MS = 7 * 24 * 3600 * 1000
 _barrier_numbers = itertools.count()
+_groups: list[Mesh] = []  # Within `as_group`, this holds the group's devices as [hosts, devices of a host].
 
 
 def has_tpu() -> bool:
@@ -49,18 +51,18 @@ def join_cluster(run: RunConfig) -> None:
 
 def _cluster_options(run: RunConfig) -> dict[str, Any] | None:
     """Gives the arguments of `jax.distributed.initialize`, or None if this process is the whole job."""
-    address, count, index = (os.environ.get(name, "") for name in _NAMED_CLUSTER)
-    if not (count or index):
+    address, processes, number = (os.environ.get(name, "") for name in _NAMED_CLUSTER)
+    if not (processes or number):
         if options := launchers.cluster_options():
             return options
         if not (run.cpu_devices or run.hardware == "cpu") and has_tpu():
             return {}  # JAX finds a pod's other hosts itself.
         if not address:
             return None
-    if not (address and count.isdigit() and index.isdigit() and int(index) < int(count)):
+    if not (address and processes.isdigit() and number.isdigit() and int(number) < int(processes)):
         found = ", ".join(f"{name}={os.environ.get(name, '')}" for name in _NAMED_CLUSTER)
         raise InputError(f"A job of several processes needs HOST:PORT, their number and an id from 0, not {found}.")
-    return launchers.explicit_options(address, int(count), int(index))
+    return launchers.explicit_options(address, int(processes), int(number))
 
 
 def quiet_other_hosts() -> None:
@@ -68,19 +70,60 @@ def quiet_other_hosts() -> None:
     logging.getLogger("maxmoe").setLevel(logging.ERROR if jax.process_index() else logging.INFO)
 
 
+@contextlib.contextmanager
+def as_group(devices: Sequence[jax.Device]) -> Iterator[None]:
+    """Makes "all hosts" in this module mean those of these devices, so that the job's others can do different work."""
+    in_order = sorted(devices, key=lambda device: device.process_index)
+    hosts = len({device.process_index for device in devices})
+    _groups.append(Mesh(np.array(in_order).reshape(hosts, -1), ("hosts", "devices")))
+    try:
+        yield
+    finally:
+        _groups.pop()
+
+
+def members() -> list[int]:
+    """Gives the process indices of all hosts that work together with this one."""
+    return [row[0].process_index for row in _groups[-1].devices] if _groups else list(range(jax.process_count()))
+
+
+def count() -> int:
+    return len(_groups[-1].devices) if _groups else jax.process_count()
+
+
+def index() -> int:
+    """Gives this host's place among `members`."""
+    return members().index(jax.process_index()) if _groups else jax.process_index()
+
+
+def _gathered(values: np.ndarray) -> np.ndarray:
+    """Stacks all hosts' vectors."""
+    if not _groups:
+        return np.array(multihost_utils.process_allgather(values))
+    each = NamedSharding(_groups[-1], jax.P("hosts"))
+    stacked = jax.make_array_from_callback((count(), len(values)), each, lambda _: values[None])
+    return np.array(jax.jit(_identity, out_shardings=each.update(spec=jax.P()))(stacked))
+
+
+def _identity(array: jax.Array) -> jax.Array:
+    return array
+
+
 def largest_of_hosts(values: np.ndarray) -> np.ndarray:
     """Gives the elementwise maximum of int64 arrays. They travel as pairs of int32, the widest that JAX keeps."""
-    if jax.process_count() == 1:
+    if count() == 1:
         return values
-    return np.array(multihost_utils.process_allgather(values.view(np.int32))).view(np.int64).max(axis=0)
+    return _gathered(values.view(np.int32)).view(np.int64).max(axis=0)
 
 
 def from_every_host(value: Any) -> list[Any]:
     """Gives each host's value, which travels as JSON."""
     text = json.dumps(value).encode()
+    if count() == 1:
+        return [json.loads(text)]
     longest = int(largest_of_hosts(np.array([len(text)], np.int64))[0])
-    texts = multihost_utils.process_allgather(np.frombuffer(text.ljust(longest), np.uint8))
-    return [json.loads(row.tobytes()) for row in np.asarray(texts)]
+    size = 1 << longest.bit_length()  # Each size compiles.
+    return [json.loads(row.tobytes()) for row in _gathered(np.frombuffer(text.ljust(size), np.uint8))]
 
 
 def on_every_host(action: Callable[[], T], *more_kinds: type[Exception]) -> T:
@@ -103,7 +146,7 @@ def on_every_host(action: Callable[[], T], *more_kinds: type[Exception]) -> T:
 
 def after_long_work(action: Callable[[], None]) -> None:
     """Does as `on_every_host` for work that can take hours, when a collective between devices would give up."""
-    if jax.process_count() == 1:
+    if count() == 1:
         return action()
 
     def work_and_wait() -> None:
@@ -111,22 +154,29 @@ def after_long_work(action: Callable[[], None]) -> None:
             action()
         except (InputError, RunError) as error:
             logger.error("This host will stop once the others have done their share. %s", error)
-            _wait_for_hosts()
+            wait_for_all()
             raise
-        _wait_for_hosts()
+        wait_for_all()
 
     on_every_host(work_and_wait)
 
 
-def _wait_for_hosts() -> None:
+def coordinator() -> Any:
+    """Gives the client of JAX's coordination service, which has barriers and a store of keys, and uses no device."""
     client = distributed.global_state.client
     assert client
-    client.wait_at_barrier(f"maxmoe-{next(_barrier_numbers)}", _LONGEST_WORK_MS)
+    return client
+
+
+def wait_for_all() -> None:
+    """Waits until all hosts have called this, however long that takes."""
+    if count() > 1:
+        coordinator().wait_at_barrier(f"maxmoe-{members()[0]}-{next(_barrier_numbers)}", _LONGEST_WORK_MS, members())
 
 
 def on_first_host(action: Callable[[], None]) -> None:
     """Runs `action` on the first host. The other hosts wait for it, and fail if it does."""
-    on_every_host(action if jax.process_index() == 0 else lambda: None)
+    on_every_host(action if index() == 0 else lambda: None)
 
 
 class Poll:
@@ -140,7 +190,7 @@ class Poll:
     def __call__(self, after: Any, *votes: int) -> Any:
         """Gives the largest votes. On an accelerator it waits neither for the arrays `after` nor for the answer."""
         of_this_host = np.array([votes], np.int32)
-        if jax.process_count() == 1:
+        if count() == 1:
             return of_this_host[0]
         # A CPU runs independent programs at once, and their collectives would meet in another order on each host.
         wait = jax.block_until_ready if Target.local().is_host else lambda arrays: arrays
