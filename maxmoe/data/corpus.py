@@ -21,6 +21,7 @@ from maxmoe.data.encoding.pairs import PairEncoder, PairField
 from maxmoe.data.encoding.prompts import PromptEncoder, PromptField
 from maxmoe.data.formats.base import DataFile
 from maxmoe.data.formats.hf_dataset import HfDataset
+from maxmoe.data.formats.seeds import Seeds
 from maxmoe.data.formats.spelling_task import SpellingTask
 from maxmoe.data.formats.text import TextFile
 from maxmoe.data.records.documents import PASSAGE_TOKENS, Field
@@ -71,6 +72,8 @@ def open_sources(settings: DataSettings, field: Field, find_files: Callable[[str
     data = settings.data
     key = _files_key(settings.data, field)
     is_training = field.split == "train"
+    if data.dataset_type == "environment":
+        return [Sources("the environment's seeds", 1.0, [Seeds("seeds", field, settings)])]
     if data.dataset_type == "builtin" and field.kind != "text":
         return [Sources("the built-in spelling task", 1.0, [SpellingTask("spelling task", field, settings)])]
     if data.dataset_type == "builtin":
@@ -98,7 +101,7 @@ def open_sources(settings: DataSettings, field: Field, find_files: Callable[[str
 def open_parts(settings: DataSettings, encoder: Encoder, indexer: indexing.Indexer) -> list[Part]:
     """Indexes the files of each part. It raises InputError for a part that gives nothing to train."""
     field = encoder.field
-    is_builtin = settings.data.dataset_type == "builtin"
+    is_builtin = settings.data.is_built_in
     is_training = field.split == "train"
     key = _files_key(settings.data, field)
     selector = selection.FileSelector(settings)

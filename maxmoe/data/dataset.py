@@ -15,6 +15,7 @@ from maxmoe.data import corpus, packing
 from maxmoe.data.batch import Batch
 from maxmoe.data.cache.indexing import ALONE, Hosts, Indexer
 from maxmoe.data.cache.parts import Part
+from maxmoe.data.encoding.encoder import Encoder
 from maxmoe.data.order import positions
 from maxmoe.data.order.cursors import Place
 from maxmoe.data.order.held_out import HeldOutOrder
@@ -56,7 +57,7 @@ class Dataset:
         self.rows = rows
         self.is_training = is_training
         self.indexer = Indexer(settings.index_directory, settings.data.grain_worker_count, hosts)
-        self.encoder = corpus.encoder_of(settings, is_training)
+        self.encoder = self._new_encoder()
         is_synthetic = settings.data.dataset_type == "synthetic"
         self.parts = [] if is_synthetic else corpus.open_parts(settings, self.encoder, self.indexer)
         self._files = [file for part in self.parts for file in part.named_checksums()]
@@ -72,6 +73,9 @@ class Dataset:
             self.parts = [Part("evaluation", 1.0, [index for part in self.parts for index in part.indexes])]
         self.keys = _distinct([part.key for part in self.parts])
         self._entries: dict[str, Any] = {}  # A position has one for each part of this stage and of earlier ones.
+
+    def _new_encoder(self) -> Encoder:
+        return corpus.encoder_of(self.settings, self.is_training)
 
     def sets(self) -> dict[str, "Dataset"]:
         """Returns each `;` part of the evaluation files as a data set by itself, by the name that the user gave it."""
@@ -128,7 +132,7 @@ class Dataset:
     def _order(self, progress: Progress) -> Order:
         data = self.settings.data
         seed = data.data_shuffle_seed if data.enable_data_shuffling else None
-        pass_limit = math.inf if data.dataset_type == "builtin" else data.num_epoch
+        pass_limit = math.inf if data.is_built_in else data.num_epoch
         rules = Rules(self.settings.batch.max_target_length, data.packing, seed, pass_limit)
         if self.parts and not self.is_training:
             return HeldOutOrder(self.parts[0], rules)

@@ -11,6 +11,7 @@ import numpy as np
 from maxmoe.config.groups.data import DataSettings
 from maxmoe.data.batch import Batch
 from maxmoe.data.dataset import Dataset
+from maxmoe.data.encoding.prompts import Prompt
 from maxmoe.data.prompt_dataset import PromptDataset
 from maxmoe.data.tokenization.tokenizers import Tokenizer
 
@@ -19,11 +20,14 @@ _CLOSE = "\u27e7"
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # The data must not steer the terminal.
 
 
-def show_data(settings: DataSettings) -> None:
-    """Prints the first `show_data` rows or prompts. It needs no devices, as rows do not depend on the batch size."""
+def show_data(settings: DataSettings, opened: Callable[[Prompt], Prompt] | None = None) -> None:
+    """Prints the first `show_data` rows or prompts. It needs no devices, as rows do not depend on the batch size.
+
+    `opened` gives a prompt as an episode starts with it.
+    """
     kind = settings.record_kind()
     if kind == "prompts":
-        return _show_prompts(settings)
+        return _show_prompts(settings, opened or (lambda prompt: prompt))
     dataset = Dataset(settings, rows=1, is_training=True)
     # Stored ids are seldom bytes, so without a tokenizer they are shown as numbers.
     has_text = dataset.tokenizes or settings.tokenizer.tokenizer_type not in ("byte", "")
@@ -38,10 +42,11 @@ def show_data(settings: DataSettings) -> None:
             print("\n".join(_segments(batch, spell, kind == "pairs")), flush=True)
 
 
-def _show_prompts(settings: DataSettings) -> None:
+def _show_prompts(settings: DataSettings, opened: Callable[[Prompt], Prompt]) -> None:
     dataset = PromptDataset(settings, rows=1, is_training=True)
     spell = _speller(dataset.encoder.tokenizer)
-    for number, ((prompt,), _) in enumerate(itertools.islice(dataset.prompts(None, 1), settings.data.show_data), 1):
+    for number, ((stored,), _) in enumerate(itertools.islice(dataset.prompts(None, 1), settings.data.show_data), 1):
+        prompt = opened(stored)
         print(f"\n---- Prompt {number}: {len(prompt.ids):,} tokens, with the columns {json.dumps(prompt.columns)}")
         print(_printable(spell(prompt.ids.tolist())), flush=True)
 

@@ -9,9 +9,13 @@ import numpy as np
 
 from maxmoe.data.cache.parts import Part
 from maxmoe.data.dataset import Dataset, Progress
+from maxmoe.data.encoding.encoder import Encoder
 from maxmoe.data.encoding.prompts import Prompt
+from maxmoe.data.encoding.questions import QuestionEncoder
 from maxmoe.data.order.positions import Position
 from maxmoe.data.order.rows import Order, Rules
+
+_RECORDS_IN_ROUND = 512
 
 
 @dataclasses.dataclass
@@ -34,7 +38,22 @@ class _ByRecord:
 
 
 class PromptDataset(Dataset):
-    """The prompts of a GRPO run, with a position that can be saved."""
+    """The prompts of a GRPO run, with a position that can be saved, or any run's held-out prompts."""
+
+    def _new_encoder(self) -> Encoder:
+        return super()._new_encoder() if self.is_training else QuestionEncoder(self.settings)
+
+    def columns_by_round(self) -> Iterator[list[str]]:
+        """Yields the columns of evenly spaced records of each part, and then those of others, until all are read."""
+        strides = [math.ceil(part.passage_count / _RECORDS_IN_ROUND) for part in self.parts]
+        for offset in range(max(strides, default=0)):
+            names: dict[str, Any] = {}
+            for part, stride in zip(self.parts, strides, strict=True):
+                if offset < stride:
+                    starts, tokens = np.array(part.passages(np.arange(offset, part.passage_count, stride))).T
+                    for document in part.ids(starts, tokens + 1):
+                        names |= Prompt.from_document(document).columns
+            yield list(names)
 
     def describe(self) -> str:
         count = sum(part.passage_count for part in self.parts)
@@ -49,7 +68,7 @@ class PromptDataset(Dataset):
         if not self.is_training:  # It is shuffled so that a few eval_steps sample the whole set.
             seed = 0
             pass_limit = 1
-        elif data.dataset_type == "builtin":
+        elif data.is_built_in:
             pass_limit = math.inf
         rules = Rules(1, True, seed, pass_limit, uses=rl.num_generations * rl.num_iterations)
         return Order([cast(Part, _ByRecord(part)) for part in self.parts], rules, progress.places, progress.mixed)

@@ -29,8 +29,8 @@ def conversation(number):
 def started(monkeypatch):
     """The worker processes, which here serve files of any size."""
     processes = []
-    start = workers._start_worker
-    monkeypatch.setattr(workers, "_start_worker", lambda: (process := start(), processes.append(process))[0])
+    start = workers.Worker
+    monkeypatch.setattr(workers, "Worker", lambda f: (worker := start(f), processes.append(worker._process))[0])
     monkeypatch.setattr(workers, "_BATCH_BYTES", 4096)
     monkeypatch.setattr(indexing, "_BYTES_WORTH_PROCESSES", 0)
     return processes

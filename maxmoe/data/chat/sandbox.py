@@ -25,6 +25,7 @@ _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 # These go around what such tags enclose. Unicode keeps them for uses such as this.
 _OPEN = "\ufdd0"
 _CLOSE = "\ufdd1"
+RESERVED_TEXTS = (PROBE, _OPEN, _CLOSE)  # A conversation that holds one of these is refused.
 _TAG_BOUND = re.compile(f"[{_OPEN}{_CLOSE}]")
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _READING_METHODS = ("get", "items", "keys", "values")

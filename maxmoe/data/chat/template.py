@@ -95,6 +95,20 @@ class ChatTemplate:
         setup = self._setup(conversation)
         return Rendering(setup.template, setup.dialect, self._spelled(setup, conversation), asks).text
 
+    def after_answer(self, conversation: Conversation) -> tuple[str, str]:
+        """Renders what follows a conversation's second message, which is the assistant's, up to the next answer.
+
+        It gives that in two parts: the marker that ends the assistant's turn, and the rest.
+        """
+        setup = self._setup(conversation)
+        question, answer, *replies = conversation.messages
+        if "tool_calls" in answer and not setup.dialect.takes_parallel_calls:  # It would make a turn of each.
+            answer = answer | {"tool_calls": answer["tool_calls"][:1]}
+        spelled = setup.dialect.spell(conversation._replace(messages=[question, answer, *replies]))
+        rendering = Rendering(setup.template, setup.dialect, spelled, asks=True)
+        start, end = setup.turns.spans(rendering)[0]
+        return setup.turns.last_marker(rendering.text[start:end]), rendering.text[end:]
+
     def _spelled(self, setup: _Setup, conversation: Conversation) -> Conversation:
         """Spells a conversation in the template's dialect, without any BOS or end token that the template adds."""
         conversation = setup.dialect.spell(conversation)

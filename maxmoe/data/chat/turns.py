@@ -69,7 +69,7 @@ class TurnFinder:
     def end_marker_of_call(self) -> str:
         """Returns the marker at which a model stops after a tool call, or empty text if there is none."""
         calling = Conversation([QUESTION, self._dialect.sample_call()])
-        return self.missing_closer(calling) or self._last_marker(self._after_sample_call)
+        return self.missing_closer(calling) or self.last_marker(self._after_sample_call)
 
     def missing_closer(self, conversation: Conversation) -> str:
         """Returns the marker that ends a last turn which the template leaves open, as a next message would."""
@@ -80,7 +80,7 @@ class TurnFinder:
             return self._opening(self._around_earlier_answer[1], 0).removeprefix(self._after_last_answer)
         answered = conversation._replace(messages=[*conversation.messages, self._dialect.sample_output(PROBE)])
         before_output = self._template.text(answered).partition(PROBE)[0]
-        marker = self._last_marker(self._template.text(conversation).rstrip())
+        marker = self.last_marker(self._template.text(conversation).rstrip())
         return self._opening(before_output.rpartition(marker)[2], 0).lstrip() if marker else ""
 
     def spans(self, rendering: Rendering) -> list[tuple[int, int]]:
@@ -192,7 +192,7 @@ class TurnFinder:
     @functools.cached_property
     def _call_closer(self) -> str:
         """The marker that ends a turn with calls, if that is its only place after the last call's name."""
-        marker = self._last_marker(self._after_sample_call)
+        marker = self.last_marker(self._after_sample_call)
         return marker if marker and self._after_sample_call.count(marker) == 1 else ""
 
     def _end_of_calls(self, rendering: Rendering, turn: int) -> int:
@@ -216,7 +216,7 @@ class TurnFinder:
             if self._closer and said.endswith(self._closer) and text.find(self._closer, name_end, limit) < 0:
                 # Such a template closes an earlier turn with another marker than the last.
                 said = said.removesuffix(self._closer) + self._opening(self._around_earlier_answer[1], 0)
-            ending = self._last_marker(said) or said[-1:]
+            ending = self.last_marker(said) or said[-1:]
             occurrences = re.compile(re.escape(ending)).finditer(text, name_end, limit)
             ends = [found.end() for found, _ in zip(occurrences, range(said.count(ending)), strict=False)]
             if not ending or not ends:
@@ -229,7 +229,8 @@ class TurnFinder:
         found = self._next_marker.match(text, place)
         return found[0] if found else ""
 
-    def _last_marker(self, text: str) -> str:
+    def last_marker(self, text: str) -> str:
+        """Returns the marker with which a text ends, or empty text."""
         markers = self._marker.findall(text[-256:])
         return markers[-1] if markers and text.endswith(markers[-1]) else ""
 

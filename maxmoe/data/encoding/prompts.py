@@ -24,16 +24,17 @@ class Prompt(NamedTuple):
     text: str  # This is what the model reads, so messages have been through the chat template.
     columns: dict[str, Any]  # These are the record's other columns, for the reward functions.
     messages: list[Message] | None = None  # The template made the text from these. Plain text has none.
+    stored: dict[str, Any] | None = None  # For an environment, this is the prompt's column as the record has it.
 
     def as_document(self) -> np.ndarray:
         """Packs the prompt into one array of ids, which `from_document` unpacks."""
-        fields = [self.text, self.columns, *([self.messages] if self.messages else [])]
+        fields = [self.text, self.columns, *filter(None, [self.messages, self.stored])]
         content = json.dumps(fields, default=str).encode()
         if len(self.ids) + len(content) / 3 > PASSAGE_TOKENS:
             raise ValueError("a prompt and its other columns are past their limit, which is about 750 KB together")
         in_threes = np.frombuffer(content + b" " * (-len(content) % 3), np.uint8).reshape(-1, 3)
         packed = np.sum(in_threes << _PLACES, axis=1, dtype=np.uint32) | SEGMENT_BIT
-        return np.concatenate([self.ids, packed], dtype=np.uint32)
+        return np.concatenate([self.ids.astype(np.uint32), packed])
 
     @classmethod
     def from_document(cls, document: np.ndarray) -> "Prompt":
@@ -70,20 +71,27 @@ class PromptEncoder(TuningEncoder):
     """An encoder that turns each record into a packed `Prompt`."""
 
     def identity(self, file: DataFile) -> list[Any]:
-        return [*super().identity(file), self._settings.batch.max_target_length]
+        episodes = self._settings.episodes
+        turns = [bool(episodes.environment)] if episodes.have_turns else []
+        return [*super().identity(file), self._settings.batch.max_target_length, *turns]
 
     def encode(self, record: reader.Record) -> EncodedRecord:
+        return self._encode_prompt(record, self.field.column)
+
+    def _encode_prompt(self, record: reader.Record, named_column: str) -> EncodedRecord:
         unread_variables: list[str] = []
-        column, turns = reader.prompt_of(record, self.field.column)
+        episodes = self._settings.episodes
+        column, turns = reader.prompt_of(record, named_column)
         others = {name: value for name, value in record.items() if name != column}
-        if self._is_chat(record, turns):
+        if episodes.have_turns or self._is_chat(record, turns):
             conversation = reader.in_context(reader.asking(turns or "", record), record)
             if conversation.messages[-1]["role"] == "assistant":
                 raise ValueError("the prompt ends with a message of the assistant, so there is nothing to answer")
             text = self._chat.text(conversation.with_system(self._settings.sampling.system_prompt), asks=True)
             unread_variables = self._chat.unread(conversation.variables)
             ids = self.tokenizer.encode_with_specials(text)
-            prompt = Prompt(np.array(ids, self.dtype), text, others, conversation.messages)
+            stored = {column: record[column]} if column and episodes.environment else None
+            prompt = Prompt(np.array(ids, self.dtype), text, others, conversation.messages, stored)
         else:
             text = str(turns or "")
             prompt = Prompt(np.array(self._text_ids(text), self.dtype), text, others)
