@@ -17,6 +17,7 @@ from etils import epath
 
 from maxmoe.checkpoint.storage.checksums import checksum_of_part, record_checksum
 from maxmoe.checkpoint.storage.orbax_arrays import Damaged, OrbaxArrays
+from maxmoe.checkpoint.storage.ranking import Ranking
 from maxmoe.checkpoint.storage.tally import Tally, settle
 from maxmoe.config.groups.weights import WeightSettings
 from maxmoe.config.pipeline_plan import PipelinePlan
@@ -50,11 +51,23 @@ def chosen_step(config: WeightSettings) -> epath.Path | None:
     wanted = config.checkpoints.checkpoint_step
     if wanted == -1:
         return steps[0] if steps else None
+    if wanted == "best":
+        return _best_of(steps, config.directory)
     if found := [path for path in steps if int(path.name) == wanted]:
         return found[0]
     nearest = sorted(sorted((int(path.name) for path in steps), key=lambda step: abs(step - wanted))[:5])
     others = f"The nearest are {', '.join(map(str, nearest))}." if nearest else "It has none."
     raise InputError(f"checkpoint_step={wanted}: the run {config.directory} has no such checkpoint. {others}")
+
+
+def _best_of(steps: list[epath.Path], directory: str) -> epath.Path:
+    by_number = {int(path.name): path for path in steps}
+    if (ranking := Ranking.read(directory)) and (best := ranking.best_step(among=by_number)) is not None:
+        return by_number[best]
+    raise InputError(
+        f"checkpoint_step=best: the run {directory} has kept no best checkpoint. "
+        "It does so when it trains with metric_for_best_model."
+    )
 
 
 def newest_readable(config: WeightSettings) -> "Checkpoint | None":

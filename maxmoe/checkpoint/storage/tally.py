@@ -4,10 +4,8 @@ import math
 from collections import defaultdict
 from collections.abc import Callable
 
-import jax
-
 from maxmoe.model.sources.source import Index, Shapes, Source, beneath
-from maxmoe.parallel.process.hosts import from_every_host
+from maxmoe.parallel.process import hosts
 
 
 class Tally:
@@ -29,12 +27,12 @@ class Tally:
         """Notes a part. One that is read twice, or by several hosts, counts once."""
         bounds = ",".join(f"{span.start}:{span.stop}" for span in index)
         self._parts[name][bounds] = [math.prod(span.stop - span.start for span in index), *shares]
-        if jax.process_count() == 1:
+        if hosts.count() == 1:
             self._finish(name)
 
     def settle(self) -> None:
         """Exchanges the parts between hosts. All call it together, and all come to the same result."""
-        for of_host in from_every_host(self._parts):
+        for of_host in hosts.from_every_host(self._parts):
             for name, parts in of_host.items():
                 self._parts[name] |= parts
         for name in sorted(self._parts):
@@ -49,7 +47,7 @@ class Tally:
 
 def settle(source: Source) -> None:
     """Ends the checks of a source, and of those beneath it. All hosts call it once they have read their parts."""
-    if jax.process_count() == 1:
+    if hosts.count() == 1:
         return
     if tally := getattr(source, "tally", None):
         tally.settle()

@@ -17,10 +17,11 @@ from maxmoe.checkpoint.storage.store import checkpoints_folder
 from maxmoe.config.schema import Config
 from maxmoe.io import faults
 from maxmoe.io.errors import InputError, RunError
-from maxmoe.io.paths import exists, is_remote, list_folder
+from maxmoe.io.paths import exists, is_remote, list_folder, make_folder
 from maxmoe.migrations.records import FORMAT_VERSION
 from maxmoe.model.pipeline.saving import LayerOrderHandler, pipeline_of
 from maxmoe.model.pipeline.stacks import ordered_shape
+from maxmoe.parallel.process import hosts
 
 logger = logging.getLogger(__name__)
 
@@ -66,21 +67,28 @@ class CheckpointWriter:
         settings = self._settings
         if jax.process_index() == 0:
             self._remove_unfinished_saves()
+        is_whole_job = hosts.count() == jax.process_count()  # Otherwise Orbax must not wait for the other hosts.
+        if not is_whole_job:
+            make_folder(self.folder)
+        among = ocp.options.MultiprocessingOptions(active_processes=None if is_whole_job else set(hosts.members()))
         options = ocp.CheckpointManagerOptions(
+            create=is_whole_job,
+            multiprocessing_options=among,
             preservation_policy=self._retention,
             enable_async_checkpointing=settings.async_checkpointing,
             async_options=ocp.AsyncOptions(timeout_secs=settings.async_checkpointing_timeout_secs),
         )
-        of_arrays = LayerOrderHandler(
-            self._config, array_metadata_store=array_metadata_store.Store(), callback=self._transfers
-        )
+        # Orbax compares the hosts' records of their arrays, and refuses a single record in a job of several hosts.
+        records = array_metadata_store.Store() if is_whole_job or hosts.count() > 1 else None
+        of_arrays = LayerOrderHandler(self._config, array_metadata_store=records, callback=self._transfers)
         arrays = ocp.PyTreeCheckpointHandler(
             use_zarr3=True,
+            multiprocessing_options=among,
             save_concurrent_gb=settings.checkpoint_storage_concurrent_gb,
             save_device_host_concurrent_gb=self._host_gb,
             type_handler_registry=ocp.type_handlers.create_type_handler_registry((jax.Array, of_arrays)),
         )
-        handlers = {"arrays": arrays, "run": ocp.JsonCheckpointHandler()}
+        handlers = {"arrays": arrays, "run": ocp.JsonCheckpointHandler(multiprocessing_options=among)}
         self._manager = ocp.CheckpointManager(self.folder, options=options, item_handlers=handlers)
 
     def _remove_unfinished_saves(self) -> None:
@@ -137,7 +145,7 @@ class CheckpointWriter:
 
     def _bound_host_memory(self, tree: Any) -> bool:
         """Says whether the arrays must cross to the host a few at a time, so that the next step has to wait."""
-        host_bytes = sum(array.nbytes for array in jax.tree.leaves(tree)) / jax.process_count()  # Hosts share the work.
+        host_bytes = sum(array.nbytes for array in jax.tree.leaves(tree)) / hosts.count()  # Hosts share the work.
         if host_bytes > self._host_gb * _GB and not self._transfers.is_bounded:
             self._transfers.is_bounded = True
             logger.info(
@@ -147,6 +155,10 @@ class CheckpointWriter:
             )
         return self._transfers.is_bounded
 
+    def keep_as_best(self, step: int | None) -> None:
+        """Keeps the checkpoint of this step whatever its age, in place of the one that was named before."""
+        self._retention.best_step = step
+
     def check(self, wait: bool = False) -> None:
         """Notices that the save in the background has failed. If the error is transient, it sets `has_failed`."""
         try:
@@ -155,7 +167,7 @@ class CheckpointWriter:
             else:
                 self._manager.check_for_errors()
         except Exception as error:
-            if faults.classify(error) is not faults.Fault.PASSING or jax.process_count() > 1:
+            if faults.classify(error) is not faults.Fault.PASSING or hosts.count() > 1:
                 raise self._final(error) from error
             logger.warning("Saving in %s failed: %s. Saving again.", self.folder, faults.describe(error))
             self.has_failed = True
@@ -168,7 +180,7 @@ class CheckpointWriter:
     def _attempt(self, action: Callable[[], None]) -> None:
         """Runs a part of a save, with retries on a single host. One of several hosts cannot retry by itself."""
         try:
-            if jax.process_count() == 1:
+            if hosts.count() == 1:
                 faults.attempt(f"save a checkpoint in {self.folder}", action)
             else:
                 action()
@@ -190,12 +202,13 @@ class _Retention:
     def __init__(self, most: int | None, timed_steps: set[int]) -> None:
         self._most = most
         self.timed_steps = timed_steps
+        self.best_step: int | None = None
 
     def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
         steps = sorted(checkpoint.step for checkpoint in checkpoints)
         asked_for = [step for step in steps if step not in self.timed_steps]
         # The newest two stay even if they are timed, so that there is one to go back to if the newest is damaged.
-        kept = {*asked_for[-(self._most or 0) :], *steps[-min(self._most or 2, 2) :]}
+        kept = {*asked_for[-(self._most or 0) :], *steps[-min(self._most or 2, 2) :], self.best_step}
         self.timed_steps = {step for step in self.timed_steps if step in kept or step > max(steps, default=0)}
         return [checkpoint.step in kept for checkpoint in checkpoints]
 
