@@ -45,7 +45,8 @@ LiveRows = tuple[jax.Array, int]
 class InferenceModel:
     """The weights that a config names, or those of `trained`, on `devices`, which by default are all.
 
-    On a CPU every product is batch invariant. With `drafts`, it also holds the model's first prediction layer.
+    On a CPU every product is batch invariant. With `drafts`, it also holds the model's first prediction layer. One
+    that `starts_empty` has no weights until they are synced.
     """
 
     def __init__(
@@ -54,6 +55,7 @@ class InferenceModel:
         trained: Decoder | None = None,
         devices: Sequence[jax.Device] | None = None,
         drafts: bool = False,
+        starts_empty: bool = False,
     ) -> None:
         if config.sampling.moe_quant and not config.moe_layer_count:
             raise InputError("moe_quant packs experts, and the model has none. dense_quant packs its other matrices.")
@@ -81,10 +83,10 @@ class InferenceModel:
         dense = self._dense_format()
         read_packed(self.declared, self.is_batch_invariant)
         self.weights = SamplerWeights(config, self._shapes, self.declared, self.format, dense)
-        if trained is None:
-            self._load(grid, depths)
-        else:
+        if trained is not None:
             self.sync(trained)
+        elif not starts_empty:
+            self._load(grid, depths)
 
     def _dense_format(self) -> DenseFormat | None:
         """Without `dense_quant`, only the C++ runner takes dense matrices. It only transposes them."""

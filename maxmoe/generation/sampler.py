@@ -22,7 +22,7 @@ from maxmoe.generation.engine.sizes import choose_sizes
 from maxmoe.generation.inference_model import InferenceModel
 from maxmoe.generation.limits import check_prompt_length, context_length, most_new_tokens
 from maxmoe.generation.stop_tokens import stop_ids
-from maxmoe.generation.text_stream import TextStream
+from maxmoe.generation.text_stream import stop_conditions
 from maxmoe.io.errors import InputError
 from maxmoe.io.progress import with_progress
 from maxmoe.model.decoder import Decoder
@@ -160,23 +160,10 @@ class Sampler:
             ids = self.checked(prompt)
             count = most_new_tokens(self.config, len(ids)) if count is None else _checked_count(count)
             text_seed = seed_of(words, ids)
-            requests.append(
-                Request(ids, count, strategy, text_seed, copies[text_seed], self.stop_ids, self.stop_conditions())
-            )
+            conditions = stop_conditions(self._tokenizer, self.config.sampling.stop_strings)
+            requests.append(Request(ids, count, strategy, text_seed, copies[text_seed], self.stop_ids, conditions))
             copies[text_seed] += 1
         return requests
-
-    def stop_conditions(self) -> list[Callable[[list[int]], bool]]:
-        """Gives what ends one text at any of the config's `stop_strings`."""
-        if not (self._tokenizer and self.config.sampling.stop_strings):
-            return []
-        stream = TextStream(self._tokenizer, self.config.sampling.stop_strings)
-
-        def has_stopped(ids: list[int]) -> bool:
-            stream.add(ids[-1])
-            return stream.has_stopped
-
-        return [has_stopped]
 
     def checked(self, prompt: Sequence[int] | np.ndarray) -> list[int]:
         """Gives a prompt as a list, or refuses it."""

@@ -1,6 +1,6 @@
 """Turns a text's tokens into characters as they come, and finds its stop strings."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from maxmoe.data.tokenization.backends import Tokenizer
 
@@ -67,6 +67,19 @@ class TextStream:
         certain = len(text) - begun_length(text, self._stops)
         self._held = text[certain:]
         return text[:certain]
+
+
+def stop_conditions(tokenizer: Tokenizer | None, stop_strings: Collection[str]) -> list[Callable[[list[int]], bool]]:
+    """Gives the `Request.stop_conditions` that end one text at any of these strings."""
+    if not (tokenizer and stop_strings):
+        return []
+    stream = TextStream(tokenizer, stop_strings)
+
+    def has_stopped(ids: list[int]) -> bool:
+        stream.add(ids[-1])
+        return stream.has_stopped
+
+    return [has_stopped]
 
 
 def begun_length(text: str, markers: Collection[str]) -> int:

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -169,9 +169,35 @@ class SamplerWeights:
         def fetch(name: str, at: tuple[int, ...], declared: jax.ShapeDtypeStruct) -> jax.Array:
             return jax.device_put(source.copy(name, at, declared.dtype), declared.sharding)
 
-        trained = {name for name, weight in weights.named_weights(model).items() if not weight.info.is_frozen}
-        changed = [key for key, entry in self._entries.items() if trained & entry.inputs.keys()]
-        self._fill(fetch, changed if only_trained and self.is_whole else self._entries)
+        self.take(fetch, trained_names(model) if only_trained else None)
+
+    def take(self, fetch: Fetch, changed: Collection[str] | None = None) -> None:
+        """Fetches the trainer's weights in the order of `needs`. `changed` names those that may differ, if not all."""
+        self._fill(fetch, self._outdated(changed))
+
+    def needs(self, changed: Collection[str] | None = None) -> list[tuple[str, tuple[int, ...], jax.ShapeDtypeStruct]]:
+        """Lists the arguments with which `take` will call its `fetch`."""
+        entries = [self._entries[key] for key in self._outdated(changed)]
+        return [(name, entry.at, declared) for entry in entries for name, declared in entry.inputs.items()]
+
+    def _outdated(self, changed: Collection[str] | None) -> list[str]:
+        if changed is None or not self.is_whole:
+            return list(self._entries)
+        return [key for key, entry in self._entries.items() if not entry.inputs.keys().isdisjoint(changed)]
+
+    def declare(self) -> None:
+        """Stands shapes in for the arrays, so that the engine's programs can be compiled for absent devices."""
+        for key, entry in self._entries.items():
+            sharding = jax.NamedSharding(self._layout.mesh, self.specs[key])
+            shapes = jax.eval_shape(entry.convert, entry.inputs)
+            self.arrays[key] = jax.tree.map(lambda x, sharding=sharding: x.update(sharding=sharding), shapes)
+
+    def free_memory(self) -> None:
+        """Deletes the arrays. The next sync brings them all again."""
+        self.is_whole = False
+        while self.arrays:
+            for array in jax.tree.leaves(self.arrays.popitem()[1]):
+                array.delete()
 
     def _fill(self, fetch: Fetch, wanted: Iterable[str]) -> None:
         """Takes a chunk at a time, so that no more than one chunk is ever held twice."""
@@ -191,6 +217,10 @@ class SamplerWeights:
         made = entry.convert({name: fetch(name, entry.at, declared) for name, declared in entry.inputs.items()})
         # A CPU runs independent programs at once, and their collectives could meet in different orders.
         return jax.block_until_ready(made) if Target.local().is_host else made
+
+
+def trained_names(model: Decoder) -> list[str]:
+    return [name for name, weight in weights.named_weights(model).items() if not weight.info.is_frozen]
 
 
 def _one_layer(array: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:

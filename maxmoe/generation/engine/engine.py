@@ -32,7 +32,8 @@ class Engine:
         self.sizes = sizes
         self.scheduler = Scheduler(sizes)
         self._model = model
-        self._gives_routing = gives_routing and bool(model.declared.spec.moe_layers)
+        self._moe_layers = len(model.declared.spec.moe_layers)
+        self._gives_routing = gives_routing and bool(self._moe_layers)
         self._step = Step(model, sizes, self._gives_routing)
         self._pools: dict | None = None
         self._texts: dict[Request, Text] = {}
@@ -54,9 +55,9 @@ class Engine:
             raise InputError(f"A text of {longest:,} tokens does not fit a cache of {self.sizes.cache_tokens:,}.")
         self._texts[request] = text = Text(request, self.sizes.page_size)
         if self._gives_routing:
-            config = self._model.config
-            shape = (longest, config.moe_layer_count, config.moe.num_experts_per_tok)
-            text.experts = np.zeros(shape, routing_dtype(config.moe.num_experts))
+            moe = self._model.config.moe
+            shape = (longest, self._moe_layers, moe.num_experts_per_tok)
+            text.experts = np.zeros(shape, routing_dtype(moe.num_experts))
         self.scheduler.waiting.append(text)
 
     def cancel(self, request: Request) -> None:

@@ -3,7 +3,7 @@
 import bisect
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -141,6 +141,11 @@ def _bytes_of(declared: TokenEntries | RecurrentState, page_size: int, dtype: st
     return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(declared.shapes))
 
 
+def device_bytes(arrays: Any) -> int:
+    """Counts one device's share of a tree of arrays."""
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(arrays))
+
+
 def _memory_budget(model: InferenceModel) -> int:
     """Gives the bytes that the cache may take on each device. All hosts get the same answer."""
     target = model.layout.target
@@ -148,6 +153,6 @@ def _memory_budget(model: InferenceModel) -> int:
         capacity = (runtime.host_memory_bytes() or _ASSUMED_MEMORY) // len(model.layout.mesh.local_devices)
     else:
         capacity = target.memory_bytes or _ASSUMED_MEMORY
-    held = sum(math.prod(x.sharding.shard_shape(x.shape)) * x.itemsize for x in jax.tree.leaves(model.weights.arrays))
+    held = device_bytes(model.weights.arrays)
     budget = int(_MEMORY_SHARE[target.is_host] * max(capacity - held, capacity // 16))
     return -int(hosts.largest_of_hosts(np.array([-budget], np.int64))[0])

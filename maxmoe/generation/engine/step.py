@@ -92,8 +92,11 @@ class Step:
             if self._model.is_batch_invariant:
                 on_device = batch_invariant(on_device, self._model.declared.context.backends.wi)
                 options["compiler_options"] = COMPILER_OPTIONS
-            self._programs[key] = jax.jit(self._layout.per_device(on_device, inputs, outputs), **options)
+            self._programs[key] = self._jitted(self._layout.per_device(on_device, inputs, outputs), **options)
         return self._programs[key]
+
+    def _jitted(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+        return jax.jit(function, **options)
 
     def _on_devices(self, vector: np.ndarray) -> jax.Array:
         sharding = jax.NamedSharding(self._layout.mesh, ROWS)
@@ -149,16 +152,21 @@ class Step:
         """Gives the choices at each shard's outputs, on the host. A `size` runs that program even with no output."""
         most = max(map(len, outputs))
         size = size or next((x for x in self.output_sizes if x >= most), self.output_sizes[-1])
+        parts = [
+            self.launch_choice(result, [of_shard[first : first + size] for of_shard in outputs], size)
+            for first in range(0, max(most, 1), size)
+        ]
+        joined = jax.tree.map(lambda *fields: np.concatenate(fields, axis=1), *jax.device_get(parts))
+        return [Choices(*(field[shard] for field in joined)) for shard in range(len(outputs))]
+
+    def launch_choice(self, result: Pass, outputs: Sequence[Sequence[Output]], size: int) -> Choices:
+        """Starts the program for up to `size` outputs of each shard."""
         arrays = self._model.layer_arrays(None)
         specs = self._model.layer_specs(None)
         inputs = (specs["final_norm"], specs["head"], ROWS, ROWS)
         program = self._program(("choose", size), functools.partial(self._choose, size), inputs, jax.P())
-        parts = []
-        for first in range(0, max(most, 1), size):
-            rows = packed([rows_of(of_shard[first : first + size], size, self._sizes) for of_shard in outputs])
-            parts.append(program(arrays[result.norm], arrays["head"], result.hidden, self._on_devices(rows)))
-        joined = jax.tree.map(lambda *fields: np.concatenate(fields, axis=1), *jax.device_get(parts))
-        return [Choices(*(field[shard] for field in joined)) for shard in range(len(outputs))]
+        rows = packed([rows_of(of_shard, size, self._sizes) for of_shard in outputs])
+        return program(arrays[result.norm], arrays["head"], result.hidden, self._on_devices(rows))
 
     # ---- The rest runs on each device.
 
