@@ -181,14 +181,12 @@ dpo_label_smoothing: 0.0        # This share of the pairs is taken to be labelle
 
 # ---- GRPO ----------------------------------------------------------------------------------------
 use_grpo: false                 # The run samples completions of each record's prompt, and learns from their rewards.
-# This Python file holds the reward functions. A relative path starts at the working folder.
-reward_functions_path: ""
-reward_functions: []            # These functions of that file score each completion, and their results are summed.
-# Where a prompt is a conversation, reward functions get the prompts and completions as messages, as TRL's do.
-reward_functions_take_messages: false
 num_generations: 2              # Each prompt gets a group of this many completions. The batch counts completions.
 num_iterations: 1               # Each batch of completions serves this many steps.
 grpo_beta: 0.08                 # This weights the KL divergence from the starting weights. With 0 they are not kept.
+# Each token's divergence is multiplied by its ratio and its importance weight, so that the gradient is that of
+# KL(model, reference).
+use_bias_correction_kl: false
 grpo_epsilon: 0.2               # The ratio to the sampling policy is clipped from below at 1 minus this.
 epsilon_high: None              # It is clipped from above at 1 plus this. With None, grpo_epsilon serves.
 loss_algo: grpo                 # With grpo each token has its own ratio, and with gspo-token it has its completion's.
@@ -196,6 +194,41 @@ loss_algo: grpo                 # With grpo each token has its own ratio, and wi
 # each one's mean, and with sequence-mean of each one's sum.
 loss_agg_mode: sequence-mean-token-mean
 routing_replay: true            # The update uses the experts that the sampler chose.
+# An advantage is divided by the standard deviation of its group's rewards or its batch's, or with none by nothing.
+scale_rewards: group
+# In each batch, up to this many groups whose rewards are all equal give way to groups of the next prompts.
+max_replaced_groups: 0
+# A rollout's weights may be this many updates old. With 0 the sampler and the trainer take turns.
+off_policy_steps: 0
+# This share of the devices only samples, and the rest train. With 1 the sampler and the trainer share all devices.
+sampler_devices_fraction: 1.0
+# The sampler has this many copies of the model. With -1 they fill its devices. If this and the next two keys are all
+# -1, each copy is split as ici_expert_parallelism and ici_tensor_parallelism say.
+rollout_data_parallelism: -1
+rollout_expert_parallelism: -1  # Each copy splits its experts this many ways. Beside another of these keys, -1 is 1.
+# Each copy splits its matrices this many ways. With -1 that fills the devices that rollout_data_parallelism leaves.
+rollout_tensor_parallelism: -1
+
+# ---- Rewards and episodes ----------------------------------------------------------------------
+# This Python file holds the reward functions. A relative path starts at the working folder.
+reward_functions_path: ""
+# These functions of that file score each completion, and their results are summed. exact_match needs no file.
+# Outside GRPO they score generated answers in each evaluation.
+reward_functions: []
+# Where a prompt is a conversation, reward functions get the prompts and completions as messages, as TRL's do.
+reward_functions_take_messages: false
+# This many processes on each host run the reward functions, a group at a time. With 0 the trainer's own process runs
+# them, and with -1 there is one for each CPU.
+reward_num_workers: 0
+# A call of a tool, of an environment or of the reward functions is given up after this long. With 0 none is.
+reward_worker_timeout_seconds: 180
+tools_path: ""                  # This Python file holds the tools.
+tools: []                       # The model may call these functions of that file.
+environment_path: ""            # This Python file holds the environment.
+environment: ""                 # Each episode has its own instance of this class of that file.
+max_turns: -1                   # An episode is cut after this many turns of the model. With -1 only its row limits it.
+max_concurrency: 256            # Each host runs the tools or environments of at most this many episodes at once.
+logged_episodes: 16             # episodes.jsonl gets this many of each step and evaluation. With -1 it gets all.
 
 # ---- Number formats ----------------------------------------------------------------------------
 dtype: bfloat16                 # Activations and products are in this type, bfloat16 or float32.
@@ -398,7 +431,8 @@ max_target_length: 256          # Each sequence, or row, has this many tokens.
 
 # ---- Data --------------------------------------------------------------------------------------
 # The data is your files (grain), a Hugging Face data set (hf), random ids (synthetic) or builtin. That is Python's
-# standard library, or under DPO and GRPO a spelling task.
+# standard library, or under DPO and GRPO a spelling task. With environment, which is the default where one is
+# named, that environment's reset makes each prompt from a seed.
 dataset_type: builtin
 # The run trains on this file, folder or glob, which may be in a bucket. A mixture reads "a/*.parquet,0.3;b.txt,0.7".
 grain_train_files: ""
@@ -499,6 +533,16 @@ eval_task_limit: -1             # Each task is cut to this many documents. With 
 eval_num_fewshot: -1            # Each question follows this many examples. With -1 the task decides.
 # A task scores only what the model writes after this text. If it is empty, the tokenizer's end of reasoning serves.
 think_end_token: ""
+# The reward functions score the answers to this file's prompts. If it is empty, the held-out records serve.
+eval_prompts_file: ""
+# Each held-out prompt gets this many answers. With -1 that is num_generations under GRPO, and otherwise 1.
+num_generations_eval: -1
+pass_threshold: 1.0             # For pass@k, an answer passes if its reward is at least this.
+# The run keeps its best checkpoint by this held-out metric, such as loss, reward or pass@1.
+metric_for_best_model: ""
+greater_is_better: None         # A larger value of that metric is better. With None it is, unless the metric is a loss.
+# The run stops after this many evaluations in a row that are no better than the best. With 0 it never does.
+early_stopping_patience: 0
 
 # ---- Checkpoints -------------------------------------------------------------------------------
 # The run saves as it goes, and at its end. A run that has a checkpoint resumes either way.
@@ -513,7 +557,8 @@ async_checkpointing_timeout_secs: 1200  # A save that is still going on in the b
 load_parameters_path: ""
 # A new stage starts from such a folder's weights, optimizer state, step and data position.
 load_full_state_path: ""
-# The commands export, decode and evaluate read the run's checkpoint of this step. With -1 they read the latest.
+# The commands export, decode and evaluate read the run's checkpoint of this step. With -1 they read the latest, and
+# with best the one that metric_for_best_model has chosen.
 checkpoint_step: -1
 # A host holds at most this many gigabytes while it saves. With more to save, training waits.
 checkpoint_storage_concurrent_gb: 96
@@ -544,7 +589,8 @@ system_prompt: ""               # This system message opens each conversation th
 prompts_file: ""                # The decode command continues each prompt of this JSON Lines file, in batches.
 completions_file: ""            # It writes those records here, each with its completion.
 interactive: false              # The decode command holds a chat on the terminal, and streams each answer.
-# A completion has at most this many tokens. With -1 it goes on until the text is max_target_length long.
+# A completion, or one turn of an episode, has at most this many tokens. With -1 it goes on until the text is
+# max_target_length long.
 max_new_tokens: -1
 # These ids end a text. If there are none, those of hf_model_path or of the tokenizer serve.
 eos_token_ids: []

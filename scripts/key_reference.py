@@ -24,6 +24,8 @@ def type_name(annotation: typing.Any) -> str:
     if origin is typing.Literal:
         return ", ".join(f"`{value}`" if value else "empty" for value in arguments)
     if origin in (typing.Annotated, typing.Union, types.UnionType):
+        if origin is not typing.Annotated and typing.get_origin(arguments[-1]) is typing.Literal:
+            return " or ".join(map(type_name, arguments))
         return type_name(arguments[0]) + (" or None" if type(None) in arguments else "")
     names = {tuple: "list", dict: "mapping", bool: "boolean", int: "integer", float: "number", str: "text"}
     return names[origin or annotation]

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from collections.abc import Sequence
 
 import jax
 
@@ -35,11 +36,13 @@ def decode(config: Config) -> int:
     return 0
 
 
-def print_sample(config: Config, model: Decoder | None = None) -> None:
+def print_sample(config: Config, model: Decoder | None = None, devices: Sequence[jax.Device] | None = None) -> None:
     codec = TextCodec(config)
     prompt = codec.prompt(config.sampling.prompt)
     is_chat = codec.asks_as_chat
-    sampler = Sampler(config.with_values(use_chat_template=is_chat), model=model, tokenizer=codec.tokenizer)
+    sampler = Sampler(
+        config.with_values(use_chat_template=is_chat), model=model, devices=devices, tokenizer=codec.tokenizer
+    )
     _print_continuation(config, sampler, codec, prompt, echoes=not is_chat, streams=sys.stdout.isatty())
 
 

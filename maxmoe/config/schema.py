@@ -3,15 +3,14 @@
 from types import ModuleType
 from typing import Any, Self
 
-from maxmoe.config.groups.data import DataSettings
-from maxmoe.config.groups.generation import GenerationSettings
+from maxmoe.config.groups.generation import EpisodeSettings
 from maxmoe.config.groups.model import ARCHITECTURE_KEYS
 from maxmoe.config.origins import Origin
 from maxmoe.config.parsing import yaml_text
 from maxmoe.config.sections import host, step, tuning
 
 
-class Config(GenerationSettings, DataSettings):
+class Config(EpisodeSettings):
     """A resolved config, with every section. Read any key as an attribute, such as `config.steps`."""
 
     optimizer: step.OptimizerConfig
@@ -53,9 +52,9 @@ def _keys_in(module: ModuleType) -> tuple[str, ...]:
 
 
 # Only the host reads these, though their sections describe the step.
-_HOST_KEYS = ("kernel_check", "lora_restore_path", "reward_functions_path", "reward_functions_take_messages")
+_HOST_KEYS = ("kernel_check", "lora_restore_path")
 # A compiled train step depends on these keys, and on no others.
 PROGRAM_KEYS = (
-    *("steps", "libtpu_flags", "xla_flags", *ARCHITECTURE_KEYS),
+    *("steps", "libtpu_flags", "xla_flags", "reward_functions", "environment", *ARCHITECTURE_KEYS),
     *(key for key in (*_keys_in(step), *_keys_in(tuning)) if key not in _HOST_KEYS),
 )

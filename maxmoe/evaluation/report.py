@@ -9,6 +9,7 @@ import numpy as np
 from maxmoe.evaluation.sets import SetResult, joined
 from maxmoe.io.paths import as_path
 from maxmoe.planning.report import write_report
+from maxmoe.rl.held_out import Answers
 from maxmoe.training.reporting.metrics import max_load_ratios
 from maxmoe.training.reporting.metrics_file import without_nan
 
@@ -26,6 +27,15 @@ def show_sets(sets: list[SetResult]) -> None:
     lines = [["Set", "Tokens", "Loss", "Bits/byte", "Dead experts", "Max load"]]
     lines += map(line, [*sets, joined("All", sets)] if len(sets) > 1 else sets)
     _show_table(lines if sets[0].counts_LE.size else [cells[:4] for cells in lines], names=1)
+
+
+def show_answers(answers: Answers) -> None:
+    results = {x.name: x.figures for x in answers.sets} | ({"All": answers.figures} if len(answers.sets) > 1 else {})
+    lines = [
+        ["Answers", *results],
+        *([name, *(f"{x[name]:.4f}" for x in results.values())] for name in answers.figures),
+    ]
+    _show_table(lines, names=1)
 
 
 def show_tasks(tasks: TaskResults) -> None:
@@ -47,7 +57,9 @@ def _show_table(lines: list[list[str]], names: int) -> None:
         logger.info("%s", "  ".join(padded))
 
 
-def write_report_file(name: str, layers: list[int], sets: list[SetResult], tasks: TaskResults) -> None:
+def write_report_file(
+    name: str, layers: list[int], sets: list[SetResult], tasks: TaskResults, answers: Answers | None
+) -> None:
     """Writes `report_file`, if it has a name. `layers` holds the numbers of the MoE layers."""
 
     def figures(result: SetResult) -> dict[str, Any]:
@@ -55,6 +67,9 @@ def write_report_file(name: str, layers: list[int], sets: list[SetResult], tasks
 
     by_set = [{"name": x.name, **figures(x), "bytes": x.text_bytes, "expert_load": x.counts_LE.tolist()} for x in sets]
     report = figures(joined("", sets)) | {"moe_layers": layers, "sets": by_set, "tasks": tasks}
+    if answers:
+        of_sets = [{"name": x.name, "scored": x.scored, **x.figures} for x in answers.sets]
+        report["answers"] = answers.figures | {"sets": of_sets, "episodes": answers.episodes}
     write_report(name, without_nan(report))
     if name:
         logger.info("Wrote %s", name)

@@ -16,8 +16,9 @@ class RunError(RuntimeError):
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     """Returns a sentence that offers the nearest known name, or nothing if none is near."""
-    nearest = difflib.get_close_matches(name.lower(), list(known), n=1, cutoff=0.6)
-    return f" Did you mean {nearest[0]}?" if nearest else ""
+    by_lower_case = {other.lower(): other for other in known}
+    nearest = difflib.get_close_matches(name.lower(), by_lower_case, n=1, cutoff=0.6)
+    return f" Did you mean {by_lower_case[nearest[0]]}?" if nearest else ""
 
 
 def first_line(error: BaseException) -> str:

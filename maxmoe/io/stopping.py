@@ -3,11 +3,13 @@
 import atexit
 import contextlib
 import itertools
+import math
 import os
 import signal
 import socket
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable, Iterator
 from types import FrameType
@@ -141,50 +143,63 @@ def limit_shutdown(code: int) -> None:
     atexit.register(timer.cancel)  # The threads have ended by then, and JAX may take its time to wait for other hosts.
 
 
-def _requested_signal() -> int:
+def requested_signal() -> int:
+    """Gives the number of the signal to stop that has come within `deferred`, or 0."""
     return max((request.signal_number for request in _listening), default=0)
 
 
 def is_requested() -> bool:
     """Says whether a signal to stop has come within `deferred`."""
-    return bool(_requested_signal())
+    return bool(requested_signal())
 
 
-def interruptibly(action: Callable[[], None]) -> None:
+def interruptibly(action: Callable[[], None], seconds: float = 0) -> None:
     """Runs a user's code, which may hang, and raises Interrupted if a signal to stop comes before or during it.
+
+    If `seconds` is not 0 and the code takes longer, it raises TimeoutError.
 
     The code stays on the main thread, where it can set its own timeouts by SIGALRM. It may catch the exception, or wait
     again as it unwinds, so a thread repeats the interruption by SIGURG, which does nothing outside this function.
     """
-    if number := _requested_signal():
+    if number := requested_signal():
         raise Interrupted(number)
     if threading.current_thread() is not threading.main_thread():
         return action()
     main_thread = threading.get_ident()
     has_ended = threading.Event()
+    is_overdue = threading.Event()
+    deadline = time.monotonic() + (seconds or math.inf)
     tries = itertools.count(1)
 
     def repeat() -> None:
         while not has_ended.wait(_REPEAT_SECONDS):
-            if is_requested():
+            if time.monotonic() > deadline:
+                is_overdue.set()
+            if is_requested() or is_overdue.is_set():
                 signal.pthread_kill(main_thread, signal.SIGURG)
 
     def answer(_: int, frame: FrameType | None) -> None:
-        if number := _requested_signal():
-            _interrupt(number, frame, by_force=next(tries) > _GENTLE_TRIES)
+        if is_requested() or is_overdue.is_set():
+            _interrupt(requested_signal(), frame, by_force=next(tries) > _GENTLE_TRIES)
 
     previous = signal.signal(signal.SIGURG, answer)
     tracer = sys.gettrace()
     threading.Thread(target=repeat, daemon=True).start()
     try:
         _run_interruptible(action)
+    except Interrupted as interruption:
+        if interruption.signal_number:
+            raise
     finally:
         has_ended.set()
         signal.signal(signal.SIGURG, previous or signal.SIG_DFL)
         if sys.gettrace() is not tracer:
             sys.settrace(tracer)
-    if number := _requested_signal():  # The code may have caught the interruption, and gone on to a wrong result.
+    # The code may have caught the interruption, and gone on to a wrong result.
+    if number := requested_signal():
         raise Interrupted(number)
+    if is_overdue.is_set():
+        raise TimeoutError
 
 
 def _run_interruptible(action: Callable[[], None]) -> None:

@@ -40,7 +40,7 @@ class Dpo(Objective):
     loss_unit = "nats a pair"
 
     def generation_keys(self) -> tuple[str, ...]:
-        return CHAT_KEYS
+        return super().generation_keys() or CHAT_KEYS
 
     def denominators(self, batch: Batch) -> Denominators:
         pairs = jnp.sum(batch.segment_ids.max(axis=-1) // 2)

@@ -9,12 +9,12 @@ import numpy as np
 from maxmoe.data.cache.indexing import Hosts
 from maxmoe.data.dataset import Dataset
 from maxmoe.io.errors import InputError, RunError
-from maxmoe.parallel.process.hosts import after_long_work
+from maxmoe.parallel.process import hosts
 
 
 def all_hosts() -> Hosts:
     """Describes this job's hosts to the data, which must not import JAX."""
-    return Hosts(jax.process_index(), jax.process_count(), after_long_work)
+    return Hosts(hosts.index(), hosts.count(), hosts.after_long_work)
 
 
 class ReadAheadSource:

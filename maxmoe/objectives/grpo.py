@@ -1,29 +1,22 @@
 """Implements group relative policy optimization (arXiv:2402.03300), optionally with GSPO's ratio (2507.18071)."""
 
-import functools
 import logging
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from maxmoe.config.schema import Config
 from maxmoe.data.prompt_dataset import PromptDataset
-from maxmoe.data.tokenization.tokenizers import Tokenizer
-from maxmoe.generation.groups import GroupSampler
 from maxmoe.generation.inference_model import routing_dtype
 from maxmoe.io.errors import InputError
 from maxmoe.model.decoder import Decoder
 from maxmoe.objectives.feed import all_hosts
 from maxmoe.objectives.frozen_model import REFERENCE, FrozenModel, Reference
 from maxmoe.objectives.layer_terms import BatchSize
-from maxmoe.objectives.objective import CHAT_KEYS, SAMPLER_KEYS, LossTerms, Objective
-from maxmoe.objectives.rl.reward_arguments import Sample, TrainerState
-from maxmoe.objectives.rl.rewards import RewardFunctions, RewardLog
-from maxmoe.objectives.rl.rollouts import Actor, Rollouts, RolloutSource, columns_by_round
-from maxmoe.parallel.process import hosts
+from maxmoe.objectives.objective import LossTerms, Objective
+from maxmoe.objectives.rollouts import Rollouts, RolloutSource
 
 logger = logging.getLogger(__name__)
 
@@ -58,20 +51,18 @@ class Grpo(Objective):
 
     switch = "use_grpo"
     trains_prediction_layers = False
-    progress_metrics = ("reward", "kl", "completion_length", "cut_share")  # The loss stays near 0 for any model.
+    # The loss stays near 0 for any model, so the console and each evaluation show the reward in its place.
+    has_held_out_loss = False
+    progress_metrics = ("reward", "kl", "completion_length", "turns", "cut_share")
     loss_unit = "held out: minus the reward"
     counts_all_flops = False
+    trains_on_rollouts = True
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self.uses_per_batch = config.rl.num_iterations
         self._temperature = config.sampling.decode_sampling_temperature
-        self._actor: Actor | None = None
-        self._columns: dict[bool, list[str]] = {}  # Of the training records under True, and else of the held-out ones.
-        self._training_prompts = 1
-
-    def generation_keys(self) -> tuple[str, ...]:
-        return SAMPLER_KEYS + CHAT_KEYS
+        self._columns: list[str] = []  # The reward functions are offered these of the training records.
 
     def compiled_settings(self) -> dict[str, Any]:
         return {"GRPO's temperature": self._temperature}
@@ -92,14 +83,10 @@ class Grpo(Objective):
             old_log_probs=shape((length,), jnp.float32),
             sampled_experts=experts if config.moe_layer_count else None,
             advantages=number,
-            rewards=dict.fromkeys(config.rl.reward_functions, number),
+            rewards=dict.fromkeys(config.episodes.reward_names, number),
             lengths=shape((), jnp.int32),
             is_cut=shape((), jnp.int32),
         )
-
-    @functools.cached_property
-    def _reward_functions(self) -> RewardFunctions:
-        return hosts.on_every_host(lambda: RewardFunctions(self.config.rl))
 
     def check_batch(self, rows: int) -> None:
         if rows % (size := self.config.rl.num_generations):
@@ -109,52 +96,27 @@ class Grpo(Objective):
             )
 
     def open_dataset(self, rows: int, is_training: bool) -> PromptDataset:
-        functions = self._reward_functions  # A fault in their file is found before anything is indexed or compiled.
+        self.policy.rows = rows
+        self.policy.check_code()
         dataset = PromptDataset(self.config, rows, is_training, all_hosts())
-        names = "; ".join(part.name for part in dataset.parts)
-        self._columns[is_training] = hosts.on_every_host(
-            lambda: functions.find_columns(columns_by_round(dataset.parts), names)
-        )
         if is_training:
-            self._training_prompts = max(sum(part.passage_count for part in dataset.parts), 1)
+            self._columns = self.policy.find_columns(dataset)
         return dataset
 
     def open_source(self, dataset: Any, declared: Rollouts, position: dict[str, Any] | None) -> RolloutSource:
-        self._actor = self._actor or self._new_actor(dataset.encoder.tokenizer)
-        settings = self.config.rl
-        epochs_a_step = declared.lengths.size / (
-            settings.num_generations * settings.num_iterations * self._training_prompts
-        )
-
-        def score(samples: list[Sample]) -> tuple[np.ndarray, RewardLog]:
-            step, end_step, _ = self.present()
-            state = TrainerState(
-                step, end_step, step * epochs_a_step, self.config.data.num_epoch, jax.process_index() == 0
-            )
-            return self._reward_functions(samples, self._columns[dataset.is_training], state)
-
-        return RolloutSource(settings, self._actor, score, dataset, declared, position)
-
-    def _new_actor(self, tokenizer: Tokenizer) -> Actor:
         config = self.config
         if config.sampling.decode_sampling_strategy == "greedy" and config.origin("decode_sampling_strategy").is_chosen:
             logger.info("Rollouts are sampled: decode_sampling_strategy=greedy is taken as weighted.")
-        model = self.present().model
-        devices = list(model.context.layout.mesh.devices.flat)
-        sampler = GroupSampler(config, model=model, devices=devices, tokenizer=tokenizer)
-        return Actor(sampler, config.sampling, self.present, tokenizer)
+        return RolloutSource(self.policy, dataset, self._columns, declared, position, self.present)
 
     def for_next_use(self, batch: Rollouts, by_token: jax.Array) -> Rollouts:
         """Keeps the trainer's log-probabilities from the batch's first use, as the old ones of the ratio."""
         return batch._replace(old_log_probs=jax.device_put(by_token, batch.old_log_probs.sharding))
 
-    def close(self) -> None:
-        self._actor = None  # Its sampler holds a copy of the weights.
-
     # ---- Loss
 
     def denominators(self, batch: Rollouts) -> Denominators:
-        completions = jnp.maximum(jnp.sum(batch.lengths > 0), 1)
+        completions = jnp.maximum(jnp.sum((batch.lengths > 0) | (batch.is_cut > 0)), 1)
         scored = {name: jnp.sum(~jnp.isnan(rewards)) for name, rewards in _rewards_by_metric(batch).items()}
         return Denominators(
             completions, jnp.maximum(batch.lengths.sum(), 1), scored, BatchSize.of(self.config, batch.rows.segment_ids)
@@ -192,9 +154,11 @@ class Grpo(Objective):
         is_first_use = jnp.isnan(batch.old_log_probs)
         old_log_probs = jnp.where(is_first_use, constant, batch.old_log_probs)
         gaps = jnp.where(rows.in_loss, old_log_probs - batch.sampler_log_probs, 0)
-        importance_weights = at_ratios_level(jnp.minimum(_bounded_exp(gaps), _LARGEST_IMPORTANCE_WEIGHT))
+        token_weights = jnp.minimum(_bounded_exp(gaps), _LARGEST_IMPORTANCE_WEIGHT)
+        importance_weights = at_ratios_level(token_weights)
         # At a first use this is 0 by construction, however the compiler rounds the two sides of a difference.
-        log_ratios = at_ratios_level(jnp.where(is_first_use, 0, constant - old_log_probs))
+        token_log_ratios = jnp.where(is_first_use, 0, constant - old_log_probs)
+        log_ratios = at_ratios_level(token_log_ratios)
 
         advantages_B1 = batch.advantages[:, None]
         high = settings.grpo_epsilon if settings.epsilon_high is None else settings.epsilon_high
@@ -212,6 +176,9 @@ class Grpo(Objective):
         if reference_log_probs is not None:
             to_reference = jnp.where(rows.in_loss, reference_log_probs - log_probs, 0)
             divergences = _bounded_exp(to_reference) - jnp.minimum(to_reference, _LARGEST_LOG_RATIO) - 1
+            if settings.use_bias_correction_kl:
+                # This gradient has no baseline, so without the importance weight an older sampler would bias it.
+                divergences *= _bounded_exp(token_log_ratios + log_probs - constant) * token_weights
             losses += settings.grpo_beta * divergences
             metrics["kl"] = summed(divergences / lengths_B1) / denominators.completions
 
@@ -221,13 +188,6 @@ class Grpo(Objective):
         loss = summed(losses) / count
         terms = self.with_layer_terms(loss, metrics | {"grpo_loss": loss}, stats, denominators.size)
         return terms._replace(by_token=old_log_probs if settings.num_iterations > 1 else None)
-
-    def held_out_loss(self, model: Decoder, prepared: Referenced, denominators: Denominators) -> LossTerms:
-        """Returns minus the mean reward, since the loss of fresh rollouts is near 0 for any model."""
-        axes = model.context.layout.length_axes
-        rewards = _rewards_by_metric(prepared.rollouts)["reward"]
-        reward = _once_a_row(jnp.nan_to_num(rewards), axes) / jnp.maximum(denominators.scored["reward"], 1)
-        return LossTerms(-reward, {"total_weights": _once_a_row(~jnp.isnan(rewards), axes)}, counts={})
 
     def _of_completions(self, batch: Rollouts, axes: tuple[str, ...], denominators: Denominators) -> dict[str, Any]:
         """Returns this device's share of each mean over completions. That of a reward which applied to none is NaN."""

@@ -1,6 +1,7 @@
 """Defines `Objective`, which supplies the step with its loss and the loop with its batches."""
 
 import abc
+import functools
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple, Protocol
 
@@ -16,6 +17,8 @@ from maxmoe.model.schedules.schedule import StackStats
 from maxmoe.objectives.feed import Feed, all_hosts
 from maxmoe.objectives.frozen_model import FrozenModel
 from maxmoe.objectives.layer_terms import BatchSize, layer_terms
+from maxmoe.rl.held_out import HeldOutAnswers
+from maxmoe.rl.policy import Policy
 
 CHAT_KEYS = ("use_chat_template", "system_prompt")
 SAMPLER_KEYS: tuple[str, ...] = (
@@ -53,7 +56,8 @@ class Present(NamedTuple):
 class BatchSource(Protocol):
     """An iterator of global batches, whose position can be saved.
 
-    It may also have `metrics`, a dict about the batch that was taken last, which is reported with that batch's step.
+    It may also have `metrics`, a dict about the batch that was taken last, which is reported with that batch's step,
+    and `between_uses(uses_left)`, which is called before each later step that a batch serves.
     """
 
     error: InputError | RunError | None  # Why the next batch cannot be had. The loop saves, and then raises it.
@@ -86,6 +90,8 @@ class Objective(abc.ABC):
     uses_per_batch = 1  # Each training batch serves this many steps in a row.
     loss_unit = "nats a token"  # It labels the loss in report.png.
     counts_all_flops = True  # Otherwise much of a step's time goes to work that TFLOP/s leaves out, such as sampling.
+    has_held_out_loss = True  # Otherwise an evaluation only scores generated answers, and its loss is minus the reward.
+    trains_on_rollouts = False  # If so, a sampler holds a copy of the weights throughout.
     present: Callable[[], Present]  # The loop sets this before it opens a source.
 
     def __init__(self, config: Config) -> None:
@@ -98,7 +104,14 @@ class Objective(abc.ABC):
 
     def generation_keys(self) -> tuple[str, ...]:
         """Names the keys of generation and of chat prompts that training with this objective reads."""
+        if self.trains_on_rollouts or self.config.episodes.reward_names:
+            return SAMPLER_KEYS + CHAT_KEYS
         return CHAT_KEYS if self.config.data.use_sft else ()
+
+    @functools.cached_property
+    def policy(self) -> Policy:
+        """The model as it generates. The command `train` sets one that knows the sampler's devices, and closes it."""
+        return Policy(self.config)
 
     def compiled_settings(self) -> dict[str, Any]:
         """Returns the values that the loss is compiled with, other than those of the step's config sections."""
@@ -115,6 +128,10 @@ class Objective(abc.ABC):
     def open_dataset(self, rows: int, is_training: bool) -> Dataset:
         """Opens the training or the evaluation data, for batches of this many rows."""
         return Dataset(self.config, rows, is_training, all_hosts())
+
+    def open_answers(self, rows: int, eval_set: Dataset) -> HeldOutAnswers | None:
+        """Opens the prompts whose answers each evaluation scores, if the config names anything that scores them."""
+        return HeldOutAnswers(self.policy, rows, all_hosts(), eval_set) if self.config.episodes.reward_names else None
 
     def open_source(self, dataset: Dataset, declared: Any, position: dict[str, Any] | None) -> BatchSource:
         """Opens a source of `dataset`'s batches, at a `position` that such a source has given, or at the start.

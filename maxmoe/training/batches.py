@@ -14,6 +14,7 @@ logger = logging.getLogger(__name__)
 
 _GROUP = "batch"
 _USES_LEFT = "uses_left"
+_LASTING_METRICS = "batch_metrics"
 
 
 class TrainingBatches:
@@ -30,7 +31,8 @@ class TrainingBatches:
         self._source = source
         self._batch = unfinished
         self._uses_left: int = position[_USES_LEFT] if position and unfinished is not None else 0
-        self.metrics: dict[str, Any] = {}  # The source's metrics are reported with a batch's first use.
+        # The source's metrics are reported with a batch's first use, and those named learning/... with each.
+        self.metrics: dict[str, Any] = position.get(_LASTING_METRICS, {}) if position and self._uses_left else {}
 
     @property
     def error(self) -> InputError | RunError | None:
@@ -41,13 +43,19 @@ class TrainingBatches:
         return self._uses_left > 0 or self._source.has_data
 
     def take(self) -> Any:
-        self.metrics = {}
-        if not self._uses_left:
+        if self._uses_left:
+            getattr(self._source, "between_uses", lambda _: None)(self._uses_left)
+            self.metrics = self._lasting_metrics
+        else:
             self._batch = self._source.take()
             self._uses_left = self._objective.uses_per_batch
             self.metrics = getattr(self._source, "metrics", {})
         self._uses_left -= 1
         return self._batch
+
+    @property
+    def _lasting_metrics(self) -> dict[str, Any]:
+        return {name: value for name, value in self.metrics.items() if name.startswith("learning/")}
 
     def after_step(self, by_token: jax.Array | None) -> None:
         """Lets the objective update the batch for its next use, from the step's `LossTerms.by_token`."""
@@ -55,7 +63,8 @@ class TrainingBatches:
             self._batch = self._objective.for_next_use(self._batch, by_token)
 
     def position(self) -> dict[str, Any]:
-        return self._source.position() | ({_USES_LEFT: self._uses_left} if self._uses_left else {})
+        unfinished = {_USES_LEFT: self._uses_left, _LASTING_METRICS: self._lasting_metrics}
+        return self._source.position() | (unfinished if self._uses_left else {})
 
     def checkpoint_groups(self) -> dict[str, dict[str, jax.Array]]:
         """Returns any unfinished batch. A field is [rows, ...], so that a run can resume with other micro-batches."""

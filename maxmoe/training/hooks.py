@@ -10,6 +10,7 @@ from maxmoe.config.specs.model import ModelSpec
 from maxmoe.io.paths import as_path
 from maxmoe.planning.size import measure
 from maxmoe.training.guards import FiniteCheck, StallWatch
+from maxmoe.training.reporting.episodes import EpisodeFile
 from maxmoe.training.reporting.history import History
 from maxmoe.training.reporting.hook import Hook
 from maxmoe.training.reporting.metrics import OnStep, StepCallback, Tracker, Writers
@@ -73,6 +74,8 @@ def open_writers(config: Config, first_step: int, loss_unit: str, cleanup: ExitS
         from maxmoe.training.reporting.events import TensorBoard  # It is slow to import.
 
         writers.append(TensorBoard(folder / "tensorboard", first_step, config.run.steps, reporting.log_period, layers))
+    if config.episodes.reward_names and config.episodes.logged_episodes:
+        writers.append(cleanup.enter_context(closing(EpisodeFile(folder, first_step))))
     history = History(folder, first_step)
     writers.append(history)
     if reporting.enable_report:

@@ -3,8 +3,8 @@
 import itertools
 import logging
 import time
-from collections.abc import Callable, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -20,7 +20,7 @@ from maxmoe.objectives.objective import BatchSource
 from maxmoe.parallel.process import hosts
 from maxmoe.training.batches import TrainingBatches
 from maxmoe.training.programs import Programs
-from maxmoe.training.reporting.hook import Hook, LaunchedStep, SetLoss
+from maxmoe.training.reporting.hook import EvaluationReport, Hook, LaunchedStep, SetLoss
 from maxmoe.training.run import Run
 
 logger = logging.getLogger(__name__)
@@ -83,6 +83,8 @@ class Loop:
         self._writer = writer
         self._stop = stop
         self._last_save_time = time.monotonic()
+        if writer and self._run.best:
+            writer.keep_as_best(self._run.best.step)
         first_step = self._run.step
         interruption = None
         try:
@@ -94,6 +96,8 @@ class Loop:
             hook.after_run(is_complete=interruption is None)
         if writer and self._run.step > first_step:
             logger.info("Saved %s", writer.folder / str(self._run.step))
+        if self._run.best and not interruption:
+            self._run.best.log()
         if interruption and interruption.fault:
             raise interruption.fault
         hosts.on_every_host(self._raise_hooks_error)
@@ -110,7 +114,7 @@ class Loop:
             self._evaluate()
         votes = self._cast_votes(self._batches)
         batch = None
-        while run.step < run.end_step:
+        while run.step < run.end_step and not run.has_stopped_early:
             reuses_batch = self._data.reuse_example_batch and batch is not None
             answer = self._count_votes(votes, self._batches)
             if not answer.has_data and not reuses_batch:
@@ -190,14 +194,32 @@ class Loop:
 
     def _evaluate(self) -> None:
         run = self._run
-        eval_step = self._programs.eval_step
-        if not run.eval_set or not eval_step or run.evaluated_step == run.step:
+        if not run.eval_set or run.evaluated_step == run.step:
             return
         self._catch_up()
-        losses = [self._held_out_loss(eval_step, name, dataset) for name, dataset in run.eval_set.sets().items()]
+        report = self._held_out_report(run.eval_set)
+        if run.best:
+            with _saving_first():
+                run.best.add(run.step, report.scalars)
         for hook in self._hooks:
-            hook.after_evaluation(run.step - 1, losses)
+            hook.after_evaluation(report)
         run.evaluated_step = run.step
+        if run.best and run.best.step == run.step and self._writer:
+            self._writer.keep_as_best(run.step)
+            self._save(is_timed=run.step % self._checkpoints.checkpoint_period != 0 and run.step < run.end_step)
+
+    def _held_out_report(self, eval_set: Dataset) -> EvaluationReport:
+        run = self._run
+        losses = []
+        if eval_step := self._programs.eval_step:
+            losses = [self._held_out_loss(eval_step, name, dataset) for name, dataset in eval_set.sets().items()]
+        if not run.answers:
+            return EvaluationReport(run.step - 1, losses)
+        self._note_progress()
+        with _saving_first():
+            answers = run.answers.score_model(run.present().model, run.step, run.end_step)
+        losses = losses or [SetLoss(x.name, -x.figures["reward"], x.scored) for x in answers.sets]
+        return EvaluationReport(run.step - 1, losses, answers)
 
     def _held_out_loss(self, eval_step: jax.stages.Compiled, name: str, dataset: Dataset) -> SetLoss:
         state = self._run.state
@@ -260,9 +282,15 @@ class Loop:
 
 
 def _take(source: _Source) -> Any:
-    """Takes the next batch. A fault or a signal on the way becomes an interruption, so that the run saves."""
-    try:
+    with _saving_first():
         return source.take()
+
+
+@contextmanager
+def _saving_first() -> Iterator[None]:
+    """Turns a fault or a signal into an interruption, so that the run saves."""
+    try:
+        yield
     except (InputError, RunError) as fault:
         raise _Interruption(fault=fault) from None
     except stopping.Interrupted as interruption:

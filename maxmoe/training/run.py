@@ -7,6 +7,8 @@ from maxmoe.checkpoint.storage.store import Checkpoint
 from maxmoe.data.dataset import Dataset
 from maxmoe.model.layers import weights
 from maxmoe.objectives.objective import Present
+from maxmoe.rl.held_out import HeldOutAnswers
+from maxmoe.training.best import BestStep
 from maxmoe.training.duration import Duration
 from maxmoe.training.state import TrainState
 from maxmoe.training.step import Steps
@@ -25,6 +27,8 @@ class Run:
     checkpoint: Checkpoint | None = None  # The job has started from this: the run's newest, or an earlier stage's.
     is_resumed: bool = False  # Whether `checkpoint` belongs to this run.
     unfinished_batch: Any = None  # The checkpoint's batch, if that has uses left.
+    answers: HeldOutAnswers | None = None  # Each evaluation also scores the model's answers to these prompts.
+    best: BestStep | None = None
 
     def __post_init__(self) -> None:
         self.step = self.checkpoint.step if self.checkpoint else 0  # The number of steps that have been launched.
@@ -33,6 +37,10 @@ class Run:
     @property
     def end_step(self) -> int:
         return self.duration.end_step
+
+    @property
+    def has_stopped_early(self) -> bool:
+        return self.best is not None and self.best.has_stalled
 
     def present(self) -> Present:
         return Present(self.step, self.end_step, weights.with_values(self.steps.model, self.state.weights))

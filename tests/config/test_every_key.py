@@ -51,8 +51,8 @@ WITH_THEIR_FEATURES = {
         query_proj key_proj value_proj context out_proj mlpwi_0 mlpwi_1 moe_mlpwi_0 moe_mlpwi_1""",
     "objectives": """
         use_dpo dpo_beta dpo_label_smoothing use_grpo reward_functions_path reward_functions num_generations
-        reward_functions_take_messages num_iterations grpo_beta grpo_epsilon epsilon_high loss_algo loss_agg_mode
-        routing_replay""",
+        num_iterations grpo_beta grpo_epsilon epsilon_high loss_algo loss_agg_mode
+        routing_replay use_bias_correction_kl""",
     "parallel": """
         jax_cache_dir cpu_devices hardware xla_flags use_ring_of_experts ragged_buffer_factor capacity_factor
         decoder_layer_input data_sharding shard_exp_on_fsdp use_2d_fsdp_sharding moe_fsdp_use_two_stage_all_gather
@@ -62,6 +62,13 @@ WITH_THEIR_FEATURES = {
     "planning": """
         compile_topology compile_topology_num_slices dcn_gigabits_per_second report_file megablox use_tokamax_gmm
         use_gmm_v2 use_gmm_v2_tiling_fn attention allow_split_physical_axes""",
+    "rl": """
+        reward_functions_take_messages reward_num_workers reward_worker_timeout_seconds tools_path tools
+        environment_path environment max_turns max_concurrency logged_episodes sampler_devices_fraction
+        rollout_data_parallelism
+        rollout_expert_parallelism rollout_tensor_parallelism off_policy_steps max_replaced_groups eval_prompts_file
+        num_generations_eval pass_threshold metric_for_best_model greater_is_better early_stopping_patience
+        scale_rewards""",
     "training": """
         steps routed_bias_update_rate weight_dtype grad_dtype mu_dtype scan_layers optimizer_memory_host_offload
         compiled_trainstep_file enable_rampup_batch_size per_device_batch_size_start per_device_batch_size_increment

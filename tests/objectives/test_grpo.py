@@ -8,7 +8,7 @@ import pytest
 
 from maxmoe.data import packing
 from maxmoe.data.records.documents import with_context_marked
-from maxmoe.objectives.rl.rollouts import Rollouts
+from maxmoe.objectives.rollouts import Rollouts
 from tests import reference
 from tests.objectives import helpers
 from tests.support import assert_trees_close, small_steps
@@ -82,6 +82,7 @@ def results(**keys):
         pytest.param({"loss_algo": "gspo-token"}, marks=pytest.mark.slow),
         pytest.param({"loss_agg_mode": "token-mean", "routing_replay": False}, marks=pytest.mark.slow),
         pytest.param({"loss_agg_mode": "sequence-mean", "grpo_beta": 0}, marks=pytest.mark.slow),
+        pytest.param({"use_bias_correction_kl": True}, marks=pytest.mark.slow),
     ],
     ids=str,
 )
@@ -100,6 +101,8 @@ def test_the_loss_and_its_gradients_follow_the_formula(keys):
             ratio = np.exp(new - old) if config.loss_algo == "grpo" else np.full(len(new), np.exp(np.mean(new - old)))
             gain = np.minimum(ratio * advantage, np.clip(ratio, 1 - LOW, 1 + HIGH) * advantage)
             divergences.append(np.exp(of_start - new) - (of_start - new) - 1)
+            if config.use_bias_correction_kl:
+                divergences[-1] *= np.exp(new - old) * np.minimum(np.exp(gap), 3)
             weight = np.minimum(np.exp(gap), 3) if config.loss_algo == "grpo" else np.minimum(np.exp(gap), 3).mean()
             losses.append(config.grpo_beta * divergences[-1] - weight * gain)
             clipped.extend(gain < ratio * advantage)

@@ -15,10 +15,15 @@ import pytest
 import maxmoe
 from maxmoe.commands import cli
 from maxmoe.config.parsing.fields import ExpertFormat
+from maxmoe.data.encoding.prompts import Prompt
 from maxmoe.generation.engine.request import Strategy
-from maxmoe.generation.groups import GroupSampler
 from maxmoe.model.layers import weights
 from maxmoe.objectives.objective import Present
+from maxmoe.parallel.process import runtime
+from maxmoe.parallel.roles import Roles
+from maxmoe.rl.policy import Policy
+from maxmoe.rl.reward_arguments import TrainerState
+from maxmoe.rl.rounds import Order
 from tests.objectives import helpers
 from tests.support import (
     FAMILIES,
@@ -37,22 +42,25 @@ PROMPTS = [np.array(ids) for ids in ([5, 6, 7], [9], [1, 2, 3, 4, 5, 6, 7, 8, 9,
 STRATEGY = Strategy(0.7, 0, 1.0)
 
 
-def assert_routing_is_the_models(model, prompt, completion):
-    experts, _ = model.routing(np.r_[prompt, completion.ids[:-1], np.zeros(16, int)][None, :16])
-    expected = np.moveaxis(experts[:, 0, : len(completion.experts)], 0, 1)
-    assert len(expected) == len(prompt) + len(completion.ids) - 1
-    np.testing.assert_array_equal(np.sort(completion.experts), np.sort(expected))
+def sample_groups(config, model, prompts, size, strategy):
+    keys = {"use_grpo": True, "reward_functions": "exact_match", "reward_functions_path": ""}
+    policy = Policy(config.with_values(**keys), Roles([], runtime.devices(config.run)))
+    policy.rows = size * len(prompts)
+    policy.follow(model, 0)
+    records = [Prompt(ids, "", {"answer": ""}) for ids in prompts]
+    groups = policy.finish(policy.start(Order(records, size, strategy, [1], 0, [], TrainerState(0, 1, 0, 1)))).groups
+    return [episode for group in groups for episode in group]
 
 
+def assert_routing_is_the_models(model, episode):
+    experts, _ = model.routing(np.r_[episode.ids[:-1], np.zeros(16, int)][None, :16])
+    expected = np.moveaxis(experts[:, 0, : len(episode.ids) - 1], 0, 1)
+    np.testing.assert_array_equal(np.sort(episode.experts), np.sort(expected))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "mesh",
-    [
-        {},
-        pytest.param(
-            {"cpu_devices": 8, "ici_tensor_parallelism": 2, "ici_expert_parallelism": 2}, marks=pytest.mark.slow
-        ),
-    ],
-    ids=["alone", "mesh"],
+    "mesh", [{}, {"cpu_devices": 8, "ici_tensor_parallelism": 2, "ici_expert_parallelism": 2}], ids=["alone", "mesh"]
 )
 def test_a_group_has_its_prompts_scores_experts_and_endings(mesh):
     ends = list(range(0, 264, 6))
@@ -60,18 +68,17 @@ def test_a_group_has_its_prompts_scores_experts_and_endings(mesh):
     steps = small_steps(**keys, eos_token_ids=ends)
     arrays = random_weights(steps)
     model = weights.with_values(steps.model, jax.device_put(arrays))
-    sampler = GroupSampler(steps.config.replace(**mesh), model=model)
-    completions = sampler.sample_groups(PROMPTS, 15, STRATEGY, seed=1)
-    assert len({tuple(x.ids) for x in completions}) == 15
+    episodes = sample_groups(steps.config.replace(**mesh), model, PROMPTS, 5, STRATEGY)
+    assert len({tuple(x.ids) for x in episodes}) == 15
 
-    for prompt, completion in zip(np.repeat(np.array(PROMPTS, object), 5), completions, strict=True):
-        count, ids = len(completion.ids), np.r_[prompt, completion.ids]
-        expected = helpers.log_probs(steps.config, arrays, ids, temperature=0.7)[-count:]
-        np.testing.assert_allclose(completion.log_probs, expected, atol=1e-4)
-        assert_routing_is_the_models(model, prompt, completion)
-        assert completion.has_ended == (completion.ids[-1] in ends) and not np.isin(completion.ids[:-1], ends).any()
-        assert completion.has_ended or count == min(6, 16 - len(prompt))
-    assert {x.has_ended for x in completions} == {True, False}
+    for prompt, episode in zip(np.repeat(np.array(PROMPTS, object), 5), episodes, strict=True):
+        new = episode.ids[len(prompt) :]
+        expected = helpers.log_probs(steps.config, arrays, np.r_[prompt, new], temperature=0.7)[-len(new) :]
+        np.testing.assert_allclose(episode.log_probs, expected, atol=1e-4)
+        assert_routing_is_the_models(model, episode)
+        assert episode.is_cut == (new[-1] not in ends) and not np.isin(new[:-1], ends).any()
+        assert not episode.is_cut or len(new) == min(6, 16 - len(prompt))
+    assert {x.is_cut for x in episodes} == {True, False}
 
 
 KEYS = SMALL | helpers.ONE_LAYER | {"use_grpo": True, "num_generations": 4, "max_new_tokens": 4}
@@ -118,7 +125,7 @@ def test_a_run_resumes_to_the_same_rollouts_also_within_a_batchs_iterations(caps
     assert train("whole", steps=8, **keys) == 0
     output = capsys.readouterr().out
     assert "taken as weighted" not in output
-    line = r"step: 0, seconds: \S+, total_weights: \d+, reward: \S+, kl: 0.000, completion_length: \S+, cut_share"
+    line = r"step: 0, seconds: \S+, total_weights: \d+, reward: \S+, kl: 0.000, completion_length: \S+, turns"
     assert re.search(line, output)
     rollouts, whole = seen(), learning_figures("whole.jsonl")
     for steps in (3, 4):
@@ -269,7 +276,7 @@ def test_functions_for_trl_score_a_run_which_saves_on_a_signal_while_one_hangs()
 
 
 def test_a_rare_column_is_found_and_one_that_no_record_has_is_refused(capsys, monkeypatch):
-    monkeypatch.setattr("maxmoe.objectives.rl.rollouts._RECORDS_IN_ROUND", 2)
+    monkeypatch.setattr("maxmoe.data.prompt_dataset._RECORDS_IN_ROUND", 2)
     Path("prompts.jsonl").write_text('{"prompt": "a"}\n' * 7 + '{"prompt": "a", "numbers": 1}\n')
     assert train("a") == 2
     assert "varied takes number, and no record of prompts.jsonl" in (error := capsys.readouterr().err)
@@ -315,8 +322,8 @@ def test_each_familys_trainer_replays_its_samplers_experts(family):
     config = family_config(family, use_grpo=True, reward_functions_path="unread.py", reward_functions="f")
     config = config.replace(max_target_length=16, max_new_tokens=3)
     model = maxmoe.load_model(config)
-    completion = GroupSampler(config, model=model).sample_groups(PROMPTS[:1], 2, Strategy(1.0, 0, 1.0), seed=1)[1]
-    ids, layout = np.r_[PROMPTS[0], completion.ids][None], model.context.layout
+    completion = sample_groups(config, model, PROMPTS[:1], 2, Strategy(1.0, 0, 1.0))[1]
+    ids, layout = np.array([completion.ids]), model.context.layout
 
     def replayed(arrays, experts):
         local, places = weights.with_values(model, arrays), np.arange(ids.size - 1)[None]

@@ -6,10 +6,11 @@ import pytest
 
 from maxmoe.data import packing
 from maxmoe.data.records.documents import CONTEXT_BIT, SEGMENT_BIT, with_context_marked
-from maxmoe.objectives.rl.rewards import advantages, total_rewards
-from maxmoe.objectives.rl.rollouts import Rollouts
+from maxmoe.objectives.rollouts import Rollouts
 from maxmoe.parallel.mesh import build_mesh
 from maxmoe.parallel.process import runtime
+from maxmoe.rl.episode import Episode
+from maxmoe.rl.rewards import advantages
 from maxmoe.training.step import Steps
 from tests.objectives import helpers
 from tests.support import FIXTURES, family_config, stored_weights
@@ -36,16 +37,18 @@ def assert_as_in_trl(case, terms, gradients):
 
 
 def rollouts(use):
-    is_sampled = TRL["grpo/completion_mask"].astype(bool)
+    """In the use "episodes", some tokens of each completion stand for a tool's output."""
+    is_written = TRL["grpo/completion_mask"].astype(bool)
+    is_sampled = is_written & TRL["grpo/tool_mask"].astype(bool) if use == "episodes" else is_written
     lengths = is_sampled.sum(axis=1)
     runs = [
-        [with_context_marked(ids[: 3 + length], np.arange(3 + length) >= 3)]
-        for ids, length in zip(TRL["grpo/ids"], lengths, strict=True)
+        [with_context_marked(ids[: 3 + length], np.r_[[False] * 3, in_loss[:length]])]
+        for ids, in_loss, length in zip(TRL["grpo/ids"], is_sampled, is_written.sum(axis=1), strict=True)
     ]
     rows = packing.pack(runs, 16)
     of_sampler, old = np.zeros((8, 16)), np.full((8, 16), np.nan)
     of_sampler[rows.in_loss] = TRL["grpo/sampling_per_token_logps"][is_sampled]
-    if use == "later":
+    if use != "first":
         old[rows.in_loss] = TRL["grpo/old_per_token_logps"][is_sampled]
     rewards = dict(zip("fg", TRL["grpo/rewards"].T, strict=True))
     return Rollouts(
@@ -54,7 +57,7 @@ def rollouts(use):
 
 
 def test_advantages_leave_out_what_no_function_scored():
-    found = advantages(total_rewards(TRL["grpo/rewards"]).reshape(2, 4))
+    found = advantages(np.reshape([Episode(None, rewards=list(x)).reward for x in TRL["grpo/rewards"]], (2, 4)))
     np.testing.assert_allclose(found.ravel(), TRL["grpo/advantages"], atol=1e-6)
 
 
@@ -64,11 +67,11 @@ def test_advantages_leave_out_what_no_function_scored():
 def test_grpo_has_trls_loss_and_gradients_with_a_sampler_that_rounds(algorithm, aggregation):
     step = step_function(**GRPO, per_device_batch_size=8, loss_algo=algorithm, loss_agg_mode=aggregation)
     assert len(set(rollouts("first").lengths)) > 2  # Otherwise the aggregations would not differ.
-    for use in ("first", "later"):
+    for use in ("first", "episodes", "later"):
         case = f"{algorithm}/{aggregation}/{use}"
         terms, gradients = step(rollouts(use))
         assert_as_in_trl(case, terms, gradients)
-        assert TRL[f"{case}/truncated"] > 0 and (terms.metrics["clipped_share"] > 0) == (use == "later")
+        assert TRL[f"{case}/truncated"] > 0 and (terms.metrics["clipped_share"] > 0) == (use != "first")
         assert terms.metrics["sampler_logprob_gap"] == pytest.approx(TRL[f"{case}/gap"], rel=1e-5)
         if algorithm == "grpo":  # Under GSPO, TRL counts completions and not tokens.
             assert terms.metrics["clipped_share"] == pytest.approx(TRL[f"{case}/clipped"])

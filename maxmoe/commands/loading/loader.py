@@ -24,6 +24,7 @@ from maxmoe.config.origins import Origin
 from maxmoe.config.parsing.values import is_nothing
 from maxmoe.config.schema import Config
 from maxmoe.config.sections.architecture import MoeConfig
+from maxmoe.config.sections.episodes import EpisodeConfig
 from maxmoe.config.sources import Layer, Setting
 
 logger = logging.getLogger(__name__)
@@ -33,7 +34,7 @@ _OVERRIDE_MODEL = "override_model_config"
 _KEYS_WITH_CONSEQUENCES = {
     *("model_name", HF_MODEL, "hf_revision", "upcycle", "tokenizer_path", "run_name", "base_output_directory"),
     *("load_parameters_path", "load_full_state_path", "lora_restore_path", "enable_lora"),
-    *("use_sft", "use_dpo", "use_grpo", "submit_command"),
+    *("use_sft", "use_dpo", "use_grpo", "environment", "submit_command"),
     *("num_experts", "routed_bias", "routed_bias_update_rate", "load_balance_loss_weight"),
     *("decode_sampling_temperature", "decode_sampling_top_k", "decode_sampling_nucleus_p"),
     *MERGED_KEYS,
@@ -122,8 +123,10 @@ def _resolve(request: _Request, problems: list[str], is_replacement: bool = Fals
         raise config_error(problems)
 
     if not is_replacement:
-        in_use = config.with_values(eval_interval=1) if _evaluates(request, given) else config
-        _log_notes(in_use, changed - sources.saved_keys(given).keys(), contradicted, translation)
+        evaluates = _evaluates(request, given)  # That command needs no other key to turn its own on.
+        in_use = config.with_values(eval_interval=1) if evaluates else config
+        needed = {*sources.saved_keys(given), *(EpisodeConfig.model_fields if evaluates else ())}
+        _log_notes(in_use, changed - needed, contradicted, translation)
     loaded = LoadedConfig.model_validate(dict(config))
     idle = {key: setting for key, setting in translation.idle.items() if not is_nothing(setting.value)}
     loaded._origins = {key: setting.origin for key, setting in (given | idle).items()}

@@ -127,6 +127,8 @@ def implied(defaults: Layer, given: Layer) -> Layer:
         with contextlib.suppress(InputError):
             folder = _folder(HF_MODEL, settings)
             found["tokenizer_type"] = next((kind for file, kind in _TOKENIZERS.items() if folder.find(file)), "")
+    if _text("environment", settings):
+        found["dataset_type"] = "environment"
     found |= dict.fromkeys(COLUMN_KEYS, default_columns(settings))
     return {key: Setting(value, "implied") for key, value in found.items()}
 

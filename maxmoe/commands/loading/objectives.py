@@ -3,6 +3,7 @@
 import logging
 
 from maxmoe.config.defaults import parse_or
+from maxmoe.config.sections.episodes import RolloutConfig
 from maxmoe.config.sections.tuning import DpoConfig, GrpoConfig
 from maxmoe.config.sources import Layer, Setting, read_base, saved_keys
 
@@ -27,10 +28,20 @@ def with_columns_of_new_objective(from_files: Layer, above: Layer) -> Layer:
 
 
 def for_scoring(given: Layer) -> Layer:
-    """Turns DPO and GRPO off, since `evaluate` scores text or conversations whatever the weights were trained for."""
-    if not any(key in given and parse_or(False, key, given) for key in ("use_dpo", "use_grpo")):
+    """Turns DPO and GRPO off, since `evaluate` scores text, conversations and answers whatever trained the weights.
+
+    A GRPO run keeps its rewards, its group size and, in `train_data_columns`, its prompts' column.
+    """
+    base = read_base()
+    is_dpo, is_grpo = (parse_or(False, key, base | given) for key in ("use_dpo", "use_grpo"))
+    if not (is_dpo or is_grpo):
         return {}
-    logger.info("evaluate reads text, or with use_sft=true conversations. Only train scores pairs and rewards.")
-    plain = {key: read_base()[key] for key in (*DpoConfig.model_fields, *GrpoConfig.model_fields, "routing_replay")}
+    if is_dpo:
+        logger.info("evaluate reads text, or with use_sft=true conversations. Only train scores pairs.")
+    keys = (*DpoConfig.model_fields, *GrpoConfig.model_fields, *RolloutConfig.model_fields, "routing_replay")
+    plain = {key: base[key] for key in keys}
     columns = Setting(default_columns(given | plain), "implied")
-    return plain | {key: columns for key in COLUMN_KEYS if key in given and given[key].origin.is_file}
+    plain |= {key: columns for key in COLUMN_KEYS[is_grpo:] if key in given and given[key].origin.is_file}
+    if is_grpo and parse_or(-1, "num_generations_eval", base | given) == -1:
+        plain["num_generations_eval"] = (base | given)["num_generations"]
+    return plain

@@ -172,7 +172,7 @@ def _data_conflicts(config: Config) -> Iterator[Conflict]:
             "evaluation needs hf_eval_split or hf_eval_files, or eval_interval=-1.",
         )
     for key, kind in (("grain_train_files", "grain"), ("hf_path", "hf")):
-        if data.dataset_type == "builtin" and getattr(data, key):
+        if data.is_built_in and getattr(data, key):
             yield (key, "dataset_type"), f"to train on this, set dataset_type={kind}."
     for key in ("train_data_columns", "eval_data_columns"):
         if config.dpo.use_dpo and len(getattr(data, key)) not in (2, 3):
@@ -184,7 +184,7 @@ def _data_conflicts(config: Config) -> Iterator[Conflict]:
             yield (key, "use_sft"), "name the field of the messages, or those of the prompt and the completion."
         elif not (config.dpo.use_dpo or data.use_sft) and len(getattr(data, key)) != 1:
             yield (key,), "name the one field of a record that holds its text or ids. For two, set use_sft=true."
-    if data.use_sft and data.dataset_type in ("builtin", "synthetic"):
+    if data.use_sft and data.dataset_type not in ("grain", "hf"):
         yield ("use_sft", "dataset_type"), "fine-tuning needs records with messages, from dataset_type=grain or hf."
     if tokenizer.tokenizer_type in ("byte", "") and tokenizer.tokenizer_path:
         yield ("tokenizer_type", "tokenizer_path"), "the byte tokenizer has no file. Name the file's own type."
@@ -192,7 +192,7 @@ def _data_conflicts(config: Config) -> Iterator[Conflict]:
 
 def _duration_conflicts(config: Config) -> Iterator[Conflict]:
     if config.run.steps == config.schedule.learning_rate_schedule_steps == -1:
-        if config.data.dataset_type in ("builtin", "synthetic"):
+        if config.data.dataset_type not in ("grain", "hf"):
             yield ("steps", "dataset_type"), "this data never runs out, so give steps a number."
         if config.compiling.compiled_trainstep_file:
             keys = ("steps", "compiled_trainstep_file", "learning_rate_schedule_steps")

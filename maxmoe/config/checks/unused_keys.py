@@ -10,12 +10,12 @@ from maxmoe.config.schema import Config
 
 # These sections and keys would have changed what is learnt. The others only tune speed, memory and reports, or size a
 # part that the model lacks, and loading names them in a warning.
-_LEARNING_SECTIONS = ("rope", "lora", "dpo", "rl", "rampup", "optimizer", "schedule")
+_LEARNING_SECTIONS = ("rope", "lora", "dpo", "rl", "episodes", "rollouts", "rampup", "optimizer", "schedule")
 _LEARNING_KEYS = (
     *("sft_train_on_completion_only", "mtp_loss_scaling_factor", "routing_replay", "load_balance_scope"),
     *("use_qk_norm", "qk_norm_across_heads", "clip_qkv", "attention_multiplier", "partial_rotary_factor"),
     *("sliding_window_pattern", "num_experts_per_tok", "shared_experts", "gated_shared_expert"),
-    *("topk_routing_group", "routing_group_top_k"),
+    *("topk_routing_group", "routing_group_top_k", "eval_prompts_file", "num_generations_eval", "greater_is_better"),
 )
 _DATA_KEYS = {
     "grain": ("grain_train_files", "grain_eval_files", "grain_file_type"),
@@ -26,10 +26,10 @@ _WEIGHT_KEYS = ("lora_restore_path",)  # Another source of weights may outrank i
 
 def refuse_unread_data(config: Config) -> None:
     """Refuses a config that names data, and would read the demo corpus in its place."""
-    if config.data.dataset_type != "builtin":
+    if not config.data.is_built_in:
         return
     problems = [
-        f"{key} names data that dataset_type=builtin does not read. Set dataset_type={kind}."
+        f"{key} names data that dataset_type={config.data.dataset_type} does not read. Set dataset_type={kind}."
         for kind, keys in _DATA_KEYS.items()
         for key in keys
         if getattr(config, key) and config.origin(key).is_chosen and not config.origin("dataset_type").is_direct

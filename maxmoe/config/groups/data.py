@@ -4,7 +4,7 @@ import os
 from typing import Literal
 
 from maxmoe.config.groups.group import Group
-from maxmoe.config.sections import architecture, host, step, tuning
+from maxmoe.config.sections import architecture, episodes, host, step, tuning
 from maxmoe.io.hub import ModelFolder
 
 RecordKind = Literal["text", "ids", "messages", "pairs", "prompts"]
@@ -37,6 +37,7 @@ class DataSettings(TokenizerSettings):
     sampling: host.SamplingConfig  # It holds the system prompt.
     dpo: tuning.DpoConfig
     rl: tuning.GrpoConfig
+    episodes: episodes.EpisodeConfig
     evaluation: host.EvaluationConfig
     # These two say where runs write, so that their output is never taken for data.
     run: host.RunConfig
@@ -50,7 +51,7 @@ class DataSettings(TokenizerSettings):
         if self.rl.use_grpo:
             return "prompts"
         is_tokenized_here = data.tokenize_train_data if is_training else data.tokenize_eval_data
-        if not is_tokenized_here and data.dataset_type != "builtin":
+        if not is_tokenized_here and not data.is_built_in:
             return "ids"
         return "messages" if data.use_sft else "text"
 

@@ -110,7 +110,7 @@ class Section(BaseModel):
 
 def faults_by_key(error: ValidationError) -> dict[str, str]:
     """Rewords pydantic's complaints about a section, each as the end of a sentence that starts with its key."""
-    faults = {}
+    faults: dict[str, str] = {}
     for detail in error.errors():
         message = detail["msg"].removeprefix("Value error, ").replace("Input should be", "expected")
         if detail["type"] == "less_than_equal":
@@ -119,7 +119,7 @@ def faults_by_key(error: ValidationError) -> dict[str, str]:
             message = "the list must not be empty"
         elif detail["type"] == "string_pattern_mismatch":
             message = f"expected text of the form {detail['ctx']['pattern']}"
-        faults[str(detail["loc"][0])] = message.rstrip(".")
+        faults.setdefault(str(detail["loc"][0]), message.rstrip("."))
     return faults
 
 

@@ -22,6 +22,8 @@ def prepare(value: Any, annotation: Any) -> Any:
     if origin is typing.Annotated:
         return prepare(value, arguments[0])
     if origin in (typing.Union, types.UnionType):
+        if typing.get_origin(arguments[-1]) is typing.Literal:  # A number, or one of some words.
+            return value if value in typing.get_args(arguments[-1]) else prepare(value, arguments[0])
         return None if is_nothing(value) else prepare(value, arguments[0])
     if origin is tuple:
         items = _as_list(value)

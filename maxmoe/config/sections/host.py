@@ -16,6 +16,7 @@ from maxmoe.config.parsing.fields import (
     Positive,
     PositiveOrUnset,
     PositiveReal,
+    Real,
     Seconds,
     Section,
     Seed,
@@ -23,6 +24,7 @@ from maxmoe.config.parsing.fields import (
     Weight,
     at_most,
 )
+from maxmoe.config.sections.episodes import SCORING
 
 MOST_NEW_TOKENS = 2**24
 MOST_SKIPPED_RANGES = 1000
@@ -32,16 +34,18 @@ HF_DATA = only("dataset_type", "hf")
 RECORDS = only("dataset_type", "grain", "hf")
 REAL_DATA = unless("dataset_type", "synthetic")
 EVALUATING = Applies("eval_interval", lambda config: config.eval_interval > 0)
+RANKING = Applies("metric_for_best_model", lambda config: config.evaluation.ranks_steps)
 SAVING = needs("enable_checkpointing")
 PROFILING = needs("profiler")
 PLAIN_TEXT = only("use_sft", False)
 SAMPLING = Applies(
-    "decode_sampling_strategy", lambda config: config.decode_sampling_strategy != "greedy" or config.use_grpo
+    "decode_sampling_strategy",
+    lambda config: config.decode_sampling_strategy != "greedy" or config.use_grpo or config.num_generations_eval > 1,
 )
 RAMPING_UP = needs("enable_rampup_batch_size")
 _CHAT_KEYS = (
     *("use_sft", "use_dpo", "use_grpo", "use_chat_template"),
-    *("interactive", "system_prompt", "prompts_file", "export_path"),
+    *("interactive", "system_prompt", "prompts_file", "export_path", "reward_functions", "environment"),
 )
 RENDERS_CHAT = Applies("use_sft", lambda config: any(getattr(config, key) for key in _CHAT_KEYS))
 
@@ -100,7 +104,7 @@ class CompilingConfig(Section):
 class DataConfig(Section):
     """The training and evaluation data, and how its records become rows."""
 
-    dataset_type: Literal["builtin", "synthetic", "grain", "hf"]
+    dataset_type: Literal["builtin", "synthetic", "environment", "grain", "hf"]
     grain_train_files: Annotated[str, FILES]
     grain_eval_files: Annotated[str, FILES, EVALUATING]
     grain_file_type: Annotated[FileTypeName, FILES]
@@ -131,6 +135,11 @@ class DataConfig(Section):
     skip_data_steps: Annotated[str, AfterValidator(_checked_ranges)]
     reuse_example_batch: bool
     data_index_directory: Annotated[str, RECORDS]
+
+    @property
+    def is_built_in(self) -> bool:
+        """Whether the records come with maxmoe. They need no index on disk, and are read again without end."""
+        return self.dataset_type in ("builtin", "environment")
 
 
 class RampupConfig(Section):
@@ -166,7 +175,7 @@ class TokenizerConfig(Section):
 
 
 class EvaluationConfig(Section):
-    """When a run evaluates, and which benchmark tasks `evaluate` runs."""
+    """When and how a run evaluates, what it does with the results, and which benchmark tasks `evaluate` runs."""
 
     eval_interval: Annotated[int, Field(ge=-1), at_most(10**18)]
     eval_steps: Annotated[PositiveOrUnset, INT32, EVALUATING]
@@ -175,6 +184,17 @@ class EvaluationConfig(Section):
     eval_task_limit: Annotated[PositiveOrUnset, INT32, needs("eval_tasks")]
     eval_num_fewshot: Annotated[int, Field(ge=-1), at_most(1000), needs("eval_tasks")]
     think_end_token: Annotated[str, needs("eval_tasks")]
+    eval_prompts_file: Annotated[str, EVALUATING, SCORING]
+    num_generations_eval: Annotated[PositiveOrUnset, at_most(2**16), EVALUATING, SCORING]
+    pass_threshold: Annotated[Real, EVALUATING, SCORING]
+    metric_for_best_model: str
+    greater_is_better: Annotated[bool | None, RANKING]
+    early_stopping_patience: Count
+
+    @property
+    def ranks_steps(self) -> bool:
+        """Whether the run compares its evaluations, to keep the best checkpoint or to stop early."""
+        return bool(self.metric_for_best_model or self.early_stopping_patience)
 
 
 class CheckpointConfig(Section):
@@ -188,7 +208,7 @@ class CheckpointConfig(Section):
     async_checkpointing_timeout_secs: Annotated[Positive, at_most(10**6), SAVING, needs("async_checkpointing")]
     load_parameters_path: Annotated[str, only("load_full_state_path", "")]
     load_full_state_path: str
-    checkpoint_step: Annotated[int, Field(ge=-1), INT32]
+    checkpoint_step: Annotated[int, Field(ge=-1), INT32] | Literal["best"]
     checkpoint_storage_concurrent_gb: Annotated[Positive, at_most(10**9), SAVING]
     checkpoint_storage_device_host_concurrent_gb: Annotated[Annotated[Positive, at_most(10**9)] | None, SAVING]
     checkpoint_storage_target_data_file_size_bytes: Annotated[Positive, SAVING]

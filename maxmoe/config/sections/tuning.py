@@ -9,7 +9,6 @@ from maxmoe.config.parsing.fields import (
     Count,
     Decay,
     ExpertFormat,
-    Names,
     Positive,
     PositiveReal,
     Section,
@@ -43,7 +42,7 @@ class DpoConfig(Section):
 
 
 class GrpoConfig(Section):
-    """Group relative policy optimization (GRPO), and its reward functions."""
+    """Group relative policy optimization (GRPO)."""
 
     applies = (needs("use_grpo"),)
 
@@ -51,10 +50,8 @@ class GrpoConfig(Section):
     num_generations: Annotated[int, Field(ge=2), at_most(2**16)]
     num_iterations: Annotated[Positive, at_most(1000)]
     grpo_beta: Weight
+    use_bias_correction_kl: Annotated[bool, needs("grpo_beta")]
     grpo_epsilon: Weight
     epsilon_high: Weight | None
     loss_algo: Literal["grpo", "gspo-token"]
     loss_agg_mode: Literal["token-mean", "sequence-mean", "sequence-mean-token-mean"]
-    reward_functions_path: str
-    reward_functions: Names
-    reward_functions_take_messages: bool

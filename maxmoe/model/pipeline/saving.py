@@ -38,7 +38,9 @@ class LayerOrderHandler(ocp.type_handlers.ArrayHandler):
             slots_of(pipeline_of(self._settings, array), info.name.replace(".", "/"))
             for info, array in zip(infos, values, strict=True)
         ]
-        if not any(slots):
+        # Orbax refuses the arrays of a job's only training host, since it takes them for one host's part of a whole.
+        is_only_trainer = jax.process_count() > 1 and all(array.is_fully_addressable for array in values)
+        if not any(slots) and not is_only_trainer:
             return await super().serialize(values, infos, args)
 
         def to_host(part: slice) -> list[replica_slices.ReplicaSlices]:

@@ -15,6 +15,8 @@ from tensorboardX.record_writer import masked_crc32c
 
 from maxmoe.io.faults import attempt
 from maxmoe.io.paths import is_remote, list_folder, make_folder, write_bytes
+from maxmoe.training.reporting.episodes import as_markdown
+from maxmoe.training.reporting.hook import EvaluationReport
 from maxmoe.training.reporting.metrics import StepReport, Tracker, max_load_ratios, without_lists
 
 _REMOTE_FILE_BYTES = 4 << 20  # An object cannot grow, so each flush writes its file again.
@@ -51,9 +53,8 @@ class TensorBoard(Tracker):
         self._add(Event(file_version="brain.Event:2"))
 
     def log_step(self, report: StepReport) -> None:
-        step, scalars, counts_LE, texts = report
-        for tag, text in texts.items():
-            self._add(Event(step=step, summary=summary.text(tag, text)))
+        step, scalars, counts_LE, texts, episodes = report
+        self._write_texts(step, texts | {"rollouts/completions": as_markdown(episodes)})
         layers = dict(zip(self._layer_tags, counts_LE, strict=False))
         loads = {f"{tag}/max_ratio": ratio for tag, ratio in zip(layers, max_load_ratios(counts_LE), strict=True)}
         self._write(step, without_lists(scalars) | loads)
@@ -61,6 +62,17 @@ class TensorBoard(Tracker):
             idle = {f"{tag}/idle_experts": np.sum(counts == 0) for tag, counts in layers.items()}
             self._write(step, idle, {f"{tag}/tokens": counts for tag, counts in layers.items()})
             self.flush()
+
+    def log_evaluation(self, report: EvaluationReport) -> None:
+        super().log_evaluation(report)
+        self._write_texts(
+            report.step, {"eval/completions": as_markdown(report.answers.episodes if report.answers else [])}
+        )
+
+    def _write_texts(self, step: int, texts: dict[str, str]) -> None:
+        for tag, text in texts.items():
+            if text:
+                self._add(Event(step=step, summary=summary.text(tag, text)))
 
     def log_scalars(self, step: int, scalars: dict[str, Any]) -> None:
         self._write(step, without_lists(scalars))

@@ -8,7 +8,8 @@ import numpy as np
 from etils import epath
 
 from maxmoe.io.paths import read_if_present, write_bytes
-from maxmoe.training.reporting.metrics import EvaluationReport, StepReport, Tracker
+from maxmoe.training.reporting.hook import EvaluationReport
+from maxmoe.training.reporting.metrics import StepReport, Tracker
 
 _MOST_POINTS = 1024
 _LOAD_MEMORY = 0.95  # The heat map shows about the last twenty steps.
@@ -38,7 +39,7 @@ class History(Tracker):
         return self._kept["evaluations"]
 
     def log_step(self, report: StepReport) -> None:
-        step, scalars, counts_LE, _ = report
+        step, scalars, counts_LE, *_ = report
         if not np.isfinite(loss := scalars["learning/loss"]):
             return
         points = self.points

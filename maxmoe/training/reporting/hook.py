@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import jax
 
 from maxmoe.io.errors import InputError, RunError
+from maxmoe.rl.held_out import Answers
 
 
 class LaunchedStep(NamedTuple):
@@ -13,7 +14,7 @@ class LaunchedStep(NamedTuple):
     step: int
     metrics: dict[str, jax.Array]  # Reading these waits for the step.
     rows: int  # The size of its global batch.
-    source_metrics: dict[str, Any]  # Numbers and texts from the batch's source.
+    source_metrics: dict[str, Any]  # Numbers and texts from the batch's source, and any logged "episodes".
 
 
 class SetLoss(NamedTuple):
@@ -22,6 +23,35 @@ class SetLoss(NamedTuple):
     name: str
     loss: float
     tokens: int
+
+
+class EvaluationReport(NamedTuple):
+    """The results of an evaluation that followed `step`."""
+
+    step: int
+    sets: list[SetLoss]
+    answers: Answers | None = None
+
+    @property
+    def tokens(self) -> int:
+        return sum(x.tokens for x in self.sets)
+
+    @property
+    def loss(self) -> float:
+        return sum(x.loss * x.tokens for x in self.sets) / self.tokens
+
+    @property
+    def scalars(self) -> dict[str, Any]:
+        of_answers: dict[str, Any] = {}
+        if self.answers:
+            of_answers = {f"eval/{name}": value for name, value in self.answers.figures.items()}
+            of_answers["eval/reward_by_set"] = [x.figures["reward"] for x in self.answers.sets]
+        return of_answers | {
+            "eval/avg_loss": self.loss,
+            "eval/total_weights": self.tokens,
+            "eval/loss_by_set": [x.loss for x in self.sets],
+            "eval/tokens_by_set": [x.tokens for x in self.sets],
+        }
 
 
 class Hook:
@@ -47,8 +77,8 @@ class Hook:
     def catch_up(self) -> None:
         """Waits for the last step and deals with its results. It is called before an evaluation or a checkpoint."""
 
-    def after_evaluation(self, step: int, sets: list[SetLoss]) -> None:
-        """Is called with each evaluation set's result. `step` is the last one that was trained."""
+    def after_evaluation(self, report: EvaluationReport) -> None:
+        """Is called with the results of each evaluation."""
 
     def before_save(self) -> dict[str, Any]:
         """Writes out all that a resumed run will not repeat, and gives entries for the checkpoint's JSON record."""

@@ -1,4 +1,4 @@
-"""Defines the reports of a step and of an evaluation, and `Tracker`, the interface of all that receives them."""
+"""Defines the report of a step, and `Tracker`, the interface of all that receives reports."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from maxmoe.io.errors import InputError, RunError
-from maxmoe.training.reporting.hook import SetLoss
+from maxmoe.training.reporting.hook import EvaluationReport
 
 OnStep = Callable[[int, dict[str, Any]], object]
 
@@ -17,31 +17,8 @@ class StepReport(NamedTuple):
     step: int
     scalars: dict[str, Any]  # Each is a number or a list of numbers.
     expert_counts: np.ndarray  # Tokens as [MoE layers, experts].
-    texts: dict[str, str]  # Markdown, such as GRPO's completions.
-
-
-class EvaluationReport(NamedTuple):
-    """The results of an evaluation that followed `step`."""
-
-    step: int
-    sets: list[SetLoss]
-
-    @property
-    def tokens(self) -> int:
-        return sum(x.tokens for x in self.sets)
-
-    @property
-    def loss(self) -> float:
-        return sum(x.loss * x.tokens for x in self.sets) / self.tokens
-
-    @property
-    def scalars(self) -> dict[str, Any]:
-        return {
-            "eval/avg_loss": self.loss,
-            "eval/total_weights": self.tokens,
-            "eval/loss_by_set": [x.loss for x in self.sets],
-            "eval/tokens_by_set": [x.tokens for x in self.sets],
-        }
+    texts: dict[str, str]  # Markdown, from the batch's source.
+    episodes: Sequence[dict[str, Any]] = ()  # As `Episode.as_log` gives them.
 
 
 class Tracker:

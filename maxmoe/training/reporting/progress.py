@@ -8,7 +8,8 @@ import jax
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from maxmoe.training.reporting.metrics import EvaluationReport, StepReport, Tracker
+from maxmoe.training.reporting.hook import EvaluationReport
+from maxmoe.training.reporting.metrics import StepReport, Tracker
 
 logger = logging.getLogger(__name__)
 
@@ -65,6 +66,9 @@ class StepDisplay(Tracker):
         logger.info("eval metrics after step: %d, loss=%.3f, total_weights=%d", report.step, report.loss, report.tokens)
         for result in report.sets if len(report.sets) > 1 else ():
             logger.info("  %s: loss=%.3f, total_weights=%d", *result)
+        if report.answers:
+            figures = {name: x for name, x in report.answers.figures.items() if not name.startswith("reward_")}
+            logger.info("  answers: %s", ", ".join(f"{name}={value:z.3f}" for name, value in figures.items()))
 
     def close(self) -> None:
         if self._bar:

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 
 from maxmoe.io.errors import InputError, RunError
-from maxmoe.training.reporting.hook import Hook, LaunchedStep, SetLoss
-from maxmoe.training.reporting.metrics import EvaluationReport, StepReport, Tracker, max_load_ratios
+from maxmoe.training.reporting.hook import EvaluationReport, Hook, LaunchedStep
+from maxmoe.training.reporting.metrics import StepReport, Tracker, max_load_ratios
 from maxmoe.training.reporting.router_health import RouterHealth
 
 
@@ -60,12 +60,12 @@ class Reporter(Hook):
             "perf/per_device_tflops_per_sec": device_tokens * self._flops_per_token / 1e12 / seconds,
         }
         texts = {name: value for name, value in of_source.items() if isinstance(value, str)}
-        scalars |= {name: value for name, value in of_source.items() if name not in texts}
-        return StepReport(step, scalars, counts, texts)
+        scalars |= {name: value for name, value in of_source.items() if name not in (*texts, "episodes")}
+        return StepReport(step, scalars, counts, texts, of_source.get("episodes", ()))
 
-    def after_evaluation(self, step: int, sets: list[SetLoss]) -> None:
+    def after_evaluation(self, report: EvaluationReport) -> None:
         for tracker in self._trackers:
-            tracker.log_evaluation(EvaluationReport(step, sets))
+            tracker.log_evaluation(report)
 
     def before_save(self) -> dict[str, Any]:
         for tracker in self._trackers:

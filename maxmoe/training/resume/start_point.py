@@ -119,7 +119,7 @@ class _Start:
         position: dict[str, Any] = checkpoint.data_position
         if positions.is_of_dataset(position):
             position = migrate_position(checkpoint.facts, self.train_set, is_resumed)
-            if jax.process_count() > 1:  # Hosts with indexes on their own disks may have found different ones.
+            if hosts.count() > 1:  # Hosts with indexes on their own disks may have found different ones.
                 position = hosts.from_every_host(position)[0]
             if not is_resumed:
                 position = self.train_set.next_stage(position)

@@ -2,15 +2,10 @@
 
 import asyncio
 import contextlib
-import functools
 import inspect
 import logging
 import math
-import os
 import sys
-import threading
-import traceback
-import types
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import Future
@@ -18,40 +13,41 @@ from typing import Any
 
 import numpy as np
 
-from maxmoe.config.sections.tuning import GrpoConfig
-from maxmoe.config.sources import SHIPPED
-from maxmoe.io import faults
-from maxmoe.io.errors import InputError, RunError, did_you_mean
-from maxmoe.io.paths import as_path, exists, is_remote, read_bytes
-from maxmoe.objectives.rl.reward_arguments import MessageProbe, Parameters, Sample, TrainerState
+from maxmoe.config.sections.episodes import EpisodeConfig
+from maxmoe.io.errors import InputError, did_you_mean
+from maxmoe.rl.reward_arguments import MessageProbe, Parameters, Sample, TrainerState
+from maxmoe.rl.user_code import USER_ERRORS, UserFiles, event_loop
 
 logger = logging.getLogger(__name__)
 
-_MODULE = "maxmoe_rewards"
 _SPREAD_FLOOR = 1e-4
 _LARGEST_REWARD = 1e30  # The step holds rewards in float32, and adds them up over a batch.
 
 
-def total_rewards(rewards_CF: np.ndarray) -> np.ndarray:
-    """Sums over the functions that apply to each completion. One to which none applies gets NaN."""
-    return np.where(np.isnan(rewards_CF).all(axis=1), np.nan, np.nansum(rewards_CF, axis=1))
-
-
-def advantages(rewards_PG: np.ndarray) -> np.ndarray:
-    """Standardizes each group's rewards. A group of equal ones gets exactly 0, however their mean is rounded.
+def advantages(rewards_PG: np.ndarray, scale: str = "group") -> np.ndarray:
+    """Centers each group's rewards, and divides as `scale_rewards` says. A group of equal ones gets exactly 0.
 
     A completion whose reward is NaN is left out of its group's statistics, and gets 0.
     """
     rewards = np.ma.masked_invalid(rewards_PG)
     centered = rewards - rewards.mean(axis=1, keepdims=True)
-    standardized = centered / (rewards.std(axis=1, ddof=1, keepdims=True) + _SPREAD_FLOOR)
-    return (standardized * (rewards.ptp(axis=1, keepdims=True) > 0)).filled(0)
+    if scale != "none":
+        centered /= rewards.std(axis=1 if scale == "group" else None, ddof=1, keepdims=True) + _SPREAD_FLOOR
+    return (centered * (rewards.ptp(axis=1, keepdims=True) > 0)).filled(0)
 
 
-def rewards_file(name: str) -> str:
-    """Returns the file's path. As with a config, one that is not in the working folder may be one that maxmoe ships."""
-    shipped = SHIPPED / name.removeprefix("configs/")
-    return os.fspath(shipped if not exists(name) and shipped.is_file() else as_path(name))
+def exact_match(last_words: list[str], answer: list[Any]) -> list[float | None]:
+    """The built-in reward: whether the model's last words are the record's answer, or one of a list of answers."""
+
+    def matches(words: str, wanted: Any) -> bool:
+        choices = wanted if isinstance(wanted, list) else [wanted]
+        return any(_after_reasoning(words) == _after_reasoning(str(choice)) for choice in choices)
+
+    return [None if x is None else float(matches(words, x)) for words, x in zip(last_words, answer, strict=True)]
+
+
+def _after_reasoning(text: str) -> str:
+    return text.rpartition("</think>")[2].strip()
 
 
 class RewardLog:
@@ -90,7 +86,7 @@ class _Call:
         with self._noting_error():
             result = function(*positional, **keywords)
             if inspect.isawaitable(result):
-                self._running = asyncio.run_coroutine_threadsafe(self._await(result), _event_loop())
+                self._running = asyncio.run_coroutine_threadsafe(self._await(result), event_loop())
             else:
                 self._result = _as_list(result)
 
@@ -102,7 +98,7 @@ class _Call:
     def _noting_error(self) -> Iterator[None]:
         try:
             yield
-        except (Exception, SystemExit, asyncio.CancelledError) as error:
+        except USER_ERRORS as error:
             self.error = error
 
     def result(self) -> Any:
@@ -115,40 +111,30 @@ class _Call:
         return self._result
 
 
-@functools.cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """Returns the one loop of all async calls, since a client that a function keeps is bound to its loop."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True).start()
-    return loop
-
-
 class RewardFunctions:
     """The functions that `reward_functions` names, from the user's file. Calling this scores completions with each."""
 
-    def __init__(self, config: GrpoConfig) -> None:
-        self._path = rewards_file(config.reward_functions_path)
-        defined = {name: value for name, value in vars(self._run_file()).items() if callable(value)}
-        for name in config.reward_functions:
-            if name not in defined:
-                raise InputError(f"reward_functions: {self._path} has no function {name}.{did_you_mean(name, defined)}")
-        self._functions = {name: defined[name] for name in config.reward_functions}
+    def __init__(self, config: EpisodeConfig, files: UserFiles) -> None:
+        self._file = (
+            files.open(config.reward_functions_path, "reward_functions_path") if config.reward_functions_path else None
+        )
+        self._functions = {name: self._find(name) for name in config.reward_functions}
+        self.running = ""  # The name of the function that was called or awaited last.
         self._parameters = {name: Parameters(function) for name, function in self._functions.items()}
         self._take_messages = {
             name for name, x in self._parameters.items() if config.reward_functions_take_messages or x.declares_messages
         }
 
-    def _run_file(self) -> types.ModuleType:
-        source = read_bytes(self._path, advice="It is the reward_functions_path.")
-        module = sys.modules[_MODULE] = types.ModuleType(_MODULE)  # Dataclasses and pickle look a module up by name.
-        module.__file__ = self._path
-        if not is_remote(self._path) and (folder := os.path.dirname(self._path)) not in sys.path:
-            sys.path.append(folder)  # The file may import those beside it.
-        try:
-            exec(compile(source, self._path, "exec"), vars(module))
-        except (Exception, SystemExit) as error:
-            raise self._failure("reward_functions_path", error) from None
-        return module
+    def _find(self, name: str) -> Callable[..., Any]:
+        if self._file is None or (name == exact_match.__name__ and not self._file.defines(name)):
+            return exact_match
+        return self._file.find(name, "reward_functions")
+
+    def taking(self, argument: str) -> list[str]:
+        """Names the functions that have a parameter of this name."""
+        return [
+            name for name, function in self._functions.items() if argument in inspect.signature(function).parameters
+        ]
 
     def find_columns(self, rounds: Iterable[Iterable[str]], data: str) -> list[str]:
         """Returns the columns that functions are offered, and refuses a function that needs one which no record has.
@@ -176,12 +162,14 @@ class RewardFunctions:
         columns = list(dict.fromkeys([*known_columns, *(name for x in samples for name in x.prompt.columns)]))
 
         def start(name: str, is_watched: bool = True) -> _Call:
+            self.running = name
             probe = None if name in self._take_messages else MessageProbe(is_watched)
             return _Call(self._functions[name], self._parameters[name], samples, columns, state, probe)
 
         scores = []
         log = RewardLog()
         for name, call in [(name, start(name)) for name in self._functions]:
+            self.running = name
             call.result()
             if call.probe and call.probe.reads_messages:
                 logger.info("The reward function %s reads messages, so it gets those in place of text.", name)
@@ -191,20 +179,15 @@ class RewardFunctions:
                 call = start(name, is_watched=False)
             result = call.result()
             if call.error:
+                assert self._file
                 got_text = bool(call.probe) and any(x.prompt.messages is not None for x in samples)
-                raise self._failure(f"The reward function {name}", call.error, _hint(call.error, columns, got_text))
+                hint = _hint(call.error, columns, got_text)
+                raise self._file.failure(f"The reward function {name}", call.error, hint)
             scores.append(_checked(name, result, samples))
             for metric, values in call.log.metrics.items():
                 log.metrics[metric] += values
             log.columns |= call.log.columns
-        return np.stack(scores, axis=1), log
-
-    def _failure(self, what: str, error: BaseException, hint: str = "") -> InputError | RunError:
-        """Describes an error in the user's code. A restart repeats it, unless a server or a disk was the cause."""
-        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == self._path]
-        where = f"{self._path}, line {lines[-1]}" if lines else self._path
-        kind = RunError if faults.classify(error) is faults.Fault.PASSING else InputError
-        return kind(f"{what} ({where}) raised {type(error).__name__}: {str(error).rstrip('.')}.{hint}")
+        return np.array(scores).reshape(len(scores), len(samples)).T, log
 
 
 def _listed(columns: Iterable[str]) -> str:
@@ -229,18 +212,18 @@ def _as_list(result: Any) -> Any:
 def _checked(name: str, values: Any, samples: list[Sample]) -> np.ndarray:
     """Returns a function's results as floats, with NaN for None, and refuses what is no reward for each sample."""
     if not isinstance(values, list):
-        raise InputError(f"The reward function {name} returned {_shown(values)}, and not a list of numbers.")
+        raise InputError(f"The reward function {name} returned {shown(values)}, and not a list of numbers.")
     if len(values) != len(samples):
         raise InputError(f"The reward function {name} returned {len(values)} rewards for {len(samples)} texts.")
     for value, sample in zip(values, samples, strict=True):
-        if value is not None and (fault := _fault_of(value)):
+        if value is not None and (fault := fault_of_reward(value)):
             raise InputError(
-                f"The reward function {name} returned {_shown(value)} for the completion {sample.text!r:.200}. {fault}"
+                f"The reward function {name} returned {shown(value)} for the completion {sample.text!r:.200}. {fault}"
             )
     return np.array([math.nan if value is None else float(value) for value in values])
 
 
-def _fault_of(reward: Any) -> str:
+def fault_of_reward(reward: Any) -> str:
     """Says why a value is no valid reward. The text is empty if it is one."""
     try:
         size = math.fabs(reward)
@@ -253,7 +236,8 @@ def _fault_of(reward: Any) -> str:
     return f"A reward must lie between -{_LARGEST_REWARD:g} and {_LARGEST_REWARD:g}." if size > _LARGEST_REWARD else ""
 
 
-def _shown(value: Any) -> str:
+def shown(value: Any) -> str:
+    """Gives the start of a value that the user's code has returned, for an error message."""
     try:
         return f"{value!r:.80}"
     except (ValueError, RecursionError):  # Python refuses to print an integer of thousands of digits.

@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 from maxmoe.config.defaults import base_config
 from maxmoe.data.encoding.prompts import Prompt
 from maxmoe.io.errors import InputError, RunError
-from maxmoe.objectives.rl.reward_arguments import Sample, TrainerState
-from maxmoe.objectives.rl.rewards import RewardFunctions, advantages
+from maxmoe.rl.reward_arguments import Sample, TrainerState
+from maxmoe.rl.rewards import RewardFunctions, advantages
+from maxmoe.rl.user_code import UserFiles
 
 QUESTION = [{"role": "user", "content": "Q?"}]
 PLAIN = [
@@ -25,9 +26,8 @@ CHAT = [
 
 def functions(source, names="f", **keys):
     Path("my rewards.py").write_text(source, "utf-8-sig", newline="\r\n")
-    return RewardFunctions(
-        base_config().replace(reward_functions_path="my rewards.py", reward_functions=names, **keys).rl
-    )
+    config = base_config().replace(reward_functions_path="my rewards.py", reward_functions=names, **keys)
+    return RewardFunctions(config.episodes, UserFiles())
 
 
 def scores(source, names="f", samples=PLAIN, **keys):
@@ -184,3 +184,7 @@ def test_a_group_of_equal_rewards_has_no_advantage(reward, size):
     assert found[0].tolist() == [0] * size
     spread = np.sqrt(size * (size + 1) / 12)
     np.testing.assert_allclose(found[1], (np.arange(size) - (size - 1) / 2) / (spread + 1e-4))
+
+
+def test_advantages_that_are_not_scaled_are_the_distances_from_the_groups_mean():
+    assert advantages(np.array([[1, 4, np.nan], [2, 2, 2]]), "none").tolist() == [[-1.5, 1.5, 0], [0, 0, 0]]

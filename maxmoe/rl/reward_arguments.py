@@ -6,10 +6,11 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 from maxmoe.data.encoding.prompts import Prompt
+from maxmoe.data.records.conversations import Message
 
 # TRL passes these to every function, beside the prompts, the completions and the columns.
-_TRL_EXTRAS = ("completion_ids", "trainer_state", "log_metric", "log_extra")
-_PROVIDED = ("prompts", "completions", "ended", *_TRL_EXTRAS)
+_TRL_EXTRAS = ("completion_ids", "trainer_state", "log_metric", "log_extra", "environments")
+_PROVIDED = ("prompts", "completions", "ended", "last_words", *_TRL_EXTRAS)
 _MESSAGE_FIELDS = ("role", "content", "tool_calls")
 
 
@@ -17,9 +18,12 @@ class Sample(NamedTuple):
     """One completion to score, with its prompt."""
 
     prompt: Prompt
-    text: str  # It has special tokens, but not the one that ended it.
-    ids: list[int]  # These include the token that ended it.
+    text: str  # These are the model's turns, a line apart. Each has special tokens, but not the one that ended it.
+    ids: list[int]  # These include the token that ended it, and any observations.
     has_ended: bool
+    last_words: str = ""  # This is the model's last turn, without its reasoning, its calls and any stop string.
+    messages: list[Message] | None = None  # Where something answers the model, these are all that follow the prompt.
+    environment: Any = None
 
 
 class TrainerState(NamedTuple):
@@ -29,7 +33,7 @@ class TrainerState(NamedTuple):
     max_steps: int
     epoch: float
     num_train_epochs: int
-    is_world_process_zero: bool
+    is_world_process_zero: bool = True
 
 
 class Parameters:
@@ -53,7 +57,7 @@ class Parameters:
         if len(self._first_two) < 2:
             return self._has_varargs and not self._catch_all
         are_all_known = all(name in _PROVIDED or name in columns for name in self._first_two)
-        return not (set(self._first_two) & set(_TRL_EXTRAS) or (self._catch_all and are_all_known))
+        return not (set(self._first_two) & {*_TRL_EXTRAS, "last_words"} or (self._catch_all and are_all_known))
 
     def required_columns(self, columns: Collection[str]) -> list[str]:
         """Returns the parameters that only a column can fill. `columns` are those known to exist."""
@@ -69,7 +73,7 @@ class Parameters:
         With a `probe`, a conversation is passed as its text, and otherwise as messages.
         """
         prompts, completions = map(list, zip(*(_prompt_and_completion(x, probe) for x in samples), strict=True))
-        offered = extras | {"ended": [x.has_ended for x in samples]}
+        offered = extras | {"ended": [x.has_ended for x in samples], "last_words": [x.last_words for x in samples]}
         offered |= {name: [x.prompt.columns.get(name) for x in samples] for name in columns}
         offered |= {"prompts": prompts, "completions": completions, "completion_ids": [x.ids for x in samples]}
 
@@ -82,6 +86,8 @@ class Parameters:
         keywords = {
             name: copy.deepcopy(x) if isinstance(x, list) else x for name, x in offered.items() if name in wanted
         }
+        if "environments" in wanted and "environments" not in columns and samples[0].environment is not None:
+            keywords["environments"] = [x.environment for x in samples]
         return [prompts, completions] if is_positional else [], keywords
 
 
@@ -90,7 +96,7 @@ def _prompt_and_completion(sample: Sample, probe: "MessageProbe | None") -> tupl
     if prompt.messages is None:
         return prompt.text, sample.text
     if probe is None:
-        return copy.deepcopy(prompt.messages), [{"role": "assistant", "content": sample.text}]
+        return copy.deepcopy((prompt.messages, sample.messages or [{"role": "assistant", "content": sample.text}]))
     return probe.text(prompt.text), probe.text(sample.text)
 
 

@@ -1,1 +1,0 @@
-"""Samples the rollouts of reinforcement learning, and scores them with the user's reward functions."""
