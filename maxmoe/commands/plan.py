@@ -10,6 +10,7 @@ from maxmoe.config.sections.step import size_key
 from maxmoe.io.errors import InputError, check_writable
 from maxmoe.objectives import choose_objective
 from maxmoe.parallel.hardware import parse_topology
+from maxmoe.parallel.roles import describe_sampler
 from maxmoe.parallel.target import Target
 from maxmoe.planning.layouts import Estimate, Planner, Verdict
 from maxmoe.planning.report import MEMORY_ADVICE, short_bytes, short_count, write_report
@@ -65,6 +66,9 @@ def _given_layout(planner: Planner) -> dict[str, Any]:
     total, active = short_count(size.total_params), short_count(size.active_params)
     print(f"Model:   {config.run.model_name}, {total} parameters ({active} active)")
     print(f"Mesh:    {estimate.layout.describe()}")
+    if sampler := planner.workload.sampler:
+        for line in describe_sampler(config, sampler.own_devices).values():
+            print(f"Sampler: {line}")
     if estimate.layout.pipeline:
         print(f"Stages:  {estimate.layout.pipeline.describe()}")
     print(f"Step:    {tokens // length:,} x {length:,} tokens, {tokens * size.flops_per_token / 1e12:,.1f} TFLOP")
@@ -72,10 +76,10 @@ def _given_layout(planner: Planner) -> dict[str, Any]:
         rate = planner.workload.dcn_bandwidth * 8 / 1e9
         print(f"Network: {rate:g} Gb/s a device between slices or nodes. dcn_gigabits_per_second sets another rate.")
 
-    memory = (
-        f"Memory a device, estimated: {short_bytes(estimate.hbm_bytes)} of {short_bytes(capacity)}, {estimate.verdict}"
-    )
-    _section(memory, estimate.memory, short_bytes)
+    for title, parts in (("Memory a device", estimate.memory), ("Memory a sampler's device", estimate.sampler_memory)):
+        needed = sum(parts.values())
+        verdict = f"{short_bytes(needed)} of {short_bytes(capacity)}, {Verdict.of(needed, capacity)}"
+        _section(f"{title}, estimated: {verdict}", parts, short_bytes)
     if estimate.verdict is Verdict.UNSURE:
         print("  So near capacity, the estimate's error decides. Take it not to fit until train_compile says it does.")
     _section("Bytes that a device receives in a step, along each mesh axis", traffic, short_bytes)
@@ -88,6 +92,7 @@ def _given_layout(planner: Planner) -> dict[str, Any]:
         "flops_per_step": tokens * size.flops_per_token,
         "hbm_capacity_bytes": capacity,
         "hbm_bytes_by_part": estimate.memory,
+        **({"sampler_hbm_bytes_by_part": estimate.sampler_memory} if estimate.sampler_memory else {}),
         "traffic_bytes_by_axis": traffic,
         "step_seconds_bound": max(bounds.values()),
         **_figures(estimate),
@@ -170,7 +175,7 @@ def _keys_of(estimate: Estimate, config: Config) -> Keys:
     keys: Keys = {}
     for network in ("ici", "dcn"):
         given, best = config.mesh.sizes(network), estimate.config.mesh.sizes(network)
-        if network == "ici" or config.compiling.slices > 1:
+        if network == "ici" or max(estimate.shapes.dcn.values()) > 1:
             keys |= {size_key(network, axis): size for axis, size in best.items() if size != 1 or given[axis] != 1}
     others = {key: getattr(estimate.config, key) for key in _OTHER_KEYS}
     return keys | {key: value for key, value in others.items() if value != getattr(config, key)}

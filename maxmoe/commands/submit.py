@@ -24,6 +24,7 @@ from maxmoe.launch.xpk import xpk_command
 from maxmoe.objectives import choose_objective
 from maxmoe.parallel.mesh import simulated_slices
 from maxmoe.parallel.process.runtime import check_xla_flags
+from maxmoe.parallel.roles import count_sampling
 from maxmoe.parallel.target import HOST
 from maxmoe.planning.layouts import Planner
 
@@ -65,8 +66,10 @@ def _check_launch_keys(config: Config) -> None:
 def _submit_here(config: Config) -> int:
     """Gives no verdict on memory, since only the processes will find out which devices they have."""
     devices = config.launch.num_processes * max(config.run.cpu_devices, 1)
-    slices = simulated_slices(config.mesh, devices)
-    check_layout(Planner(config, HOST, devices // slices, slices))
+    training = devices - count_sampling(config.sampler_fraction, devices, config.launch.num_processes, "processes")
+    slice_devices = training // (slices := simulated_slices(config.mesh, training))
+    layout = (devices, 1) if slices == 1 else (slice_devices, devices // slice_devices)
+    check_layout(Planner(config, HOST, *layout, choose_objective(config)))
     return run_locally(job_config(config), config.launch, config.hub.hf_access_token)
 
 

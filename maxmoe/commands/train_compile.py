@@ -7,19 +7,20 @@ from typing import Any
 import jax
 
 from maxmoe.config.schema import Config
+from maxmoe.generation.engine.rehearsal import rehearse
 from maxmoe.io.errors import check_writable
 from maxmoe.parallel.hardware import parse_topology
 from maxmoe.parallel.layout import STAGE
-from maxmoe.parallel.mesh import build_mesh, count_slices
+from maxmoe.parallel.mesh import build_mesh
 from maxmoe.parallel.process import runtime
+from maxmoe.parallel.roles import Roles, describe_sampler, split_devices
 from maxmoe.parallel.target import POOL_VARIABLES
 from maxmoe.planning.compiling.gpus import tracing_for
 from maxmoe.planning.compiling.program import Traffic, along_axis, count_collectives, count_kernels, count_token_overlap
 from maxmoe.planning.compiling.topology import absent_devices
-from maxmoe.planning.layouts import Planner
 from maxmoe.planning.report import short_bytes, write_report
-from maxmoe.planning.rollouts import cache_bytes, sampler_bytes
 from maxmoe.planning.size import measure
+from maxmoe.rl.actor import rollout_model, rollout_sizes
 from maxmoe.training.executable import DoesNotFit, compile_step, save_step
 from maxmoe.training.step import Steps
 from maxmoe.training.summary import log_summary
@@ -27,15 +28,22 @@ from maxmoe.training.summary import log_summary
 logger = logging.getLogger(__name__)
 
 
-def steps_for_topology(config: Config) -> Steps:
-    """Declares the step for the devices of `compile_topology`, or else for those of this host."""
+def roles_for_topology(config: Config) -> tuple[Roles, int | None]:
+    """Gives the devices of `compile_topology`, with the trainer's number of slices, or else those of this host."""
     compiling = config.compiling
     runtime.set_compiler_flags(compiling)
     if not compiling.compile_topology:
         logger.warning("compile_topology is not set, so this compiles for this host's own devices.")
-        return Steps(config, build_mesh(config.mesh, runtime.devices(config.run)))
+        return split_devices(config.sampler_fraction, runtime.devices(config.run)), None
     devices = absent_devices(parse_topology(compiling.compile_topology), compiling.slices)
-    return Steps(config, build_mesh(config.mesh, devices, compiling.slices))
+    roles = split_devices(config.sampler_fraction, devices, compiling.slices)
+    return roles, max(compiling.slices * len(roles.training) // len(devices), 1)
+
+
+def steps_for_topology(config: Config) -> Steps:
+    """Declares the step for the trainer's devices."""
+    roles, slices = roles_for_topology(config)
+    return Steps(config, build_mesh(config.mesh, roles.training, slices))
 
 
 def lower_for_topology(steps: Steps) -> jax.stages.Lowered:
@@ -48,10 +56,11 @@ def train_compile(config: Config) -> int:
     """Compiles the step and reports on it. Raises DoesNotFit if it needs more memory than a device has."""
     for key in ("report_file", "compiled_trainstep_file"):
         check_writable(key, getattr(config.compiling, key))
-    steps = steps_for_topology(config)
+    roles, slices = roles_for_topology(config)
+    steps = Steps(config, build_mesh(config.mesh, roles.training, slices))
     size = measure(steps.model, config.batch.max_target_length)
     target = steps.layout.target
-    log_summary(config, steps, size)
+    log_summary(config, steps, size, **describe_sampler(config, len(roles.sampling)))
     capacity = target.memory_bytes
     report: dict[str, Any] = {
         "total_params": size.total_params,
@@ -70,10 +79,10 @@ def train_compile(config: Config) -> int:
     logger.info("Compiled in %.0f s", seconds)
 
     memory = _memory(compiled, capacity)
-    memory["sampler_bytes"] = _sampler_bytes(config, steps, memory["temporary_bytes"])
-    needed = memory["hbm_bytes"] + memory["sampler_bytes"]
+    memory |= _sampler_memory(config, steps, roles, memory["temporary_bytes"])
+    needed = max(memory["hbm_bytes"] + memory["sampler_bytes"], memory.get("sampler_hbm_bytes", 0))
     # libtpu has refused a step that does not fit by itself. The GPU compiler leaves that to the run.
-    fits = capacity is None or needed <= capacity or (target.uses_libtpu and not memory["sampler_bytes"])
+    fits = capacity is None or needed <= capacity or (target.uses_libtpu and not steps.objective.trains_on_rollouts)
     report |= {"fits": fits, "compile_seconds": seconds} | memory | _operations(compiled, steps)
     write_report(config.compiling.report_file, report)
     if not fits:
@@ -103,17 +112,22 @@ def _memory(compiled: jax.stages.Compiled, capacity: int | None) -> dict[str, in
     return {"hbm_bytes": arguments + temporaries, "argument_bytes": arguments, "temporary_bytes": temporaries}
 
 
-def _sampler_bytes(config: Config, steps: Steps, temporary_bytes: int) -> int:
-    """Estimates what an objective's sampler needs beside the step. Its cache takes the place of the temporaries."""
-    is_absent = bool(config.compiling.compile_topology)
-    slices = config.compiling.slices if is_absent else count_slices(config.mesh, list(steps.mesh.devices.flat))
-    planner = Planner(config, steps.layout.target, steps.mesh.size // slices, slices, steps.objective)
-    if not planner.workload.sampler:
-        return 0
-    shapes = planner.estimate(config.mesh).shapes
-    needed = sampler_bytes(shapes) + max(0, cache_bytes(shapes) - temporary_bytes)
-    logger.info("Sampler: %s more, by plan's estimate", short_bytes(needed))
-    return needed
+def _sampler_memory(config: Config, steps: Steps, roles: Roles, temporary_bytes: int) -> dict[str, int]:
+    """Compiles an objective's sampler. On shared devices, its cache takes the place of the step's temporaries."""
+    if not steps.objective.trains_on_rollouts:
+        return {"sampler_bytes": 0}
+    devices = roles.sampling or list(steps.mesh.devices.flat)
+    with tracing_for(devices[0]):
+        model = rollout_model(config.with_values(kernel_check=False), devices)
+        model.weights.declare()
+        memory = rehearse(model, rollout_sizes(config, model, steps.global_batch))
+    parts = "{} of weights, {} of cache, {} of temporaries".format(*map(short_bytes, memory))
+    if roles.sampling:
+        logger.info("Sampler: %s on each of its own devices: %s", short_bytes(sum(memory)), parts)
+        return {"sampler_bytes": 0, "sampler_hbm_bytes": sum(memory)}
+    needed = memory.weights + max(0, memory.cache + memory.temporaries - temporary_bytes)
+    logger.info("Sampler: %s more, from %s", short_bytes(needed), parts)
+    return {"sampler_bytes": needed}
 
 
 def _operations(compiled: jax.stages.Compiled, steps: Steps) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from maxmoe.io.errors import InputError
 from maxmoe.launch.jobset import IMAGE_USER
 from maxmoe.launch.machines import Slice
 from maxmoe.parallel.process.runtime import platform_of
+from maxmoe.parallel.roles import count_sampling, describe_sampler
 from maxmoe.planning.layouts import Estimate, Planner, Verdict
 from maxmoe.planning.report import MEMORY_ADVICE, short_bytes, short_count
 
@@ -29,6 +30,9 @@ _INPUTS = (
     "compiled_trainstep_file",
     "eval_task_path",
     "reward_functions_path",
+    "tools_path",
+    "environment_path",
+    "eval_prompts_file",
     "prompts_file",
 )
 _PATHS_OR_HUB_IDS = ("hf_model_path", "lora_restore_path", "tokenizer_path", "hf_path")
@@ -46,12 +50,17 @@ def check_layout(planner: Planner) -> Estimate:
     if is_settled and (reason := unsupported(backend, config.numerics.quantization, target.platform, target.chip.name)):
         raise InputError(f"The {backend} grouped matmul {reason}")
     logger.info("Model:   %s parameters, on %s", short_count(planner.size.total_params), estimate.layout.describe())
+    if sampler := planner.workload.sampler:
+        for line in describe_sampler(config, sampler.own_devices).values():
+            logger.info("Sampler: %s", line)
     return estimate
 
 
 def check_memory(estimate: Estimate) -> None:
     """Shows what `plan` expects of a training job's memory, and refuses a job that cannot fit."""
     needed = short_bytes(estimate.hbm_bytes)
+    if estimate.sampler_memory:
+        needed += f" to train and {short_bytes(sum(estimate.sampler_memory.values()))} to sample,"
     verdict = f"{needed} of {short_bytes(estimate.capacity_bytes)} a device, {estimate.verdict}"
     logger.info("Memory:  %s, by plan's estimate", verdict)
     if estimate.verdict is Verdict.TOO_LARGE:
@@ -96,6 +105,8 @@ def check_cluster_job(config: Config, machines: Slice) -> None:
         problems.append("dataset_type=grain needs grain_train_files.")
     if problems:
         raise InputError("\n  - ".join(["The job cannot be submitted:", *problems]))
+    hosts = machines.hosts * launch.num_slices
+    count_sampling(config.sampler_fraction, machines.devices * launch.num_slices, hosts, "hosts")
     _warn_of_surprises(config)
 
 

@@ -16,9 +16,11 @@ from maxmoe.model.decoder import Decoder
 from maxmoe.model.layers.weights import named_weights
 from maxmoe.parallel.layout import STAGE, Layout
 from maxmoe.parallel.mesh import resolve_sizes
+from maxmoe.parallel.roles import count_sampling
 from maxmoe.parallel.target import Target
 from maxmoe.planning.compilers import habits_of
 from maxmoe.planning.memory import estimate_memory
+from maxmoe.planning.rollouts import own_memory, sampler_grid
 from maxmoe.planning.shapes import DeviceShapes, SamplerLoad, Turn, Weight, Workload, turns_of
 from maxmoe.planning.size import measure
 from maxmoe.planning.timing import StepTime, estimate_time
@@ -59,6 +61,10 @@ class Estimate:
         return estimate_memory(self.shapes)
 
     @functools.cached_property
+    def sampler_memory(self) -> dict[str, int]:
+        return own_memory(self.shapes)
+
+    @functools.cached_property
     def time(self) -> StepTime:
         return estimate_time(self.shapes)
 
@@ -73,15 +79,16 @@ class Estimate:
 
     @property
     def verdict(self) -> Verdict:
-        return Verdict.of(self.hbm_bytes, self.capacity_bytes)
+        """The verdict on the fuller kind of device, if the sampler has some of its own."""
+        return Verdict.of(max(self.hbm_bytes, sum(self.sampler_memory.values())), self.capacity_bytes)
 
 
 class PlannedObjective(Protocol):
     """What the planner asks an `Objective`, to learn which other models share the devices."""
 
-    def frozen_models(self, model: Decoder, trainable: Collection[str]) -> Mapping[str, Any]: ...
+    trains_on_rollouts: bool
 
-    def generation_keys(self) -> tuple[str, ...]: ...
+    def frozen_models(self, model: Decoder, trainable: Collection[str]) -> Mapping[str, Any]: ...
 
 
 class Planner:
@@ -95,19 +102,21 @@ class Planner:
     ) -> None:
         self.config = config
         self.target = target
-        self.slice_devices = slice_devices
-        self.slices = slices
+        sampling = count_sampling(config.sampler_fraction, slice_devices * slices, slices, "slices or nodes")
+        # These two are the trainer's.
+        self.slice_devices = slice_devices - sampling if slices == 1 else slice_devices
+        self.slices = slices if slices == 1 else slices - sampling // slice_devices
         self._model = declare_shapes(config)
         self._params = named_weights(self._model, nnx.Param)
         self._mixers = self._model.mixers
         self._schedules: dict[Hashable, tuple[PipelinePlan | None, list[Turn]]] = {}
         self._placements: dict[Hashable, list[Weight]] = {}
         self.size = measure(self._model, config.batch.max_target_length)
-        has_sampler = objective is not None and "moe_quant" in objective.generation_keys()
+        sampler = SamplerLoad(config.sampling.moe_quant, config.rollouts, config.batches_in_sampler, sampling)
         self.workload = Workload(
             optimizer=config.optimizer.opt_type,
             has_reference=objective is not None and bool(objective.frozen_models(self._model, ())),
-            sampler=SamplerLoad(config.sampling.moe_quant) if has_sampler else None,
+            sampler=sampler if objective is not None and objective.trains_on_rollouts else None,
             habits=habits_of(target, config.compiling.xla_flags, config.numerics.quantization),
             dcn_bandwidth=config.compiling.dcn_gigabits_per_second * 1e9 / 8 or target.chip.dcn_bandwidth,
         )
@@ -125,7 +134,10 @@ class Planner:
         pipeline, turns = self._schedule(config, sizes[axes.index(STAGE)] if STAGE in axes else 1)
         layout = Layout(AbstractMesh(sizes, axes), config.mesh, self.target, pipeline)
         weights = self._placed(config, layout)
-        return Estimate(config, DeviceShapes(config, self.workload, layout, dcn, weights, turns, self._mixers))
+        shapes = DeviceShapes(config, self.workload, layout, dcn, weights, turns, self._mixers)
+        if self.workload.sampler:
+            sampler_grid(shapes, self.workload.sampler)  # It refuses sizes that do not divide the sampler's devices.
+        return Estimate(config, shapes)
 
     # The next two take most of an estimate's time, and many layouts of a search share their results.
 

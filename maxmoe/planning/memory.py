@@ -10,7 +10,7 @@ import math
 from maxmoe.kernels.ops.cross_entropy import count_parts
 from maxmoe.model.schedules.remat import placements
 from maxmoe.parallel.collectives import fills_whole_tiles
-from maxmoe.planning.rollouts import cache_bytes, sampler_bytes
+from maxmoe.planning.rollouts import shared_memory
 from maxmoe.planning.shapes import BYTES, DeviceShapes, LayerShapes, Loop, Weight
 
 _FLOAT32 = _INT32 = 4
@@ -19,11 +19,12 @@ _FLOAT32 = _INT32 = 4
 def estimate_memory(shapes: DeviceShapes) -> dict[str, int]:
     """Gives the bytes of each part of a device's memory, by the name that `plan` prints."""
     trained = sum(weight.stored_bytes for weight in shapes.weights if weight.trains)
+    sampler_weights, sampler_cache = shared_memory(shapes)
     lasting = {
         "weights": sum(weight.stored_bytes for weight in shapes.weights),
         "optimizer": _moments_bytes(shapes),
         "reference weights": trained * shapes.has_reference,
-        "sampler's weights": sampler_bytes(shapes),
+        "sampler's weights": sampler_weights,
     }
     accumulates = shapes.config.batch.gradient_accumulation_steps > 1
     gradients = trained + accumulates * _FLOAT32 * sum(weight.entries for weight in shapes.weights if weight.trains)
@@ -36,7 +37,7 @@ def estimate_memory(shapes: DeviceShapes) -> dict[str, int]:
     }
     # These two come when the backward pass has freed its arrays, so they count only as far as they need more.
     update = max(0, _update_bytes(shapes) - sum(backward.values()))
-    cache = max(0, cache_bytes(shapes) - gradients - sum(backward.values()) - update)
+    cache = max(0, sampler_cache - gradients - sum(backward.values()) - update)
     return lasting | {"gradients": gradients} | backward | {"more for the update": update, "more for sampling": cache}
 
 

@@ -9,6 +9,7 @@ from flax import nnx
 
 from maxmoe.config.groups.model import ModelSettings
 from maxmoe.config.pipeline_plan import PipelinePlan
+from maxmoe.config.sections.episodes import RolloutConfig
 from maxmoe.config.sections.step import NumericsConfig
 from maxmoe.config.specs.layer import LayerSpec
 from maxmoe.config.specs.model import Layer, ModelSpec, periods
@@ -24,9 +25,12 @@ BYTES = {"float32": 4, "bfloat16": 2}
 
 
 class SamplerLoad(NamedTuple):
-    """The settings that size the memory of a sampler, which shares the devices with the train step."""
+    """The settings that size the memory of a sampler."""
 
     expert_format: str  # The value of `moe_quant`.
+    settings: RolloutConfig
+    batches: int  # Its cache has room for this many, since some may run ahead.
+    own_devices: int  # With 0 it shares those of the train step.
 
 
 class Workload(NamedTuple):
