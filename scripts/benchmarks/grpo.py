@@ -32,7 +32,7 @@ def seconds_a_step(lines: list[dict[str, float]]) -> float:
 
 
 def race(folder: Path, options: argparse.Namespace) -> None:
-    """Granite's template brings each prompt to about 70 tokens. The first step of each side is left out."""
+    """Granite's template brings each prompt to about 70 tokens. TRL compiles nothing, so all its steps are timed."""
     questions = [[{"role": "user", "content": f"Explain {topic} in one sentence."}] for topic in TOPICS]
     (folder / "prompts.jsonl").write_text("".join(json.dumps({"prompt": x}) + "\n" for x in questions))
     (folder / "rewards.py").write_text(REWARDS)
@@ -41,7 +41,7 @@ def race(folder: Path, options: argparse.Namespace) -> None:
     keys |= {"dataset_type": "grain", "grain_train_files": folder / "prompts.jsonl", "enable_data_shuffling": False}
     keys |= {"num_generations": GROUP, "per_device_batch_size": GROUP, "gradient_accumulation_steps": PROMPTS}
     keys |= {"max_new_tokens": MOST_TOKENS, "max_target_length": 136, "remat_policy": "none", "enable_report": False}
-    sizes = map(str, [RANK, options.steps, PROMPTS, GROUP, MOST_TOKENS])
+    sizes = map(str, [RANK, options.steps - 2, PROMPTS, GROUP, MOST_TOKENS])
     peer = [options.trl, str(Path(__file__).with_name("peer_grpo.py")), options.model, options.torch_dtype]
     peer += [str(folder / "prompts.jsonl"), *sizes]
     for _ in range(options.rounds):
@@ -51,7 +51,7 @@ def race(folder: Path, options: argparse.Namespace) -> None:
         print(f"maxmoe: {ours:.3f} completions a second, of {length:.0f} tokens", flush=True)
         if options.trl:
             seconds, length = json.loads(workloads.run(peer).output.splitlines()[-1])
-            theirs = PROMPTS * GROUP / statistics.mean(seconds[1:])
+            theirs = PROMPTS * GROUP / statistics.mean(seconds)
             print(f"TRL: {theirs:.3f} completions a second, of {length:.0f} tokens. A ratio of {ours / theirs:.2f}")
 
 

@@ -17,13 +17,16 @@ import trl
 
 name, dtype, prompts_file = sys.argv[1:4]
 rank, steps, prompts, group, tokens = map(int, sys.argv[4:])
-times = [time.perf_counter()]
+seconds = []
 lengths = []
 
 
 class Clock(transformers.TrainerCallback):
+    def on_step_begin(self, *_, **__):
+        self.start = time.perf_counter()
+
     def on_step_end(self, *_, **__):
-        times.append(time.perf_counter())
+        seconds.append(time.perf_counter() - self.start)
 
 
 def length(completion_ids, **_):
@@ -63,4 +66,4 @@ with tempfile.TemporaryDirectory() as folder:
     trl.GRPOTrainer(
         model, length, settings, records, processing_class=tokenizer, peft_config=adapters, callbacks=[Clock()]
     ).train()
-print(json.dumps([np.diff(times).tolist(), np.mean(lengths)]))
+print(json.dumps([seconds, np.mean(lengths)]))
