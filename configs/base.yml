@@ -212,8 +212,8 @@ rollout_tensor_parallelism: -1
 # ---- Rewards and episodes ----------------------------------------------------------------------
 # This Python file holds the reward functions. A relative path starts at the working folder.
 reward_functions_path: ""
-# These functions of that file score each completion, and their results are summed. exact_match needs no file.
-# Outside GRPO they score generated answers in each evaluation.
+# These functions of that file score each completion, and their results are summed. The built-in
+# exact_match needs no file. Outside GRPO they score generated answers in each evaluation.
 reward_functions: []
 # Where a prompt is a conversation, reward functions get the prompts and completions as messages, as TRL's do.
 reward_functions_take_messages: false
@@ -228,7 +228,7 @@ environment_path: ""            # This Python file holds the environment.
 environment: ""                 # Each episode has its own instance of this class of that file.
 max_turns: -1                   # An episode is cut after this many turns of the model. With -1 only its row limits it.
 max_concurrency: 256            # Each host runs the tools or environments of at most this many episodes at once.
-logged_episodes: 16             # episodes.jsonl gets this many of each step and evaluation. With -1 it gets all.
+logged_episodes: 16             # Each step and evaluation writes this many to episodes.jsonl, or with -1 all.
 
 # ---- Number formats ----------------------------------------------------------------------------
 dtype: bfloat16                 # Activations and products are in this type, bfloat16 or float32.

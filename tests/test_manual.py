@@ -152,6 +152,8 @@ ALL_PAGES = PAGES | {name: (ROOT / name).read_text() for name in ("README.md", "
 KEYS = Config.section_of_key().keys()
 # Pages name these, which belong to other programs.
 OF_OTHERS = {"DatasetDict", "WANDB_MODE", "accuracy_reward", "dataset_info", "purge_step", "save_to_disk"}
+OF_OTHERS |= {"entropy_coef", "environment_factory", "eval_dataset", "importance_sampling_level", "rollout_func"}
+OF_OTHERS |= {"load_best_model_at_end", "log_completions", "max_tool_calling_iterations", "reward_weights"}
 # These stand for the reader's own.
 PLACEHOLDERS = {"TORCH_PYTHON", "prompt_number", "reward_NAME"}
 

@@ -83,7 +83,7 @@ def sampler_sizes(settings: RolloutConfig, devices: int, of_trainer: Mapping[str
 
 def describe_sampler(config: EpisodeSettings, own_devices: int) -> dict[str, str]:
     """Returns the summary's line on a sampler that has devices of its own or runs ahead, and otherwise nothing."""
-    ahead = config.rollouts.off_policy_steps * config.rl.use_grpo
+    ahead = config.sampler_lag
     place = "on the trainer's devices"
     if own_devices:
         sizes = sampler_sizes(config.rollouts, own_devices, config.mesh.sizes("ici"))

@@ -73,12 +73,12 @@ def test_hosts_that_have_each_read_a_part_notice_a_change_together(monkeypatch):
             for layer in layers:
                 read_part(host, "w", whole(array.shape, (layer,)), np.float32)
         assert not hosts[0].found
-        monkeypatch.setattr(tally, "from_every_host", lambda parts: [parts, hosts[1].tally._parts])
+        monkeypatch.setattr(tally.hosts, "from_every_host", lambda parts: [parts, hosts[1].tally._parts])
         tally.settle(Overlay(Array(array), hosts[0], ["w"]))
         return hosts[0].found
 
     expected = {"w": fingerprinted(STACK, {})}
-    monkeypatch.setattr(tally.jax, "process_count", lambda: 2)
+    monkeypatch.setattr(tally.hosts, "count", lambda: 2)
     assert read_by_two_hosts(STACK, expected) == expected
     with pytest.raises(InputError, match="w differs"):
         read_by_two_hosts(STACK[::-1], expected)

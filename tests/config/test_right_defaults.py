@@ -69,7 +69,7 @@ def test_the_sampling_strategy_follows_from_its_keys(keys, strategy):
         ("smoke.yml grain_eval_files=a.txt", "Set dataset_type=grain"),
         ("base.yml lora_rank=8", "lora_rank=8 has no effect with enable_lora=False"),
         ("base.yml dpo_beta=0.2", "Set use_dpo"),
-        ("base.yml reward_functions=f", "Set use_grpo"),
+        ("base.yml reward_functions=exact_match", "Set use_grpo"),
         ("base.yml rope_factor=4", "Set rope_type"),
         ("base.yml muon_beta=0.9", "Set opt_type"),
         ("base.yml wsd_decay_steps_fraction=0.3", "Set lr_schedule_type"),

@@ -262,4 +262,5 @@ def test_plan_counts_each_role_on_its_own_devices():
     assert apart["fits"] and apart["hbm_bytes_by_part"]["sampler's weights"] == 0
     assert apart["hbm_bytes_by_part"]["weights"] == together["hbm_bytes_by_part"]["weights"]
     assert apart["sampler_hbm_bytes_by_part"]["weights"] == together["hbm_bytes_by_part"]["sampler's weights"]
-    assert not report(rollout_expert_parallelism=1)["fits"]
+    assert not report(rollout_expert_parallelism=1, dtype="float32", per_device_batch_size=1)["fits"]
+    assert report(dtype="float32", per_device_batch_size=1)["fits"]

@@ -24,6 +24,11 @@ class EpisodeSettings(GenerationSettings, DataSettings):
         return self.rollouts.sampler_devices_fraction if self.rl.use_grpo else 1
 
     @property
+    def sampler_lag(self) -> int:
+        """The most updates by which the sampler's weights may be behind the trainer's."""
+        return self.rollouts.off_policy_steps if self.rl.use_grpo else 0
+
+    @property
     def batches_in_sampler(self) -> int:
         """The most batches whose episodes are under way at once."""
         return 1 + math.ceil(self.rollouts.off_policy_steps / self.rl.num_iterations)

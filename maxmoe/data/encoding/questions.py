@@ -31,7 +31,7 @@ class QuestionEncoder(PromptEncoder):
     def __init__(self, settings: DataSettings) -> None:
         data = settings.data
         columns = next((x for x in (data.eval_data_columns, data.train_data_columns) if x != ("text",)), ("prompt",))
-        if settings.dpo.use_dpo and len(columns) == 2:
+        if settings.record_kind() == "pairs" and len(columns) == 2:
             columns = ("prompt", *columns)
         kind = _ConversationField if data.use_sft else PromptField
         super().__init__(settings, kind(columns[0], "prompts", settings.model.vocab_size, "eval", columns[1:2]))
