@@ -16,6 +16,7 @@ import maxmoe
 from maxmoe.commands import cli
 from maxmoe.config.parsing.fields import ExpertFormat
 from maxmoe.data.encoding.prompts import Prompt
+from maxmoe.data.tokenization.tokenizers import load_tokenizer
 from maxmoe.generation.engine.request import Strategy
 from maxmoe.model.layers import weights
 from maxmoe.objectives.objective import Present
@@ -318,7 +319,9 @@ def test_replay_narrows_the_gap_to_a_quantized_sampler_also_under_fp8():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", [name for name in FAMILIES if family_config(name).moe_layer_count])
-def test_each_familys_trainer_replays_its_samplers_experts(family):
+def test_each_familys_trainer_replays_its_samplers_experts(family, monkeypatch):
+    # These tiny models have no tokenizer, and the prompts are ids.
+    monkeypatch.setattr("maxmoe.rl.policy.load_tokenizer", lambda _: load_tokenizer(maxmoe.load_config()))
     config = family_config(family, use_grpo=True, reward_functions_path="unread.py", reward_functions="f")
     config = config.replace(max_target_length=16, max_new_tokens=3)
     model = maxmoe.load_model(config)
