@@ -59,8 +59,12 @@ def test_right_kernels_pass_and_stay(keys):
 
 def test_each_mixer_is_checked_at_its_own_head_sizes():
     sizes = {"head_dim": 8, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 12}
-    findings, _, _ = checked(mixer_pattern="global,mla,gated_delta_net", gmm_backend="xla", **sizes)
-    assert [finding.name.split(", ")[-1] for finding in findings] == ["heads of 8 and 8", "heads of 24 and 12"]
+    sizes |= {"base_num_decoder_layers": 5, "gdn_key_head_dim": 20, "kda_head_dim": 24, "mamba_state_dim": 40}
+    findings, _, _ = checked(mixer_pattern="global,mla,gated_delta_net,kda,mamba2", gmm_backend="xla", **sizes)
+    assert [finding.name.split(", ")[-1] for finding in findings] == [
+        *("heads of 8 and 8", "heads of 24 and 12"),
+        *("states of 40 x 64", "states of 20 x 128", "states of 24 x 24"),
+    ]
     assert all(finding.passed for finding in findings)
 
 

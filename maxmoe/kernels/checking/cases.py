@@ -159,7 +159,8 @@ def passes_trial(name: str, passes: Passes, mlp: MlpConfig, width: int, dtype: s
         return *(noise(seed, (rows, width), dtype) for seed in range(3)), noise(3, (width,), "float32"), indices
 
     def by(passes: Passes, x: jax.Array, up: jax.Array, dout: jax.Array, scale: jax.Array, indices: jax.Array) -> Any:
-        out, pull_back = jax.vjp(lambda x, up: passes.activate(mlp, passes.rms_norm(x, scale, 1e-6), up), x, up)
+        inputs = (x, up)[: len(mlp.projections)]
+        out, pull_back = jax.vjp(lambda x, *up: passes.activate(mlp, [passes.rms_norm(x, scale, 1e-6), *up]), *inputs)
         of_softmax = passes.softmax_gradient(x.astype(jnp.float32), indices[:, 0] % width, jnp.ones(rows), 1e-4, dtype)
         return out, *pull_back(dout), passes.sum_rows(x, indices, are_in_bounds=False), *of_softmax
 
@@ -179,7 +180,7 @@ def runner_trial(
     sizes = skewed_sizes(rows, groups)
 
     def draw() -> tuple[Any, ...]:
-        shapes = {"gate": (groups, width, size), "up": (groups, width, size), "down": (groups, size, width)}
+        shapes = dict.fromkeys(mlp.projections, (groups, width, size)) | {"down": (groups, size, width)}
         arrays = {key: noise(seed, x, "float32", x[1] ** -0.5) for seed, (key, x) in enumerate(shapes.items())}
         experts = prepare(arrays, quant_format, target.platform)
         return experts, noise(3, (rows, width), dtype), jnp.ones(rows), jnp.asarray(sizes)

@@ -13,11 +13,13 @@ from maxmoe.config.specs.mixers import AttentionShape
 from maxmoe.kernels.attention.selection import AttentionKernels
 from maxmoe.kernels.checking.cases import ExpertShape, attention_trial, matmul_trial, multiplying, passes_trial
 from maxmoe.kernels.checking.comparison import Finding, Trial, compiled_together, run_trials, time_calls
+from maxmoe.kernels.checking.recurrence import recurrence_trial
 from maxmoe.kernels.checking.tiles import tile_trial
 from maxmoe.kernels.choice import REFERENCE, KernelChoice
 from maxmoe.kernels.gmm.backend import Backend, Product, Tunable, untuned
 from maxmoe.kernels.gmm.selection import MatmulChoice
 from maxmoe.kernels.passes.selection import PassesChoice
+from maxmoe.kernels.recurrence.selection import RecurrenceChoice
 from maxmoe.kernels.timing import fastest_of
 from maxmoe.parallel.target import Target
 
@@ -81,6 +83,11 @@ def attention_check(kernels: AttentionKernels, shape: AttentionShape, length: in
         return [whole, tile_trial(kernel, unwindowed, shape.soft_cap)]
 
     return Check(choice, trials)
+
+
+def recurrence_check(choice: RecurrenceChoice, length: int) -> Check:
+    """Gives the check of one shape of recurrent mixer."""
+    return Check(choice, lambda name: [recurrence_trial(choice.build(name), choice.shape, length, choice.dtype)])
 
 
 def passes_check(target: Target, mlp: MlpConfig, width: int, dtype: str) -> Check:

@@ -53,9 +53,15 @@ Job NormForward(const Call&);
 Job NormBackward(const Call&);
 Job ActivationForward(const Call&);
 Job ActivationBackward(const Call&);
+Job SquaredReluForward(const Call&);
+Job SquaredReluBackward(const Call&);
 Job SumRows(const Call&);
 Job SoftmaxGradient(const Call&);
 Job SumSquares(const Call&);
 Job AdamW(const Call&);
+
+// These are in recurrence.cc.
+Job RecurrenceForward(const Call&);
+Job RecurrenceBackward(const Call&);
 
 }  // namespace maxmoe

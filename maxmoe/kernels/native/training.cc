@@ -16,10 +16,14 @@ constexpr std::pair<std::string_view, Job (*)(const Call&)> kKernels[] = {
     {"norm_backward", NormBackward},
     {"activation_forward", ActivationForward},
     {"activation_backward", ActivationBackward},
+    {"squared_relu_forward", SquaredReluForward},
+    {"squared_relu_backward", SquaredReluBackward},
     {"sum_rows", SumRows},
     {"softmax_gradient", SoftmaxGradient},
     {"sum_squares", SumSquares},
     {"adamw", AdamW},
+    {"recurrence_forward", RecurrenceForward},
+    {"recurrence_backward", RecurrenceBackward},
 };
 
 std::optional<Type> TypeOf(const Buffer& buffer) {

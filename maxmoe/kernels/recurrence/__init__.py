@@ -1,0 +1,1 @@
+"""The recurrence that Mamba-2, Gated DeltaNet and Kimi's delta attention share, and its kernels."""
