@@ -52,14 +52,16 @@ def test_the_norm_and_its_gradients(passes, shape, dtype):
 
 
 @pytest.mark.parametrize(("shape", "dtype"), CASES)
-@pytest.mark.parametrize("keys", [{}, CLAMPED], ids=["plain", "clamped"])
+@pytest.mark.parametrize("keys", [{}, CLAMPED, {"mlp_activations": "[gelu,linear]"}], ids=["plain", "clamped", "gelu"])
 def test_the_activation_and_its_gradients(passes, keys, shape, dtype):
     config, (gate, up, dout) = maxmoe.load_config(**keys).mlp, normal(3, shape, dtype)
     gate[0, :4], up[0, :4] = [1.5, -100, 20, 0], [1, 1, -1.5, 1.5]
     weight = np.linspace(0, 2, len(gate), dtype=np.float32)[:, None]
-    results = with_gradients(lambda *operands: passes.activate(config, *operands), dout, gate, up, weight)
+    results = with_gradients(lambda *x: passes.activate(config, x[:2], x[2]), dout, gate, up, weight)
 
     def formula(gate, up):
+        if "mlp_activations" in keys:
+            return gate / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (gate + 0.044715 * gate**3))) * up
         limit = keys.get("mlp_activations_limit", np.inf)
         gate, up = np.minimum(gate, limit), np.clip(up, -limit, limit)
         return gate / (1 + np.exp(-config.swiglu_alpha * gate)) * (up + config.swiglu_up_offset)
@@ -69,6 +71,16 @@ def test_the_activation_and_its_gradients(passes, keys, shape, dtype):
     by_up = (formula(gate, up + step) - formula(gate, up - step)) / (2 * step)
     dweight = (dout * formula(gate, up)).sum(axis=1, keepdims=True)
     assert_close(results, (formula(gate, up) * weight, dout * weight * by_gate, dout * weight * by_up, dweight))
+
+
+@pytest.mark.parametrize(("shape", "dtype"), CASES)
+def test_the_squared_relu_and_its_gradients(passes, shape, dtype):
+    config, (up, dout) = maxmoe.load_config(mlp_activations="[relu2]").mlp, normal(2, shape, dtype)
+    weight = np.linspace(0, 2, len(up), dtype=np.float32)[:, None]
+    results = with_gradients(lambda up, weight: passes.activate(config, [up], weight), dout, up, weight)
+    positive, dout = np.maximum(np.float64(up), 0), np.float64(dout)
+    dweight = (dout * positive**2).sum(axis=1, keepdims=True)
+    assert_close(results, (positive**2 * weight, 2 * positive * weight * dout, dweight))
 
 
 @pytest.mark.parametrize(("shape", "dtype"), CASES)
@@ -101,7 +113,7 @@ def test_nan_stays_in_its_row(passes):
     def run(x):
         ones = jnp.ones_like(x)
         of_softmax = passes.softmax_gradient(x.astype(jnp.float32), jnp.arange(3), jnp.ones(3), 0.0, x.dtype)[1]
-        of_activation = passes.activate(config, x, ones), passes.activate(config, ones, x)
+        of_activation = passes.activate(config, [x, ones]), passes.activate(config, [ones, x])
         return passes.rms_norm(x, jnp.ones(20), 1e-6), *of_activation, of_softmax
 
     for result in run(x):

@@ -95,7 +95,7 @@ def test_packed_experts_are_small(format):
 
 def test_each_device_fuses_its_own_halves():
     gates, ups = np.split(np.arange(1, 5), 2), np.split(np.arange(5, 9), 2)
-    assert np.concatenate([fuse(gate, up, 3) for gate, up in zip(gates, ups, strict=True)]).tolist() == [
+    assert np.concatenate([fuse([gate, up], 3) for gate, up in zip(gates, ups, strict=True)]).tolist() == [
         1,
         2,
         0,

@@ -36,15 +36,16 @@ struct alignas(64) CacheLine {
   char bytes[64];
 };
 
-struct Swiglu {
-  float alpha, limit, offset;
+// The constants of kernels/ops/activation.py.
+struct Gating {
+  float limit, alpha, offset, cubic;
 
   MAXMOE_INLINE Floats operator()(Floats gate, Floats up) const {
     if (limit > 0) {
       Floats top = Floats{} + limit;
       gate = gate > top ? top : gate, up = up > top ? top : up < -top ? -top : up;
     }
-    return gate * Sigmoid(alpha * gate) * (up + offset);
+    return gate * Sigmoid(gate * (alpha + cubic * gate * gate)) * (up + offset);
   }
 };
 
@@ -65,7 +66,7 @@ struct PackedProduct {
   Scale scale;
   int32_t block, block_rows;
   bool is_gated;  // The outputs are gate and then up, and the result is their activation.
-  Swiglu swiglu;
+  Gating gating;
 
   int64_t Columns() const { return is_gated ? outputs / 2 : outputs; }
 
@@ -104,7 +105,7 @@ struct PackedProduct {
       for (int64_t i = 0; biases && i < count; ++i) own[i] += biases[first + i];
     }
     for (int64_t i = 0; is_gated && i < count; i += kLanes)
-      Store(sums + i, swiglu(Load<Floats>(sums + i), Load<Floats>(up_sums + i)));
+      Store(sums + i, gating(Load<Floats>(sums + i), Load<Floats>(up_sums + i)));
     std::copy_n(sums, count, results + row * Columns() + task.first_column);
   }
 };

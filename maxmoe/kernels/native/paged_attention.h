@@ -59,7 +59,8 @@ void AttendToPages(const PagedAttention& attention, const PagedQuery& query, int
   thread_local std::vector<const Stored*> kept_entries;
   kept_entries.resize(count + kKeysAhead);
   const Stored** entries = kept_entries.data();
-  for (int64_t key = 0, page = query.first / page_size, place = query.first % page_size; key < count; ++page, place = 0) {
+  for (int64_t key = 0, page = query.first / page_size, place = query.first % page_size; key < count;
+       ++page, place = 0) {
     const int64_t start = (int64_t{query.pages[page]} * attention.key_heads + key_head) * page_size;
     for (; place < page_size && key < count; ++place, ++key)
       entries[key] = static_cast<const Stored*>(attention.pool) + (start + place) * attention.width;
@@ -75,7 +76,8 @@ void AttendToPages(const PagedAttention& attention, const PagedQuery& query, int
     std::copy_n(attention.queries + (place + head) * key_size, key_size, queries + head * query_stride);
 
   for (int64_t key = 0; key < count; ++key) {
-    for (int64_t i = 0; i < attention.width; i += 64 / sizeof(Stored)) __builtin_prefetch(entries[key + kKeysAhead] + i);
+    for (int64_t i = 0; i < attention.width; i += 64 / sizeof(Stored))
+      __builtin_prefetch(entries[key + kKeysAhead] + i);
     Floats products[kHeads] = {};
     for (int64_t i = 0; i < key_size; i += kLanes) {
       Floats part = FirstFloats<Format>(entries[key] + i, key_size - i);

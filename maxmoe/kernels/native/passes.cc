@@ -97,7 +97,12 @@ Job SumOfSquares(int64_t size, const Array& parts, ValuesAt values_at) {
 // The constants of kernels/ops/activation.py. Without a limit, it is infinite.
 struct Activation {
   explicit Activation(const float* settings)
-      : limit(settings[0] > 0 ? settings[0] : kInfinity), alpha(settings[1]), offset(settings[2]) {}
+      : limit(settings[0] > 0 ? settings[0] : kInfinity), alpha(settings[1]), offset(settings[2]),
+        cubic(settings[3]) {}
+
+  // The sigmoid's argument, and its slope.
+  MAXMOE_INLINE Floats Argument(Floats x) const { return x * (alpha + cubic * x * x); }
+  MAXMOE_INLINE Floats ArgumentSlope(Floats x) const { return alpha + 3 * cubic * x * x; }
 
   MAXMOE_INLINE Floats Capped(Floats x) const { return x > limit ? limit - Floats{} : x; }
   MAXMOE_INLINE Floats Linear(Floats up) const { return offset - Capped(-Capped(up)); }
@@ -107,7 +112,7 @@ struct Activation {
     return x > limit ? Floats{} : x == limit ? 0.5f - Floats{} : 1.0f - Floats{};
   }
 
-  float limit, alpha, offset;
+  float limit, alpha, offset, cubic;
 };
 
 }  // namespace
@@ -158,7 +163,7 @@ Job ActivationForward(const Call& call) {
     const float weight = weights[row];
     for (int64_t i = 0; i < gate.size; i += kLanes) {
       Floats capped = activation.Capped(gate.Next(i));
-      out.Put(i, capped * Sigmoid(activation.alpha * capped) * activation.Linear(up.Next(i)) * weight);
+      out.Put(i, capped * Sigmoid(activation.Argument(capped)) * activation.Linear(up.Next(i)) * weight);
     }
   });
 }
@@ -174,13 +179,42 @@ Job ActivationBackward(const Call& call) {
     Floats products = {};
     for (int64_t i = 0; i < dout.size; i += kLanes) {
       Floats gate = gates_line.Next(i), up = ups_line.Next(i), gradient = dout.Next(i);
-      Floats capped = activation.Capped(gate), sigmoid = Sigmoid(activation.alpha * capped), swish = capped * sigmoid;
-      Floats of_swish = gradient * activation.Linear(up);
+      Floats capped = activation.Capped(gate), sigmoid = Sigmoid(activation.Argument(capped));
+      Floats swish = capped * sigmoid, of_swish = gradient * activation.Linear(up);
       products += of_swish * swish;
-      Floats of_gate = of_swish * weight * (sigmoid + activation.alpha * swish * (1.0f - sigmoid));
+      Floats of_gate = of_swish * weight * (sigmoid + activation.ArgumentSlope(capped) * swish * (1.0f - sigmoid));
       Floats of_up = gradient * weight * swish;
       if (activation.limit < kInfinity) of_gate *= activation.Slope(gate), of_up *= activation.Slope(Max(up, -up));
       dgate.Put(i, of_gate), dup.Put(i, of_up);
+    }
+    dweights[row] = Total(products);
+  });
+}
+
+// (up, each row's weight) -> out.
+Job SquaredReluForward(const Call& call) {
+  const Rows ups = call.operands[0], outputs = call.results[0];
+  const float* weights = call.operands[1].As<float>();
+  return ForRows(ups, [=](int64_t row, int64_t) {
+    const Line up = ups[row], out = outputs[row];
+    for (int64_t i = 0; i < up.size; i += kLanes) {
+      Floats positive = Max(Floats{}, up.Next(i));
+      out.Put(i, positive * positive * weights[row]);
+    }
+  });
+}
+
+// (up, each row's weight, dout) -> (dup, dweights).
+Job SquaredReluBackward(const Call& call) {
+  const Rows ups = call.operands[0], incoming = call.operands[2], dups = call.results[0];
+  float *weights = call.operands[1].As<float>(), *dweights = call.results[1].As<float>();
+  return ForRows(ups, [=](int64_t row, int64_t) {
+    const Line up = ups[row], dout = incoming[row], dup = dups[row];
+    Floats products = {};
+    for (int64_t i = 0; i < up.size; i += kLanes) {
+      Floats positive = Max(Floats{}, up.Next(i)), product = dout.Next(i) * positive;
+      products += product * positive;
+      dup.Put(i, product * (2 * weights[row]));
     }
     dweights[row] = Total(products);
   });

@@ -35,7 +35,7 @@ const PackedKernel& KernelFor(const PackedProduct& product) {
 ffi::Future PackedMatmul(ffi::ThreadPool pool, Buffer rows, Buffer values, Buffer scales,
                          ffi::BufferR1<ffi::F32> matrix_scales, ffi::BufferR2<ffi::F32> biases,
                          ffi::BufferR1<ffi::S32> group_sizes, ffi::ResultBufferR2<ffi::F32> results,
-                         ffi::Span<const int32_t> format, ffi::Span<const float> swiglu) {
+                         ffi::Span<const int32_t> format, ffi::Span<const float> gating) {
   auto row_bytes = [](const Buffer& buffer) {
     return buffer.dimensions()[2] * int64_t(ffi::ByteWidth(buffer.element_type()));
   };
@@ -56,7 +56,7 @@ ffi::Future PackedMatmul(ffi::ThreadPool pool, Buffer rows, Buffer values, Buffe
                         format[2],
                         format[3],
                         values.dimensions()[1] != results->dimensions()[1],
-                        {swiglu[0], swiglu[1], swiglu[2]}};
+                        {gating[0], gating[1], gating[2], gating[3]}};
   const int32_t* sizes = group_sizes.typed_data();
   const int64_t groups = group_sizes.element_count(), threads = std::max<int64_t>(pool.num_threads(), 1);
   const PackedKernel kernel = KernelFor(product);
@@ -143,7 +143,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(maxmoe_packed_matmul, PackedMatmul,
                                   .Arg<ffi::BufferR1<ffi::S32>>()
                                   .Ret<ffi::BufferR2<ffi::F32>>()
                                   .Attr<ffi::Span<const int32_t>>("format")
-                                  .Attr<ffi::Span<const float>>("swiglu"));
+                                  .Attr<ffi::Span<const float>>("gating"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(maxmoe_paged_attention, AttendPaged,
                               ffi::Ffi::Bind()
                                   .Ctx<ffi::ThreadPool>()

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from maxmoe.kernels.gmm.backend import Backend, Product, one_group
+from maxmoe.kernels.ops.activation import soft_capped
 from maxmoe.kernels.passes.selection import passes_beside
 from maxmoe.kernels.quant.scaled import Scaled
 
@@ -34,6 +35,7 @@ class CrossEntropy:
     backend: Backend
     z_loss: float
     parts: int
+    soft_cap: float = 0.0  # It bounds the logits, unless it is 0.
 
     def __call__(
         self, hidden_TD: jax.Array, head_DV: jax.Array, targets_T: jax.Array, weights_T: jax.Array
@@ -45,20 +47,27 @@ class CrossEntropy:
     def multiply(self, product: Product, first: jax.Array, second: jax.Array, dtype: DTypeLike) -> jax.Array:
         return self.backend.multiply(product, Scaled(first), Scaled(second), one_group(first), dtype)
 
+    def logits(self, hidden: jax.Array, head: jax.Array) -> jax.Array:
+        return soft_capped(self.multiply(Product.FWD, hidden, head[None], jnp.float32), self.soft_cap)
+
+    def before_cap(self, gradient: jax.Array, logits: jax.Array) -> jax.Array:
+        """Turns a gradient with respect to the logits into one with respect to the product that made them."""
+        return gradient * (1 - (logits / self.soft_cap) ** 2) if self.soft_cap else gradient
+
     def in_parts(self, *arrays: jax.Array) -> Arrays:
         padding = -len(arrays[0]) % self.parts
         padded = (jnp.pad(array, [(0, padding)] + [(0, 0)] * (array.ndim - 1)) for array in arrays)
         return tuple(array.reshape(self.parts, -1, *array.shape[1:]) for array in padded)
 
     def of_part(self, head: jax.Array, hidden: jax.Array, targets: jax.Array, weights: jax.Array) -> Arrays:
-        """Gives the two sums, and the first one's gradient with respect to the logits."""
-        logits = self.multiply(Product.FWD, hidden, head[None], jnp.float32)
+        """Gives the two sums, and the first one's gradient with respect to the product with the head."""
+        logits = self.logits(hidden, head)
         passes = passes_beside(self.backend)
         log_z, gradient = passes.softmax_gradient(logits, targets, weights, self.z_loss, hidden.dtype)
         z_total = self.z_loss * jnp.sum(weights * log_z**2)
         target_logits = jnp.take_along_axis(logits, targets[:, None], axis=-1, mode="promise_in_bounds")[:, 0]
         total = jnp.sum(weights * (log_z - target_logits)) + z_total
-        return jnp.stack([total, z_total]), gradient
+        return jnp.stack([total, z_total]), self.before_cap(gradient, logits).astype(hidden.dtype)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -3,24 +3,21 @@
 import jax
 import jax.numpy as jnp
 
-from maxmoe.kernels.gmm.backend import Backend, Product
+from maxmoe.kernels.gmm.backend import Product
 from maxmoe.kernels.ops.cross_entropy import CrossEntropy
 
 
 def target_log_probs(
-    backend: Backend, parts: int, hidden_TD: jax.Array, head_DV: jax.Array, targets_T: jax.Array, temperature: float = 1
+    tools: CrossEntropy, hidden_TD: jax.Array, head_DV: jax.Array, targets_T: jax.Array, temperature: float = 1
 ) -> jax.Array:
     """Gives float32 [tokens]. Each token may get its own gradient, so the backward pass makes the logits again."""
-    tools = CrossEntropy(backend, 0.0, parts)
-
-    def logits_of(rows: jax.Array, head: jax.Array) -> jax.Array:
-        return tools.multiply(Product.FWD, rows, head[None], jnp.float32) / temperature
 
     @jax.custom_vjp
     def log_probs(hidden: jax.Array, head: jax.Array, targets: jax.Array) -> jax.Array:
         def of_part(part: tuple[jax.Array, ...]) -> jax.Array:
             rows, part_targets = part
-            return jnp.take_along_axis(jax.nn.log_softmax(logits_of(rows, head)), part_targets[:, None], axis=1)
+            of_all = jax.nn.log_softmax(tools.logits(rows, head) / temperature)
+            return jnp.take_along_axis(of_all, part_targets[:, None], axis=1)
 
         return jax.lax.map(of_part, tools.in_parts(hidden, targets)).ravel()[: len(hidden)]
 
@@ -29,8 +26,9 @@ def target_log_probs(
 
         def add_part(head_gradient: jax.Array, part: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
             rows, part_targets, weights = part
-            errors = jax.nn.one_hot(part_targets, head.shape[1]) - jax.nn.softmax(logits_of(rows, head))
-            gradient = (weights[:, None] / temperature * errors).astype(rows.dtype)
+            logits = tools.logits(rows, head)
+            errors = jax.nn.one_hot(part_targets, head.shape[1]) - jax.nn.softmax(logits / temperature)
+            gradient = tools.before_cap(weights[:, None] / temperature * errors, logits).astype(rows.dtype)
             head_gradient += tools.multiply(Product.DRHS, rows, gradient, jnp.float32)[0]
             return head_gradient, tools.multiply(Product.DLHS, gradient, head[None], rows.dtype)
 

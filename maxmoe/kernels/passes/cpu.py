@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 from maxmoe.config.sections.architecture import MlpConfig
 from maxmoe.config.sections.step import OptimizerConfig
 from maxmoe.kernels.native.library import Library
+from maxmoe.kernels.ops.activation import Gating
 from maxmoe.kernels.passes.xla import Passes
 
 Arrays = tuple[jax.Array, ...]
@@ -29,11 +30,11 @@ class CpuPasses(Passes):
         scale_D = jnp.broadcast_to(scale, x.shape[-1:]).astype(jnp.float32)
         return _with_gradient(self.library, "norm", (epsilon,), _as_rows(x), scale_D).reshape(x.shape)
 
-    def activate(self, config: MlpConfig, gate: jax.Array, up: jax.Array, weight: jax.Array | float = 1.0) -> jax.Array:
-        settings = (config.mlp_activations_limit, config.swiglu_alpha, config.swiglu_up_offset)
-        weights_M = jnp.broadcast_to(weight, (*gate.shape[:-1], 1)).astype(jnp.float32).ravel()
-        rows = _with_gradient(self.library, "activation", settings, _as_rows(gate), _as_rows(up), weights_M)
-        return rows.reshape(gate.shape)
+    def activate(self, config: MlpConfig, inputs: Sequence[jax.Array], weight: jax.Array | float = 1.0) -> jax.Array:
+        shape = inputs[0].shape
+        name, settings = ("activation", Gating.of(config)) if config.is_gated else ("squared_relu", ())
+        weights_M = jnp.broadcast_to(weight, (*shape[:-1], 1)).astype(jnp.float32).ravel()
+        return _with_gradient(self.library, name, settings, *map(_as_rows, inputs), weights_M).reshape(shape)
 
     def take_rows(self, rows: jax.Array, indices: jax.Array) -> jax.Array:
         return self.sum_rows(rows, indices[:, None], are_in_bounds=True)
@@ -93,8 +94,8 @@ def _forward(
 
 
 def _backward(library: Library, name: str, settings: tuple[float, ...], operands: Arrays, dout: jax.Array) -> Arrays:
-    if name == "activation":
-        return library.run("activation_backward", tuple(map(_like, operands)), *operands, dout, settings=settings)
+    if name != "norm":
+        return library.run(f"{name}_backward", tuple(map(_like, operands)), *operands, dout, settings=settings)
     x, scale = operands
     parts = jax.ShapeDtypeStruct((min(len(x), _parts_of_sum(x).size), len(scale)), jnp.float32)
     dx, dscale = library.run("norm_backward", (_like(x), parts), x, scale, dout, settings=settings)

@@ -1,6 +1,7 @@
 """The passes as plain JAX, which accelerators' compilers fuse well. Other kinds follow these formulas."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import jax
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from maxmoe.config.sections.architecture import MlpConfig
-from maxmoe.kernels.ops.activation import swiglu
+from maxmoe.kernels.ops.activation import activated
 
 # For elementwise work, which is cheaper to redo in the backward pass than to keep in float32.
 recomputed = functools.partial(jax.checkpoint, prevent_cse=False)
@@ -30,9 +31,9 @@ class Passes:
 
         return norm(x, scale)
 
-    def activate(self, config: MlpConfig, gate: jax.Array, up: jax.Array, weight: jax.Array | float = 1.0) -> jax.Array:
-        """Computes the gated activation, times `weight`, which has one value for each row and a last axis of 1."""
-        return _activate(config, gate, up, weight)
+    def activate(self, config: MlpConfig, inputs: Sequence[jax.Array], weight: jax.Array | float = 1.0) -> jax.Array:
+        """Computes an MLP's activation, times `weight`, which has one value for each row and a last axis of 1."""
+        return _activate(config, inputs, weight)
 
     def take_rows(self, rows: jax.Array, indices: jax.Array) -> jax.Array:
         return _take(rows, indices)
@@ -55,8 +56,8 @@ class Passes:
 
 
 @functools.partial(recomputed, static_argnums=0)
-def _activate(config: MlpConfig, gate: jax.Array, up: jax.Array, weight: jax.Array | float) -> jax.Array:
-    return (swiglu(config, gate, up) * weight).astype(gate.dtype)
+def _activate(config: MlpConfig, inputs: Sequence[jax.Array], weight: jax.Array | float) -> jax.Array:
+    return (activated(config, *inputs) * weight).astype(inputs[0].dtype)
 
 
 def _take(values: jax.Array, indices: jax.Array, mode: str = "promise_in_bounds") -> jax.Array:

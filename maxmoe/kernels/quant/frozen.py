@@ -5,7 +5,7 @@ the trainer do. So they are sharded by the same rules, and widening them moves n
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import jax
@@ -21,10 +21,11 @@ def packed_format(lora: LoraConfig) -> Format | None:
     return QUANT_FORMATS[lora.lora_weight_qtype].weights if is_packed else None
 
 
-def packed_together(name: str, format: Format) -> tuple[str, ...]:
-    """Names the weights that share a matrix scale with this one, as gate and up do in the sampler and in files."""
+def packed_together(name: str, format: Format, names: Container[str]) -> tuple[str, ...]:
+    """Finds those of `names` that share a matrix scale with this one, as gate and up do in the sampler and in files."""
     owner, _, part = name.rpartition("/")
-    return (f"{owner}/gate", f"{owner}/up") if format.has_matrix_scale and part != "down" else (name,)
+    is_shared = format.has_matrix_scale and part != "down" and f"{owner}/gate" in names
+    return (f"{owner}/gate", f"{owner}/up") if is_shared else (name,)
 
 
 @functools.partial(jax.jit, static_argnums=1)

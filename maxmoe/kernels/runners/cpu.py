@@ -8,6 +8,7 @@ import numpy as np
 
 from maxmoe.config.sections.architecture import MlpConfig
 from maxmoe.kernels.native.library import Library
+from maxmoe.kernels.ops.activation import Gating
 from maxmoe.kernels.quant.formats import Packed, dequantize
 
 # As `Element` and `Scale` in packed_product.h.
@@ -37,6 +38,6 @@ class CpuRunner:
         operands = (jnp.zeros((0,) * rank) if array is None else array for array, rank in optional)
         result = jax.ShapeDtypeStruct((len(rows), weights_GNK.values.shape[1] // (2 if gated else 1)), jnp.float32)
         layout = [_ELEMENTS.index(format.element), _SCALES.index(format.scale), format.block, format.block_rows]
-        swiglu = (gated.swiglu_alpha, gated.mlp_activations_limit, gated.swiglu_up_offset) if gated else (0, 0, 0)
-        attributes = {"format": np.array(layout, np.int32), "swiglu": np.array(swiglu, np.float32)}
+        gating = Gating.of(gated) if gated else Gating(0, 0, 0, 0)
+        attributes = {"format": np.array(layout, np.int32), "gating": np.array(gating, np.float32)}
         return self.library.call("packed_matmul", result, rows, weights_GNK.values, *operands, sizes_G, **attributes)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from maxmoe.config.sections.architecture import MlpConfig
 from maxmoe.kernels.gmm.backend import add_group_bias, without_spare_rows
-from maxmoe.kernels.ops.activation import swiglu
+from maxmoe.kernels.ops.activation import activated
 from maxmoe.kernels.quant.formats import Format, Packed, QuantFormat, quantize
 from maxmoe.parallel.collectives import MeshAxes
 
@@ -28,7 +28,10 @@ class Runner(Protocol):
 
 
 class FusedExperts(NamedTuple):
-    """One device's packed experts, as [experts, 2 P, width] and [experts, width, P], with P an expert's padded size."""
+    """One device's packed experts, as [experts, 2 P, width] and [experts, width, P], with P an expert's padded size.
+
+    Experts without a gate have only P rows in `gate_up`.
+    """
 
     gate_up: Packed
     down: Packed
@@ -48,10 +51,20 @@ def with_change(product: jax.Array, change: jax.Array | None) -> jax.Array:
     return product if change is None else product + change
 
 
-def fuse(gate: jax.Array, up: jax.Array, multiple: int) -> jax.Array:
+def fuse(projections: Sequence[jax.Array], multiple: int) -> jax.Array:
     """One device's gate and then its up, each padded with zeros. All devices together hold gate0 up0 gate1 up1 ..."""
-    padding = [(0, 0)] * (gate.ndim - 1) + [(0, -gate.shape[-1] % multiple)]
-    return jnp.concatenate([jnp.pad(gate, padding), jnp.pad(up, padding)], axis=-1)
+    return jnp.concatenate(
+        [jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % multiple)]) for x in projections], -1
+    )
+
+
+def unfused(
+    config: MlpConfig, fused_MN: jax.Array, size: int, changes: Sequence[jax.Array | None]
+) -> tuple[list[jax.Array], int]:
+    """Gives the activation's inputs, each of `size` columns and with its adapter's change, and the padding of each."""
+    parts = jnp.split(fused_MN, len(config.projections), axis=1)
+    inputs = [with_change(x[:, :size], change) for x, change in zip(parts, changes, strict=True)]
+    return inputs, parts[0].shape[1] - size
 
 
 def prepare(
@@ -62,18 +75,19 @@ def prepare(
     multiple = 128 if platform == "tpu" else max(format.block, format.block_rows)
 
     def pack(expert: tuple[jax.Array, ...]) -> tuple[Packed, Packed]:
-        gate, up, down = expert
-        matrices = fuse(gate, up, multiple), jnp.pad(down, [(0, -len(down) % multiple), (0, 0)])
+        *projections, down = expert
+        matrices = fuse(projections, multiple), jnp.pad(down, [(0, -len(down) % multiple), (0, 0)])
         gate_up, packed_down = (quantize(matrix.T, format, tensor_axes) for matrix in matrices)
         return gate_up, packed_down
 
-    gate_up, down = jax.lax.map(pack, (arrays["gate"], arrays["up"], arrays["down"]))
+    names = [name for name in ("gate", "up") if name in arrays]
+    gate_up, down = jax.lax.map(pack, tuple(arrays[name] for name in (*names, "down")))
     if "down_bias" not in arrays:
         return FusedExperts(gate_up, down, None, None)
     # Tensor-parallel peers sum their results, so only one of them keeps the last bias.
     is_first = jax.lax.axis_index(tensor_axes) == 0 if tensor_axes else True
     return FusedExperts(
-        gate_up, down, fuse(arrays["gate_bias"], arrays["up_bias"], multiple), arrays["down_bias"] * is_first
+        gate_up, down, fuse([arrays[f"{name}_bias"] for name in names], multiple), arrays["down_bias"] * is_first
     )
 
 
@@ -99,13 +113,16 @@ def run_experts(
     if experts.gate_up.format != quant_format.weights:
         raise TypeError(f"These experts were prepared as {experts.gate_up.format}, not as {quant_format.weights}.")
     rows = quantize_rows(without_spare_rows(rows_MD, sizes_G), quant_format.activations)
-    hidden = runner(rows, experts.gate_up, sizes_G, None if adapters else config, experts.gate_up_bias)
-    if adapters:  # They add to gate and up, so the runner has left the activation out.
-        padding = [(0, 0), (0, hidden.shape[1] // 2 - adapters.expert_size)]
-        halves = zip(jnp.split(hidden, 2, axis=1), adapters.changes(rows_MD, ("gate", "up"), sizes_G), strict=True)
-        hidden = swiglu(config, *(with_change(x[:, : adapters.expert_size], change) for x, change in halves))
+    is_fused = config.is_gated and not adapters  # Adapters add to gate and up, so the activation must wait for them.
+    hidden = runner(rows, experts.gate_up, sizes_G, config if is_fused else None, experts.gate_up_bias)
+    if adapters:
+        changes = adapters.changes(rows_MD, config.projections, sizes_G)
+        inputs, padding = unfused(config, hidden, adapters.expert_size, changes)
+        hidden = activated(config, *inputs)
         (down_change,) = adapters.changes(hidden.astype(rows_MD.dtype), ("down",), sizes_G)
-        hidden = jnp.pad(hidden, padding)
+        hidden = jnp.pad(hidden, [(0, 0), (0, padding)])
+    elif not is_fused:
+        hidden = activated(config, hidden)
     results = runner(quantize_rows(hidden, quant_format.activations), experts.down, sizes_G)
     if adapters:
         results = with_change(results, down_change)

@@ -12,7 +12,7 @@ from jax.experimental.pallas import tpu as pltpu
 from maxmoe.config.sections.architecture import MlpConfig
 from maxmoe.kernels.gmm.backend import without_spare_rows
 from maxmoe.kernels.gmm.megablox_kernels import plan_visits
-from maxmoe.kernels.ops.activation import swiglu
+from maxmoe.kernels.ops.activation import activated
 from maxmoe.kernels.quant.formats import Packed, dequantize, e2m1_values
 from maxmoe.parallel.target import Target
 
@@ -121,4 +121,4 @@ def _kernel(
     # Visits to one tile are consecutive, so the rows of earlier groups are still in this buffer.
     row = tile_of[visit] * out.shape[0] + jax.lax.broadcasted_iota(jnp.int32, out.shape, 0)
     is_own = (row >= bounds[group]) & (row < bounds[group + 1])
-    out[...] = jnp.where(is_own, swiglu(gated, *results) if gated else results[0], out[...])
+    out[...] = jnp.where(is_own, activated(gated, *results) if gated else results[0], out[...])

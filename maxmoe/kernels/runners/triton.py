@@ -14,7 +14,7 @@ from jax.experimental import pallas as pl
 
 from maxmoe.config.sections.architecture import MlpConfig
 from maxmoe.kernels.gmm.visits import plan_visits
-from maxmoe.kernels.ops.activation import swiglu
+from maxmoe.kernels.ops.activation import activated
 from maxmoe.kernels.pallas.indexing import divide, padded
 from maxmoe.kernels.pallas.triton import Span, dot, launch, load, store
 from maxmoe.kernels.quant.formats import Packed, dequantize, e2m1_values
@@ -100,7 +100,7 @@ def _kernel(
         sums = [total * weights.matrix_scale[group] for total in sums]
     if bias is not None:
         sums = [total + load(bias, group, outputs) for total, outputs in zip(sums, halves, strict=True)]
-    result = swiglu(gated, *sums) if gated else sums[0]
+    result = activated(gated, *sums) if gated else sums[0]
     store(out, jnp.where(is_expert, result, 0.0), rows, Span.within(column, _COLUMNS, width))
 
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from maxmoe.config.sections.architecture import MlpConfig
 from maxmoe.kernels.gmm.xla import map_groups
-from maxmoe.kernels.ops.activation import swiglu
+from maxmoe.kernels.ops.activation import activated
 from maxmoe.kernels.quant.formats import Packed, dequantize
 
 
@@ -30,7 +30,7 @@ def run_xla(
             "mk,nk->mn", tile, matrix, precision=None if is_plain else "highest", preferred_element_type=jnp.float32
         )
         result = result if bias is None else result + bias
-        return swiglu(gated, *jnp.split(result, 2, axis=-1)) if gated else result
+        return activated(gated, *jnp.split(result, 2, axis=-1)) if gated else result
 
     columns = weights_GNK.values.shape[1] // (2 if gated else 1)
     return map_groups(product, rows, jnp.arange(len(sizes_G)), sizes_G, columns, jnp.float32)
