@@ -31,7 +31,11 @@ normalize_embedding_logits: true        # A tied head's logits are divided by th
 embedding_multiplier: 1.0       # The embedded tokens are multiplied by this.
 residual_multiplier: 1.0        # What each half of a layer adds to the residual stream is multiplied by this.
 logits_scaling: 1.0             # The logits are divided by this.
+final_logits_soft_cap: 0.0      # The logits then become cap x tanh(logit / cap). With 0 they are left alone.
 zero_centered_norms: false      # A norm multiplies by 1 plus its weight, which starts at 0 and decays towards it.
+use_post_attn_norm: false       # A mixer's output is normed before it joins the residual stream.
+use_post_ffw_norm: false        # The output of a layer's MLP and experts is normed before it joins the residual stream.
+use_layer_scale: false          # Each layer ends by multiplying the residual stream by a learned number.
 
 # ---- Hugging Face ------------------------------------------------------------------------------
 # This folder or hub id gives the architecture, the weights and the tokenizer, in place of a preset.
@@ -47,13 +51,20 @@ export_format: bf16
 export_shard_bytes: 2_000_000_000       # No safetensors file is larger than this, unless one tensor is.
 
 # ---- Attention ---------------------------------------------------------------------------------
-# Layers mix tokens by global (grouped-query attention), mla (latent attention) or gated_delta_net.
+# Layers mix tokens by global (grouped-query attention), mla (latent attention), gated_delta_net, mamba2 or kda (Kimi's
+# delta attention).
 attention_type: global
-# This list gives each layer's attention_type where they differ, and repeats to the last layer.
+# This list gives each layer's attention_type where they differ, and repeats to the last layer. With no_mixer a layer has
+# only its MLP or its experts.
 mixer_pattern: []
+mlp_after_mixer: true           # A layer that has a mixer also has an MLP or experts.
 base_num_query_heads: 16        # Attention has this many query heads.
 base_num_kv_heads: 16           # Grouped-query attention has this many heads of keys and values.
 head_dim: 128                   # A head of grouped-query attention has this size.
+global_head_dim: 0              # In layers without the sliding window a head has this size instead, unless this is 0.
+global_num_kv_heads: 0          # Layers without the sliding window have this many KV heads instead, unless this is 0.
+share_kv_projections: false     # In layers without the sliding window, the projection of the keys also gives the values.
+use_value_norm: false           # Grouped-query attention puts an RMS norm without a weight on each head's values.
 q_lora_rank: 0                  # MLA compresses its queries to this width. With 0 it does not compress them.
 kv_lora_rank: 512               # MLA compresses its keys and values to this width.
 qk_nope_head_dim: 128           # The part of MLA's queries and keys that is not rotated has this size.
@@ -79,10 +90,22 @@ gdn_num_value_heads: 32
 gdn_key_head_dim: 128           # A query or key of Gated DeltaNet has this size.
 gdn_value_head_dim: 128         # A value of Gated DeltaNet has this size.
 gdn_conv_kernel_dim: 4          # The causal convolution of Gated DeltaNet sees this many tokens.
+kda_num_heads: 32               # Kimi's delta attention has this many heads.
+kda_head_dim: 128               # A query, key or value of Kimi's delta attention has this size.
+kda_conv_kernel_dim: 4          # The causal convolution of Kimi's delta attention sees this many tokens.
+mamba_num_heads: 64             # Mamba-2 has this many heads, each with a state. They must be a multiple of its groups.
+mamba_num_groups: 8             # Those heads form this many groups, each of which shares its B, its C and its norm.
+mamba_head_dim: 64              # A head of Mamba-2 has this size.
+mamba_state_dim: 128            # Its state holds this many numbers for each element of the head.
+mamba_conv_kernel_dim: 4        # The causal convolution of Mamba-2 sees this many tokens.
+mamba_conv_bias: true           # That convolution has a bias.
 
 # ---- Rotary positions --------------------------------------------------------------------------
-rope_type: default              # The frequencies are plain (default), or stretched as yarn or llama3.1 does it.
+# The frequencies are plain (default), or stretched as yarn or llama3.1 does it. With nope nothing is rotated.
+rope_type: default
 rope_max_timescale: 10000       # This is the base of the frequencies, which is often called theta.
+global_rope_max_timescale: -1.0 # Layers without the sliding window have this base instead, unless this is -1.
+global_rope_proportion: 1.0     # In layers without the sliding window, only this share of the pairs turn: the fastest.
 # Neighbouring elements are rotated together. Otherwise a head's first half is paired with its second.
 rope_interleave: true
 rope_linear_scaling_factor: 1.0 # Plain RoPE divides positions by this.
@@ -107,7 +130,9 @@ llama3_original_context: 8192   # That original context has this many positions.
 
 # ---- MLPs, dense and expert alike --------------------------------------------------------------
 mlp_bias: false                 # The projections of MLPs and experts have biases.
-# The gate is clamped to this from above, and the up projection from both sides. With -1 neither is.
+# The activation is SwiGLU as [silu, linear], GeGLU as [gelu, linear], or a squared ReLU without a gate as [relu2].
+mlp_activations: [silu, linear]
+# The gate of SwiGLU is clamped to this from above, and the up projection from both sides. With -1 neither is.
 mlp_activations_limit: -1.0
 swiglu_alpha: 1.0               # The activation is gate x sigmoid(swiglu_alpha x gate) x (up + swiglu_up_offset).
 swiglu_up_offset: 0.0           # The activation adds this to the up projection.
@@ -116,6 +141,11 @@ swiglu_up_offset: 0.0           # The activation adds this to the up projection.
 num_experts: 1                  # An MoE layer has this many routed experts. With 1 the model is dense.
 num_experts_per_tok: 1          # Each token goes to this many of them.
 base_moe_mlp_dim: -1            # A routed expert has this width. With -1 it is base_mlp_dim.
+# Routed experts work at this width, to which tokens are projected and from which they return. With -1 there is no
+# such projection.
+moe_expert_input_dim: -1
+# The router and the routed experts each norm their own input, and routed and shared experts each their own output.
+separate_expert_norms: false
 shared_experts: 0               # Every token also goes through this many shared experts.
 shared_expert_mlp_dim: -1       # A shared expert has this width. With -1 it is that of a routed one.
 gated_shared_expert: false      # The shared experts' output is multiplied by a learned sigmoid of each token.
@@ -124,6 +154,7 @@ mlp_only_layers: []             # These further layers are dense. They are numbe
 routed_score_func: softmax      # The router turns its logits into scores by softmax or by sigmoid.
 norm_topk_prob: false           # Each token's chosen weights are made to sum to 1.
 routed_scaling_factor: 1.0      # The chosen weights are then multiplied by this.
+routed_expert_scale: false      # Each chosen weight is also multiplied by a learned number of its expert.
 routed_bias: false              # The router has a selection bias, which helps to choose experts and never weights them.
 n_routing_groups: -1            # The experts form this many groups. With -1 there are none.
 topk_routing_group: -1          # One token may use this many of the groups.

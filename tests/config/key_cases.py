@@ -69,6 +69,22 @@ FORMULAS = {
         | {"enable_lora": True, "lora_rank": 2},
         {"rope_linear_scaling_factor": 4, "lora_alpha": 0.5},
     ),
+    "Gemma's two kinds of attention, and its norms": (
+        TWO_LAYERS
+        | {"shared_experts": 1, "sliding_window_size": 5, "sliding_window_pattern": [True, False]}
+        | {"use_post_attn_norm": True, "use_post_ffw_norm": True, "use_layer_scale": True}
+        | {"global_head_dim": 12, "global_num_kv_heads": 1, "share_kv_projections": True},
+        {"global_rope_max_timescale": 3, "global_rope_proportion": 0.5, "use_value_norm": True}
+        | {"mlp_activations": ["gelu", "linear"], "final_logits_soft_cap": 2}
+        | {"separate_expert_norms": True, "routed_expert_scale": True},
+    ),
+    "Mamba-2, latent experts without a gate and Kimi's delta attention, each alone in a layer": (
+        TWO_LAYERS
+        | {"base_num_decoder_layers": 3, "mixer_pattern": ["mamba2", "no_mixer", "kda"], "mlp_after_mixer": False}
+        | {"mamba_num_heads": 6, "mamba_num_groups": 2, "mamba_head_dim": 3, "mamba_state_dim": 5}
+        | {"kda_num_heads": 3, "kda_head_dim": 5, "mlp_activations": ["relu2"], "mlp_bias": True},
+        {"moe_expert_input_dim": 7},
+    ),
 }
 LOSSES = {"z_loss_multiplier": 0.01, "router_z_loss_weight": 0.02, "load_balance_loss_weight": 0.3}
 LOSSES |= {"load_balance_scope": "global", "mtp_num_layers": 1, "mtp_loss_scaling_factor": 0.7}
@@ -150,6 +166,24 @@ SHAPES = {
         {"dense_layers/attention/query": (2, 3, 2 * (7 + 4)), "dense_layers/attention/kv_up": (2, 5, 2 * (7 + 9))}
         | {"gated_delta_net_dense_layers/attention/key_conv": (1, 2, 1, 4 * 11)}
         | {"gated_delta_net_dense_layers/attention/value": (1, 10, 16 * 13)},
+    ),
+    "Mamba-2 and Kimi's delta attention, alone in their layers": (
+        {"base_emb_dim": 10, "base_num_decoder_layers": 2, "mixer_pattern": ["mamba2", "kda"]},
+        {"mlp_after_mixer": False, "kda_num_heads": 3, "kda_head_dim": 5, "kda_conv_kernel_dim": 2}
+        | {"mamba_num_heads": 16, "mamba_num_groups": 2, "mamba_head_dim": 7, "mamba_state_dim": 11}
+        | {"mamba_conv_kernel_dim": 3, "mamba_conv_bias": False},
+        {"kda_mixer_layers/attention/key_conv": (1, 2, 1, 3 * 5), "mamba2_mixer_layers/attention/key_conv_bias": None}
+        | {"mamba2_mixer_layers/attention/key_conv": (1, 3, 1, 2 * 11)}
+        | {"mamba2_mixer_layers/attention/value": (1, 10, 16 * 7)},
+    ),
+    "Gemma's layers without a window, and its norms": (
+        {"base_emb_dim": 10, "base_num_decoder_layers": 2}
+        | {"sliding_window_size": 4, "sliding_window_pattern": [True, False]},
+        {"global_head_dim": 6, "global_num_kv_heads": 2, "share_kv_projections": True}
+        | {"use_post_attn_norm": True, "use_post_ffw_norm": True, "use_layer_scale": True},
+        {"dense_2_layers/attention/key": (1, 10, 2 * 6), "dense_2_layers/attention/value": None}
+        | {"dense_layers/attention/value": (1, 10, 16 * 128), "dense_layers/mlp_connection/scale": (1, 1)}
+        | {"dense_layers/attention_output_norm": (1, 10), "dense_layers/mlp_output_norm": (1, 10)},
     ),
 }
 for _name, (_given, _keys, _shapes) in SHAPES.items():

@@ -56,6 +56,10 @@ def conflicts(config: Config, changed: Set[str]) -> Iterator[Conflict]:
 def _model_conflicts(config: Config) -> Iterator[Conflict]:
     for mixer in dict.fromkeys(layer.spec.mixer for layer in config.spec.all_layers):
         yield from mixer.conflicts() if mixer else ()
+    if not any(layer.spec.mixer for layer in config.spec.layers):
+        yield ("attention_type", "mixer_pattern"), "no layer has a mixer, so no token would see another."
+    if not config.heads.mlp_after_mixer and config.moe.num_experts > 1 and "no_mixer" not in config.heads.mixers:
+        yield ("mlp_after_mixer", "mixer_pattern"), "that leaves no layer for the experts. Add no_mixer to the pattern."
     if config.rope.rope_type == "yarn" and config.rope.beta_fast < config.rope.beta_slow:
         yield ("beta_fast", "beta_slow"), "beta_fast must be the larger."
     if (
@@ -152,6 +156,7 @@ def _upcycling_conflicts(config: Config) -> Iterator[Conflict]:
         yield ("upcycle", "num_experts", "first_num_dense_layers"), "that leaves no layer with experts."
     else:
         needed = {"norm_topk_prob": True, "routed_scaling_factor": 1, "shared_experts": 0}
+        needed |= {"moe_expert_input_dim": -1, "separate_expert_norms": False, "routed_expert_scale": False}
         needed["base_moe_mlp_dim"] = (
             config.moe.base_moe_mlp_dim if config.expert_size == config.model.base_mlp_dim else -1
         )

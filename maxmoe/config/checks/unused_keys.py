@@ -14,6 +14,7 @@ _LEARNING_SECTIONS = ("rope", "lora", "dpo", "rl", "episodes", "rollouts", "ramp
 _LEARNING_KEYS = (
     *("sft_train_on_completion_only", "mtp_loss_scaling_factor", "routing_replay", "load_balance_scope"),
     *("use_qk_norm", "qk_norm_across_heads", "clip_qkv", "attention_multiplier", "partial_rotary_factor"),
+    *("share_kv_projections", "use_value_norm", "separate_expert_norms", "routed_expert_scale"),
     *("sliding_window_pattern", "num_experts_per_tok", "shared_experts", "gated_shared_expert"),
     *("topk_routing_group", "routing_group_top_k", "eval_prompts_file", "num_generations_eval", "greater_is_better"),
 )

@@ -29,6 +29,16 @@ class Architecture(Group):
     def expert_size(self) -> int:
         return self.moe.expert_size(self.model.base_mlp_dim)
 
+    @property
+    def expert_width(self) -> int:
+        """The width of an expert's input and of its output."""
+        return self.moe.expert_width(self.model.base_emb_dim)
+
+    @property
+    def expert_width_key(self) -> str:
+        """The key that sets `expert_width`, for messages."""
+        return "base_emb_dim" if self.moe.moe_expert_input_dim == -1 else "moe_expert_input_dim"
+
 
 # A checkpoint's weights mean the same only under the same values of these keys. Prediction layers may come and go.
 ARCHITECTURE_KEYS = tuple(key for key, section in Architecture.section_of_key().items() if section != "mtp")

@@ -1,7 +1,7 @@
 """The keys that decide which function the weights compute."""
 
 import math
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field
 
@@ -28,6 +28,10 @@ MOST_EXPERTS = at_most(2**20)
 GROUPED_QUERY = with_mixer("global")
 LATENT = with_mixer("mla")
 DELTA_NET = with_mixer("gated_delta_net")
+MAMBA = with_mixer("mamba2")
+KIMI_DELTA = with_mixer("kda")
+ROTATES = unless("rope_type", "nope")
+SWIGLU = only("mlp_activations", ("silu", "linear"))
 YARN = only("rope_type", "yarn")
 LLAMA3 = only("rope_type", "llama3.1")
 # Latent attention has as many key heads as query heads, so a config that says so is not corrected.
@@ -38,6 +42,20 @@ HAS_KV_HEADS = Applies(
 HAS_GROUPS = Applies(
     "n_routing_groups", lambda config: config.n_routing_groups != -1 or config.topk_routing_group == -1
 )
+
+_ACTIVATIONS = (("silu", "linear"), ("gelu", "linear"), ("relu2",))
+
+
+def _known_activations(names: tuple[str, ...]) -> tuple[str, ...]:
+    if names not in _ACTIVATIONS:
+        raise ValueError("expected " + " or ".join(f"[{','.join(known)}]" for known in _ACTIVATIONS))
+    return names
+
+
+def _above_one_or_unset(base: float) -> float:
+    if 0 < base <= 1:
+        raise ValueError("expected a number above 1, or -1")
+    return base
 
 
 class ModelConfig(Section):
@@ -53,7 +71,11 @@ class ModelConfig(Section):
     embedding_multiplier: PositiveReal
     residual_multiplier: PositiveReal
     logits_scaling: PositiveReal
+    final_logits_soft_cap: Weight
     zero_centered_norms: bool
+    use_post_attn_norm: bool
+    use_post_ffw_norm: bool
+    use_layer_scale: bool
 
     @property
     def logit_scale(self) -> float:
@@ -67,9 +89,14 @@ class AttentionConfig(Section):
 
     attention_type: MixerName
     mixer_pattern: tuple[MixerName, ...]
+    mlp_after_mixer: bool
     base_num_query_heads: Heads
     base_num_kv_heads: Annotated[Heads, HAS_KV_HEADS]
     head_dim: Annotated[Positive, at_most(2**13), GROUPED_QUERY]
+    global_head_dim: Annotated[Count, at_most(2**13), GROUPED_QUERY]
+    global_num_kv_heads: Annotated[Count, at_most(2**16), GROUPED_QUERY]
+    share_kv_projections: Annotated[bool, GROUPED_QUERY]
+    use_value_norm: Annotated[bool, GROUPED_QUERY]
     q_lora_rank: Annotated[Count, at_most(2**20), LATENT]
     kv_lora_rank: Annotated[Width, LATENT]
     qk_nope_head_dim: Annotated[Positive, at_most(2**13), LATENT]
@@ -92,6 +119,20 @@ class AttentionConfig(Section):
     gdn_key_head_dim: Annotated[Positive, at_most(2**13), DELTA_NET]
     gdn_value_head_dim: Annotated[Positive, at_most(2**13), DELTA_NET]
     gdn_conv_kernel_dim: Annotated[Positive, at_most(64), DELTA_NET]
+    kda_num_heads: Annotated[Heads, KIMI_DELTA]
+    kda_head_dim: Annotated[Positive, at_most(2**13), KIMI_DELTA]
+    kda_conv_kernel_dim: Annotated[Positive, at_most(64), KIMI_DELTA]
+    mamba_num_heads: Annotated[Heads, MAMBA]
+    mamba_num_groups: Annotated[Heads, MAMBA]
+    mamba_head_dim: Annotated[Positive, at_most(2**13), MAMBA]
+    mamba_state_dim: Annotated[Positive, at_most(2**13), MAMBA]
+    mamba_conv_kernel_dim: Annotated[Positive, at_most(64), MAMBA]
+    mamba_conv_bias: Annotated[bool, MAMBA]
+
+    def of_global_layers(self) -> Self:
+        """Gives the keys as a layer without the window sees them."""
+        sizes = {"head_dim": self.global_head_dim, "base_num_kv_heads": self.global_num_kv_heads}
+        return self.model_copy(update={key: size for key, size in sizes.items() if size})
 
     @property
     def score_scale(self) -> float:
@@ -115,9 +156,11 @@ class AttentionConfig(Section):
 class RopeConfig(Section):
     """The rotary position embedding (RoPE), and how it is stretched for long contexts."""
 
-    rope_type: Literal["default", "yarn", "llama3.1"]
-    rope_max_timescale: Annotated[PositiveReal, Field(gt=1)]
-    rope_interleave: bool
+    rope_type: Literal["default", "yarn", "llama3.1", "nope"]
+    rope_max_timescale: Annotated[PositiveReal, Field(gt=1), ROTATES]
+    global_rope_max_timescale: Annotated[Factor, AfterValidator(_above_one_or_unset), ROTATES]
+    global_rope_proportion: Annotated[PositiveReal, Field(le=1), ROTATES]
+    rope_interleave: Annotated[bool, ROTATES]
     rope_linear_scaling_factor: Annotated[PositiveReal, only("rope_type", "default")]
     max_position_embeddings: Positive
     original_max_position_embeddings: Annotated[Positive, YARN]
@@ -132,6 +175,13 @@ class RopeConfig(Section):
     llama3_low_freq_factor: Annotated[PositiveReal, LLAMA3]
     llama3_high_freq_factor: Annotated[PositiveReal, LLAMA3]
     llama3_original_context: Annotated[Positive, LLAMA3]
+
+    def of_layer(self, slides: bool) -> Self:
+        """Gives the keys as a layer with the window, or one without, sees them."""
+        if slides:
+            return self.model_copy(update={"global_rope_proportion": 1.0})
+        has_own_base = self.global_rope_max_timescale != -1
+        return self.model_copy(update={"rope_max_timescale": self.global_rope_max_timescale} if has_own_base else {})
 
     def _temperature(self, mscale: float) -> float:
         return 0.1 * mscale * math.log(self.rope_factor) + 1 if self.rope_type == "yarn" else 1.0
@@ -154,9 +204,19 @@ class MlpConfig(Section):
     """The biases and the activation function of dense MLPs and experts alike."""
 
     mlp_bias: bool
-    mlp_activations_limit: Factor
-    swiglu_alpha: PositiveReal
-    swiglu_up_offset: Real
+    mlp_activations: Annotated[tuple[str, ...], AfterValidator(_known_activations)]
+    mlp_activations_limit: Annotated[Factor, SWIGLU]
+    swiglu_alpha: Annotated[PositiveReal, SWIGLU]
+    swiglu_up_offset: Annotated[Real, SWIGLU]
+
+    @property
+    def is_gated(self) -> bool:
+        return len(self.mlp_activations) == 2
+
+    @property
+    def projections(self) -> tuple[str, ...]:
+        """Names the matrices whose results the activation takes."""
+        return ("gate", "up") if self.is_gated else ("up",)
 
 
 class MoeConfig(Section):
@@ -167,6 +227,8 @@ class MoeConfig(Section):
     num_experts: Annotated[Positive, MOST_EXPERTS]
     num_experts_per_tok: Annotated[Positive, MOST_EXPERTS]
     base_moe_mlp_dim: Annotated[PositiveOrUnset, at_most(2**22)]
+    moe_expert_input_dim: Annotated[PositiveOrUnset, at_most(2**20)]
+    separate_expert_norms: bool
     shared_experts: Annotated[Count, at_most(1024)]
     shared_expert_mlp_dim: Annotated[PositiveOrUnset, at_most(2**22), needs("shared_experts")]
     gated_shared_expert: Annotated[bool, needs("shared_experts")]
@@ -175,6 +237,7 @@ class MoeConfig(Section):
     routed_score_func: Annotated[Literal["softmax", "sigmoid", ""], AfterValidator(lambda name: name or "softmax")]
     norm_topk_prob: bool
     routed_scaling_factor: PositiveReal
+    routed_expert_scale: bool
     routed_bias: bool
     n_routing_groups: Annotated[PositiveOrUnset, MOST_EXPERTS]
     topk_routing_group: Annotated[PositiveOrUnset, MOST_EXPERTS, HAS_GROUPS]
@@ -186,6 +249,10 @@ class MoeConfig(Section):
 
     def expert_size(self, dense_size: int) -> int:
         return dense_size if self.base_moe_mlp_dim == -1 else self.base_moe_mlp_dim
+
+    def expert_width(self, model_width: int) -> int:
+        """Gives the width of an expert's input and of its output."""
+        return model_width if self.moe_expert_input_dim == -1 else self.moe_expert_input_dim
 
     def shared_size(self, expert_size: int) -> int:
         """Gives the width of the one MLP that the shared experts amount to."""

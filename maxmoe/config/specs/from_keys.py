@@ -36,27 +36,38 @@ def _model_spec(
     mlp: MlpConfig,
     moe: MoeConfig,
     mtp: PredictionConfig,
-    mixers: tuple[type[MixerSpec], ...],
+    mixers: tuple[type[MixerSpec] | None, ...],
     residual: ResidualSpec,
 ) -> ModelSpec:
     count = model.base_num_decoder_layers
-    norms = NormSpec(model.zero_centered_norms)
+    norms = NormSpec(model.zero_centered_norms, model.use_post_attn_norm, model.use_post_ffw_norm)
     dense = MlpSpec(model.base_mlp_dim, mlp)
-    experts = ExpertsSpec(moe.num_experts, moe.expert_size(model.base_mlp_dim), mlp, _router_spec(moe))
+    experts = ExpertsSpec(
+        count=moe.num_experts,
+        size=moe.expert_size(model.base_mlp_dim),
+        width=moe.expert_width(model.base_emb_dim),
+        settings=mlp,
+        router=_router_spec(moe),
+        is_latent=moe.moe_expert_input_dim != -1,
+        has_own_norms=moe.separate_expert_norms,
+    )
     shared = MlpSpec(moe.shared_size(experts.size), mlp, moe.gated_shared_expert) if moe.shared_experts else None
 
     def layer_spec(number: int) -> LayerSpec:
         name = heads.mixers[number % len(mixers)]
         kind = mixers[number % len(mixers)]
-        is_moe = moe.has_experts(min(number, count - 1))  # A prediction layer is like the model's last layer in this.
+        has_feed_forward = kind is None or heads.mlp_after_mixer
+        # A prediction layer has experts if the model's last layer does.
+        is_moe = has_feed_forward and moe.has_experts(min(number, count - 1))
+        width = model.base_emb_dim
         return LayerSpec(
-            width=model.base_emb_dim,
-            mixer=kind(name, model.base_emb_dim, model.zero_centered_norms, **kind.read_keys(heads, number)),
-            mlp=shared if is_moe else dense,
+            width=width,
+            mixer=kind(name, width, model.zero_centered_norms, **kind.read_keys(heads, number)) if kind else None,
+            mlp=shared if is_moe else dense if has_feed_forward else None,
             experts=experts if is_moe else None,
             norms=norms,
             residual=residual,
-            rope=rope,
+            rope=rope.of_layer(heads.slides(number)),
             window=heads.sliding_window_size if heads.slides(number) else 0,
         )
 
@@ -70,6 +81,7 @@ def _model_spec(
         embedding_multiplier=model.embedding_multiplier,
         has_tied_head=model.logits_via_embedding,
         logit_scale=model.logit_scale,
+        logit_soft_cap=model.final_logits_soft_cap,
         layers=into_stacks(map(layer_spec, range(count)), main_mixer=heads.attention_type),
         prediction_layers=tuple(Layer(count + x, layer_spec(count + x), f"mtp/{x}/layers", 0) for x in depths),
         predicts_from_normed_state=mtp.mtp_norm_main_hidden_state,
@@ -82,6 +94,7 @@ def _router_spec(moe: MoeConfig) -> RouterSpec:
         score_function=moe.routed_score_func,
         normalizes_weights=moe.norm_topk_prob,
         weight_scale=moe.routed_scaling_factor,
+        has_expert_scales=moe.routed_expert_scale,
         has_logit_bias=moe.router_logit_bias,
         has_selection_bias=moe.routed_bias,
         groups=max(moe.n_routing_groups, 1),

@@ -25,6 +25,7 @@ class RouterSpec:
     score_function: str  # Either "softmax" or "sigmoid".
     normalizes_weights: bool  # The weights of a token's experts then add up to `weight_scale`.
     weight_scale: float
+    has_expert_scales: bool  # A learned number for each expert then multiplies its weights.
     has_logit_bias: bool
     has_selection_bias: bool
     # With more than one group, a token chooses among the experts of its `chosen_groups` best groups. A group's score
@@ -40,8 +41,13 @@ class ExpertsSpec:
 
     count: int
     size: int  # The width of one expert's hidden activation.
+    width: int  # That of its input and of its output.
     settings: MlpConfig
     router: RouterSpec
+    is_latent: bool  # Tokens are then projected to that width on their way to the experts, and back afterwards.
+    # The router and the experts then each norm the layer's input for themselves, and the experts and the dense MLP
+    # each their output.
+    has_own_norms: bool
 
 
 @dataclass(frozen=True)
@@ -49,7 +55,9 @@ class NormSpec:
     """A layer's RMS norms. Each half of the layer has one on its input."""
 
     is_zero_centered: bool  # A norm then multiplies by 1 plus its weight.
-    on_outputs: bool = False  # Each half then also has a norm on its output, before that joins the residual stream.
+    # With these, a half also has a norm on its output, before that joins the residual stream.
+    on_mixer_output: bool = False
+    on_feed_forward_output: bool = False
 
 
 @dataclass(frozen=True)
@@ -71,8 +79,19 @@ class ResidualSpec:
         return cls(model.residual_multiplier)
 
 
+@dataclass(frozen=True)
+class LayerScaleSpec(ResidualSpec):
+    """The plain sum, which each layer ends by multiplying with a learned number."""
+
+    implementation = "maxmoe.model.layers.layer_scale:ScaledByLayer"
+
+    @classmethod
+    def from_keys(cls, model: ModelConfig) -> Self | None:
+        return super().from_keys(model) if model.use_layer_scale else None
+
+
 # A model takes the first of these that its keys ask for.
-RESIDUAL_PATHS: list[type[ResidualSpec]] = [ResidualSpec]
+RESIDUAL_PATHS: list[type[ResidualSpec]] = [LayerScaleSpec, ResidualSpec]
 
 
 @dataclass(frozen=True)

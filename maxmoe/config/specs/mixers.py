@@ -98,25 +98,35 @@ class GroupedQuerySpec(AttentionSpec):
     score_scale: float
     qk_norm: str  # Queries and keys are normed by "head", as one "row" of all heads, or not at all if it is empty.
     clip: float | None  # It bounds queries, keys and values.
+    has_value_norm: bool
+    shares_key_projection: bool  # Its values then come from the projection of its keys.
+    has_global_sizes: bool  # Its sizes are those of the keys for layers without the window. It has a stack of its own.
 
     @classmethod
     def read_keys(cls, keys: AttentionConfig, layer: int) -> dict[str, Any]:
+        is_global = not keys.slides(layer)
+        keys = keys.of_global_layers() if is_global else keys
         return super().read_keys(keys, layer) | {
             "key_heads": keys.base_num_kv_heads,
             "sizes": HeadSizes(keys.head_dim, keys.head_dim, keys.rotary_size),
             "score_scale": keys.score_scale,
             "qk_norm": ("row" if keys.qk_norm_across_heads else "head") if keys.use_qk_norm else "",
             "clip": None if keys.clip_qkv == -1 else keys.clip_qkv,
+            "has_value_norm": keys.use_value_norm,
+            "shares_key_projection": is_global and keys.share_kv_projections,
+            "has_global_sizes": is_global and bool(keys.global_head_dim or keys.global_num_kv_heads),
         }
 
     def conflicts(self) -> Iterator[Conflict]:
+        heads_keys = ("base_num_kv_heads", *["global_num_kv_heads"] * self.has_global_sizes)
+        size_keys = ("head_dim", *["global_head_dim"] * self.has_global_sizes)
         if self.query_heads % self.key_heads:
-            yield ("base_num_query_heads", "base_num_kv_heads"), "query heads must be a multiple of KV heads."
+            yield ("base_num_query_heads", *heads_keys), "query heads must be a multiple of KV heads."
         rotary = self.sizes.rotary
         if rotary == self.sizes.key and rotary % 2:
-            yield ("head_dim",), "RoPE rotates pairs, so this must be even."
+            yield size_keys, "RoPE rotates pairs, so this must be even."
         elif rotary % 2 or not rotary:
-            yield ("partial_rotary_factor", "head_dim"), f"RoPE rotates pairs, and their product is {rotary}."
+            yield ("partial_rotary_factor", *size_keys), f"RoPE rotates pairs, and their product is {rotary}."
 
 
 @dataclass(frozen=True)
@@ -145,30 +155,3 @@ class LatentSpec(AttentionSpec):
     def conflicts(self) -> Iterator[Conflict]:
         if self.sizes.rotary % 2:
             yield ("qk_rope_head_dim",), "RoPE rotates pairs, so this must be even."
-
-
-@dataclass(frozen=True)
-class DeltaNetSpec(MixerSpec):
-    """Gated DeltaNet, a linear attention whose state has a fixed size."""
-
-    implementation = "maxmoe.model.layers.mixers.gated_delta_net:GatedDeltaNet"
-
-    key_heads: int
-    value_heads: int
-    key_size: int
-    value_size: int
-    taps: int  # The number of tokens that its convolution sees.
-
-    @classmethod
-    def read_keys(cls, keys: AttentionConfig, layer: int) -> dict[str, Any]:
-        return {
-            "key_heads": keys.gdn_num_key_heads,
-            "value_heads": keys.gdn_num_value_heads,
-            "key_size": keys.gdn_key_head_dim,
-            "value_size": keys.gdn_value_head_dim,
-            "taps": keys.gdn_conv_kernel_dim,
-        }
-
-    def conflicts(self) -> Iterator[Conflict]:
-        if self.value_heads % self.key_heads:
-            yield ("gdn_num_value_heads", "gdn_num_key_heads"), "value heads must be a multiple of key heads."

@@ -8,8 +8,10 @@ from typing import NamedTuple
 
 from maxmoe.config.specs.layer import LayerSpec, NormSpec, ResidualSpec
 from maxmoe.config.specs.mixers import AttentionShape
+from maxmoe.config.specs.recurrent import RecurrenceShape, RecurrentSpec
 
 _LONGEST_PERIOD = 64
+_USUAL_PERIOD = 12  # A longer one takes so long to compile that any shorter loop within it goes first.
 
 
 class Layer(NamedTuple):
@@ -43,6 +45,7 @@ class ModelSpec:
     embedding_multiplier: float
     has_tied_head: bool  # The embedding table then also gives the logits.
     logit_scale: float
+    logit_soft_cap: float  # It bounds the logits, unless it is 0.
     layers: tuple[Layer, ...]
     prediction_layers: tuple[Layer, ...]  # Each depth of multi-token prediction has one, in a stack of its own.
     predicts_from_normed_state: bool  # A depth then takes the state after the final norm of the depth before it.
@@ -62,6 +65,12 @@ class ModelSpec:
         specs = {layer.spec for layer in self.all_layers}
         shapes = {spec.mixer.attention_shape(spec.window) for spec in specs if spec.mixer}
         return sorted(shape for shape in shapes if shape)
+
+    @property
+    def recurrence_shapes(self) -> list[RecurrenceShape]:
+        """The different shapes of recurrent mixers among the layers."""
+        mixers = (layer.spec.mixer for layer in self.all_layers)
+        return sorted({mixer.shape for mixer in mixers if isinstance(mixer, RecurrentSpec)})
 
     @functools.cached_property
     def stacks(self) -> dict[str, list[Layer]]:
@@ -97,7 +106,7 @@ def _stack_names(spec: LayerSpec, main_mixer: str) -> Iterator[str]:
 
 
 def periods(layers: Sequence[Layer]) -> Iterator[Period]:
-    """Cuts the layers into runs, taking at each place the period that repeats most often."""
+    """Cuts the layers into runs, taking at each place the period whose repeats reach furthest."""
     numbers: dict[LayerSpec, int] = {}
     kinds = [numbers.setdefault(layer.spec, len(numbers)) for layer in layers]
     start = 0
@@ -109,7 +118,10 @@ def periods(layers: Sequence[Layer]) -> Iterator[Period]:
             count += 1
         return count
 
+    def reach(length: int) -> int:
+        return length * repeats(length) if repeats(length) > 1 and length <= _USUAL_PERIOD else repeats(length)
+
     while start < len(layers):
-        length = max(range(1, min(_LONGEST_PERIOD, len(layers) - start) + 1), key=repeats)  # The shortest wins a tie.
+        length = max(range(1, min(_LONGEST_PERIOD, len(layers) - start) + 1), key=reach)  # The shortest wins a tie.
         yield (period := Period(tuple(layers[start : start + length]), repeats(length)))
         start += length * period.repeats
