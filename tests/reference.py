@@ -10,169 +10,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-
-def softmax(x):
-    exponentials = np.exp(x - x.max(axis=-1, keepdims=True))
-    return exponentials / exponentials.sum(axis=-1, keepdims=True)
-
-
-def sigmoid(x):
-    return 1 / (1 + np.exp(-x))
-
-
-def unit_rms(x, epsilon):
-    return x / np.sqrt((x**2).sum(axis=-1, keepdims=True) / x.shape[-1] + epsilon)
-
-
-def norm(config, x, weight, epsilon=None):
-    return unit_rms(x, epsilon or config.normalization_layer_epsilon) * (weight + config.zero_centered_norms)
-
-
-def linear(w, name, x, has_bias):
-    return x @ w[name] + (w[f"{name}_bias"] if has_bias else 0)
-
-
-def under(weights, prefix):
-    return {name.removeprefix(prefix): value for name, value in weights.items() if name.startswith(prefix)}
-
-
-# ---- Mixers
-
-
-def rope_frequencies(config, size):
-    pairs = np.arange(size // 2)
-    plain = config.rope_max_timescale ** (-2 * pairs / size)
-    if config.rope_type == "default":
-        return plain / config.rope_linear_scaling_factor
-    if config.rope_type == "llama3.1":
-        turns = config.llama3_original_context * plain / (2 * math.pi)
-        bounds = [config.llama3_low_freq_factor, config.llama3_high_freq_factor]
-        return plain * np.interp(turns, bounds, [1 / config.llama3_rope_factor, 1])
-    low, high = (
-        size
-        * math.log(config.original_max_position_embeddings / (turns * 2 * math.pi))
-        / (2 * math.log(config.rope_max_timescale))
-        for turns in (config.beta_fast, config.beta_slow)
-    )
-    if config.rope_truncate:
-        low, high = math.floor(low), math.ceil(high)
-    return plain * np.interp(pairs, [max(low, 0), min(high, size - 1)], [1, 1 / config.rope_factor])
-
-
-def rope_gain(config):
-    if config.rope_type == "yarn" and config.rope_attention_factor > 0:
-        return config.rope_attention_factor
-    return 0.1 * math.log(config.rope_factor) + 1 if config.rope_type == "yarn" and config.rope_attention_scaling else 1
-
-
-def rotate(config, x, size):
-    """Rotates the first `size` elements of [heads, length, head size], taking pairs as complex numbers."""
-    pairs = np.arange(size // 2)
-    real, imaginary = (2 * pairs, 2 * pairs + 1) if config.rope_interleave else (pairs, pairs + size // 2)
-    angles = np.outer(np.arange(x.shape[1]), rope_frequencies(config, size))
-    turned = rope_gain(config) * (x[..., real] + 1j * x[..., imaginary]) * np.exp(1j * angles)
-    result = x.copy()
-    result[..., real] = turned.real
-    result[..., imaginary] = turned.imag
-    return result
-
-
-def by_head(x, heads):
-    return x.reshape(len(x), heads, -1).swapaxes(0, 1)
-
-
-def latent_heads(config, w, x):
-    """Gives each head's queries, keys and values."""
-    heads = config.base_num_query_heads
-    plain = config.qk_nope_head_dim
-    rank = config.kv_lora_rank
-    query_input = x
-    if config.q_lora_rank:
-        query_input = norm(config, linear(w, "query_down", x, config.attention_bias), w["query_norm"], 1e-6)
-    compressed = linear(w, "kv_down", x, config.attention_bias)
-    expanded = by_head(norm(config, compressed[:, :rank], w["kv_norm"], 1e-6) @ w["kv_up"], heads)
-    queries = by_head(query_input @ w["query"], heads)
-    queries[..., plain:] = rotate(config, queries[..., plain:], config.qk_rope_head_dim)
-    (shared_key,) = rotate(config, compressed[None, :, rank:], config.qk_rope_head_dim)
-    if config.rope_type == "yarn" and config.max_position_embeddings > config.original_max_position_embeddings:
-        queries *= (0.1 * config.mscale * math.log(config.rope_factor) + 1) ** 2
-    for query, key_value in zip(queries, expanded, strict=True):
-        yield query, np.hstack([key_value[:, :plain], shared_key]), key_value[:, plain:]
-
-
-def grouped_heads(config, w, x):
-    """Gives each head's queries, keys and values."""
-
-    def projected(name, heads):
-        y = linear(w, name, x, config.attention_bias)
-        if not config.use_qk_norm or name == "value":
-            y = by_head(y, heads)
-        elif config.qk_norm_across_heads:
-            y = by_head(norm(config, y, w[f"{name}_norm"]), heads)
-        else:
-            y = norm(config, by_head(y, heads), w[f"{name}_norm"])
-        if config.clip_qkv > 0:
-            y = np.clip(y, -config.clip_qkv, config.clip_qkv)
-        return y if name == "value" else rotate(config, y, int(config.head_dim * config.partial_rotary_factor))
-
-    keys = projected("key", config.base_num_kv_heads)
-    values = projected("value", config.base_num_kv_heads)
-    gain = config.attention_multiplier * math.sqrt(config.head_dim) if config.attention_multiplier > 0 else 1
-    for head, query in enumerate(projected("query", config.base_num_query_heads)):
-        shared = head * config.base_num_kv_heads // config.base_num_query_heads
-        yield gain * query, keys[shared], values[shared]
-
-
-def attention(config, w, x):
-    heads = (latent_heads if config.attention_type == "mla" else grouped_heads)(config, w, x)
-    queries, keys, values = map(np.array, zip(*heads, strict=True))
-    scores = queries @ keys.swapaxes(1, 2) / math.sqrt(keys.shape[2])
-    if cap := config.attn_logits_soft_cap:
-        scores = cap * np.tanh(scores / cap)
-    distances = np.subtract.outer(np.arange(len(x)), np.arange(len(x)))
-    scores = np.where((distances >= 0) & (distances < (config.sliding_window_size or len(x))), scores, -np.inf)
-    if config.attention_sink:  # One more score, with no value.
-        scores = np.dstack([scores, np.repeat(w["sinks"][:, None], len(x), axis=1)])
-    result = np.hstack(softmax(scores)[..., : len(x)] @ values)
-    if config.gated_attention:
-        result *= sigmoid(linear(w, "gate", x, config.attention_bias))
-    return linear(w, "out", result, config.attention_bias and config.attention_out_bias)
-
-
-def delta_net(config, w, x):
-    """Runs Gated DeltaNet (arXiv:2412.06464), one token at a time."""
-
-    def convolved(name, heads):
-        taps = config.gdn_conv_kernel_dim
-        padded = np.vstack([np.zeros((taps - 1, w[name].shape[1])), x @ w[name]])
-        y = sum(padded[tap : tap + len(x)] * w[f"{name}_conv"][tap] for tap in range(taps))
-        return np.repeat((y * sigmoid(y)).reshape(len(x), heads, -1), config.gdn_num_value_heads // heads, axis=1)
-
-    def unit(y):
-        return y / np.sqrt((y**2).sum(axis=-1, keepdims=True) + 1e-6)
-
-    queries = unit(convolved("query", config.gdn_num_key_heads)) / math.sqrt(config.gdn_key_head_dim)
-    keys = unit(convolved("key", config.gdn_num_key_heads))
-    values = convolved("value", config.gdn_num_value_heads)
-    decays = np.exp(-np.exp(w["log_decay_rate"]) * np.logaddexp(0, x @ w["time_step"] + w["time_step_bias"]))
-    strengths = sigmoid(x @ w["strength"])
-    state = np.zeros((config.gdn_num_value_heads, config.gdn_key_head_dim, config.gdn_value_head_dim))
-    reads = []
-    for query, key, value, decay, strength in zip(queries, keys, values, decays, strengths, strict=True):
-        state = state * decay[:, None, None]
-        state = state + (strength[:, None] * key)[:, :, None] * (value[:, None] - key[:, None] @ state)
-        reads.append((query[:, None] @ state)[:, 0])
-    normed = (unit_rms(np.array(reads), config.normalization_layer_epsilon) * w["out_norm"]).reshape(len(x), -1)
-    gate = x @ w["gate"]
-    return (normed * gate * sigmoid(gate)) @ w["out"]
-
+from tests.reference_mixers import RECURRENT, attention, linear, norm, sigmoid, softmax, under, unit_rms
 
 # ---- MLPs and experts
 
 
 def mlp(config, w, x):
-    gate = linear(w, "gate", x, config.mlp_bias)
     up = linear(w, "up", x, config.mlp_bias)
+    if list(config.mlp_activations) == ["relu2"]:
+        return linear(w, "down", np.maximum(up, 0) ** 2, config.mlp_bias)
+    gate = linear(w, "gate", x, config.mlp_bias)
+    if config.mlp_activations[0] == "gelu":
+        gelu = gate / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (gate + 0.044715 * gate**3)))
+        return linear(w, "down", gelu * up, config.mlp_bias)
     if (limit := config.mlp_activations_limit) > 0:
         gate = np.minimum(gate, limit)
         up = np.clip(up, -limit, limit)
@@ -194,14 +44,19 @@ def choose(config, scores, bias):
     return experts, weights * (config.routed_scaling_factor / (weights.sum() if config.norm_topk_prob else 1))
 
 
-def feed_forward(config, w, x, routed):
+def feed_forward(config, w, stream, routed):
     """Gives the sum of the dense MLP and the experts, and appends each token's routing to `routed`."""
-    output = mlp(config, under(w, "mlp/"), x) if "mlp/gate" in w else np.zeros_like(x)
+    x = scored = norm(config, stream, w["mlp_norm"])
+    output = mlp(config, under(w, "mlp/"), x) if "mlp/up" in w else np.zeros_like(x)
     if "router/kernel" not in w:
         return output
     if config.gated_shared_expert:
         output *= sigmoid(x @ w["shared_gate"])
-    logits = x @ w["router/kernel"] + (w["router/logit_bias"] if config.router_logit_bias else 0)
+    if config.separate_expert_norms:
+        output = norm(config, output, w["shared_output_norm"]) if config.shared_experts else output
+        scored = unit_rms(stream, config.normalization_layer_epsilon) * w["router_scale"] / math.sqrt(x.shape[1])
+        x = norm(config, stream, w["experts_norm"])
+    logits = scored @ w["router/kernel"] + (w["router/logit_bias"] if config.router_logit_bias else 0)
     scores = sigmoid(logits) if config.routed_score_func == "sigmoid" else softmax(logits)
     shares = np.zeros_like(scores)
     for token in range(len(x)):
@@ -210,7 +65,11 @@ def feed_forward(config, w, x, routed):
         routed.append((scores[token], experts, logits[token]))
     # Every expert takes every token, and those that were not chosen have a share of 0.
     of_experts = {name: value if value.ndim == 3 else value[:, None] for name, value in under(w, "experts/").items()}
-    return output + np.einsum("te,etd->td", shares, mlp(config, of_experts, x))
+    shares *= w["router/expert_scale"] if config.routed_expert_scale else 1
+    is_latent = config.moe_expert_input_dim != -1
+    y = np.einsum("te,etd->td", shares, mlp(config, of_experts, x @ w["latent_down"] if is_latent else x))
+    y = y @ w["latent_up"] if is_latent else y
+    return output + (norm(config, y, w["experts_output_norm"]) if config.separate_expert_norms else y)
 
 
 # ---- The model
@@ -218,7 +77,7 @@ def feed_forward(config, w, x, routed):
 
 def connect(w, x, half):
     """The plain residual path. A test of another replaces this and `through_layers`."""
-    return x + half(x)
+    return (x + half(x)) * w.get("scale", 1)
 
 
 def through_layers(w, x, layers):
@@ -227,11 +86,13 @@ def through_layers(w, x, layers):
 
 def block(config, w, x, routed):
     """A layer has the halves and the norms for which it has weights."""
-    mixer = delta_net if config.attention_type == "gated_delta_net" else attention
+    mixer = RECURRENT.get(config.attention_type, attention)
 
     def half(name, x):
-        normed = norm(config, x, w[f"{name}_norm"])
-        y = feed_forward(config, w, normed, routed) if name == "mlp" else mixer(config, under(w, f"{name}/"), normed)
+        if name == "mlp":
+            y = feed_forward(config, w, x, routed)
+        else:
+            y = mixer(config, under(w, "attention/"), norm(config, x, w["attention_norm"]))
         if f"{name}_output_norm" in w:
             y = norm(config, y, w[f"{name}_output_norm"])
         return config.residual_multiplier * y
@@ -244,13 +105,20 @@ def block(config, w, x, routed):
 
 @functools.lru_cache(maxsize=64)
 def keys_of_layer(config, number):
-    """Gives the keys as a layer sees them, with its own `attention_type` and `sliding_window_size`."""
+    """Gives the keys as a layer sees them, with its own mixer, window, heads and RoPE."""
     mixers = config.mixer_pattern or [config.attention_type]
     slides = config.sliding_window_pattern[number % len(config.sliding_window_pattern)]
     of_layer = {
         "attention_type": mixers[number % len(mixers)],
         "sliding_window_size": config.sliding_window_size * slides,
     }
+    if of_layer["sliding_window_size"]:
+        of_layer |= {"global_rope_proportion": 1, "share_kv_projections": False}
+    else:
+        of_layer["head_dim"] = config.global_head_dim or config.head_dim
+        of_layer["base_num_kv_heads"] = config.global_num_kv_heads or config.base_num_kv_heads
+        if config.global_rope_max_timescale != -1:
+            of_layer["rope_max_timescale"] = config.global_rope_max_timescale
     return types.SimpleNamespace(**config.to_dict() | of_layer)
 
 
@@ -268,6 +136,10 @@ def logits_by_depth(config, weights, tokens, routed):
         return hidden, norm(config, hidden, weights[f"{prefix}final_norm"])
 
     def logits(normed):
+        cap = config.final_logits_soft_cap
+        return cap * np.tanh(before_cap(normed) / cap) if cap else before_cap(normed)
+
+    def before_cap(normed):
         if not config.logits_via_embedding:
             return normed @ weights["head"] / config.logits_scaling
         divisor = math.sqrt(config.base_emb_dim) if config.normalize_embedding_logits else 1

@@ -19,7 +19,7 @@ from maxmoe.io.progress import with_progress
 from maxmoe.kernels.gmm.backend import Backend, Product, add_group_bias
 from maxmoe.kernels.quant.formats import Packed
 from maxmoe.kernels.quant.scaled import Scaled
-from maxmoe.kernels.runners.fused import FusedExperts, with_change
+from maxmoe.kernels.runners.fused import FusedExperts, unfused, with_change
 from maxmoe.model.block import Block
 from maxmoe.model.layers.context import Sequences
 from maxmoe.model.layers.mixers.mixer import AuxiliaryLosses
@@ -162,11 +162,11 @@ class Scorer(Sampler):
         if fused.gate_up_bias is not None:
             gate_up = add_group_bias(gate_up, fused.gate_up_bias, sizes_G)
         size = self.config.expert_size // self._layout.size(self._layout.tensor_axes)  # A TPU's halves are padded.
-        changes = block.experts.changes(work.rows_MD, ("gate", "up"), sizes_G)
-        halves = zip(jnp.split(gate_up, 2, axis=-1), changes, strict=True)
-        gate, up = (with_change(x[:, :size], change).astype(dtype) for x, change in halves)
-        hidden = block.context.passes.activate(self.config.mlp, gate, up, work.weights_M[:, None])
-        results = product(backends.wo, jnp.pad(hidden, [(0, 0), (0, gate_up.shape[1] // 2 - size)]), fused.down)
+        settings = block.experts.settings
+        changes = block.experts.changes(work.rows_MD, settings.projections, sizes_G)
+        inputs, padding = unfused(settings, gate_up, size, changes)
+        hidden = block.context.passes.activate(settings, [x.astype(dtype) for x in inputs], work.weights_M[:, None])
+        results = product(backends.wo, jnp.pad(hidden, [(0, 0), (0, padding)]), fused.down)
         results = with_change(results, *block.experts.changes(hidden, ("down",), sizes_G)).astype(dtype)
         if fused.down_bias is None:
             return results

@@ -16,7 +16,8 @@ from maxmoe.model.decoder import Decoder
 from maxmoe.parallel.collectives import MeshAxes
 
 # These are read through `project` alone. MLA's kv_up is not among them, since a step takes it apart by head.
-PROJECTIONS = ("head", "query", "key", "value", "out", "gate", "up", "down", "query_down", "kv_down")
+PROJECTIONS: tuple[str, ...] = ("head", "query", "key", "value", "out", "gate", "up", "down", "query_down", "kv_down")
+PROJECTIONS += ("gate_down", "latent_down", "latent_up")
 _MOST_ROWS_OF_A_RUNNER = 32  # For more, training's product is faster, if it can read the format.
 
 

@@ -65,8 +65,8 @@ class InferenceModel:
         self.config = config
         self.format = expert_format(config)
         depths = min(config.mtp.mtp_num_layers, int(drafts))
-        kv_heads = math.lcm(config.heads.base_num_kv_heads, grid.shape[2])
-        widened = config.with_values(base_num_kv_heads=kv_heads)
+        kv_heads = ("base_num_kv_heads", "global_num_kv_heads")
+        widened = config.with_values(**{key: math.lcm(getattr(config, key), grid.shape[2]) for key in kv_heads})
         self.declared = declare_for_inference(widened, grid, unties_head=True, prediction_layers=depths)
         self.layout = self.declared.context.layout
         self.layers = self.declared.spec.all_layers

@@ -5,10 +5,11 @@ import jax
 from maxmoe.config.groups.generation import GenerationSettings
 from maxmoe.generation.weights import expert_format
 from maxmoe.kernels.checking.cases import ExpertShape, runner_trial
-from maxmoe.kernels.checking.check import Check, run_checks
+from maxmoe.kernels.checking.check import Check, recurrence_check, run_checks
 from maxmoe.kernels.checking.comparison import Finding
 from maxmoe.kernels.checking.paged import paged_trial
 from maxmoe.kernels.paged.selection import PagedChoice
+from maxmoe.kernels.recurrence.selection import RecurrenceChoice
 from maxmoe.kernels.runners.selection import RunnerChoice
 from maxmoe.parallel.layout import Layout
 from maxmoe.parallel.target import Target
@@ -19,6 +20,8 @@ def check_before_generating(config: GenerationSettings, layout: Layout) -> None:
     if config.kernels.kernel_check and not layout.target.is_host:
         with jax.default_device(layout.mesh.local_devices[0]):
             check_generation_kernels(config, layout.target)
+            choices = (RecurrenceChoice(layout.target, x, config.numerics.dtype) for x in config.spec.recurrence_shapes)
+            run_checks([recurrence_check(choice, config.batch.max_target_length) for choice in choices])
 
 
 def check_generation_kernels(config: GenerationSettings, target: Target) -> list[Finding]:
@@ -26,7 +29,7 @@ def check_generation_kernels(config: GenerationSettings, target: Target) -> list
     checks = []
     if config.moe_layer_count:
         runners = RunnerChoice(target, config.sampling.moe_runner, expert_format(config))
-        experts = ExpertShape(config.moe.num_experts, config.model.base_emb_dim, config.expert_size, rows=0)
+        experts = ExpertShape(config.moe.num_experts, config.expert_width, config.expert_size, rows=0)
         case = (experts, config.mlp, runners.format, dtype, target)
         checks.append(Check(runners, lambda name: [runner_trial(name, runners.build(name), *case)]))
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from maxmoe.checkpoint.storage.tally import settle
 from maxmoe.config.groups.generation import GenerationSettings
+from maxmoe.config.specs.mixers import AttentionSpec
 from maxmoe.generation.dense import PROJECTIONS, DenseFormat, PackedMatrix
 from maxmoe.io.errors import InputError
 from maxmoe.kernels.quant.formats import QUANT_FORMATS, Format, QuantFormat
@@ -37,10 +38,10 @@ def expert_format(config: GenerationSettings) -> str:
         # w4a16 has the fastest kernels, and holds any power-of-two scales exactly.
         name = "w4a16" if frozen.element == "e2m1" and frozen.block == 32 else config.lora.lora_weight_qtype
     multiple = QUANT_FORMATS[name].multiple
-    if config.moe_layer_count and (config.model.base_emb_dim % multiple or config.expert_size % multiple):
+    if config.moe_layer_count and (config.expert_width % multiple or config.expert_size % multiple):
         raise InputError(
-            f"moe_quant={name} needs base_emb_dim and base_moe_mlp_dim to be multiples of {multiple}, "
-            f"and they are {config.model.base_emb_dim} and {config.expert_size}."
+            f"moe_quant={name} needs {config.expert_width_key} and base_moe_mlp_dim to be multiples of {multiple}, "
+            f"and they are {config.expert_width} and {config.expert_size}."
         )
     return name
 
@@ -135,9 +136,11 @@ class SamplerWeights:
         is_tied = config.model.logits_via_embedding
         if name == "head" and is_tied:
             return "embedding", whole(target.shape[::-1]), jit(jnp.transpose)
-        heads = config.heads.base_num_kv_heads
-        size = config.heads.head_dim
         if (copies := target.shape[-1] // self._shapes[name][-1]) > 1:  # Only keys and values are wider here.
+            mixer = next(x.spec.mixer for x in config.spec.all_layers if name.startswith(f"{x.stack}/"))
+            assert isinstance(mixer, AttentionSpec)
+            heads = mixer.key_heads
+            size = mixer.sizes.key
             leading = target.shape[:-1]
             return (
                 name,

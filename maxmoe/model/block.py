@@ -1,17 +1,17 @@
 """The block that computes one layer, in four stages that each pass a record to the next."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
-from maxmoe.config.specs.layer import LayerSpec
+from maxmoe.config.specs.layer import ExpertsSpec, LayerSpec
 from maxmoe.config.specs.model import Layer
 from maxmoe.config.tables.mixers import imported
-from maxmoe.model.layers.basic import rms_norm
+from maxmoe.model.layers.basic import project, rms_norm
 from maxmoe.model.layers.context import Context, Sequences
 from maxmoe.model.layers.mixers.mixer import MAX_LOGITS, AuxiliaryLosses, Mixer
 from maxmoe.model.layers.mlp import Mlp
@@ -19,7 +19,7 @@ from maxmoe.model.layers.moe.exchange import CombineIndices, ExpertRows, choose_
 from maxmoe.model.layers.moe.experts import Experts
 from maxmoe.model.layers.moe.router import Router, RouterStats, TopK
 from maxmoe.model.layers.residual import Connection, Pending
-from maxmoe.model.layers.weights import WeightInfo, declare, norm_scale, scale_of
+from maxmoe.model.layers.weights import WeightInfo, declare, matrix, norm_scale, scale_of
 from maxmoe.parallel.collectives import Split, gather, scatter_sum
 
 EXCHANGE_SCOPE = "token_exchange"  # This marks its operations in profiles and compiled programs.
@@ -44,6 +44,7 @@ class Mixed(NamedTuple):
     normed_BLD: jax.Array | None  # This is the input of the feed-forward half, if the layer has one.
     top_k: TopK | None  # This is None in a layer without experts, as is all that follows from it.
     stats: LayerStats
+    routed_BLD: jax.Array | None = None  # This is the experts' input, if that is not `normed_BLD`.
 
 
 class Dispatched(NamedTuple):
@@ -55,15 +56,23 @@ class Dispatched(NamedTuple):
     indices: CombineIndices
 
 
+class Finishing(NamedTuple):
+    """The weights that `Block.combine` applies, in this order. Each is None in a layer that lacks it."""
+
+    latent_up: Any = None
+    experts_norm_D: jax.Array | None = None
+    output_norm_D: jax.Array | None = None
+
+
 class Computed(NamedTuple):
     """The result of `Block.compute`. With only `pending`, it stands for a layer that has nothing left to add."""
 
     pending: Pending
     results_MD: jax.Array | None = None
     indices: CombineIndices = None
-    # Only under a norm on the half's output, the dense MLP's output waits here for the experts', with that norm.
+    # Only under a norm on the half's output, the dense MLP's output waits here for the experts'.
     dense_BLD: jax.Array | None = None
-    norm_scale_D: jax.Array | None = None
+    finishing: Finishing = Finishing()
 
 
 class Block(nnx.Module):
@@ -84,6 +93,12 @@ class Block(nnx.Module):
     shared_gate: nnx.Param
     router: Router
     experts: Experts
+    latent_down: nnx.Param
+    latent_up: nnx.Param
+    router_scale: nnx.Param
+    experts_norm: nnx.Param
+    experts_output_norm: nnx.Param
+    shared_output_norm: nnx.Param
     mlp_norm: nnx.Param
     mlp_output_norm: nnx.Param
     mlp_connection: Connection
@@ -93,27 +108,40 @@ class Block(nnx.Module):
         self.context = context
         self.spec = spec
         if spec.mixer:
-            self._declare_half("attention")
+            self._declare_half("attention", spec.norms.on_mixer_output, is_last=not spec.has_feed_forward)
             self.attention = imported(spec.mixer.implementation)(context, spec.mixer)
         if spec.has_feed_forward:
-            self._declare_half("mlp")
+            self._declare_half("mlp", spec.norms.on_feed_forward_output, is_last=True)
         if spec.mlp:
             self.mlp = Mlp(context, spec.mlp, spec.width)
         if spec.mlp and spec.mlp.has_output_gate:
             info = WeightInfo(("embed_router", None), mean=0, std=spec.width**-0.5, is_precise=True)
             self.shared_gate = declare((spec.width, 1), info)
         if spec.experts:
-            self.router = Router(context, spec.experts, spec.width)
-            self.exchange = choose_exchange(context.dispatch, spec.experts.count, context.layout, context.passes)
-            self.experts = Experts(context, spec.experts, spec.width)
+            self._declare_experts(spec.experts)
 
-    def _declare_half(self, half: str) -> None:
+    def _declare_half(self, half: str, has_output_norm: bool, is_last: bool) -> None:
         spec = self.spec
-        connection = imported(spec.residual.implementation).connection
+        path = imported(spec.residual.implementation)
+        connection = path.last_connection if is_last and path.last_connection else path.connection
         setattr(self, f"{half}_connection", connection(self.context, spec.residual, spec.width))
-        setattr(self, f"{half}_norm", norm_scale(spec.width, spec.norms.is_zero_centered))
-        if spec.norms.on_outputs:
-            setattr(self, f"{half}_output_norm", norm_scale(spec.width, spec.norms.is_zero_centered))
+        for name in [f"{half}_norm", *[f"{half}_output_norm"] * has_output_norm]:
+            setattr(self, name, norm_scale(spec.width, spec.norms.is_zero_centered))
+
+    def _declare_experts(self, experts: ExpertsSpec) -> None:
+        context = self.context
+        width = self.spec.width
+        self.router = Router(context, experts, width)
+        self.exchange = choose_exchange(context.dispatch, experts.count, context.layout, context.passes)
+        self.experts = Experts(context, experts)
+        if experts.is_latent:
+            self.latent_down = matrix(width, experts.width, ("embed", None))
+            self.latent_up = matrix(experts.width, width, (None, "embed"))
+        if experts.has_own_norms:
+            # It is divided by the root of the width when it is used, as Gemma's is.
+            self.router_scale = declare((width,), WeightInfo(("norm",), mean=width**0.5, std=0, is_precise=True))
+            for name in ["experts_norm", "experts_output_norm", *["shared_output_norm"] * bool(self.spec.mlp)]:
+                setattr(self, name, norm_scale(width, self.spec.norms.is_zero_centered))
 
     @property
     def _tensor_split(self) -> Split:
@@ -140,10 +168,17 @@ class Block(nnx.Module):
             return Mixed(Pending(stream), None, None, stats)
         x_BLD, pending = self.mlp_connection.read(stream)
         normed = rms_norm(self.context, x_BLD, self.mlp_norm)
-        if not self.spec.experts:
+        if not (experts := self.spec.experts):
             return Mixed(pending, normed, None, stats)
-        top_k, routed = self.router(normed, sequences.is_token_BL, sequences.sampled_experts_of(layer))
-        return Mixed(pending, normed, top_k, stats._replace(router=routed))
+        scored = normed
+        routed = None
+        if experts.has_own_norms:
+            scored = rms_norm(self.context, x_BLD, self.router_scale[...] * self.spec.width**-0.5)
+            routed = rms_norm(self.context, x_BLD, self.experts_norm)
+        if experts.is_latent:
+            routed = project(self.context, normed if routed is None else routed, self.latent_down)
+        top_k, of_router = self.router(scored, sequences.is_token_BL, sequences.sampled_experts_of(layer))
+        return Mixed(pending, normed, top_k, stats._replace(router=of_router), routed)
 
     def _run_mixer(
         self, stream: jax.Array, sequences: Sequences, spec: LayerSpec, mixer: MixerCall
@@ -152,19 +187,19 @@ class Block(nnx.Module):
         normed = gather(rms_norm(self.context, x_BLD, self.attention_norm), self._tensor_split)
         partial_sum, reported = mixer(normed, sequences, spec)
         output = checkpoint_name(scatter_sum(partial_sum, self._tensor_split), "out_proj")
-        if spec.norms.on_outputs:
+        if spec.norms.on_mixer_output:
             output = rms_norm(self.context, output, self.attention_output_norm)
         losses = {name: loss for name, loss in reported.items() if name != MAX_LOGITS}
         return self.attention_connection.write(pending, output), LayerStats(losses, None, reported.get(MAX_LOGITS))
 
     def dispatch(self, mixed: Mixed) -> tuple[Dispatched, LayerStats]:
         """Sends each token to the rows of its experts. The statistics now also count the choices that found no row."""
-        pending, normed, top_k, stats = mixed
-        normed, top_k = jax.tree.map(lambda x: gather(x, self._tensor_split), (normed, top_k))
+        pending, normed, top_k, stats, routed_BLD = mixed
+        normed, top_k, routed_BLD = jax.tree.map(lambda x: gather(x, self._tensor_split), (normed, top_k, routed_BLD))
         if normed is None or top_k is None or stats.router is None:
             return Dispatched(pending, normed, None, None), stats
         with jax.named_scope(EXCHANGE_SCOPE):
-            work, indices = self.exchange.dispatch(normed, top_k)
+            work, indices = self.exchange.dispatch(normed if routed_BLD is None else routed_BLD, top_k)
         tensor_axes = self.context.layout.tensor_axes  # Peers along these drop the same rows.
         dropped = work.dropped * (jax.lax.axis_index(tensor_axes) == 0) if tensor_axes else work.dropped
         routed = stats.router._replace(dropped=stats.router.dropped + dropped)
@@ -176,30 +211,37 @@ class Block(nnx.Module):
         if normed is None:
             return Computed(pending)
         dense = self._run_mlp(normed) if self.spec.mlp else None
-        if dense is not None and not self.spec.norms.on_outputs:
+        if dense is not None and not self.spec.norms.on_feed_forward_output:
             pending = pending._replace(stream=self.mlp_connection.write(pending, dense))
+            dense = None
         results = None if work is None else (experts or self.experts)(work)
-        if self.spec.norms.on_outputs:
-            return Computed(pending, results, indices, dense, scale_of(self.mlp_output_norm))
-        return Computed(pending, results, indices)
+        norms = (getattr(self, name, None) for name in ("experts_output_norm", "mlp_output_norm"))
+        finishing = Finishing(getattr(self, "latent_up", None), *(None if x is None else scale_of(x) for x in norms))
+        return Computed(pending, results, indices, dense, finishing)
 
     def _run_mlp(self, normed_BLD: jax.Array) -> jax.Array:
         output = self.mlp(normed_BLD)
         if self.spec.mlp and self.spec.mlp.has_output_gate:
             logits = jnp.dot(normed_BLD.astype(jnp.float32), self.shared_gate[...], precision="highest")
             output = (output * jax.nn.sigmoid(logits)).astype(output.dtype)
-        return scatter_sum(output, self._tensor_split)
+        output = scatter_sum(output, self._tensor_split)
+        has_norm = self.spec.experts and self.spec.experts.has_own_norms
+        return rms_norm(self.context, output, self.shared_output_norm) if has_norm else output
 
     def combine(self, computed: Computed) -> jax.Array:
         """Returns the experts' outputs to their tokens, and adds them to the residual stream.
 
-        It reads no weight, so any block with the same kind of experts can finish this layer's work.
+        It reads no weight of its own, so any block with the same kind of experts can finish this layer's work.
         """
-        pending, results, indices, output, norm = computed
+        pending, results, indices, output, (latent_up, experts_norm, norm) = computed
         if results is not None:
             with jax.named_scope(EXCHANGE_SCOPE):
-                summed = self.exchange.combine(results, indices).reshape(len(pending.stream), -1, self.spec.width)
-            routed = scatter_sum(summed, self._tensor_split)
+                summed = self.exchange.combine(results, indices)
+            routed = scatter_sum(summed.reshape(len(pending.stream), -1, summed.shape[-1]), self._tensor_split)
+            if latent_up is not None:
+                routed = project(self.context, routed, latent_up)
+            if experts_norm is not None:
+                routed = rms_norm(self.context, routed, experts_norm)
             output = routed if output is None else output + routed
         if output is None:
             return pending.stream

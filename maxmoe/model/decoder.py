@@ -60,7 +60,8 @@ class Decoder(nnx.Module):
     @property
     def lm_head(self) -> Head:
         matrix = self.embedding if self.head is None else self.head
-        return Head(self.context, self.final_norm, matrix, self.spec.has_tied_head, self.spec.logit_scale)
+        spec = self.spec
+        return Head(self.context, self.final_norm, matrix, spec.has_tied_head, spec.logit_scale, spec.logit_soft_cap)
 
     def embed(self, tokens: jax.Array, needs_gradient: bool = True) -> jax.Array:
         """Looks the tokens up in the embedding table, and scales them."""

@@ -3,13 +3,10 @@
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 
-from maxmoe.kernels.gmm.backend import Product, one_group
 from maxmoe.kernels.ops.cross_entropy import CrossEntropy, count_parts
 from maxmoe.kernels.ops.log_probs import target_log_probs
-from maxmoe.kernels.quant.scaled import Scaled
 from maxmoe.model.layers import weights
 from maxmoe.model.layers.basic import rms_norm
 from maxmoe.model.layers.context import Context
@@ -23,6 +20,7 @@ class Head(NamedTuple):
     matrix: nnx.Param  # [width, vocabulary], or the embedding table if the head is tied to it.
     is_tied: bool
     logit_scale: float
+    soft_cap: float  # It bounds the logits, unless it is 0.
 
     def operands(self, hidden: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Gives the two arrays whose product is the logits."""
@@ -33,13 +31,13 @@ class Head(NamedTuple):
     def logits(self, hidden_TD: jax.Array) -> jax.Array:
         """Gives float32 [tokens, vocabulary], for sampling. It has no gradient."""
         normed, matrix = self.operands(hidden_TD)
-        backend = self.context.backends.head
-        return backend.multiply(Product.FWD, Scaled(normed), Scaled(matrix[None]), one_group(normed), jnp.float32)
+        return CrossEntropy(self.context.backends.head, 0.0, 1, self.soft_cap).logits(normed, matrix)
 
     def log_probs(self, hidden_BLD: jax.Array, targets_BL: jax.Array, temperature: float = 1) -> jax.Array:
         """Gives each target's log-probability in float32. It is differentiable, and never holds all logits."""
         rows, matrix, parts = self._in_parts(hidden_BLD)
-        flat = target_log_probs(self.context.backends.head, parts, rows, matrix, targets_BL.ravel(), temperature)
+        tools = CrossEntropy(self.context.backends.head, 0.0, parts, self.soft_cap)
+        flat = target_log_probs(tools, rows, matrix, targets_BL.ravel(), temperature)
         return flat.reshape(targets_BL.shape)
 
     def cross_entropy(
@@ -47,7 +45,7 @@ class Head(NamedTuple):
     ) -> tuple[jax.Array, jax.Array]:
         """Gives the weighted sum of the targets' losses with the z-loss included, and that of the z-loss alone."""
         rows, matrix, parts = self._in_parts(hidden_BLD)
-        loss = CrossEntropy(self.context.backends.head, z_loss, parts)
+        loss = CrossEntropy(self.context.backends.head, z_loss, parts, self.soft_cap)
         return loss(rows, matrix, targets_BL.ravel(), weights_BL.ravel())
 
     def _in_parts(self, hidden_BLD: jax.Array) -> tuple[jax.Array, jax.Array, int]:

@@ -9,9 +9,10 @@ from maxmoe.config.groups.model import ModelSettings
 from maxmoe.kernels.attention.ring import has_ring
 from maxmoe.kernels.attention.selection import AttentionKernels
 from maxmoe.kernels.checking.cases import ExpertShape
-from maxmoe.kernels.checking.check import attention_check, matmul_check, run_checks
+from maxmoe.kernels.checking.check import attention_check, matmul_check, recurrence_check, run_checks
 from maxmoe.kernels.checking.comparison import Finding
 from maxmoe.kernels.gmm.selection import MatmulChoice
+from maxmoe.kernels.recurrence.selection import RecurrenceChoice
 from maxmoe.parallel.layout import Layout
 from maxmoe.parallel.target import Target
 
@@ -39,6 +40,8 @@ def check_kernels(config: ModelSettings, mesh: Mesh) -> list[Finding]:
     needs_tiles = has_ring(layout) or config.optimizer.use_qk_clip
     length = config.batch.max_target_length
     checks += [attention_check(kernels, shape, length, needs_tiles) for shape in config.spec.attention_shapes]
+    recurrences = (RecurrenceChoice(layout.target, shape, numerics.dtype) for shape in config.spec.recurrence_shapes)
+    checks += [recurrence_check(choice, length) for choice in recurrences]
     with jax.default_device(mesh.local_devices[0]):
         return run_checks(checks)
 
@@ -48,7 +51,7 @@ def _expert_shape(config: ModelSettings, layout: Layout) -> ExpertShape:
     tokens = config.batch.per_device_batch_size * config.batch.max_target_length
     return ExpertShape(
         groups=config.moe.num_experts // layout.size(layout.expert_axes),
-        width=config.model.base_emb_dim,
+        width=config.expert_width,
         hidden_size=config.expert_size // layout.size(layout.tensor_axes),
         rows=int(tokens * config.moe.num_experts_per_tok),
     )

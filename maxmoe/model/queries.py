@@ -9,6 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from maxmoe.config.specs.model import Layer
+from maxmoe.kernels.ops.activation import soft_capped
 from maxmoe.model.block import Block, LayerStats
 from maxmoe.model.layers import weights
 from maxmoe.model.layers.context import Sequences
@@ -41,7 +42,8 @@ def checked(model: "Decoder", tokens: ArrayLike, segment_ids: ArrayLike | None =
 def logits(model: "Decoder", tokens: jax.Array, segment_ids: jax.Array) -> jax.Array:
     def on_device(local: "Decoder", *rows: jax.Array) -> jax.Array:
         hidden, _ = local.hidden_states(*rows)
-        return jnp.dot(*local.lm_head.operands(hidden), preferred_element_type=jnp.float32)
+        product = jnp.dot(*local.lm_head.operands(hidden), preferred_element_type=jnp.float32)
+        return soft_capped(product, local.lm_head.soft_cap)
 
     return _by_token(model, on_device, tokens, *_documents(segment_ids))
 

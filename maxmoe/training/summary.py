@@ -5,6 +5,7 @@ import math
 
 from maxmoe.config.groups.weights import WeightSettings
 from maxmoe.config.sections.tuning import LoraConfig
+from maxmoe.kernels.recurrence.selection import RecurrenceChoice
 from maxmoe.model.layers import weights
 from maxmoe.model.sources.adapters import shapes_of
 from maxmoe.parallel.target import Target
@@ -41,19 +42,20 @@ def log_summary(config: WeightSettings, steps: Steps, size: ModelSize, **more_li
     context = steps.model.context
     experts = f", {moe.num_experts_per_tok} of {moe.num_experts} experts" if config.moe_layer_count else ""
     precision = " and ".join(filter(None, [context.dtype, config.numerics.quantization]))
-    kernels = sorted({context.attention.for_shape(shape).describe() for shape in config.spec.attention_shapes})
-    attention = f", with {' and '.join(kernels)} attention" if kernels else ""
+    spec = config.spec
+    recurrences = (RecurrenceChoice(steps.layout.target, shape, context.dtype) for shape in spec.recurrence_shapes)
+    kernels = {f"{context.attention.for_shape(shape).describe()} attention" for shape in spec.attention_shapes}
+    kernels |= {f"{choice.chosen().describe()} recurrence" for choice in recurrences}
+    of_mixers = f", with {' and '.join(sorted(kernels))}" if kernels else ""
     lines = {
         "model": f"{config.run.model_name}, {config.model.base_num_decoder_layers} layers{experts}, "
         f"{short_count(size.total_params)} parameters ({short_count(size.active_params)} active)",
         **_what_trains(config.lora, steps),
         "mesh": steps.layout.describe(),
         **({"stages": steps.layout.pipeline.describe()} if steps.layout.pipeline else {}),
-        "kernel": f"{context.backends.wi.describe()}{attention}, in {precision}",
+        "kernel": f"{context.backends.wi.describe()}{of_mixers}, in {precision}",
         "batch": f"{steps.global_batch} x {config.batch.max_target_length} tokens a step",
     }
-    notes = dict.fromkeys(mixer.kernel_note for mixer in steps.model.mixers.values())
-    lines["kernel"] = ". ".join([lines["kernel"], *filter(None, notes)])
     if peak := peak_tflops(config.numerics.quantization, steps.layout.target):
         lines["peak"] = f"{peak:,.0f} TFLOP/s a device, for dense products on the {steps.layout.target.device_kind}"
     for label, text in (lines | more_lines).items():

@@ -88,6 +88,7 @@ def written_by(name, **answer):
             for name in ("qwen3", "qwen3_5_think", "glm4moe", "glm4_7", "mistral_medium_3_5", "nemotron_3_nano")
         ),
         *((name, False, 2) for name in ("qwen2_5", "qwen3_coder", "deepseekv3")),
+        ("gemma4", True, 2),
         ("gptoss", True, 1),
         ("llama3_1", False, 1),
     ],

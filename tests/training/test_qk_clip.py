@@ -10,6 +10,7 @@ from maxmoe.io.errors import InputError
 from maxmoe.training.optim.qk_clip import QkClip
 from maxmoe.training.state import new_state
 from tests import reference
+from tests.reference_mixers import grouped_heads, latent_heads
 from tests.support import assert_trees_close, gradient_function, packed_batch, random_weights, shaped, small_steps
 
 DENSE = {"num_experts": 1, "base_num_decoder_layers": 2, "use_qk_clip": True}
@@ -21,7 +22,7 @@ def logits_by_formula(config, weights, monkeypatch):
     """Gives each stack's largest logits as [layers, heads], over the pairs of tokens that attend."""
     outs = {name.removesuffix("/attention/out"): x for name, x in weights.items() if name.endswith("/attention/out")}
     largest = {stack: np.zeros((len(x), config.base_num_query_heads)) for stack, x in outs.items()}
-    plain, heads = reference.attention, reference.latent_heads if config.q_lora_rank else reference.grouped_heads
+    plain, heads = reference.attention, latent_heads if config.q_lora_rank else grouped_heads
 
     def watched(config, w, x):
         stack, layer = next((x, i) for x in outs for i, out in enumerate(outs[x]) if np.array_equal(out, w["out"]))

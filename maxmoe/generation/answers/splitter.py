@@ -12,7 +12,7 @@ _START = "start"
 _HEADER = "header"
 _CALLS = "calls"
 
-_END_OF_REASONING = {"<think>": "</think>", "[THINK]": "[/THINK]"}
+_END_OF_REASONING = {"<think>": "</think>", "[THINK]": "[/THINK]", "<|channel>thought": "<channel|>"}
 
 Delta = tuple[str, str]  # The field of a message, and some more of its text.
 
@@ -42,7 +42,8 @@ class AnswerSplitter:
     def markers(self) -> list[str]:
         """The marks that it must see, even where they are special tokens."""
         of_calls = (*self._format.openers, *self._format.markers) if self._format else ()
-        return [*_END_OF_REASONING, *_END_OF_REASONING.values(), *of_calls, *HARMONY_MARKERS * self._has_channels]
+        of_reasoning = (mark.removesuffix("thought") for pair in _END_OF_REASONING.items() for mark in pair)
+        return [*of_reasoning, *of_calls, *HARMONY_MARKERS * self._has_channels]
 
     def add(self, text: str) -> Iterator[Delta]:
         self._text += text

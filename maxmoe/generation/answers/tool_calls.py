@@ -111,6 +111,21 @@ def _typed(text: str, schema: Any) -> Any:
     return value if spelled and end == len(spelled) else text
 
 
+def _as_gemma_writes(text: str, _: Schemas) -> Iterator[Call]:
+    """Reads calls whose arguments are JSON with bare keys, and with a token on either side of each unescaped text."""
+
+    def as_json(found: re.Match[str]) -> str:
+        quoted, key = found.groups()
+        return json.dumps(quoted) if quoted is not None else f"{json.dumps(key.strip())}:" if key else "null"
+
+    quote = re.escape(_GEMMA_QUOTE)
+    for call in re.finditer(rf"<\|tool_call>call:{_NAME}(.*?)<tool_call\|>", text, re.DOTALL):
+        spelled = re.sub(rf'(?s){quote}(.*?){quote}|(?<=[{{,])([^{{}}\[\],:<"]+):|\bNone\b', as_json, call[2])
+        if isinstance(arguments := _json_at(spelled, 0)[0], dict):
+            yield Call(call["name"], arguments, call.span())
+
+
+_GEMMA_QUOTE = '<|"|>'
 _NAME = r"(?P<name>[\w.-]+)"
 _BAR = "\N{FULLWIDTH VERTICAL LINE}"
 _DEEPSEEK = {
@@ -135,6 +150,9 @@ FORMATS = {
         "<|tool_calls_section_begin|>",
         _KIMI,
         _named_by(rf"<\|tool_call_begin\|>\s*(?P<id>(?:functions\.)?{_NAME}:\d+)\s*<\|tool_call_argument_begin\|>"),
+    ),
+    "Gemma": CallFormat(
+        "<|tool_call>", "<|tool_call>", ("<tool_call|>", "<|tool_response>", _GEMMA_QUOTE), _as_gemma_writes
     ),
     "MiniMax": CallFormat(
         "<minimax:tool_call>",

@@ -1,4 +1,4 @@
-"""The gated MLP of dense layers and shared experts."""
+"""The MLP of dense layers and shared experts."""
 
 import jax
 from flax import nnx
@@ -9,21 +9,26 @@ from maxmoe.model.layers.basic import project
 from maxmoe.model.layers.context import Context
 from maxmoe.model.layers.weights import bias, matrix
 
+REMAT_NAMES = {"gate": "mlpwi_0", "up": "mlpwi_1"}  # Remat policies know the projections' results by these.
+
 
 class Mlp(nnx.Module):
-    """A SwiGLU MLP. Under tensor parallelism it holds a share of the hidden units, and returns a partial sum."""
+    """An MLP, with a gate or without. Under tensor parallelism it has some hidden units, and gives a partial sum."""
 
     def __init__(self, context: Context, spec: MlpSpec, width: int) -> None:
         self.context = context
         self.settings = spec.settings
-        self.gate = matrix(width, spec.size, ("embed", "mlp"))
+        self.gate = matrix(width, spec.size, ("embed", "mlp")) if spec.settings.is_gated else None
         self.up = matrix(width, spec.size, ("embed", "mlp"))
         self.down = matrix(spec.size, width, ("mlp", "embed"))
-        self.gate_bias = bias((spec.size,), ("mlp",), spec.settings.mlp_bias)
+        self.gate_bias = bias((spec.size,), ("mlp",), spec.settings.mlp_bias and spec.settings.is_gated)
         self.up_bias = bias((spec.size,), ("mlp",), spec.settings.mlp_bias)
         self.down_bias = bias((width,), ("summed",), spec.settings.mlp_bias)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        gate = checkpoint_name(project(self.context, x, self.gate, self.gate_bias), "mlpwi_0")
-        up = checkpoint_name(project(self.context, x, self.up, self.up_bias), "mlpwi_1")
-        return project(self.context, self.context.passes.activate(self.settings, gate, up), self.down, self.down_bias)
+        def projected(name: str) -> jax.Array:
+            product = project(self.context, x, getattr(self, name), getattr(self, f"{name}_bias"))
+            return checkpoint_name(product, REMAT_NAMES[name])
+
+        hidden = self.context.passes.activate(self.settings, list(map(projected, self.settings.projections)))
+        return project(self.context, hidden, self.down, self.down_bias)

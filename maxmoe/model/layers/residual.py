@@ -50,6 +50,7 @@ class ResidualPath(nnx.Module):
     """
 
     connection: ClassVar[type[Connection]] = Connection
+    last_connection: ClassVar[type[Connection] | None] = None  # For the last half of each layer, if that has another.
 
     def __init__(self, context: Context, spec: ResidualSpec, width: int) -> None:
         self.context = context

@@ -12,6 +12,11 @@ from maxmoe.kernels.ops.rotary_pairs import swap_pairs
 
 def frequencies(config: RopeConfig, size: int) -> np.ndarray:
     """Gives the angle by which each of the size / 2 pairs turns from one position to the next, in radians."""
+    is_turned = np.arange(size // 2) < int(config.global_rope_proportion * size // 2)
+    return np.where(is_turned, _of_all_pairs(config, size), 0)
+
+
+def _of_all_pairs(config: RopeConfig, size: int) -> np.ndarray:
     pairs = np.arange(size // 2)
     plain = config.rope_max_timescale ** (-2 * pairs / size)
     if config.rope_type == "default":
@@ -36,6 +41,8 @@ def frequencies(config: RopeConfig, size: int) -> np.ndarray:
 
 def rotate(config: RopeConfig, x_BLHD: jax.Array, positions_BL: jax.Array) -> jax.Array:
     """Rotates each pair of a head's elements by its frequency times the token's position."""
+    if config.rope_type == "nope":
+        return x_BLHD
     size = x_BLHD.shape[-1]
     pairs_shape, pair_axis = ((size // 2, 2), -1) if config.rope_interleave else ((2, size // 2), -2)
     first, second = np.moveaxis(np.arange(size).reshape(pairs_shape), pair_axis, 0)

@@ -38,6 +38,8 @@ class WeightInfo:
     offset: float = 0.0
     # It gets no gradient, no moments and no place in a checkpoint.
     is_frozen: bool = False
+    # It gets an adapter only if `lora_module_path` names it.
+    resists_adapters: bool = False
     # It is one of LoRA's two factors.
     is_adapter: bool = False
     # Packed experts hold 1 or 2 parameters in each entry, and their scales hold none.

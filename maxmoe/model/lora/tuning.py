@@ -86,7 +86,7 @@ def _targets(model: Decoder, config: ModelSettings) -> set[str]:
         and (not name.endswith(_ROUTER) or _ROUTER in config.lora.lora_module_path)
     }
     if not config.lora.lora_module_path:
-        return {name for name, weight in matrices.items() if weight.info.is_matrix}
+        return {name for name, weight in matrices.items() if weight.info.is_matrix and not weight.info.resists_adapters}
     pattern = regular_expression("lora_module_path", config.lora.lora_module_path)
     chosen = {name for name in matrices if pattern.search(name) or any(map(pattern.fullmatch, _in_maxtext(name)))}
     if not chosen:
@@ -128,10 +128,10 @@ def _packed(name: str, weight: Any, format: Format, config: ModelSettings) -> Pa
     if not weight.info.is_frozen:
         raise InputError(f"{key} packs {name}, which then cannot train. Take it out of trainable_parameters_mask.")
     if format.element != "e4m3" or format.scale == "e8m0":  # Only float32 scales may have a partial block at the edge.
-        sizes = config.model.base_emb_dim, config.expert_size
+        sizes = config.expert_width, config.expert_size
         if any(size % format.block for size in sizes):
             raise InputError(
-                f"{key} needs base_emb_dim and base_moe_mlp_dim to be multiples of {format.block}, "
+                f"{key} needs {config.expert_width_key} and base_moe_mlp_dim to be multiples of {format.block}, "
                 f"and they are {sizes[0]} and {sizes[1]}."
             )
     layers, *one_layer = weight.shape

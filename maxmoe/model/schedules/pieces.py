@@ -5,14 +5,13 @@ import jax.numpy as jnp
 
 from maxmoe.model.block import Block, LayerStats, Mixed
 from maxmoe.model.layers.moe.router import TopK
-from maxmoe.model.layers.residual import Pending
 from maxmoe.model.layers.weights import gathered, values, with_values
 from maxmoe.model.schedules.remat import rematerialized
 
 
 def in_pieces(block: Block, mixed: Mixed) -> tuple[jax.Array, LayerStats]:
     """Runs the stages after `mix` on one piece of each row after another. The router has seen whole rows."""
-    pending, normed, top_k, stats = mixed
+    pending, normed, top_k, stats, routed_BLD = mixed
     assert normed is not None and top_k is not None and stats.router is not None
     routed = stats.router
     count = block.context.dispatch.num_moe_token_chunks
@@ -21,7 +20,7 @@ def in_pieces(block: Block, mixed: Mixed) -> tuple[jax.Array, LayerStats]:
     block = gathered(block, block.context.dtype, with_experts=not block.context.recipe)
     arrays = values(block)
     floats = {name: x for name, x in arrays.items() if jnp.issubdtype(x.dtype, jnp.floating)}
-    used = {name: x for name, x in floats.items() if name.startswith(("experts/", "mlp/", "shared_gate"))}
+    used = {name: x for name, x in floats.items() if name.startswith(("experts/", "mlp/", "shared_gate", "latent_up"))}
     fixed = jax.lax.stop_gradient(used)
     precise = jax.tree.map(lambda x: x.astype(jnp.float32), used)
 
@@ -29,13 +28,16 @@ def in_pieces(block: Block, mixed: Mixed) -> tuple[jax.Array, LayerStats]:
         padded = jnp.pad(x_BLC, [(0, 0), (0, -length % count), (0, 0)], constant_values=padding)
         return padded.reshape(rows, count, -1, x_BLC.shape[2]).swapaxes(0, 1)
 
-    def one_piece(dropped: jax.Array, piece: tuple[Pending, jax.Array, TopK]) -> tuple[jax.Array, jax.Array]:
+    def one_piece(dropped: jax.Array, piece: Mixed) -> tuple[jax.Array, jax.Array]:
         precise_block = with_values(block, arrays | jax.tree.map(with_gradient_to, fixed, precise))
-        dispatched, after = precise_block.dispatch(Mixed(*piece, LayerStats({}, routed._replace(dropped=dropped))))
+        dispatched, after = precise_block.dispatch(
+            piece._replace(stats=LayerStats({}, routed._replace(dropped=dropped)))
+        )
         assert after.router is not None
         return after.router.dropped, precise_block.combine(precise_block.compute(dispatched))
 
-    pieces = jax.tree.map(cut, pending), cut(normed), TopK(cut(top_k.experts, len(routed.counts_E)), cut(top_k.weights))
+    choices = TopK(cut(top_k.experts, len(routed.counts_E)), cut(top_k.weights))
+    pieces = Mixed(jax.tree.map(cut, pending), cut(normed), choices, LayerStats({}), jax.tree.map(cut, routed_BLD))
     # Without a remat of its own, the backward pass would make every piece's rows before it used any.
     body = rematerialized(one_piece, block.context.memory, in_loop=True)
     dropped, outputs = jax.lax.scan(body, routed.dropped, pieces)

@@ -31,7 +31,9 @@ def run_layers(
     def kind_of_split(layer: Layer) -> Hashable:
         """Gives a key that is equal for layers which can finish one another's work, and so share a loop."""
         spec = layer.spec
-        return _splits_batch(stacks[layer.stack]) and (spec.experts, spec.mlp is None, spec.norms)
+        stack = stacks[layer.stack]
+        latent_up = jax.tree.structure(getattr(stack, "latent_up", None))  # It may have an adapter in only some stacks.
+        return _splits_batch(stack) and (spec.experts, spec.mlp is None, spec.norms, latent_up)
 
     stats: StackStats = {}
     for is_split, run in itertools.groupby(layers, kind_of_split):

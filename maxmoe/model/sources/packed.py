@@ -20,7 +20,7 @@ def load_packed(model: Decoder, source: Source) -> dict[str, jax.Array]:
     """Gives the arrays of all packed experts. Only one layer's are ever held unpacked."""
     declared = weights.packed_matrices(model)
     arrays: dict[str, jax.Array] = {}
-    for names in dict.fromkeys(packed_together(name, packed.format) for name, packed in declared.items()):
+    for names in dict.fromkeys(packed_together(name, packed.format, declared) for name, packed in declared.items()):
         first = declared[names[0]]
         layout = model.context.layout
         split = layout.split(first.packed_values.info.axes[1:], first.shape[1:])
@@ -69,7 +69,7 @@ class Rounded:
         if not name.endswith(("/experts/gate", "/experts/up", "/experts/down")):
             self.base.read(name, index, out)
             return
-        together = packed_together(name, self._format)
+        together = packed_together(name, self._format, self._shapes)
         for at, matrix in matrices_in(index, out):
             originals = [read_part(self.base, x, whole(self._shapes[x], at), np.float32)[0] for x in together]
             matrix[...] = np.asarray(_round_trip(originals, together.index(name), self._format))[index[-2:]]

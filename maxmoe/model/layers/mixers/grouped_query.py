@@ -27,10 +27,10 @@ class GroupedQueryAttention(Attention):
         values = spec.key_heads * spec.sizes.value
         self.query = matrix(spec.width, queries, ("embed_attn", "q_heads"))
         self.key = matrix(spec.width, keys, ("embed_attn", "kv_heads"))
-        self.value = matrix(spec.width, values, ("embed_attn", "kv_heads"))
+        self.value = None if spec.shares_key_projection else matrix(spec.width, values, ("embed_attn", "kv_heads"))
         self.query_bias = bias((queries,), ("q_heads",), spec.has_bias)
         self.key_bias = bias((keys,), ("kv_heads",), spec.has_bias)
-        self.value_bias = bias((values,), ("kv_heads",), spec.has_bias)
+        self.value_bias = bias((values,), ("kv_heads",), spec.has_bias and not spec.shares_key_projection)
         self.norms_queries_and_keys = bool(spec.qk_norm)
         if spec.qk_norm == "row":
             self.query_norm = norm_scale(queries, spec.has_zero_centered_norms, "q_heads")
@@ -44,7 +44,7 @@ class GroupedQueryAttention(Attention):
         spec = self.spec
         query = project(context, x_BLD, self.query, self.query_bias)
         key = project(context, x_BLD, self.key, self.key_bias)
-        value = project(context, x_BLD, self.value, self.value_bias)
+        value = key if self.value is None else project(context, x_BLD, self.value, self.value_bias)
         if spec.qk_norm == "row":
             query = self._normed_across_heads(query, self.query_norm)
             key = self._normed_across_heads(key, self.key_norm)
@@ -53,6 +53,8 @@ class GroupedQueryAttention(Attention):
         if spec.qk_norm == "head":
             query = rms_norm(context, query, self.query_norm)
             key = rms_norm(context, key, self.key_norm)
+        if spec.has_value_norm:
+            value = rms_norm(context, value, jnp.ones(spec.sizes.value))
         if spec.clip:
             query, key, value = (jnp.clip(x, -spec.clip, spec.clip) for x in (query, key, value))
         query, key = (self._rotated(x, positions_BL, rotation) for x in (query, key))
@@ -63,7 +65,8 @@ class GroupedQueryAttention(Attention):
         spec = self.spec
         if spec.qk_norm == "head":
             return dict.fromkeys(["query_norm", "key_norm"], np.full((1, spec.sizes.key), 0.5))
-        sides = ["query", "key"] if spec.key_heads == spec.query_heads else ["query"]
+        has_own_keys = spec.key_heads == spec.query_heads and not spec.shares_key_projection
+        sides = ["query", "key"] if has_own_keys else ["query"]
         kinds = ["_norm"] if spec.qk_norm else ["", "_bias"] if spec.has_bias else [""]
         powers = np.full((spec.query_heads, spec.sizes.key), 1 / len(sides))
         return {side + kind: powers for side in sides for kind in kinds}
@@ -73,7 +76,7 @@ class GroupedQueryAttention(Attention):
         queries_and_keys = saved["query_proj"] + saved["key_proj"]
         of_norms = queries_and_keys * (3 * 4 // item_bytes - 1) if self.spec.qk_norm == "row" else 0
         of_clips = 2 * (queries_and_keys + saved["value_proj"]) if self.spec.clip else 0
-        return of_norms + of_clips
+        return of_norms + of_clips + saved["value_proj"] * self.spec.has_value_norm
 
     def _normed_across_heads(self, x_BLC: jax.Array, norm: nnx.Param) -> jax.Array:
         precise = x_BLC.astype(jnp.float32)

@@ -30,6 +30,7 @@ class Footprint(NamedTuple):
     traded: int = 0  # What it sends in one pass to balance the shards' work, unless the layer has a window.
     cached: int = 0  # What the generation engine keeps, if the row is of full length.
     residuals: int = 0  # What autodiff keeps beside `saved` where no layer is recomputed.
+    waiting: int = 0  # What the compiler holds beside `saved` once it is recomputed, while other layers are at work.
 
 
 class Mixer(nnx.Module):
@@ -39,8 +40,6 @@ class Mixer(nnx.Module):
     it runs, for the window and RoPE. Under tensor parallelism a mixer gets all of its peers' tokens, and returns its
     share of a sum over those peers.
     """
-
-    kernel_note = ""  # For the start-up summary: what computes it, if that is not attention's kernel.
 
     def __init__(self, context: Context, spec: MixerSpec) -> None:
         self.context = context

@@ -1,4 +1,4 @@
-"""The routed experts: three grouped matmuls around the activation, and narrow ones for their adapters."""
+"""The routed experts: grouped matmuls around the activation, and narrow ones for their adapters."""
 
 import operator
 from collections.abc import Callable
@@ -21,6 +21,8 @@ from maxmoe.model.layers.tuned import Adapted, PackedMatrices, unadapted
 from maxmoe.model.layers.weights import WeightInfo, bias, declare, gather_split, map_weights
 from maxmoe.parallel.collectives import gather
 
+EXPERTS_REMAT_NAMES = {"gate": "moe_mlpwi_0", "up": "moe_mlpwi_1"}
+
 
 def _expert_matrices(count: int, inputs: int, outputs: int, axes: tuple[str, str]) -> nnx.Param:
     info = WeightInfo(("exp", *axes), mean=0, std=inputs**-0.5, is_expert=True, is_matrix=True)
@@ -30,13 +32,15 @@ def _expert_matrices(count: int, inputs: int, outputs: int, axes: tuple[str, str
 class Experts(nnx.Module):
     """A layer's routed experts. Calling it gives each row's output, already multiplied by the row's router weight."""
 
-    def __init__(self, context: Context, spec: ExpertsSpec, width: int) -> None:
+    def __init__(self, context: Context, spec: ExpertsSpec) -> None:
         self.context = context
         self.settings = spec.settings
-        self.gate = _expert_matrices(spec.count, width, spec.size, ("embed_moe", "mlp_moe"))
+        width = spec.width
+        is_gated = spec.settings.is_gated
+        self.gate = _expert_matrices(spec.count, width, spec.size, ("embed_moe", "mlp_moe")) if is_gated else None
         self.up = _expert_matrices(spec.count, width, spec.size, ("embed_moe", "mlp_moe"))
         self.down = _expert_matrices(spec.count, spec.size, width, ("mlp_moe", "embed_moe"))
-        self.gate_bias = bias((spec.count, spec.size), ("exp", "mlp_moe"), spec.settings.mlp_bias)
+        self.gate_bias = bias((spec.count, spec.size), ("exp", "mlp_moe"), spec.settings.mlp_bias and is_gated)
         self.up_bias = bias((spec.count, spec.size), ("exp", "mlp_moe"), spec.settings.mlp_bias)
         self.down_bias = bias((spec.count, width), ("exp", "summed"), spec.settings.mlp_bias)
 
@@ -45,24 +49,24 @@ class Experts(nnx.Module):
         if self.down_bias is not None:  # NaN in a spare row would reach the biases' gradients.
             weights_M1 = without_spare_rows(weights_M1, work.sizes_G)
         # Weighting before the down projection makes all that follows linear, so no backward pass needs its result.
-        hidden = self.context.passes.activate(self.settings, *self.gate_and_up(work, origin), weights_M1)
+        hidden = self.context.passes.activate(self.settings, self.projected(work, origin), weights_M1)
         (change,) = self.changes(hidden, ("down",), work.sizes_G, origin)
         results = self._product(hidden, "down", work.sizes_G, origin, change)
         if self.down_bias is None:
             return results
         return add_group_bias(results, bias_share(self.context, self.down_bias), work.sizes_G, weights_M1)
 
-    def gate_and_up(self, work: ExpertRows, origin: InStack | None = None) -> tuple[jax.Array, jax.Array]:
-        """Gives the two inputs of the activation function, for each row."""
+    def projected(self, work: ExpertRows, origin: InStack | None = None) -> list[jax.Array]:
+        """Gives the inputs of the activation function, for each row."""
 
-        def product(weight: str, change: jax.Array | None, bias: nnx.Param | None, name: str) -> jax.Array:
-            result = self._product(work.rows_MD, weight, work.sizes_G, origin, change)
-            return checkpoint_name(result if bias is None else add_group_bias(result, bias[...], work.sizes_G), name)
+        def product(name: str, change: jax.Array | None) -> jax.Array:
+            result = self._product(work.rows_MD, name, work.sizes_G, origin, change)
+            if (bias := getattr(self, f"{name}_bias")) is not None:
+                result = add_group_bias(result, bias[...], work.sizes_G)
+            return checkpoint_name(result, EXPERTS_REMAT_NAMES[name])
 
-        of_gate, of_up = self.changes(work.rows_MD, ("gate", "up"), work.sizes_G, origin)
-        gate = product("gate", of_gate, self.gate_bias, "moe_mlpwi_0")
-        up = product("up", of_up, self.up_bias, "moe_mlpwi_1")
-        return gate, up
+        names = self.settings.projections
+        return list(map(product, names, self.changes(work.rows_MD, names, work.sizes_G, origin)))
 
     @property
     def has_adapters(self) -> bool:

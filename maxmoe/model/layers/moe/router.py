@@ -63,6 +63,8 @@ class Router(nnx.Module):
         self.logit_bias = bias((spec.count,), (None,), spec.router.has_logit_bias)
         if spec.router.has_selection_bias:
             self.bias = declare((spec.count,), WeightInfo((None,), 0, 0, is_precise=True), SelectionBias)
+        if spec.router.has_expert_scales:
+            self.expert_scale = declare((spec.count,), WeightInfo((None,), mean=1, std=0, is_precise=True))
 
     def __call__(
         self, x_BLD: jax.Array, is_token_BL: jax.Array, sampled_BLK: jax.Array | None = None
@@ -87,6 +89,8 @@ class Router(nnx.Module):
         if self.spec.normalizes_weights:
             weights = _normalized(weights)
         weights *= self.spec.weight_scale
+        if self.spec.has_expert_scales:
+            weights *= _pick(self.expert_scale[...], experts)
 
         served = self._within_capacity(experts) if self.context.dispatch.capacity_factor > 0 else experts
         stats = RouterStats(
