@@ -11,7 +11,7 @@ from maxmoe.config.groups.model import ARCHITECTURE_KEYS, Architecture, ModelSet
 from maxmoe.config.specs.mixers import AttentionSpec
 from maxmoe.hf.families import FAMILIES, Family, family_of
 from maxmoe.hf.families.names import module_and_kind
-from maxmoe.hf.families.settings import dense_layers, has_routing_groups
+from maxmoe.hf.families.settings import dense_layers, has_routing_groups, mixer_names
 from maxmoe.io.errors import InputError
 from maxmoe.io.hub import ModelFolder
 
@@ -80,12 +80,15 @@ def pair_order(config: Architecture, translation: Translation, weight: str, outp
 
     It is None for any other weight. Queries and keys move alike, so no score changes.
     """
-    if config.rope.rope_interleave == translation.loaded.rope.rope_interleave:
+    if config.rope.rope_interleave == translation.loaded.rope.rope_interleave or config.rope.rope_type == "nope":
         return None
     # Another mixer's queries and keys have the same names, and are not rotated.
     mixers = {x.stack: x.spec.mixer for x in config.spec.all_layers if isinstance(x.spec.mixer, AttentionSpec)}
-    in_a_head = translation.family.rotated_outputs(config).items()
-    rotated = {f"{stack}/{x}": (*at, mixer.sizes.rotary) for stack, mixer in mixers.items() for x, at in in_a_head}
+    rotated = {
+        f"{stack}/{module}": (*in_a_head, mixer.sizes.rotary)
+        for stack, mixer in mixers.items()
+        for module, in_a_head in translation.family.rotated_outputs(config, mixer).items()
+    }
     if (module := module_and_kind(weight)[0]) not in rotated:
         return None
     head_size, first, rotary_size = rotated[module]
@@ -100,6 +103,10 @@ def _differences(wanted: Architecture, loaded: Architecture) -> list[str]:
     found = _function(loaded)
     unmet = {key: value for key, value in _function(wanted).items() if found.get(key) != value}
     differences = [f"{key}={reprlib.repr(value) if isinstance(value, list) else value}" for key, value in unmet.items()]
+    # Reordering the pairs of keys would reorder the values that share their projection.
+    is_reordered = wanted.rope.rope_interleave != loaded.rope.rope_interleave and wanted.rope.rope_type != "nope"
+    if wanted.heads.share_kv_projections and is_reordered:
+        differences.append(f"rope_interleave={wanted.rope.rope_interleave}")
     # A selection bias that only the family has is written as zeros.
     if wanted.moe_layer_count and wanted.moe.routed_bias and not loaded.moe.routed_bias:
         differences.append("routed_bias=True")
@@ -113,7 +120,7 @@ def _function(config: Architecture) -> dict[str, Any]:
     idle = keys_without_effect(config)
     found = {key: getattr(config, key) for key in ARCHITECTURE_KEYS if key not in _NOT_COMPARED | idle}
     found["sliding_window_size"] = [spec.window for spec in specs]
-    found["mixer_pattern"] = [spec.mixer and spec.mixer.name for spec in specs]
+    found["mixer_pattern"] = mixer_names(config)
     found["rope_attention_factor"] = round(config.rope.rotary_gain, 12)
     found["mscale"] = 1.0 if "mscale" in idle else round(config.rope.latent_score_scale, 12)
     if "head_dim" not in idle:

@@ -71,7 +71,7 @@ def test_the_summary_says_what_computes_the_delta_net(caplog):
     caplog.set_level("INFO", "maxmoe")
     steps = small_steps(**HYBRID)
     log_summary(steps.config, steps, measure(steps.model, steps.config.max_target_length))
-    assert "in float32. Gated DeltaNet runs in chunks" in caplog.text
+    assert "with C++ recurrence and flash (C++) attention, in float32" in caplog.text
 
 
 def test_dense_layers_may_lie_anywhere():
@@ -94,7 +94,7 @@ def test_plan_finds_the_cost_of_linear_attention_the_same_for_one_long_row():
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"gdn_num_value_heads": 3}, "multiple of key heads"),
+        ({"gdn_num_value_heads": 3}, "gdn_num_key_heads=2.*must be a multiple"),
         ({"partial_rotary_factor": 0.4}, "their product is 3"),
         ({"mlp_only_layers": [2]}, "no such layer"),
         (

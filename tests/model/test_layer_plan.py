@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from maxmoe.config.defaults import base_config, preset_config
 from maxmoe.config.specs.model import periods
 from maxmoe.kernels.attention.kernel import AttentionKernel
+from maxmoe.kernels.ops.cross_entropy import CrossEntropy
 from maxmoe.kernels.ops.log_probs import target_log_probs
 from maxmoe.model.layers import weights
 from maxmoe.model.sources.source import Overlay, read_part, whole
@@ -22,6 +23,7 @@ def shape_of(config):
 def test_the_published_models_are_one_or_two_loops():
     assert shape_of(preset_config("deepseek3-671b")) == [(1, 3), (1, 58)]
     assert shape_of(preset_config("gpt-oss-120b")) == [(2, 18)]
+    assert shape_of(preset_config("granite-4.0-h-tiny")) == [(10, 4)]
     assert [layer.spec.window for layer in preset_config("gpt-oss-120b").spec.layers[:3]] == [128, 0, 128]
     assert shape_of(base_config().replace(base_num_decoder_layers=50, mixer_pattern="mla,mla,mla,global")) == [
         (4, 12),
@@ -78,7 +80,7 @@ def test_log_probabilities_and_their_gradients_follow_the_formula_without_all_lo
     targets = generator.integers(37, size=11)
 
     def function(hidden, head):
-        found, pull_back = jax.vjp(lambda *x: target_log_probs(backend, 3, *x, targets), hidden, head)
+        found, pull_back = jax.vjp(lambda *x: target_log_probs(CrossEntropy(backend, 0, 3), *x, targets), hidden, head)
         return found, pull_back(cotangents)
 
     softmax = np.exp(hidden @ head) / np.exp(hidden @ head).sum(axis=1, keepdims=True)

@@ -18,7 +18,9 @@ def unlike_layers(monkeypatch):
     def changed_spec(*sections):
         spec = model_spec(*sections)
         dense, moe = spec.layers[0].spec, spec.layers[-1].spec
-        with_output_norms = dataclasses.replace(moe, norms=NormSpec(is_zero_centered=False, on_outputs=True))
+        with_output_norms = dataclasses.replace(
+            moe, norms=NormSpec(False, on_mixer_output=True, on_feed_forward_output=True)
+        )
         layers = [
             dataclasses.replace(dense, mlp=None),
             dataclasses.replace(moe, mixer=None, mlp=None),

@@ -51,7 +51,11 @@ def merged_weights(config, source=None):
 
 def export_random_adapters(family, folder, variant="default"):
     """scripts/fixtures/peft_adapters.py calls this too, and records what PEFT makes of the folder."""
-    config = family_config(family, **LORA | EXPORTED[variant], export_format="peft", export_path=str(folder))
+    keys = LORA | EXPORTED[variant]
+    if "lora_module_path" in keys and not family_config(family).mlp_after_mixer:
+        # PEFT refuses Mamba's last matrix in Nemotron-H. MaxText's path for it starts with decoder.
+        keys["lora_module_path"] = f"^(?!mamba2.*/out$|decoder).*({keys['lora_module_path']})"
+    config = family_config(family, **keys, export_format="peft", export_path=str(folder))
     write_export(config, with_random_adapters(config))
     return config
 

@@ -100,7 +100,8 @@ def test_pefts_adapters_give_pefts_logits_and_ours_give_them_by_each_way_of_load
             last_logits(merged_weights(config, with_random_adapters(config))),
             np.load(f"ours/{variant}/logits.npz"),
         )
-        assert {"PeftModel", "AutoPeftModelForCausalLM", "load_adapter", "from_pretrained", "pipeline"} <= set(ways)
+        usual = {"PeftModel", "AutoPeftModelForCausalLM", "load_adapter", "from_pretrained", "pipeline"}
+        assert ({"PeftModel with vision"} if name == "kimi_k25" else usual) <= set(ways)  # That has no class for text.
         for way, expected in ways.items():
             check(found, expected, f"{variant} by {way}")
 

@@ -11,7 +11,7 @@ from maxmoe.config.groups.model import ModelSettings
 from maxmoe.config.specs.model import Layer
 from maxmoe.data.batch import Batch
 from maxmoe.kernels.gmm.backend import without_spare_rows
-from maxmoe.kernels.ops.activation import swiglu
+from maxmoe.kernels.ops.activation import activated
 from maxmoe.model.block import Block
 from maxmoe.model.declaring import declare_for_inference
 from maxmoe.model.layers import weights
@@ -54,7 +54,7 @@ def _run_layer(block: Block, layer: Layer, x_BLD: jax.Array, sequences: Sequence
     largest = []
 
     def measuring_experts(work: ExpertRows) -> jax.Array:
-        for inputs in (work.rows_MD, swiglu(block.experts.settings, *block.experts.gate_and_up(work))):
+        for inputs in (work.rows_MD, activated(block.experts.settings, *block.experts.projected(work))):
             largest.append(jnp.abs(without_spare_rows(inputs, work.sizes_G)).max())
         return block.experts(work)
 

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
@@ -50,6 +51,7 @@ class PeftWriter:
                 f"trainable_parameters_mask has trained {lost[0]} too. Every other format holds all weights."
             )
         self._targets = Targets(config, has_other_weights or differs_from_published(config, config.model_folder))
+        self._family = self._targets.family.in_memory()
         if any(name.startswith("mtp/") for name in (*self._factors, *self._trained)):
             logger.info("transformers builds no prediction layers, so what they have learnt is left out.")
 
@@ -70,11 +72,16 @@ class PeftWriter:
 
     def _write_tensors(self, folder: Path) -> dict[str, Any]:
         """Writes the file of tensors, and gives the settings of adapter_config.json that describe them."""
-        family = self._targets.family
+        family = self._family
         known = self._targets.by_tensor(family.prefix, family.experts_in_memory)  # All that PEFT could adapt.
         modules = {x.module for x in known.values() if any(weight in self._factors for weight, _ in x.parts)}
         # The experts' two parameters share a module. vLLM skips one that comes without the other, so both are written.
         adapted = {name: target for name, target in known.items() if target.module in modules}
+        if refused := [target for target in adapted.values() if target.module.endswith(family.refused_by_peft)]:
+            raise InputError(
+                f"PEFT refuses an adapter on {refused[0].module} of a {family.model_type} model. Leave "
+                f"{next(iter(refused[0].parts))[0]} out of lora_module_path, or export with the adapters merged."
+            )
         tensors: dict[str, np.ndarray] = {}
         ranks = {}
         for name, target in adapted.items():
@@ -126,18 +133,18 @@ class PeftWriter:
         if not self._trained:
             return {}, []
         config = without_adapters(self._config)
-        maker = TensorMaker(config, self._targets.translation, self._source)
+        maker = TensorMaker(config, self._targets.translation._replace(family=self._family), self._source)
         is_trained = {name: places[0].weight in self._trained for name, places in maker.places.items()}
         tensors = {name: maker.make(name, np.float32) for name in is_trained if is_trained[name]}
-        names = _shortest_names(is_trained)
-        prefix = self._targets.family.prefix
+        names = {name: name for name in tensors} if self._family.has_look_alike_towers else _shortest_names(is_trained)
+        prefix = self._family.prefix
         modules = {
             _with_prefix(names[name], prefix, x).removesuffix(".weight")
             for name in tensors
             for x in (prefix, _TEXT_PREFIX)
         }
         if config.model.logits_via_embedding and "embedding" in self._trained:
-            tensors["lm_head.weight"] = tensors[f"{prefix}embed_tokens.weight"]
+            tensors["lm_head.weight"] = tensors[maker.tensor_of["embedding", ()]]
             modules.add("lm_head")
         return tensors, sorted(modules)
 
@@ -158,7 +165,9 @@ class PeftWriter:
         names = {x: shortest[x] if known[x].is_parameter else shortest[x].removesuffix(".weight") for x in ranks}
         wider = {names[name].replace(".", r"\."): rank for name, rank in ranks.items() if rank != lora.lora_rank}
         parameters = sorted({names[name] for name in ranks if known[name].is_parameter})
+        towers = f"({'|'.join(map(re.escape, self._family.carried_tensors))}).*"
         return {
+            **({"exclude_modules": towers} if self._family.has_look_alike_towers else {}),
             "peft_type": "LORA",
             "peft_version": _LAYOUT_VERSION,
             "task_type": "CAUSAL_LM",

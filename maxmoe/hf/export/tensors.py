@@ -44,7 +44,9 @@ class TensorMaker:
         tensor = np.zeros(places[0].tensor_shape, dtype if scale == 1 else np.float32)
         for place in places:
             if place.weight in self._shapes:  # Otherwise it is a bias of 0, or is empty.
-                self._fill(place, tensor[place.tensor_at].T if place.is_transposed else tensor[place.tensor_at])
+                index: Any = (*place.tensor_at, ..., *place.tensor_after)
+                part = tensor[index]
+                self._fill(place, part.T if place.is_transposed else part)
         offset = float(self._config.model.zero_centered_norms)
         return tensor if scale == 1 else ((tensor + offset) * scale - offset).astype(dtype)
 

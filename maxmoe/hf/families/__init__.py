@@ -6,14 +6,19 @@ Nothing here imports JAX, and no code outside this package asks for a family by 
 from maxmoe.hf.families.deepseek_v2 import DeepSeekV2
 from maxmoe.hf.families.deepseek_v3 import DeepSeekV3
 from maxmoe.hf.families.family import Family
+from maxmoe.hf.families.gemma4 import Gemma4, Gemma4Text
 from maxmoe.hf.families.glm4_moe import Glm4Moe
 from maxmoe.hf.families.glm4_moe_lite import Glm4MoeLite
 from maxmoe.hf.families.gpt_oss import GptOss
 from maxmoe.hf.families.granitemoe import GraniteMoe
+from maxmoe.hf.families.granitemoehybrid import GraniteMoeHybrid
+from maxmoe.hf.families.kimi_k25 import KimiK25
+from maxmoe.hf.families.kimi_linear import KimiLinear
 from maxmoe.hf.families.llama import Llama
 from maxmoe.hf.families.minimax_m2 import MiniMaxM2
 from maxmoe.hf.families.mistral import Mistral
 from maxmoe.hf.families.mixtral import Mixtral
+from maxmoe.hf.families.nemotron_h import NemotronH
 from maxmoe.hf.families.olmoe import Olmoe
 from maxmoe.hf.families.qwen2 import Qwen2
 from maxmoe.hf.families.qwen2_moe import Qwen2Moe
@@ -29,6 +34,7 @@ __all__ = ["FAMILIES", "Family", "family_of", "register"]
 _KINDS: tuple[type[Family], ...] = (
     *(Llama, Mistral, Qwen2, Qwen3, Mixtral, Qwen3Moe, GptOss, DeepSeekV3, DeepSeekV2),
     *(Qwen2Moe, GraniteMoe, Olmoe, Glm4Moe, Glm4MoeLite, MiniMaxM2, Qwen3Next, Qwen35MoeText, Qwen35Moe),
+    *(GraniteMoeHybrid, NemotronH, KimiLinear, Gemma4Text, Gemma4, KimiK25),
 )
 FAMILIES = {kind.model_type: kind() for kind in _KINDS}
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from maxmoe.config.groups.model import Architecture
 from maxmoe.config.sections.architecture import RopeConfig
 from maxmoe.config.specs.layer import LayerSpec
+from maxmoe.config.specs.mixers import AttentionSpec
 from maxmoe.hf.families.family import Family
 from maxmoe.hf.families.names import Outputs, Place, Shape
 from maxmoe.hf.families.rope import yarn_temperature
@@ -109,7 +110,7 @@ class DeepSeek(WithSharedExperts):
     def layer_modules(self, config: Architecture, spec: LayerSpec) -> Mapping[str, str | Outputs]:
         return self.modules | ({"attention/query": "self_attn.q_b_proj"} if config.heads.q_lora_rank else {})
 
-    def rotated_outputs(self, config: Architecture) -> Mapping[str, tuple[int, int]]:
+    def rotated_outputs(self, config: Architecture, mixer: AttentionSpec) -> Mapping[str, tuple[int, int]]:
         heads = config.heads
         unrotated = {"attention/query": heads.qk_nope_head_dim, "attention/kv_down": heads.kv_lora_rank}
         return {module: (size + heads.qk_rope_head_dim, size) for module, size in unrotated.items()}

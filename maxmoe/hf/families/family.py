@@ -6,6 +6,7 @@ from typing import Self
 
 from maxmoe.config.groups.model import Architecture
 from maxmoe.config.specs.layer import LayerSpec
+from maxmoe.config.specs.mixers import AttentionSpec
 from maxmoe.config.specs.model import Layer
 from maxmoe.hf.families.names import (
     Experts,
@@ -22,6 +23,7 @@ from maxmoe.hf.families.settings import REQUIRED, Key, Settings, allow_only, loo
 from maxmoe.io.errors import InputError
 
 _MOST_LAYERS = 10_000
+_NOISE = ("attention_dropout", "hidden_dropout", "router_jitter_noise")
 ROUTER_TENSORS = {"kernel": "weight", "logit_bias": "bias", "bias": "e_score_correction_bias"}
 
 
@@ -67,12 +69,15 @@ class Family:
             ours["head_dim"] = ours["head_dim"] or ours["base_emb_dim"] // heads
         for setting, values in self.allowed.items():
             allow_only(theirs, setting, *values)
-        context = ours["max_position_embeddings"]
-        return ours | read_rope(theirs, self.rope_theta, dict(self.rope_scaling), self.rotary_share, context)
+        return ours | self.read_positions(theirs, ours["max_position_embeddings"])
+
+    def read_positions(self, theirs: Settings, context: int) -> Settings:
+        """Gives our keys for RoPE."""
+        return read_rope(theirs, self.rope_theta, dict(self.rope_scaling), self.rotary_share, context)
 
     def remarks(self, theirs: Settings) -> Iterator[str]:
         """Yields a warning for each setting that is accepted and has no effect."""
-        if noise := [name for name in ("attention_dropout", "router_jitter_noise") if theirs.get(name)]:
+        if noise := [name for name in _NOISE if theirs.get(name)]:
             yield f"Training here adds no noise, so {' and '.join(noise)} in config.json has no effect."
 
     def as_exported(self, config: Architecture) -> Architecture:
@@ -112,6 +117,9 @@ class Family:
 
     prefix = "model."  # Before every name but the head's.
     other_prefixes: tuple[str, ...] = ()  # Those that some folders have in its place.
+    head_module = "lm_head"
+    layers_module = "layers"
+    outer_modules: Mapping[str, str] = {"embedding": "embed_tokens", "final_norm": "norm"}
     # The modules of a layer. Each has a `weight`, and where we have NAME_bias, a `bias`.
     modules: Mapping[str, str] = {
         "attention_norm": "input_layernorm",
@@ -130,6 +138,7 @@ class Family:
     parameters: Mapping[str, str] = {}  # The tensors of a layer that belong to no module of their own.
     experts: Experts = SeparateExperts()  # As the family is published.
     experts_in_memory: FusedExperts = FusedExperts()  # As transformers holds them. Some folders have this form too.
+    refused_by_peft: tuple[str, ...] = ()  # PEFT loads no adapter for the modules whose names end so.
     packed_formats: tuple[str, ...] = ("fp8_block", "nvfp4")  # The quantized files that engines read of it.
     # The weights whose names end so stay in float32 in every export, since their last digits matter.
     float32_weights: tuple[str, ...] = ("router/bias",)
@@ -138,6 +147,7 @@ class Family:
     carried_tensors: tuple[str, ...] = ()
     carried_settings: tuple[str, ...] = ()
     carried_files: tuple[str, ...] = ()
+    has_look_alike_towers = False  # Those parts have modules with the text model's names, which PEFT must pass over.
 
     def with_carried_settings(self, written: Settings, original: Settings) -> Settings:
         """Adds `carried_settings` of the original config.json to the exported one."""
@@ -150,10 +160,17 @@ class Family:
     def as_stored(self, tensors: Collection[str]) -> Self:
         """Gives a copy whose `prefix` and `experts` are those of a folder with these tensors."""
         stored = copy.copy(self)
-        stored.prefix = next((x for x in self.other_prefixes if f"{x}embed_tokens.weight" in tensors), self.prefix)
+        embedding = f"{self.outer_modules['embedding']}.weight"
+        stored.prefix = next((x for x in self.other_prefixes if x + embedding in tensors), self.prefix)
         if any(name.startswith(stored.prefix) and name.endswith(self.experts_in_memory.gate_up) for name in tensors):
             stored.experts = self.experts_in_memory
         return stored
+
+    def in_memory(self) -> Self:
+        """Gives a copy with the names that transformers gives a model once it is loaded, which are those of PEFT."""
+        loaded = copy.copy(self)
+        loaded.experts = self.experts_in_memory
+        return loaded
 
     def places(self, config: Architecture, shapes: Mapping[str, Shape], experts: Experts) -> Iterator[Place]:
         """Says where each weight in `shapes` lies. Import and export both follow this."""
@@ -164,7 +181,8 @@ class Family:
             if "/" not in weight:
                 yield self._outer_place(weight, shape)
         for layer in spec.layers:
-            yield from self._block_places(config, layer, f"{self.prefix}layers.{layer.number}.", shapes, experts)
+            prefix = f"{self.prefix}{self.layers_module}.{layer.number}."
+            yield from self._block_places(config, layer, prefix, shapes, experts)
         for depth, layer in enumerate(spec.prediction_layers):
             prefix = self.prediction_prefix(len(spec.layers), depth)
             for name, module in self.prediction_modules.items():
@@ -179,18 +197,15 @@ class Family:
     def _outer_place(self, weight: str, shape: Shape) -> Place:
         """Places the embedding, the final norm or the head."""
         if weight == "head":
-            return transposed(weight, (), "lm_head.weight", shape)
-        module = {"embedding": "embed_tokens", "final_norm": "norm"}[weight]
-        return Place(weight, (), f"{self.prefix}{module}.weight", shape)
+            return transposed(weight, (), f"{self.head_module}.weight", shape)
+        return Place(weight, (), f"{self.prefix}{self.outer_modules[weight]}.weight", shape)
 
     def _block_places(
         self, config: Architecture, layer: Layer, prefix: str, shapes: Mapping[str, Shape], experts: Experts
     ) -> Iterator[Place]:
         """Places the weights of one layer, whose tensors' names start with `prefix`."""
-        modules = {
-            **self.layer_modules(config, layer.spec),
-            **(self.shared_expert_modules if layer.spec.is_moe else {}),
-        }
+        shared = self.shared_expert_modules if layer.spec.is_moe else {}
+        modules = {**self.layer_modules(config, layer.spec), **shared}
         at = (layer.place,)
         stack = f"{layer.stack}/"
         for weight in (weight for weight in shapes if weight.startswith(stack)):
@@ -202,7 +217,7 @@ class Family:
                 yield transposed(weight, at, prefix + self.parameters[name], shape)
             elif owner == "experts":
                 yield from experts.places(weight, layer.place, prefix, shape)
-            elif owner == "router":
+            elif owner == "router" and part in ROUTER_TENSORS:
                 if part == "bias" and experts.selection_bias:
                     yield transposed(weight, at, prefix + experts.selection_bias, shape)
                 elif experts.router:
@@ -215,10 +230,10 @@ class Family:
             else:
                 yield transposed(weight, at, f"{prefix}{theirs}.{kind}", shape)
 
-    def rotated_outputs(self, config: Architecture) -> Mapping[str, tuple[int, int]]:
+    def rotated_outputs(self, config: Architecture, mixer: AttentionSpec) -> Mapping[str, tuple[int, int]]:
         """Gives, for each module of attention that RoPE follows, the size of a head and its first rotated output."""
         parts = ("query", "key", "query_norm", "key_norm")
-        return {f"attention/{part}": (config.heads.head_dim, 0) for part in parts}
+        return {f"attention/{part}": (mixer.sizes.key, 0) for part in parts}
 
     # ---- Multi-token prediction
 

@@ -1,6 +1,7 @@
 """The ways in which a weight of ours can lie in a Hugging Face model's tensors."""
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -20,6 +21,7 @@ class Place(NamedTuple):
     is_transposed: bool = False
     tensor_at: tuple[int, ...] = ()
     columns: slice | Sequence[int] = slice(None)
+    tensor_after: tuple[int, ...] = ()  # These index any axes of size 1 that end the tensor and that the weight lacks.
 
     @property
     def column_numbers(self) -> Sequence[int]:
@@ -34,6 +36,18 @@ class Outputs(NamedTuple):
     module: str
     total: int  # Of the outputs that the module has.
     columns: slice | Sequence[int]  # For each of our outputs, the module's.
+
+
+def fused(module: str, sizes: Mapping[str, int], groups: int = 1, owner: str = "attention") -> dict[str, Outputs]:
+    """Places projections that one module fuses. Each of its `groups` holds a share of every projection in turn."""
+    group_size = sum(sizes.values()) // groups
+    total = sum(sizes.values())
+    starts = itertools.accumulate((size // groups for size in sizes.values()), initial=0)
+    places = {}
+    for (name, size), start in zip(sizes.items(), starts, strict=False):
+        columns = [first + i for first in range(start, total, group_size) for i in range(size // groups)]
+        places[f"{owner}/{name}"] = Outputs(module, total, slice(start, start + size) if groups == 1 else columns)
+    return places
 
 
 def transposed(weight: str, at: tuple[int, ...], tensor: str, shape: Shape) -> Place:
@@ -72,18 +86,18 @@ class FusedExperts:
     gate_up: str = "mlp.experts.gate_up_proj"
     down: str = "mlp.experts.down_proj"
     is_transposed: bool = True  # Whether an expert's matrix is [outputs, inputs].
+    is_gated: bool = True  # Otherwise the first tensor holds only up.
     is_interleaved: bool = False  # Whether gate's and up's outputs alternate. Otherwise gate has the first half.
     selection_bias: str = ""
 
     def places(self, weight: str, index: int, prefix: str, shape: Shape) -> Iterator[Place]:
         part, kind = module_and_kind(weight.rpartition("/")[2])
         experts, *inputs, outputs = shape
-        name = self.down
+        name = self.down if part == "down" else self.gate_up
         columns = slice(None)
-        if part != "down":
+        if part != "down" and self.is_gated:
             half = int(part == "up")
             columns = slice(half, None, 2) if self.is_interleaved else slice(half * outputs, (half + 1) * outputs)
-            name = self.gate_up
             outputs *= 2
         tensor = prefix + name + ("_bias" if kind == "bias" else "")
         tensor_shape = (experts, outputs, *inputs) if self.is_transposed else (experts, *inputs, outputs)

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping
 
 from maxmoe.config.groups.model import Architecture
 from maxmoe.config.sections.architecture import AttentionConfig
-from maxmoe.hf.families.names import Outputs
-from maxmoe.hf.families.qwen3_next import Qwen3Next, delta_net_sizes, fused
+from maxmoe.hf.families.multimodal import WithTowers
+from maxmoe.hf.families.names import Outputs, fused
+from maxmoe.hf.families.qwen3_next import Qwen3Next, delta_net_sizes
 from maxmoe.hf.families.settings import Key, Settings
-from maxmoe.io.errors import InputError
 
 # RoPE has three axes of position here. For text they are equal, and it is the plain one.
 _FOR_IMAGES = ("mrope_section", "mrope_interleaved")
@@ -52,36 +52,12 @@ class Qwen35MoeText(Qwen3Next):
         }
 
 
-class Qwen35Moe(Qwen35MoeText):
-    """Qwen3.5 with its vision tower. Only a model that came with one is exported as this."""
+class Qwen35Moe(WithTowers, Qwen35MoeText):
+    """Qwen3.5 with its vision tower."""
 
     model_type = "qwen3_5_moe"
+    text_model_type = Qwen35MoeText.model_type
     architecture = "Qwen3_5MoeForConditionalGeneration"
     prefix = "model.language_model."
     other_prefixes = ()
     carried_tensors = ("model.visual.", "mtp.")
-    carried_settings = (
-        *("vision_config", "image_token_id", "video_token_id"),
-        *("vision_start_token_id", "vision_end_token_id"),
-    )
-    carried_files = ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json")
-
-    def text_settings(self, theirs: Settings) -> Settings:
-        if not isinstance(theirs.get("text_config"), dict):
-            raise InputError("config.json lacks text_config.")
-        return theirs["text_config"] | {"tie_word_embeddings": theirs.get("tie_word_embeddings", False)}
-
-    def read(self, theirs: Settings) -> Settings:
-        return super().read(self.text_settings(theirs))
-
-    def write(self, config: Architecture) -> Settings:
-        text = super().write(config)
-        outer = {name: text[name] for name in ("model_type", "tie_word_embeddings")}
-        return outer | {
-            "architectures": text.pop("architectures"),
-            "text_config": text | {"model_type": Qwen35MoeText.model_type},
-        }
-
-    def with_carried_settings(self, written: Settings, original: Settings) -> Settings:
-        text = super().with_carried_settings(written["text_config"], original["text_config"])
-        return Qwen3Next.with_carried_settings(self, written, original) | {"text_config": text}

@@ -1,31 +1,17 @@
 """The family of `model_type=qwen3_next`."""
 
-import itertools
 from collections.abc import Iterator, Mapping
 
 from maxmoe.config.groups.model import Architecture
 from maxmoe.config.sections.architecture import AttentionConfig
 from maxmoe.config.specs.layer import LayerSpec
-from maxmoe.config.specs.mixers import DeltaNetSpec
-from maxmoe.hf.families.names import Outputs
+from maxmoe.config.specs.recurrent import DeltaNetSpec
+from maxmoe.hf.families.names import Outputs, fused
 from maxmoe.hf.families.qwen2_moe import WithGatedSharedExpert
-from maxmoe.hf.families.settings import ATTENTION_BIAS, Key, Settings, grouped_query, shortest_period
-from maxmoe.io.errors import InputError
+from maxmoe.hf.families.settings import ATTENTION_BIAS, Key, Settings, grouped_query, mixer_pattern
 
 DELTA_NET = "gated_delta_net"
 _MIXERS = {"linear_attention": DELTA_NET, "full_attention": "global"}
-
-
-def fused(module: str, sizes: Mapping[str, int], groups: int = 1) -> dict[str, Outputs]:
-    """Places projections that one module fuses. Each of its `groups` holds a share of every projection in turn."""
-    group_size = sum(sizes.values()) // groups
-    total = sum(sizes.values())
-    starts = itertools.accumulate((size // groups for size in sizes.values()), initial=0)
-    places = {}
-    for (name, size), start in zip(sizes.items(), starts, strict=False):
-        columns = [first + i for first in range(start, total, group_size) for i in range(size // groups)]
-        places[f"attention/{name}"] = Outputs(module, total, slice(start, start + size) if groups == 1 else columns)
-    return places
 
 
 def delta_net_sizes(heads: AttentionConfig) -> dict[str, int]:
@@ -67,10 +53,7 @@ class Qwen3Next(WithGatedSharedExpert):
         interval = theirs.get("full_attention_interval", 4)
         layers = ours["base_num_decoder_layers"]
         by_default = ["linear_attention" if (layer + 1) % interval else "full_attention" for layer in range(layers)]
-        kinds = theirs.get("layer_types") or by_default
-        if len(kinds) != layers or set(kinds) - _MIXERS.keys():
-            raise InputError(f"layer_types must name {' or '.join(_MIXERS)} for each of {layers} layers.")
-        return ours | {"mixer_pattern": [_MIXERS[kind] for kind in shortest_period(kinds)]}
+        return ours | mixer_pattern(theirs.get("layer_types") or by_default, _MIXERS, layers)
 
     def write(self, config: Architecture) -> Settings:
         mixers = (layer.spec.mixer for layer in config.spec.layers)

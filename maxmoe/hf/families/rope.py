@@ -72,7 +72,7 @@ def _read_yarn(rope: Settings, original: int, context: int) -> Settings:
 
 def write_rope_scaling(rope: RopeConfig) -> Settings | None:
     """Gives `rope_scaling`, the older spelling, which every version of transformers reads."""
-    if rope.rope_type == "default":
+    if rope.rope_type in ("default", "nope"):
         factor = rope.rope_linear_scaling_factor
         return None if factor == 1 else {"rope_type": "linear", "factor": factor}
     if rope.rope_type == "llama3.1":

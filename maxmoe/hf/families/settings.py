@@ -1,5 +1,6 @@
 """The settings of config.json that many families share, and the ways of reading one."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from maxmoe.config.groups.model import Architecture
@@ -34,7 +35,11 @@ ATTENTION_BIAS = {"attention_bias": Key("attention_bias", False, if_null=False)}
 # Each group is one setting, which transformers has spelt in several ways.
 _SPELLINGS = (
     ("num_local_experts", "num_experts", "n_routed_experts"),
-    ("num_experts_per_tok", "experts_per_token"),
+    ("num_experts_per_tok", "experts_per_token", "num_experts_per_token"),
+    ("max_position_embeddings", "model_max_length"),
+    ("norm_topk_prob", "moe_renormalize"),
+    ("n_group", "num_expert_group"),
+    ("n_shared_experts", "num_shared_experts"),
     ("num_nextn_predict_layers", "num_mtp_layers"),
 )
 
@@ -62,14 +67,26 @@ def has_routing_groups(moe: MoeConfig) -> bool:
 
 
 def dense_layers(config: Architecture) -> list[int]:
-    """Lists the numbers of the layers that have no experts."""
-    return [layer.number for layer in config.spec.layers if not layer.spec.is_moe]
+    """Lists the numbers of the layers that have an MLP and no experts."""
+    return [layer.number for layer in config.spec.layers if layer.spec.mlp and not layer.spec.is_moe]
 
 
 def as_dense_layers(numbers: list[int]) -> Settings:
     """Gives our keys for a rising list of dense layers."""
     leading = sum(place == number for place, number in enumerate(numbers))
     return {"first_num_dense_layers": leading, "mlp_only_layers": numbers[leading:]}
+
+
+def mixer_pattern(kinds: list[str], mixers: Mapping[str, str], layers: int, setting: str = "layer_types") -> Settings:
+    """Gives our key for the kind of each layer. `mixers` has our mixer for each of their kinds."""
+    if len(kinds) != layers or set(kinds) - mixers.keys():
+        raise InputError(f"{setting} must name {' or '.join(mixers)} for each of {layers} layers.")
+    return {"mixer_pattern": shortest_period([mixers[kind] for kind in kinds])}
+
+
+def mixer_names(config: Architecture) -> list[str]:
+    """Gives our name for each layer's mixer."""
+    return [layer.spec.mixer.name if layer.spec.mixer else "no_mixer" for layer in config.spec.layers]
 
 
 def shortest_period(kinds: list[str]) -> list[str]:

@@ -24,14 +24,16 @@ _VARIANTS = (
 _CHANGE_THE_BASE = ("pissa", "corda", "olora", "loftq", "lora_ga", "astra")
 _ONE_EXPERTS_GATE = re.compile(r"\.experts\.\d+\.(gate_proj|w1)\.lora_A")
 # The matrices that get no adapter by default.
-_SMALL_MATRIX = re.compile(r"\.(in_proj_(a|b|ba)|shared_expert_gate)\.lora_A")
-_ROUTER = re.compile(r"\.(gate|router|router\.layer)\.lora_A")
+_SMALL_MATRIX = re.compile(r"\.(in_proj_(a|b|ba)|b_proj|shared_expert_gate)\.lora_A")
+_MAMBA_IN, _MAMBA_OUT = (re.compile(rf"\.(mamba|mixer)\.{side}_proj\.lora_A") for side in ("in", "out"))
+_ROUTER = re.compile(r"\.(gate|router|router\.layer|router\.proj)\.lora_A")
 _OUTSIDE_THE_LAYERS = {"embed_tokens": "embedding", "lm_head": "head", "norm": "final_norm"}
+_OUTSIDE_THE_LAYERS |= {"embeddings": "embedding", "norm_f": "final_norm"}
 
 
 def factor_tensors(stem: str) -> tuple[str, str]:
     """Gives the names under which PEFT saves a module's A and B."""
-    if stem.endswith(".embed_tokens"):
+    if stem.endswith((".embed_tokens", ".embeddings")):
         return f"{stem}.lora_embedding_A", f"{stem}.lora_embedding_B"
     return f"{stem}.lora_A.weight", f"{stem}.lora_B.weight"
 
@@ -88,8 +90,9 @@ class PeftSettings:
         rank = max(ranks) * (2 if has(_ONE_EXPERTS_GATE) else 1)
         keys: dict[str, Any] = {"lora_rank": rank, "lora_alpha": self.scale() * rank}
         keys["lora_dropout"] = self._theirs.get("lora_dropout") or 0.0
-        if has(_ROUTER) or has(_SMALL_MATRIX):
-            keys["lora_module_path"] = ".|router/kernel" if has(_ROUTER) else "."
+        if any(map(has, (_ROUTER, _SMALL_MATRIX, _MAMBA_IN, _MAMBA_OUT))):
+            matrices = "^(?!mamba2.*/out$)" if has(_MAMBA_IN) and not has(_MAMBA_OUT) else "."
+            keys["lora_module_path"] = matrices + "|router/kernel" * has(_ROUTER)
         if patterns := _whole_weights(self._tensor_names):
             keys["trainable_parameters_mask"] = [f"^({'|'.join(sorted(patterns))})$"]
         if patterns & {"embedding", "head"} and not self.keeps_head_tied:  # PEFT then changes each by itself.

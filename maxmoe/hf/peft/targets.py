@@ -45,7 +45,7 @@ class Targets:
 
     def places(self, prefix: str, experts: Experts) -> Iterator[Place]:
         """Says where each weight lies in a model whose names have this prefix, and whose experts this form."""
-        family = copy.copy(self.family)
+        family = self.family.in_memory() if experts is self.family.experts_in_memory else copy.copy(self.family)
         family.prefix = prefix
         for place in family.places(self._config, self._shapes, experts):
             order = pair_order(self._config, self.translation, place.weight, self._shapes[place.weight][-1])

@@ -66,8 +66,10 @@ class _Folder:
             tensors = {name: shape for name, shape in tensors.items() if not name.startswith(f"{PREFIX}lm_head.")}
         # The experts are fused since transformers 5. Before, they were as the family is published.
         forms = dict.fromkeys([targets.family.experts_in_memory, targets.family.experts])
-        known = {tensor: target for form in forms for tensor, target in targets.by_tensor(prefix, form).items()}
-        self.adapters = [stored for tensor, target in known.items() if (stored := self._find(tensor, target))]
+        by_form = [targets.by_tensor(prefix, form) for form in forms]
+        known = {tensor: target for of_form in by_form for tensor, target in of_form.items()}
+        found = (self._find(x, target, has_one_name=all(x in y for y in by_form)) for x, target in known.items())
+        self.adapters = list(filter(None, found))
 
         self.replaced: dict[str, list[Place]] = defaultdict(list)  # By our weight's name.
         expected: Shapes = {}
@@ -103,7 +105,7 @@ class _Folder:
                 left_out |= of_part
         return found[0], {name: shape for name, shape in tensors.items() if name not in left_out}
 
-    def _find(self, tensor: str, target: Target) -> _Stored | None:
+    def _find(self, tensor: str, target: Target, has_one_name: bool) -> _Stored | None:
         """Gives a target's adapter, if the file has one or the settings promise one."""
         settings = self.settings
         stem = PREFIX + target.module
@@ -112,12 +114,24 @@ class _Folder:
         def stored_as(stem: str) -> _Stored:
             return _Stored(target, stem, settings.rank(name), settings.scale(name))
 
-        if target.experts:  # PEFT wraps the experts once for each parameter, and only the shapes tell which is which.
-            return next(filter(self._has_sizes_of, map(stored_as, (stem, f"{stem}.base_layer"))), None)
-        is_one_experts = any("/experts/" in weight for weight, _ in target.parts)
-        is_promised = not (target.is_parameter or is_one_experts) and settings.promises(target.module)
+        if target.experts:  # PEFT wraps the experts once for each parameter, and the shapes tell which is which.
+            return next(filter(self._has_sizes_of, map(stored_as, self._stems_of_experts(tensor, target))), None)
+        is_promised = has_one_name and not target.is_parameter and settings.promises(target.module)
         is_present = any(factor in self.files.shapes for factor in factor_tensors(stem))
         return stored_as(stem) if is_present or is_promised else None
+
+    def _stems_of_experts(self, tensor: str, target: Target) -> list[str]:
+        """Gives the places where one parameter's adapter may be, the likelier first.
+
+        Square experts without a gate have two parameters of one shape. Then the first is inside, if both are adapted.
+        """
+        outer = PREFIX + target.module
+        is_down = tensor.endswith("down_proj")
+        other = f"{target.module}.{'up_proj' if is_down else 'down_proj'}"
+        is_left_out = self.settings.lists("target_parameters", other) and not self.settings.lists(
+            "target_parameters", tensor
+        )
+        return [] if is_left_out else [outer, f"{outer}.base_layer"][:: 1 if is_down else -1]
 
     def _has_sizes_of(self, stored: _Stored) -> bool:
         """Says whether the tensors under `stored.stem` have the inputs and outputs of its target."""

@@ -19,7 +19,6 @@ logger = logging.getLogger(__name__)
 
 # Tables that are computed, the scales of a quantized cache, and a prediction layer's copies of shared weights.
 _NOT_WEIGHTS = re.compile(r"rotary_emb\.inv_freq$|\.[kv]_scale$|layers\.\d+\.(embed_tokens|shared_head\.head)\.")
-_HEAD = "lm_head.weight"
 _ROWS_AT_ONCE = 256  # Of a tensor. A transposed copy of so few stays in the cache, and decoding them needs little.
 
 
@@ -38,7 +37,8 @@ class HfModel:
         for place in family.places(config, shapes, experts):
             self._places[place.weight].append(place)
         embedding = self._places["embedding"][0].tensor
-        if "head" in shapes and _HEAD not in self._tensors.shapes and family.read(theirs)["logits_via_embedding"]:
+        head = f"{family.head_module}.weight"
+        if "head" in shapes and head not in self._tensors.shapes and family.read(theirs)["logits_via_embedding"]:
             self._places["head"] = [self._places["head"][0]._replace(tensor=embedding)]  # The config unties them.
         expected = {place.tensor: place.tensor_shape for places in self._places.values() for place in places}
         left_out = self._left_out(family, family.prediction_depths(theirs))
@@ -47,8 +47,8 @@ class HfModel:
             for name, shape in self._tensors.shapes.items()
             if name in expected or (all(shape) and not _NOT_WEIGHTS.search(name) and not name.startswith(left_out))
         }
-        if config.model.logits_via_embedding and _HEAD in stored and stored[_HEAD] == stored.get(embedding):
-            self._check_tied(embedding, rows=stored.pop(_HEAD)[0])
+        if config.model.logits_via_embedding and head in stored and stored[head] == stored.get(embedding):
+            self._check_tied(head, embedding, rows=stored.pop(head)[0])
         check_shapes(f"hf_model_path={folder.name}", stored, expected)
 
     def _left_out(self, family: Family, announced_depths: int) -> tuple[str, ...]:
@@ -63,13 +63,13 @@ class HfModel:
             logger.info("Only the text model is loaded. An export copies the tensors %s as they are.", names)
         return unused + family.carried_tensors
 
-    def _check_tied(self, embedding: str, rows: int) -> None:
+    def _check_tied(self, head: str, embedding: str, rows: int) -> None:
         """Refuses a stored head that differs from the embedding to which config.json ties it."""
         for start in range(0, rows, 16 * _ROWS_AT_ONCE):
             part = (slice(start, start + 16 * _ROWS_AT_ONCE), slice(None))
-            if not np.array_equal(self._tensors.read(_HEAD, part), self._tensors.read(embedding, part)):
+            if not np.array_equal(self._tensors.read(head, part), self._tensors.read(embedding, part)):
                 raise InputError(
-                    f"{self._config.hub.hf_model_path} has tie_word_embeddings, but {_HEAD} differs from {embedding}. "
+                    f"{self._config.hub.hf_model_path} has tie_word_embeddings, but {head} differs from {embedding}. "
                     "To use both, set logits_via_embedding=false."
                 )
 
@@ -110,7 +110,7 @@ def _read_place(tensors: TensorFiles, place: Place, index: Index, out: np.ndarra
     step = _ROWS_AT_ONCE if place.is_transposed or not place.tensor_at else len(out)
     for start in range(0, len(out), step):
         parts = map(_as_index, (positions[0][start : start + step], *positions[1:]))
-        out[start : start + step] = tensors.read(place.tensor, (*place.tensor_at, *parts))
+        out[start : start + step] = tensors.read(place.tensor, (*place.tensor_at, *parts, *place.tensor_after))
 
 
 def _as_index(positions: Sequence[int]) -> slice | list[int]:

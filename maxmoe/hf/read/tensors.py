@@ -23,9 +23,16 @@ _TYPES = {
     "F8_E4M3": ml_dtypes.float8_e4m3fn,
     "F8_E8M0": ml_dtypes.float8_e8m0fnu,
     "U8": np.uint8,
+    "I32": np.int32,
+    "I64": np.int64,
 }
 _E2M1 = np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype(np.float32)
-_E2M1_PAIRS = np.stack([np.tile(_E2M1, 16), np.repeat(_E2M1, 16)], axis=1)  # For each byte.
+# These hold the two values of each byte.
+_E2M1_PAIRS, _INT4_PAIRS = (
+    np.stack([np.tile(x, 16), np.repeat(x, 16)], axis=1) for x in (_E2M1, np.arange(-8, 8, dtype=np.float32))
+)
+_INT4_GROUP = 32
+_INT4 = {"type": "int", "num_bits": 4, "symmetric": True, "strategy": "group", "group_size": _INT4_GROUP}
 
 
 class _Stored(NamedTuple):
@@ -96,6 +103,11 @@ class TensorFiles:
             shape = (shape[0], shape[1] * 2)
             decoder = self._nvfp4
             self.shapes.pop(name.removesuffix("weight") + "input_scale", None)
+        elif dtype == np.int32 and name.endswith(".weight_packed") and len(shape) == 2:
+            plain = name.removesuffix("_packed")
+            scales = {f"{plain}_scale": (shape[0], shape[1] * 8 // _INT4_GROUP), f"{plain}_shape": (2,)}
+            shape = (shape[0], shape[1] * 8)
+            decoder = self._int4
         elif dtype == ml_dtypes.float8_e4m3fn and len(shape) > 1 and not name.endswith("_scale"):
             blocks = (-(-size // block) for size, block in zip(shape[-2:], self._block, strict=True))
             plain = name
@@ -146,6 +158,12 @@ class TensorFiles:
         scales = self._mapped(f"{name}_scale")[rows].astype(np.float32) * matrix_scale
         return _four_bit_rows(self._mapped(name)[rows], scales)[:, columns]
 
+    def _int4(self, name: str, index: tuple[Any, ...]) -> np.ndarray:
+        """Decodes the INT4 of compressed-tensors, as Kimi K2.5 has it. Each value is stored 8 higher."""
+        rows, columns = index
+        stored = np.ascontiguousarray(self._mapped(f"{name}_packed")[rows]).view(np.uint8)
+        return _four_bit_rows(stored, self._mapped(f"{name}_scale")[rows].astype(np.float32), _INT4_PAIRS)[:, columns]
+
     def _mxfp4(self, name: str, index: tuple[Any, ...]) -> np.ndarray:
         """Decodes gpt-oss's MXFP4 experts, which are transposed against its unquantized files."""
         expert, inputs, outputs = index
@@ -154,17 +172,22 @@ class TensorFiles:
         return _four_bit_rows(self._mapped(f"{name}_blocks")[expert, outputs], scales)[:, inputs].T
 
 
-def _four_bit_rows(stored: np.ndarray, scales: np.ndarray) -> np.ndarray:
-    values = _E2M1_PAIRS[stored].reshape(*scales.shape, -1)
+def _four_bit_rows(stored: np.ndarray, scales: np.ndarray, pairs: np.ndarray = _E2M1_PAIRS) -> np.ndarray:
+    values = pairs[stored].reshape(*scales.shape, -1)
     values *= scales[..., None]
     return values.reshape(len(values), -1)
 
 
 def _block_size(folder: ModelFolder) -> tuple[int, ...]:
     """Gives the size of FP8's blocks, and refuses a `quant_method` that cannot be decoded."""
-    settings = folder.read_json("config.json").get("quantization_config") or {}
-    if settings.get("quant_method") not in (None, "fp8", "mxfp4", "modelopt"):
+    theirs = folder.read_json("config.json")
+    settings = theirs.get("quantization_config") or (theirs.get("text_config") or {}).get("quantization_config") or {}
+    method = settings.get("quant_method")
+    schemes = [group.get("weights") or {} for group in (settings.get("config_groups") or {}).values()]
+    is_int4 = method == "compressed-tensors" and schemes and all(_INT4.items() <= x.items() for x in schemes)
+    if method not in (None, "fp8", "mxfp4", "modelopt") and not is_int4:
         raise InputError(
-            f"quant_method={settings['quant_method']} in {folder.name} is not supported, only fp8, mxfp4 and modelopt."
+            f"quant_method={method} in {folder.name} is not supported, only fp8, mxfp4, modelopt, and "
+            f"compressed-tensors with symmetric INT4 in groups of {_INT4_GROUP}."
         )
     return tuple(settings.get("weight_block_size") or (128, 128))
