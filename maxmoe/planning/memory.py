@@ -5,9 +5,12 @@ and one turn of the loop over layers is at work. Where the compiler is free to c
 choice.
 """
 
+import itertools
 import math
 
 from maxmoe.kernels.ops.cross_entropy import count_parts
+from maxmoe.model.layers.mlp import REMAT_NAMES
+from maxmoe.model.layers.moe.experts import EXPERTS_REMAT_NAMES
 from maxmoe.model.schedules.remat import placements
 from maxmoe.parallel.collectives import fills_whole_tiles
 from maxmoe.planning.rollouts import shared_memory
@@ -151,16 +154,23 @@ def _turn_bytes(shapes: DeviceShapes, loop: Loop) -> int:
     if not habits.delays_gradients:
         return weights + waiting + at_work + max(layer.largest_gradient_bytes for layer in layers)
     gradients = sum(layer.gradient_bytes for layer in layers) + _beside_the_loop_bytes(shapes)
+    if not habits.gathers_ahead:  # Then a layer's gradients take the room of the weights of those that are done.
+        sizes = [min(layer.gathered_bytes, layer.gradient_bytes) for layer in layers]
+        gradients -= sum(sizes) - max(sizes)
     # The next turn's weights arrive at the end of this one, when its work is done.
     return weights + waiting + gradients + max(at_work, weights * habits.gathers_ahead)
 
 
 def _beside_the_loop_bytes(shapes: DeviceShapes) -> int:
-    """Counts the gradients of the head, the embedding and the prediction layers, which wait for the loop."""
+    """Counts the gradients of the head, the embedding and the layers after the loop, which wait for it."""
     depths = [_Layer(shapes, layer) for layer, _ in shapes.passes if layer.weights[0].stack.startswith("mtp/")]
     heads = (1 + len(depths)) * _whole_gradient_bytes(shapes, "head")
     zeros = _whole_gradient_bytes(shapes, "embedding") * shapes.habits.keeps_zeros
-    return heads + zeros + sum(layer.for_gradients + sum(layer.in_mixer.values()) for layer in depths)
+    # A layer that follows a loop and is in none waits as a prediction layer does, unless its tokens have travelled.
+    later = itertools.dropwhile(lambda loop: loop.turns == 1, shapes.loops if shapes.expert_shards == 1 else ())
+    alone = (x for loop in later if loop.turns == 1 and not loop.is_pipeline for x in loop.layers)
+    waiting = depths + [_Layer(shapes, x) for x in alone if not x.weights[0].stack.startswith("mtp/")]
+    return heads + zeros + sum(layer.for_gradients + sum(layer.in_mixer.values()) for layer in waiting)
 
 
 class _Layer:
@@ -175,12 +185,18 @@ class _Layer:
         # The size of one array of each kind that a layer makes.
         self.stream = layer.tokens * shapes.stream_bytes
         self.dense_hidden = layer.shared_tokens * mlp // shapes.tensor * shapes.item
-        self.routed = layer.expert_rows * shapes.token_bytes
+        self.routed = layer.expert_rows * layer.row_bytes
         self.routed_hidden = layer.expert_rows * expert_size // shapes.tensor * shapes.item
         self.in_mixer = {name: layer.shared_tokens * size for name, size in layer.mixer.saved.items()}
         self.other_shards = layer.shared_tokens * layer.mixer.gathered * (shapes.context - 1)
-        # The weights' gradients are made from the rows, the hidden activation, and the gradients of three results.
-        self.for_gradients = (2 * self.routed + 3 * self.routed_hidden) // self.pieces + 3 * self.dense_hidden
+        # The weights' gradients are made from the rows, the hidden activation, and the gradients of the results.
+        self.projections = shapes.config.mlp.projections
+        hiddens = 1 + len(self.projections)
+        self.for_gradients = (2 * self.routed + hiddens * self.routed_hidden) // self.pieces
+        self.for_gradients += hiddens * self.dense_hidden
+        norms = layer.spec.norms
+        own_norms = 4 * bool(layer.spec.experts and layer.spec.experts.has_own_norms)
+        self.of_norms = self.stream * (norms.on_mixer_output + norms.on_feed_forward_output + own_norms)
 
         self.gathered_bytes = sum(weight.used_entries * weight.travel_item for weight in layer.weights)
         gradients = [weight.used_entries * shapes.item * weight.trains for weight in layer.weights]
@@ -193,8 +209,8 @@ class _Layer:
         memory = shapes.config.memory
         named = self.in_mixer | {
             **dict.fromkeys(["decoder_layer_input", "out_proj"], self.stream),
-            **dict.fromkeys(["mlpwi_0", "mlpwi_1"], self.dense_hidden),
-            **dict.fromkeys(["moe_mlpwi_0", "moe_mlpwi_1"], self.routed_hidden),
+            **{REMAT_NAMES[name]: self.dense_hidden for name in self.projections},
+            **{EXPERTS_REMAT_NAMES[name]: self.routed_hidden for name in self.projections},
         }
         indices = 3 * _INT32 * self.layer.choices
         if memory.remat_policy != "none":
@@ -205,10 +221,10 @@ class _Layer:
         return indices + sum(named.values()) + self.other_shards + operands + self.gathered_bytes + residuals
 
     def _feed_forward_residuals(self) -> int:
-        """Counts what autodiff keeps of the router, of a shared expert's gate and of the experts' biases."""
+        """Counts what autodiff keeps of further norms, the router, a shared expert's gate and the experts' biases."""
         layer = self.layer
         spec = layer.spec
-        total = 0
+        total = self.of_norms
         if spec.mlp and spec.mlp.has_output_gate:  # It keeps its input and the MLP's output in float32.
             total += 2 * layer.shared_tokens * spec.width * _FLOAT32
         if spec.experts:  # The router keeps its scores and their slopes.
@@ -222,7 +238,8 @@ class _Layer:
         shapes = self.shapes
         # On a GPU an all-to-all's results have a heap of their own, where the scheduler lets them pile up.
         exchanged = 2 * self.routed // self.pieces * (shapes.habits.delays_gradients and self._has_all_to_all)
-        return sum(self.in_mixer.values()) + self.other_shards + 2 * self.stream * (1 + shapes.tensor) + exchanged
+        of_mixer = sum(self.in_mixer.values()) + self.layer.shared_tokens * self.layer.mixer.waiting
+        return of_mixer + self.other_shards + 2 * self.stream * (1 + shapes.tensor) + exchanged
 
     def working_bytes(self) -> int:
         """Counts the most that its backward pass holds at any of its moments."""
@@ -238,6 +255,7 @@ class _Layer:
         if habits.transposes_8_bits:
             in_mlp.append(routed + 3 * hidden + 4 * widest * _FLOAT32 // shapes.item)
         from_mixer = sum(self.in_mixer.values()) + self.other_shards + 2 * self.stream * (1 + 2 * shapes.tensor)
+        from_mixer += self.of_norms
         in_mixer = self.layer.shared_tokens * self.layer.mixer.working + 4 * self.stream
         in_mixer += self.for_gradients * (habits.delays_gradients and self.pieces == 1)
         return max(from_mixer + max(in_mlp) + self._exchange_bytes() + self._expert_bytes(), in_mixer)
@@ -253,9 +271,9 @@ class _Layer:
         if shapes.expert_shards == 1 or not layer.spec.is_moe:
             return 0
         if not self._has_all_to_all:
-            return layer.shared_tokens * shapes.expert_shards * shapes.token_bytes // self.pieces
+            return layer.shared_tokens * shapes.expert_shards * layer.row_bytes // self.pieces
         nodes = shapes.dcn["expert"] if shapes.habits.sends_whole_buffers else 1
-        return layer.choices * shapes.token_bytes * (1 + 2 * (nodes - 1)) // self.pieces
+        return layer.choices * layer.row_bytes * (1 + 2 * (nodes - 1)) // self.pieces
 
     def _expert_bytes(self) -> int:
         """Counts one widened matrix of packed experts, and the float32 sums of the pieces' gradients."""

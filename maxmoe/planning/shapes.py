@@ -118,6 +118,7 @@ class LayerShapes(NamedTuple):
     choices: int  # Of experts, by those tokens.
     pieces: int  # The experts work through them in so many.
     expert_rows: int  # The capacity of this device's experts, in all pieces together.
+    row_bytes: int  # Of a token on its way to an expert.
 
 
 class Turn(NamedTuple):
@@ -222,4 +223,5 @@ class DeviceShapes:
             choices=rows * self.length * top_k,
             pieces=pieces,
             expert_rows=splits * pieces * buffers.rows(rows // splits, -(-self.length // pieces), top_k),
+            row_bytes=experts.width * self.item if experts else 0,
         )

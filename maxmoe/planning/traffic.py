@@ -92,11 +92,12 @@ def _of_activations(shapes: DeviceShapes, layer: LayerShapes) -> Iterator[Transf
         is_ring = config.dispatch.use_ring_of_experts
         shards = shapes.expert_shards
         from_each_peer = layer.shared_tokens if is_ring else layer.choices / shards
-        received = (2 * passes + shapes.recomputes) * from_each_peer * (shards - 1) * row
+        received = (2 * passes + shapes.recomputes) * from_each_peer * (shards - 1) * layer.row_bytes
         yield Transfer("expert", received, is_hidden=layout.batch_splits > 1, is_all_to_all=not is_ring)
     if layout.tensor_axes:  # A gather and a reduce-scatter around each half of a block, and one for shared experts.
         has_shared_experts = layer.spec.is_moe and layer.spec.mlp is not None
-        collectives = passes * (4 + has_shared_experts) + 3 * shapes.recomputes
+        halves = bool(layer.spec.mixer) + layer.spec.has_feed_forward
+        collectives = passes * (2 * halves + has_shared_experts) + (2 * halves - 1) * shapes.recomputes
         yield Transfer("tensor", collectives * layer.tokens * (shapes.tensor - 1) * row)
     if layout.context_axes:
         is_ring = config.mesh.context_parallel_strategy == "ring"

@@ -34,9 +34,10 @@ CASES = ON_GPUS | RECIPES | MIXERS
 # What scripts/benchmarks/compiling.py gave with jax 0.12.1. When the step's program changes, measure them again.
 COMPILED_GIB = {"stages": 36.9, "one-gather": 84.7, "wide-gather": 26.4, "repeated-heads": 47.6, "ring": 49.9}
 COMPILED_GIB |= {"pieces": 98.3, "lora": 87.1, "dpo": 46.1, "small-cards": 16.9, "unbounded": 91.5, "edge": 39.1}
-COMPILED_GIB |= {"lora-4-bit": 40.8, "long": 32.2, "pipeline": 60.9, "hybrid": 66.7}
+COMPILED_GIB |= {"lora-4-bit": 40.8, "long": 32.2, "pipeline": 60.9, "hybrid": 64.7}
+COMPILED_GIB |= {"gemma": 43.8, "nemotron": 44.3, "granite": 32.9, "kimi": 58.2}
 COMPILED_GIB |= {"node": 63.4, "glm": 56.9, "fsdp-nodes": 67.5}
-COMPILED_GIB |= {"delta-kept": 19.42, "delta-shards": 4.96, "delta-and-gated": 6.23, "gated": 1.72, "gated-kept": 5.38}
+COMPILED_GIB |= {"delta-kept": 8.94, "delta-shards": 2.14, "delta-and-gated": 6.66, "gated": 1.72, "gated-kept": 5.38}
 COMPILED_GIB |= {"scores": 3.76, "clipped-kept": 12.61, "latent-kept": 10.67}
 
 
@@ -46,7 +47,7 @@ def test_the_estimate_is_near_the_gpu_compilers_figure(name):
     compiled = round(COMPILED_GIB[name] * GIB)
     assert Verdict.of(estimated, capacity=compiled - 1) is not Verdict.FITS
     assert Verdict.of(estimated, capacity=compiled) is not Verdict.TOO_LARGE
-    assert estimated < compiled * 1.15 or name == "delta-kept"
+    assert estimated < compiled * 1.15
 
 
 def loops(jaxpr):
@@ -64,6 +65,8 @@ def loops(jaxpr):
         "qwen3-next-80b-a3b mixer_pattern=[global]",
         "qwen3-next-80b-a3b mixer_pattern=[gated_delta_net]",
         "qwen3-next-80b-a3b mixer_pattern=[gated_delta_net] gdn_key_head_dim=32 gdn_num_key_heads=32",
+        "granite-4.0-h-tiny mixer_pattern=[mamba2]",
+        "kimi-linear-48b-a3b mixer_pattern=[kda]",
         "olmoe-1b-7b clip_qkv=8",
         "deepseek3-671b base_num_query_heads=16 base_num_kv_heads=16",
         "gpt-oss-20b sliding_window_size=0",

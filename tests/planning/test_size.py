@@ -38,6 +38,12 @@ PUBLISHED = {
     "qwen3.5-35b-a3b": (35, 1),
     "qwen3.5-122b-a10b": (122, 1),
     "qwen3.5-397b-a17b": (397, 2),  # With its vision tower.
+    "gemma4-26b": (25.2, 0.1),
+    "nemotron3-nano-30b-a3b": (31.6, 0.1),
+    "nemotron3-super-120b-a12b": (120.6, 0.2),
+    "granite-4.0-h-tiny": (7, 1),
+    "granite-4.0-h-small": (32, 1),
+    "kimi-linear-48b-a3b": (49, 1),  # Its name's 48 leaves out the embedding and the head.
 }
 
 
