@@ -8,7 +8,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 settings, dtype, steps, *shape = sys.argv[1:]
-config = AutoConfig.for_model(**json.loads(settings), use_cache=False)
+config = AutoConfig.for_model(**json.loads(settings), use_cache=False, pad_token_id=None)
 model = AutoModelForCausalLM.from_config(config, experts_implementation="grouped_mm").train()
 optimizer = torch.optim.AdamW(model.parameters(), lr=3e-5, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
 
