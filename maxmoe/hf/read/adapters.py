@@ -59,6 +59,7 @@ class _Folder:
         self.name = folder.name
         self.settings = PeftSettings(folder)
         self.files = TensorFiles(folder, TENSORS_FILE)
+        self.files.require_floats(self.files.shapes)
         self._read_pair = functools.lru_cache(4)(self._pair)
         targets = Targets(config, has_other_weights=bool(folder.find(f"{BASE_FOLDER}/config.json")))
         prefix, tensors = self._of_text_model(targets)

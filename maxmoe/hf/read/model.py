@@ -50,6 +50,7 @@ class HfModel:
         if config.model.logits_via_embedding and head in stored and stored[head] == stored.get(embedding):
             self._check_tied(head, embedding, rows=stored.pop(head)[0])
         check_shapes(f"hf_model_path={folder.name}", stored, expected)
+        self._tensors.require_floats(expected)
 
     def _left_out(self, family: Family, announced_depths: int) -> tuple[str, ...]:
         """Gives the beginnings of the names that the files may hold beyond the model, and logs those that they do."""

@@ -4,6 +4,7 @@ The safetensors library cannot give NumPy 8-bit floats, nor say which tensor of 
 """
 
 import math
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -131,6 +132,13 @@ class TensorFiles:
         a list of positions.
         """
         return self._decoders[name](name, index) if name in self._decoders else self._mapped(name)[index]
+
+    def require_floats(self, names: Iterable[str]) -> None:
+        """Refuses a tensor of plain integers among these. It can only be quantized in some way that is not known."""
+        for name in names:
+            stored = self._stored.get(name)
+            if stored and name not in self._decoders and np.issubdtype(stored.dtype, np.integer):
+                raise InputError(f"{name} in {stored.path} has an unsupported type: {np.dtype(stored.dtype)}.")
 
     def is_float32(self, name: str) -> bool:
         return name in self._stored and self._stored[name].dtype == np.float32
