@@ -95,7 +95,8 @@ def test_a_verdict_leaves_room_for_the_estimates_error():
 def test_gathering_ahead_costs_a_whole_period_of_a_hybrid_models_weights():
     words = f"{HYBRID} ici_expert_parallelism=1 ici_fsdp_parallelism=8 max_target_length=64"
     ahead, in_time = (estimate(f"{words} {x}") for x in ("", "xla_flags=[--xla_gpu_pipeline_all_gather=off]"))
-    assert ahead.hbm_bytes - in_time.hbm_bytes == pytest.approx(4 * 512 * 3 * 2048 * 512 * 2, rel=0.03)
+    # That is four layers. Without it, the gradients of three also take the room of weights that are done.
+    assert ahead.hbm_bytes - in_time.hbm_bytes == pytest.approx((4 + 3) * 512 * 3 * 2048 * 512 * 2, rel=0.03)
 
 
 def test_frozen_weights_have_no_gradients_or_moments():
