@@ -26,7 +26,7 @@ if os.environ["JAX_PLATFORMS"] == "cpu":  # Tests spend their time compiling, no
         os.environ["XLA_FLAGS"] += " --xla_cpu_opt_preset=FAST_COMPILE"
 for name in [name for name in os.environ if name.startswith("M_")]:
     del os.environ[name]
-gc.set_threshold(50_000)  # As the command line does.
+gc.set_threshold(500_000)  # Tracing makes so many objects that looking for cycles would take a twentieth of the time.
 
 import jax  # noqa: E402
 import pytest  # noqa: E402

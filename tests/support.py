@@ -11,10 +11,12 @@ from pathlib import Path
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
+import pytest
 
 import maxmoe
 from maxmoe.checkpoint.weights import find_weights
 from maxmoe.data.batch import Batch
+from maxmoe.model.layers.weights import named_weights
 from maxmoe.model.sources.adapters import weight_shapes
 from maxmoe.model.sources.source import read_part, whole
 from maxmoe.parallel.mesh import build_mesh
@@ -52,6 +54,12 @@ ALL_LOSSES = {"mtp_num_layers": 1, "load_balance_loss_weight": 0.3, "z_loss_mult
 ALL_LOSSES |= {"router_z_loss_weight": 0.02}
 
 
+def sweep(cases, *first):
+    """Gives the cases of a slow test. Those beside `first`, which together reach all of its code, are exhaustive."""
+    assert all(case in cases for case in first)
+    return [pytest.param(case, marks=() if case in first else pytest.mark.exhaustive) for case in cases]
+
+
 def small_config(**overrides):
     return maxmoe.load_config("base.yml", **SMALL | overrides)
 
@@ -64,10 +72,17 @@ def small_steps(**overrides):
 def random_weights(steps):
     """Unlike initial weights, with norms and biases that matter."""
     generator = np.random.default_rng(0)
-    return {
+    drawn = {
         name: generator.normal(1 if "norm" in name else 0, 0.3, declared.shape).astype(np.float32)
         for name, declared in sorted(steps.state.weights.items())
     }
+    return drawn | fixed_tables(steps.model)
+
+
+def fixed_tables(model):
+    """The tables of routing by token id, which cannot be random numbers."""
+    tables = {name: weight for name, weight in named_weights(model).items() if weight.info.start}
+    return {name: np.full(weight.shape, weight.info.start(), np.float32) for name, weight in tables.items()}
 
 
 def packed_batch(rows=8, length=16, vocab_size=264):
@@ -109,10 +124,18 @@ def assert_follows_the_reference(**overrides):
     terms, gradients = jax.device_get(jax.jit(steps.gradients)(arrays, shaped(steps, batch)))
 
     def loss(arrays):
-        return reference.losses(steps.config, arrays, batch)[0]["loss"]
+        """An indexer's loss also depends on the model's other weights, but must give them no gradient."""
+        parts = reference.losses(steps.config, arrays, batch)[0]
+        return parts["loss"] - parts.get("indexer_loss", 0)
 
-    np.testing.assert_allclose(terms.loss, loss(arrays), rtol=1e-5)
-    assert_slopes_agree(loss, arrays, gradients)
+    def indexer_loss(arrays):
+        return reference.losses(steps.config, arrays, batch)[0].get("indexer_loss", 0)
+
+    np.testing.assert_allclose(terms.loss, loss(arrays) + indexer_loss(arrays), rtol=1e-5)
+    assert_slopes_agree(loss, arrays, {name: x for name, x in gradients.items() if "/indexer/" not in name})
+    if of_indexers := {name: x for name, x in gradients.items() if "/indexer/" in name}:
+        assert_slopes_agree(indexer_loss, arrays, of_indexers)
+    return gradients
 
 
 def assert_slopes_agree(loss, arrays, gradients, tolerance=1e-3, noise=None):

@@ -37,6 +37,7 @@ from tests.support import (
     saved_arrays,
     small_steps,
     start_command,
+    sweep,
 )
 
 PROMPTS = [np.array(ids) for ids in ([5, 6, 7], [9], [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12])]
@@ -203,7 +204,7 @@ def loss_function(algorithm):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("sampler_format", typing.get_args(ExpertFormat))
+@pytest.mark.parametrize("sampler_format", sweep(typing.get_args(ExpertFormat), "", "nvfp4"))
 def test_a_first_iteration_clips_no_token_with_any_sampler_format_and_either_loss(sampler_format):
     steps = small_steps(**ROUNDING, moe_quant=sampler_format, dense_quant=sampler_format, moe_runner="xla")
     arrays = jax.device_put(random_weights(steps))
@@ -318,7 +319,9 @@ def test_replay_narrows_the_gap_to_a_quantized_sampler_also_under_fp8():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", [name for name in FAMILIES if family_config(name).moe_layer_count])
+@pytest.mark.parametrize(
+    "family", sweep([name for name in FAMILIES if family_config(name).moe_layer_count], "nemotron_h")
+)
 def test_each_familys_trainer_replays_its_samplers_experts(family, monkeypatch):
     # These tiny models have no tokenizer, and the prompts are ids.
     monkeypatch.setattr("maxmoe.rl.policy.load_tokenizer", lambda _: load_tokenizer(maxmoe.load_config()))
