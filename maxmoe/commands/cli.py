@@ -177,7 +177,10 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     jax = sys.modules.get("jax")
     if code in (1, 2) and jax and jax.distributed.is_initialized():
         # At a normal exit JAX waits for the other hosts, which may themselves be waiting for this one.
+        from maxmoe.parallel.process import hosts
+
         sys.stderr.flush()
+        hosts.leave_after_failure()
         os._exit(code)
     stopping.limit_shutdown(code)
     sys.exit(code)

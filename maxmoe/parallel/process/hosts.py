@@ -5,6 +5,7 @@ import itertools
 import json
 import logging
 import os
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -25,6 +26,7 @@ T = TypeVar("T")
 
 _NAMED_CLUSTER = ("JAX_COORDINATOR_ADDRESS", "JAX_NUM_PROCESSES", "JAX_PROCESS_ID")
 _HEARTBEAT_SECONDS = 60  # A host that is silent for this long ends the job on all others.
+_SECONDS_TO_LEAVE = 10
 _LONGEST_WORK_MS = 7 * 24 * 3600 * 1000
 _barrier_numbers = itertools.count()
 _groups: list[Mesh] = []  # Within `as_group`, this holds the group's devices as [hosts, devices of a host].
@@ -172,6 +174,21 @@ def wait_for_all() -> None:
     """Waits until all hosts have called this, however long that takes."""
     if count() > 1:
         coordinator().wait_at_barrier(f"maxmoe-{members()[0]}-{next(_barrier_numbers)}", _LONGEST_WORK_MS, members())
+
+
+def leave_after_failure() -> None:
+    """Holds the first host until the others have left, or for some seconds. Its end would abort any that remain."""
+    deadline = time.monotonic() + _SECONDS_TO_LEAVE
+    state = distributed.global_state
+    with contextlib.suppress(jax.errors.JaxRuntimeError):  # They have not failed, or are gone.
+        if state.process_id:
+            coordinator().key_value_set(f"maxmoe-left-{state.process_id}", "")
+            return
+        for host in range(1, state.num_processes):
+            coordinator().blocking_key_value_get(
+                f"maxmoe-left-{host}", max(1, int(1e3 * (deadline - time.monotonic())))
+            )
+        time.sleep(0.5)
 
 
 def on_first_host(action: Callable[[], None]) -> None:
