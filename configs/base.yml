@@ -37,6 +37,25 @@ use_post_attn_norm: false       # A mixer's output is normed before it joins the
 use_post_ffw_norm: false        # The output of a layer's MLP and experts is normed before it joins the residual stream.
 use_layer_scale: false          # Each layer ends by multiplying the residual stream by a learned number.
 
+# ---- Residual streams and n-gram embeddings ----------------------------------------------------
+# A token's state is this many streams, which DeepSeek's manifold-constrained hyper-connections (mHC) mix. With 1 it is
+# the plain residual sum.
+mhc_expansion_rate: 1
+sinkhorn_iterations: 20         # mHC normalizes the rows and columns of each mixing matrix this many times.
+mhc_epsilon: 1.0e-6             # mHC adds this to its gates and to the sums that it divides by.
+hc_count: 1                     # A token's state is this many streams, which Qwen's gates read and write.
+hc_lowrank: 320                 # The gate that reads those streams has this rank.
+use_ple_layer: false            # Some layers start by adding embeddings of the last few tokens' n-grams to the streams.
+ple_layer_id: [1]               # These layers do that. They are numbered from 0.
+ple_embed_dim: -1               # All n-gram embeddings of a token have this width together. With -1 it is base_emb_dim.
+ple_conv_kernel_size: 4         # A convolution then sees this many tokens, which lie ngram_size apart.
+ple_seed: 1234                  # The hash of an n-gram is drawn from this seed.
+ple_eos_token_id: 0             # This id ends an n-gram, and stands in for the tokens before a document.
+ngram_size: 3                   # The n-grams have from 2 to this many tokens.
+heads_per_ngram: 8              # Each length of n-gram is hashed into this many tables.
+ngram_vocab_size_base: 20_000_000       # The tables' sizes are the primes from this number on.
+make_ngram_vocab_size_divisible_by: 128 # A layer's tables are stored as one, whose rows are padded to a multiple of this.
+
 # ---- Hugging Face ------------------------------------------------------------------------------
 # This folder or hub id gives the architecture, the weights and the tokenizer, in place of a preset.
 hf_model_path: ""
@@ -51,8 +70,8 @@ export_format: bf16
 export_shard_bytes: 2_000_000_000       # No safetensors file is larger than this, unless one tensor is.
 
 # ---- Attention ---------------------------------------------------------------------------------
-# Layers mix tokens by global (grouped-query attention), mla (latent attention), gated_delta_net, mamba2 or kda (Kimi's
-# delta attention).
+# Layers mix tokens by global (grouped-query attention), mla (latent attention), compressed (DeepSeek-V4's attention),
+# gated_delta_net, mamba2 or kda (Kimi's delta attention).
 attention_type: global
 # This list gives each layer's attention_type where they differ, and repeats to the last layer. With no_mixer a layer has
 # only its MLP or its experts.
@@ -60,15 +79,15 @@ mixer_pattern: []
 mlp_after_mixer: true           # A layer that has a mixer also has an MLP or experts.
 base_num_query_heads: 16        # Attention has this many query heads.
 base_num_kv_heads: 16           # Grouped-query attention has this many heads of keys and values.
-head_dim: 128                   # A head of grouped-query attention has this size.
+head_dim: 128                   # A head of grouped-query or compressed attention has this size.
 global_head_dim: 0              # In layers without the sliding window a head has this size instead, unless this is 0.
 global_num_kv_heads: 0          # Layers without the sliding window have this many KV heads instead, unless this is 0.
 share_kv_projections: false     # In layers without the sliding window, the projection of the keys also gives the values.
 use_value_norm: false           # Grouped-query attention puts an RMS norm without a weight on each head's values.
-q_lora_rank: 0                  # MLA compresses its queries to this width. With 0 it does not compress them.
+q_lora_rank: 0                  # MLA and compressed attention narrow their queries to this width, unless it is 0.
 kv_lora_rank: 512               # MLA compresses its keys and values to this width.
 qk_nope_head_dim: 128           # The part of MLA's queries and keys that is not rotated has this size.
-qk_rope_head_dim: 64            # The part of MLA's queries and keys that is rotated has this size.
+qk_rope_head_dim: 64            # In MLA and compressed attention, the rotated part of a head has this size.
 v_head_dim: 128                 # A value of MLA has this size.
 attn_logits_soft_cap: 0.0       # Attention's scores become cap x tanh(score / cap). With 0 they are left alone.
 use_qk_norm: false              # Grouped-query attention puts an RMS norm on each head's queries and keys.
@@ -84,12 +103,30 @@ attention_out_bias: true        # Under attention_bias, the projection of its ou
 attention_sink: false           # Each head has a learned score that takes a share of the softmax.
 sliding_window_size: 0          # A query sees this many keys, its own included. With 0 it sees all earlier ones.
 sliding_window_pattern: [true]  # This list says which layers have that window, and repeats to the last layer.
+# An indexer chooses the keys to which each query attends. A layer with the sliding window has none, unless its
+# attention is compressed.
+use_indexer: false
+indexer_n_heads: 64             # The indexer has this many heads, which share one key for each token.
+indexer_head_dim: 128           # A head of the indexer has this size.
+indexer_topk: 2048              # It chooses this many tokens, or in compressed attention this many compressed entries.
+indexer_rope_interleave: false  # The indexer rotates neighbouring elements together, and not the two halves.
+# With 0 the indexer is DeepSeek's, which scores single tokens. Otherwise it is Qwen's, which scores blocks of this many.
+index_select_block_size: 0
+use_index_share: false          # Some layers have no indexer, and attend to the keys that an earlier layer's has chosen.
+index_share_pattern: FSSS       # A layer has an indexer at F and shares at S. The letters repeat to the last layer.
+# In compressed attention, a layer also attends to one entry for each so many earlier tokens, or with 0 to its window
+# alone. The list repeats to the last layer.
+compress_ratios: []
+sparse_compress_ratio: 4        # In the layers with this ratio, an entry also pools the run before, and the indexer works.
+o_groups: 0                     # Compressed attention projects its heads in this many groups first, unless this is 0.
+o_lora_rank: 0                  # Each of those groups is projected to this width.
 gdn_num_key_heads: 16           # Gated DeltaNet has this many heads of queries and keys.
 # It has this many heads of values, each with a state. They must be a multiple of its key heads.
 gdn_num_value_heads: 32
 gdn_key_head_dim: 128           # A query or key of Gated DeltaNet has this size.
 gdn_value_head_dim: 128         # A value of Gated DeltaNet has this size.
 gdn_conv_kernel_dim: 4          # The causal convolution of Gated DeltaNet sees this many tokens.
+gdn_output_gate_activation: silu        # Gated DeltaNet gates its output by silu or by sigmoid.
 kda_num_heads: 32               # Kimi's delta attention has this many heads.
 kda_head_dim: 128               # A query, key or value of Kimi's delta attention has this size.
 kda_conv_kernel_dim: 4          # The causal convolution of Kimi's delta attention sees this many tokens.
@@ -106,6 +143,8 @@ rope_type: default
 rope_max_timescale: 10000       # This is the base of the frequencies, which is often called theta.
 global_rope_max_timescale: -1.0 # Layers without the sliding window have this base instead, unless this is -1.
 global_rope_proportion: 1.0     # In layers without the sliding window, only this share of the pairs turn: the fastest.
+# Layers that have compressed entries have this base instead, and in compressed attention only they are stretched.
+compressed_rope_max_timescale: 160_000
 # Neighbouring elements are rotated together. Otherwise a head's first half is paired with its second.
 rope_interleave: true
 rope_linear_scaling_factor: 1.0 # Plain RoPE divides positions by this.
@@ -151,7 +190,8 @@ shared_expert_mlp_dim: -1       # A shared expert has this width. With -1 it is 
 gated_shared_expert: false      # The shared experts' output is multiplied by a learned sigmoid of each token.
 first_num_dense_layers: 0       # The model starts with this many dense layers.
 mlp_only_layers: []             # These further layers are dense. They are numbered from 0.
-routed_score_func: softmax      # The router turns its logits into scores by softmax or by sigmoid.
+first_num_hash_layers: 0        # In this many first layers, a fixed table gives each token's experts by its id.
+routed_score_func: softmax      # The router turns its logits into scores by softmax, sigmoid or sqrtsoftplus.
 norm_topk_prob: false           # Each token's chosen weights are made to sum to 1.
 routed_scaling_factor: 1.0      # The chosen weights are then multiplied by this.
 routed_expert_scale: false      # Each chosen weight is also multiplied by a learned number of its expert.
@@ -191,6 +231,12 @@ mtp_loss_scaling_factor: 0.1    # This weights the mean of those layers' losses.
 mtp_norm_main_hidden_state: true
 # The loss makes the logits in at least this many parts, and in more if they would be large.
 num_vocab_tiling: 1
+# This weights the loss from which indexers learn, and with 0 they stay as they are. Unless you set it, it is 1 in a model
+# that starts from nothing, and where you set use_indexer or indexer_sparse_training.
+indexer_loss_scaling_factor: 0.0
+# Under that loss, attention is sparse and the whole model learns. Otherwise attention is dense, and only the indexers
+# learn. It is on wherever the factor is 1 without your having set either.
+indexer_sparse_training: false
 
 # ---- LoRA ----------------------------------------------------------------------------------------
 enable_lora: false              # The run freezes the model, and trains low-rank adapters on it.
@@ -409,6 +455,7 @@ logical_axis_rules:
   - [kv_lora, [fsdp, fsdp_transpose, context, expert]]
   - [q_lora_up_proj, []]
   - [kv_lora_up_proj, []]
+  - [ngram_vocab, [stage, fsdp, fsdp_transpose, context, expert, tensor]]
   - [norm, []]
   - [layers, [stage]]
 # Within a slice or node, this many devices each hold a copy of the weights. Any one ici size may be -1, for all devices

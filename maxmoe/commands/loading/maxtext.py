@@ -11,6 +11,8 @@ from maxmoe.config.sources import Layer
 from maxmoe.io.errors import did_you_mean
 
 OTHER_SPELLINGS = {"use_gmm_v2_heuristic_tiling": "use_gmm_v2_tiling_fn", "fsdp_shard_on_exp": "shard_exp_on_fsdp"}
+OTHER_SPELLINGS |= {"index_n_heads": "indexer_n_heads", "index_head_dim": "indexer_head_dim"}
+OTHER_SPELLINGS["index_select_budget"] = "indexer_topk"
 NESTED = ("lora", "dpo", "rl")  # MaxText has these keys in blocks.
 # Each of these names a library's fused attention. Here the kernel follows from the devices.
 OTHER_VALUES = {("attention", "cudnn_flash_te"): "flash", ("attention", "cudnn_flash_jax"): "flash"}

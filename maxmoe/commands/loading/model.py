@@ -117,7 +117,7 @@ def _read_preset(model_name: Setting, problems: list[str]) -> list[Layer]:
 def implied(defaults: Layer, given: Layer) -> Layer:
     """Gives the defaults that follow from other keys. `defaults` are those of base.yml and the model."""
     settings = defaults | given
-    found = _balancing(settings, given) | _sampling_strategy(settings, given)
+    found = _balancing(settings, given) | _indexer_training(defaults, given) | _sampling_strategy(settings, given)
     if path := _text("tokenizer_path", settings):
         kinds = {".model": "sentencepiece", ".tiktoken": "tiktoken"}
         found["tokenizer_type"] = kinds.get(os.path.splitext(path)[1].lower(), "huggingface")
@@ -142,6 +142,17 @@ def _balancing(settings: Layer, given: Layer) -> dict[str, Any]:
     if is_decided or not is_new or parse_or(1, "num_experts", settings) == 1:
         return {}
     return {"routed_bias_update_rate": 1e-3} if has_bias else {"load_balance_loss_weight": 1e-2}
+
+
+def _indexer_training(defaults: Layer, given: Layer) -> dict[str, Any]:
+    """Lets indexers learn, unless they come with the model that is tuned. A user who sets the factor has decided."""
+    settings = defaults | given
+    if not parse_or(False, "use_indexer", settings) or "indexer_loss_scaling_factor" in given:
+        return {}
+    has_weights = any(_text(key, settings) for key in (HF_MODEL, "load_parameters_path", "load_full_state_path"))
+    if has_weights and parse_or(False, "use_indexer", defaults) and "indexer_sparse_training" not in given:
+        return {}
+    return {"indexer_loss_scaling_factor": 1.0, "indexer_sparse_training": True}
 
 
 def _sampling_strategy(settings: Layer, given: Layer) -> dict[str, Any]:

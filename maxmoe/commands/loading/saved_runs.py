@@ -9,6 +9,7 @@ from maxmoe.commands.loading.model import HF_MODEL, REVISION_KEYS
 from maxmoe.config import sources
 from maxmoe.config.defaults import flatten, parse_or
 from maxmoe.config.sections.host import TOKENIZER_IDENTITY_KEYS
+from maxmoe.config.sections.step import INDEXER_STAGE_KEYS
 from maxmoe.config.sources import Layer, Setting
 
 logger = logging.getLogger(__name__)
@@ -20,6 +21,8 @@ def without_stale_keys(files: list[Layer], above: Layer) -> list[Layer]:
     stale = {revision for key, revision in REVISION_KEYS.items() if _is_replaced(key, from_files, above)}
     saved = sources.saved_keys(from_files)
     stale |= _stale_start(saved, above) | _stale_tokenizer(saved, from_files | above)
+    if _is_replaced("use_indexer", saved, above):  # The saved run had no use for these.
+        stale |= saved.keys() & set(INDEXER_STAGE_KEYS)
     kept = [{key: setting for key, setting in layer.items() if key not in stale} for layer in files]
     return [*kept, _new_metrics_file(from_files, above) if "metrics_file" in saved else {}]
 

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterator, Set
 
+from maxmoe.config.checks.sparse_conflicts import sparse_conflicts
 from maxmoe.config.checks.tuning_conflicts import tuning_conflicts
 from maxmoe.config.defaults import changed_by_user, logical_axes
 from maxmoe.config.groups.group import config_error
@@ -35,6 +36,7 @@ def refuse_conflicts(config: Config) -> None:
 def conflicts(config: Config, changed: Set[str]) -> Iterator[Conflict]:
     """Gives each impossible combination. `changed` holds the keys that differ from base.yml and the preset."""
     yield from _model_conflicts(config)
+    yield from sparse_conflicts(config)
     if config.moe.num_experts > 1:
         yield from _routing_conflicts(config, changed)
     yield from _kernel_conflicts(config)
@@ -157,6 +159,7 @@ def _upcycling_conflicts(config: Config) -> Iterator[Conflict]:
     else:
         needed = {"norm_topk_prob": True, "routed_scaling_factor": 1, "shared_experts": 0}
         needed |= {"moe_expert_input_dim": -1, "separate_expert_norms": False, "routed_expert_scale": False}
+        needed["first_num_hash_layers"] = 0
         needed["base_moe_mlp_dim"] = (
             config.moe.base_moe_mlp_dim if config.expert_size == config.model.base_mlp_dim else -1
         )

@@ -15,6 +15,8 @@ _LEARNING_KEYS = (
     *("sft_train_on_completion_only", "mtp_loss_scaling_factor", "routing_replay", "load_balance_scope"),
     *("use_qk_norm", "qk_norm_across_heads", "clip_qkv", "attention_multiplier", "partial_rotary_factor"),
     *("share_kv_projections", "use_value_norm", "separate_expert_norms", "routed_expert_scale"),
+    *("indexer_topk", "indexer_loss_scaling_factor", "indexer_sparse_training", "use_index_share"),
+    *("index_select_block_size", "index_share_pattern", "compress_ratios", "ple_layer_id", "first_num_hash_layers"),
     *("sliding_window_pattern", "num_experts_per_tok", "shared_experts", "gated_shared_expert"),
     *("topk_routing_group", "routing_group_top_k", "eval_prompts_file", "num_generations_eval", "greater_is_better"),
 )

@@ -39,9 +39,9 @@ def needs(key: str) -> Applies:
     return Applies(key, lambda config: getattr(config, key))
 
 
-def with_mixer(name: str) -> Applies:
-    """Gives a condition that holds where some layer has this kind of mixer."""
-    return Applies("attention_type", lambda config: name in config.heads.mixers)
+def with_mixer(*names: str) -> Applies:
+    """Gives a condition that holds where some layer has one of these kinds of mixer."""
+    return Applies("attention_type", lambda config: any(name in config.heads.mixers for name in names))
 
 
 WITH_EXPERTS = Applies(

@@ -30,14 +30,24 @@ LATENT = with_mixer("mla")
 DELTA_NET = with_mixer("gated_delta_net")
 MAMBA = with_mixer("mamba2")
 KIMI_DELTA = with_mixer("kda")
+COMPRESSED = with_mixer("compressed")
+LATENT_OR_COMPRESSED = with_mixer("mla", "compressed")
+WITH_HEAD_DIM = with_mixer("global", "compressed")
+INDEXED = needs("use_indexer")
+WITH_OWN_INDEXER = with_mixer("global", "mla")
+WITH_NGRAMS = needs("use_ple_layer")
 ROTATES = unless("rope_type", "nope")
 SWIGLU = only("mlp_activations", ("silu", "linear"))
 YARN = only("rope_type", "yarn")
 LLAMA3 = only("rope_type", "llama3.1")
 # Latent attention has as many key heads as query heads, so a config that says so is not corrected.
+# Nor is one that gives compressed attention its one.
 HAS_KV_HEADS = Applies(
     "attention_type",
-    lambda config: GROUPED_QUERY.holds(config) or config.base_num_kv_heads == config.base_num_query_heads,
+    lambda config: (
+        GROUPED_QUERY.holds(config)
+        or config.base_num_kv_heads == (1 if COMPRESSED.holds(config) else config.base_num_query_heads)
+    ),
 )
 HAS_GROUPS = Applies(
     "n_routing_groups", lambda config: config.n_routing_groups != -1 or config.topk_routing_group == -1
@@ -58,8 +68,14 @@ def _above_one_or_unset(base: float) -> float:
     return base
 
 
+def _full_or_shared(pattern: str) -> str:
+    if not pattern.startswith("F") or set(pattern) - set("FS"):
+        raise ValueError("expected the letters F and S, with F first")
+    return pattern
+
+
 class ModelConfig(Section):
-    """The sizes of the model, and the scales of its embedding, residual stream and logits."""
+    """The sizes of the model, its residual path and its embeddings, and the scales of those and of its logits."""
 
     base_emb_dim: Width
     base_mlp_dim: Annotated[Positive, at_most(2**22)]
@@ -76,6 +92,21 @@ class ModelConfig(Section):
     use_post_attn_norm: bool
     use_post_ffw_norm: bool
     use_layer_scale: bool
+    mhc_expansion_rate: Annotated[Positive, at_most(16)]
+    sinkhorn_iterations: Annotated[Positive, at_most(1000), unless("mhc_expansion_rate", 1)]
+    mhc_epsilon: Annotated[Weight, unless("mhc_expansion_rate", 1)]
+    hc_count: Annotated[Positive, at_most(16)]
+    hc_lowrank: Annotated[Width, unless("hc_count", 1)]
+    use_ple_layer: bool
+    ple_layer_id: Annotated[tuple[Annotated[Count, MOST_LAYERS], ...], Field(min_length=1), WITH_NGRAMS]
+    ple_embed_dim: Annotated[PositiveOrUnset, at_most(2**20), WITH_NGRAMS]
+    ple_conv_kernel_size: Annotated[Positive, at_most(64), WITH_NGRAMS]
+    ple_seed: Annotated[Count, WITH_NGRAMS]
+    ple_eos_token_id: Annotated[Count, INT32, WITH_NGRAMS]
+    ngram_size: Annotated[Positive, Field(ge=2), at_most(16), WITH_NGRAMS]
+    heads_per_ngram: Annotated[Positive, at_most(256), WITH_NGRAMS]
+    ngram_vocab_size_base: Annotated[Positive, at_most(2**27), WITH_NGRAMS]
+    make_ngram_vocab_size_divisible_by: Annotated[Width, WITH_NGRAMS]
 
     @property
     def logit_scale(self) -> float:
@@ -92,15 +123,15 @@ class AttentionConfig(Section):
     mlp_after_mixer: bool
     base_num_query_heads: Heads
     base_num_kv_heads: Annotated[Heads, HAS_KV_HEADS]
-    head_dim: Annotated[Positive, at_most(2**13), GROUPED_QUERY]
+    head_dim: Annotated[Positive, at_most(2**13), WITH_HEAD_DIM]
     global_head_dim: Annotated[Count, at_most(2**13), GROUPED_QUERY]
     global_num_kv_heads: Annotated[Count, at_most(2**16), GROUPED_QUERY]
     share_kv_projections: Annotated[bool, GROUPED_QUERY]
     use_value_norm: Annotated[bool, GROUPED_QUERY]
-    q_lora_rank: Annotated[Count, at_most(2**20), LATENT]
+    q_lora_rank: Annotated[Count, at_most(2**20), LATENT_OR_COMPRESSED]
     kv_lora_rank: Annotated[Width, LATENT]
     qk_nope_head_dim: Annotated[Positive, at_most(2**13), LATENT]
-    qk_rope_head_dim: Annotated[Positive, at_most(2**13), LATENT]
+    qk_rope_head_dim: Annotated[Positive, at_most(2**13), LATENT_OR_COMPRESSED]
     v_head_dim: Annotated[Positive, at_most(2**13), LATENT]
     attn_logits_soft_cap: Weight
     use_qk_norm: Annotated[bool, GROUPED_QUERY]
@@ -114,11 +145,24 @@ class AttentionConfig(Section):
     attention_sink: bool
     sliding_window_size: Annotated[Count, INT32]
     sliding_window_pattern: Annotated[tuple[bool, ...], Field(min_length=1), needs("sliding_window_size")]
+    use_indexer: Annotated[bool, with_mixer("global", "mla", "compressed")]
+    indexer_n_heads: Annotated[Heads, INDEXED]
+    indexer_head_dim: Annotated[Positive, at_most(2**13), INDEXED]
+    indexer_topk: Annotated[Positive, at_most(2**20), INDEXED]
+    indexer_rope_interleave: Annotated[bool, INDEXED, WITH_OWN_INDEXER, ROTATES]
+    index_select_block_size: Annotated[Count, at_most(2**12), INDEXED, WITH_OWN_INDEXER]
+    use_index_share: Annotated[bool, INDEXED, WITH_OWN_INDEXER]
+    index_share_pattern: Annotated[str, AfterValidator(_full_or_shared), INDEXED, needs("use_index_share")]
+    compress_ratios: Annotated[tuple[Annotated[Count, at_most(2**12)], ...], COMPRESSED]
+    sparse_compress_ratio: Annotated[Positive, at_most(2**12), COMPRESSED]
+    o_groups: Annotated[Count, at_most(2**16), COMPRESSED]
+    o_lora_rank: Annotated[Count, at_most(2**20), COMPRESSED]
     gdn_num_key_heads: Annotated[Heads, DELTA_NET]
     gdn_num_value_heads: Annotated[Heads, DELTA_NET]
     gdn_key_head_dim: Annotated[Positive, at_most(2**13), DELTA_NET]
     gdn_value_head_dim: Annotated[Positive, at_most(2**13), DELTA_NET]
     gdn_conv_kernel_dim: Annotated[Positive, at_most(64), DELTA_NET]
+    gdn_output_gate_activation: Annotated[Literal["silu", "sigmoid"], DELTA_NET]
     kda_num_heads: Annotated[Heads, KIMI_DELTA]
     kda_head_dim: Annotated[Positive, at_most(2**13), KIMI_DELTA]
     kda_conv_kernel_dim: Annotated[Positive, at_most(64), KIMI_DELTA]
@@ -160,6 +204,7 @@ class RopeConfig(Section):
     rope_max_timescale: Annotated[PositiveReal, Field(gt=1), ROTATES]
     global_rope_max_timescale: Annotated[Factor, AfterValidator(_above_one_or_unset), ROTATES]
     global_rope_proportion: Annotated[PositiveReal, Field(le=1), ROTATES]
+    compressed_rope_max_timescale: Annotated[PositiveReal, Field(gt=1), ROTATES, COMPRESSED]
     rope_interleave: Annotated[bool, ROTATES]
     rope_linear_scaling_factor: Annotated[PositiveReal, only("rope_type", "default")]
     max_position_embeddings: Positive
@@ -234,7 +279,10 @@ class MoeConfig(Section):
     gated_shared_expert: Annotated[bool, needs("shared_experts")]
     first_num_dense_layers: Annotated[Count, MOST_LAYERS]
     mlp_only_layers: tuple[Annotated[Count, MOST_LAYERS], ...]
-    routed_score_func: Annotated[Literal["softmax", "sigmoid", ""], AfterValidator(lambda name: name or "softmax")]
+    first_num_hash_layers: Annotated[Count, MOST_LAYERS]
+    routed_score_func: Annotated[
+        Literal["softmax", "sigmoid", "sqrtsoftplus", ""], AfterValidator(lambda name: name or "softmax")
+    ]
     norm_topk_prob: bool
     routed_scaling_factor: PositiveReal
     routed_expert_scale: bool

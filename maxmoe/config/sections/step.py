@@ -76,6 +76,7 @@ class DispatchConfig(Section):
 
 
 BALANCE_KEYS = ("routed_bias_update_rate", "load_balance_loss_weight", "load_balance_scope", "router_z_loss_weight")
+INDEXER_STAGE_KEYS = ("indexer_loss_scaling_factor", "indexer_sparse_training")
 
 
 class ObjectiveConfig(Section):
@@ -88,6 +89,13 @@ class ObjectiveConfig(Section):
     z_loss_multiplier: Annotated[Weight, *NEXT_TOKEN]
     mtp_loss_scaling_factor: Annotated[Weight, WITH_MTP, *NEXT_TOKEN]
     num_vocab_tiling: Positive
+    indexer_loss_scaling_factor: Annotated[Weight, needs("use_indexer")]
+    indexer_sparse_training: Annotated[bool, needs("use_indexer")]
+
+    @property
+    def warms_up_indexers(self) -> bool:
+        """Whether any indexers are in their first stage, in which attention is dense and they alone learn."""
+        return self.indexer_loss_scaling_factor > 0 and not self.indexer_sparse_training
 
 
 class PredictionConfig(Section):

@@ -1,5 +1,6 @@
 """Turns the keys of the architecture into a model's spec."""
 
+import dataclasses
 import functools
 
 from maxmoe.config.sections.architecture import AttentionConfig, MlpConfig, ModelConfig, MoeConfig, RopeConfig
@@ -15,6 +16,7 @@ from maxmoe.config.specs.layer import (
 )
 from maxmoe.config.specs.mixers import MixerSpec
 from maxmoe.config.specs.model import Layer, ModelSpec, into_stacks
+from maxmoe.config.specs.ngrams import NgramSpec
 from maxmoe.config.tables.mixers import MIXERS, imported
 
 
@@ -51,6 +53,8 @@ def _model_spec(
         is_latent=moe.moe_expert_input_dim != -1,
         has_own_norms=moe.separate_expert_norms,
     )
+    with_table = dataclasses.replace(experts.router, table_ids=model.vocab_size, has_selection_bias=False)
+    by_id = dataclasses.replace(experts, router=with_table)
     shared = MlpSpec(moe.shared_size(experts.size), mlp, moe.gated_shared_expert) if moe.shared_experts else None
 
     def layer_spec(number: int) -> LayerSpec:
@@ -60,15 +64,22 @@ def _model_spec(
         # A prediction layer has experts if the model's last layer does.
         is_moe = has_feed_forward and moe.has_experts(min(number, count - 1))
         width = model.base_emb_dim
+        is_prediction = number >= count
+        # A prediction layer is given no other layer's choice of keys.
+        of_mixer = heads.model_copy(update={"use_index_share": False}) if is_prediction else heads
+        mixer = kind(name, width, model.zero_centered_norms, **kind.read_keys(of_mixer, number)) if kind else None
+        rotation = rope.of_layer(heads.slides(number))
+        routes_by_id = number < moe.first_num_hash_layers and not is_prediction
         return LayerSpec(
             width=width,
-            mixer=kind(name, width, model.zero_centered_norms, **kind.read_keys(heads, number)) if kind else None,
+            mixer=mixer,
             mlp=shared if is_moe else dense if has_feed_forward else None,
-            experts=experts if is_moe else None,
+            experts=(by_id if routes_by_id else experts) if is_moe else None,
             norms=norms,
             residual=residual,
-            rope=rope.of_layer(heads.slides(number)),
+            rope=mixer.rotation(rotation) if mixer else rotation,
             window=heads.sliding_window_size if heads.slides(number) else 0,
+            ngrams=None if is_prediction else NgramSpec.of_layer(model, number),
         )
 
     depths = range(mtp.mtp_num_layers)

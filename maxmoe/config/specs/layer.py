@@ -6,6 +6,7 @@ from typing import ClassVar, Self
 
 from maxmoe.config.sections.architecture import MlpConfig, ModelConfig, RopeConfig
 from maxmoe.config.specs.mixers import MixerSpec
+from maxmoe.config.specs.ngrams import NgramSpec
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class RouterSpec:
     """How a router chooses and weights each token's experts."""
 
     top_k: int
-    score_function: str  # Either "softmax" or "sigmoid".
+    score_function: str  # As `routed_score_func` names it.
     normalizes_weights: bool  # The weights of a token's experts then add up to `weight_scale`.
     weight_scale: float
     has_expert_scales: bool  # A learned number for each expert then multiplies its weights.
@@ -33,6 +34,7 @@ class RouterSpec:
     groups: int
     chosen_groups: int
     scores_per_group: int
+    table_ids: int = 0  # Unless it is 0, a fixed table gives the experts for each of so many token ids.
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,8 @@ class ResidualSpec:
 
     # A subclass of `ResidualPath`, or where to import one from, as "module:Class".
     implementation: ClassVar[str | type] = "maxmoe.model.layers.residual:ResidualPath"
+    # If so, the path norms whatever it reads itself, and neither the halves of a layer nor the head have a norm.
+    has_own_norms: ClassVar[bool] = False
 
     multiplier: float = 1.0  # It scales the output of each half of a layer.
     streams: int = 1  # A token's state is this many vectors of the model's width.
@@ -90,8 +94,39 @@ class LayerScaleSpec(ResidualSpec):
         return super().from_keys(model) if model.use_layer_scale else None
 
 
+@dataclass(frozen=True)
+class HyperConnectionsSpec(ResidualSpec):
+    """DeepSeek's manifold-constrained hyper-connections (mHC), which mix several streams."""
+
+    implementation = "maxmoe.model.layers.streams.hyper_connections:HyperConnections"
+
+    iterations: int = 20  # Of the Sinkhorn-Knopp algorithm.
+    epsilon: float = 0.0
+
+    @classmethod
+    def from_keys(cls, model: ModelConfig) -> Self | None:
+        spec = cls(model.residual_multiplier, model.mhc_expansion_rate, model.sinkhorn_iterations, model.mhc_epsilon)
+        return spec if spec.streams > 1 else None
+
+
+@dataclass(frozen=True)
+class GatedStreamsSpec(ResidualSpec):
+    """Qwen4's streams, which are read and written through gates, and never mixed."""
+
+    implementation = "maxmoe.model.layers.streams.gated:GatedStreams"
+    has_own_norms = True
+
+    rank: int = 1
+    is_zero_centered: bool = False
+
+    @classmethod
+    def from_keys(cls, model: ModelConfig) -> Self | None:
+        spec = cls(model.residual_multiplier, model.hc_count, model.hc_lowrank, model.zero_centered_norms)
+        return spec if spec.streams > 1 else None
+
+
 # A model takes the first of these that its keys ask for.
-RESIDUAL_PATHS: list[type[ResidualSpec]] = [LayerScaleSpec, ResidualSpec]
+RESIDUAL_PATHS: list[type[ResidualSpec]] = [HyperConnectionsSpec, GatedStreamsSpec, LayerScaleSpec, ResidualSpec]
 
 
 @dataclass(frozen=True)
@@ -108,9 +143,10 @@ class LayerSpec:
     experts: ExpertsSpec | None
     norms: NormSpec
     residual: ResidualSpec
-    # The last two shape no weight, so layers that differ only in them share a stack.
+    # The next two shape no weight, so layers that differ only in them share a stack.
     rope: RopeConfig
     window: int = 0  # A query sees this many keys, or all of them if it is 0.
+    ngrams: NgramSpec | None = None  # The layer starts by adding these embeddings to the stream.
 
     @property
     def is_moe(self) -> bool:

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from maxmoe.config.specs.layer import LayerSpec, NormSpec, ResidualSpec
-from maxmoe.config.specs.mixers import AttentionShape
+from maxmoe.config.specs.mixers import AttentionShape, IndexerSpec, SparseShape
+from maxmoe.config.specs.ngrams import NgramSpec
 from maxmoe.config.specs.recurrent import RecurrenceShape, RecurrentSpec
 
 _LONGEST_PERIOD = 64
@@ -71,6 +72,32 @@ class ModelSpec:
         """The different shapes of recurrent mixers among the layers."""
         mixers = (layer.spec.mixer for layer in self.all_layers)
         return sorted({mixer.shape for mixer in mixers if isinstance(mixer, RecurrentSpec)})
+
+    @property
+    def sparse_shapes(self) -> list[SparseShape]:
+        """The different shapes of sparse attention among the layers."""
+        mixers = {layer.spec.mixer for layer in self.all_layers}
+        return sorted({shape for mixer in mixers if mixer and (shape := mixer.sparse_shape())})
+
+    @property
+    def indexers(self) -> list[IndexerSpec]:
+        """The indexer of each layer that has one or borrows one, in order."""
+        return [x.spec.mixer.index for x in self.all_layers if x.spec.mixer and x.spec.mixer.index]
+
+    @property
+    def shared_selection(self) -> int:
+        """The number of chosen keys that travel with each token's stream, for layers that borrow an indexer."""
+        return max((indexer.count for indexer in self.indexers if indexer.is_borrowed), default=0)
+
+    @property
+    def ngrams(self) -> list[NgramSpec]:
+        """The n-gram embeddings of each layer that has them, in order."""
+        return [layer.spec.ngrams for layer in self.layers if layer.spec.ngrams]
+
+    @property
+    def longest_ngram(self) -> int:
+        """The number of ids, its own included, that a token's n-gram embeddings depend on. It is 0 without any."""
+        return max((spec.longest for spec in self.ngrams), default=0)
 
     @functools.cached_property
     def stacks(self) -> dict[str, list[Layer]]:

@@ -60,7 +60,10 @@ class DeltaNetSpec(RecurrentSpec):
         "key_size": "gdn_key_head_dim",
         "value_size": "gdn_value_head_dim",
         "taps": "gdn_conv_kernel_dim",
+        "gate_activation": "gdn_output_gate_activation",
     }
+
+    gate_activation: str = "silu"
 
 
 @dataclass(frozen=True)

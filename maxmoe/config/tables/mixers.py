@@ -7,6 +7,7 @@ from typing import Any
 MIXERS: dict[str, str | type | None] = {
     "global": "maxmoe.config.specs.mixers:GroupedQuerySpec",
     "mla": "maxmoe.config.specs.mixers:LatentSpec",
+    "compressed": "maxmoe.config.specs.compressed:CompressedSpec",
     "gated_delta_net": "maxmoe.config.specs.recurrent:DeltaNetSpec",
     "kda": "maxmoe.config.specs.recurrent:KimiDeltaSpec",
     "mamba2": "maxmoe.config.specs.recurrent:MambaSpec",
