@@ -14,12 +14,14 @@ from maxmoe.kernels.attention.selection import AttentionKernels
 from maxmoe.kernels.checking.cases import ExpertShape, attention_trial, matmul_trial, multiplying, passes_trial
 from maxmoe.kernels.checking.comparison import Finding, Trial, compiled_together, run_trials, time_calls
 from maxmoe.kernels.checking.recurrence import recurrence_trial
+from maxmoe.kernels.checking.sparse import sparse_trial
 from maxmoe.kernels.checking.tiles import tile_trial
 from maxmoe.kernels.choice import REFERENCE, KernelChoice
 from maxmoe.kernels.gmm.backend import Backend, Product, Tunable, untuned
 from maxmoe.kernels.gmm.selection import MatmulChoice
 from maxmoe.kernels.passes.selection import PassesChoice
 from maxmoe.kernels.recurrence.selection import RecurrenceChoice
+from maxmoe.kernels.sparse.selection import SparseChoice
 from maxmoe.kernels.timing import fastest_of
 from maxmoe.parallel.target import Target
 
@@ -88,6 +90,11 @@ def attention_check(kernels: AttentionKernels, shape: AttentionShape, length: in
 def recurrence_check(choice: RecurrenceChoice, length: int) -> Check:
     """Gives the check of one shape of recurrent mixer."""
     return Check(choice, lambda name: [recurrence_trial(choice.build(name), choice.shape, length, choice.dtype)])
+
+
+def sparse_check(choice: SparseChoice, dtype: str) -> Check:
+    """Gives the check of one shape of sparse attention."""
+    return Check(choice, lambda name: [sparse_trial(choice.build(name), choice.shape, dtype)])
 
 
 def passes_check(target: Target, mlp: MlpConfig, width: int, dtype: str) -> Check:

@@ -64,4 +64,11 @@ Job AdamW(const Call&);
 Job RecurrenceForward(const Call&);
 Job RecurrenceBackward(const Call&);
 
+// These are in sparse.cc.
+Job SparseForward(const Call&);
+Job SparseBackward(const Call&);
+Job IndexForward(const Call&);
+Job IndexBackward(const Call&);
+Job IndexSelect(const Call&);
+
 }  // namespace maxmoe

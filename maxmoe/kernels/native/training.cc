@@ -24,6 +24,11 @@ constexpr std::pair<std::string_view, Job (*)(const Call&)> kKernels[] = {
     {"adamw", AdamW},
     {"recurrence_forward", RecurrenceForward},
     {"recurrence_backward", RecurrenceBackward},
+    {"sparse_forward", SparseForward},
+    {"sparse_backward", SparseBackward},
+    {"index_forward", IndexForward},
+    {"index_backward", IndexBackward},
+    {"index_select", IndexSelect},
 };
 
 std::optional<Type> TypeOf(const Buffer& buffer) {
@@ -34,6 +39,9 @@ std::optional<Type> TypeOf(const Buffer& buffer) {
     case ffi::F8E4M3FN: return Type::kFloat8E4M3;
     case ffi::F8E5M2: return Type::kFloat8E5M2;
     case ffi::S8: return Type::kInt8;
+    // The generation engine's pools hold the bits of floats as integers.
+    case ffi::U32: return Type::kFloat32;
+    case ffi::U16: return Type::kBfloat16;
     default: return std::nullopt;
   }
 }

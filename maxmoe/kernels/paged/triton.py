@@ -82,9 +82,9 @@ def _kernel(
 
     positions = position_of(first_row + jnp.arange(tile))[:, None]
     widths = {start: key_size - start for start in range(0, key_size, _KEY_COLUMNS)}
-    key_parts = [_columns(start, min(width, _KEY_COLUMNS)) for start, width in widths.items()]
+    key_parts = [Span.of_columns(start, min(width, _KEY_COLUMNS)) for start, width in widths.items()]
     query_parts = [load(queries, head, rows, columns) for columns in key_parts]
-    values_of_entry = _columns(shape.value_start, shape.value_size)
+    values_of_entry = Span.of_columns(shape.value_start, shape.value_size)
 
     def add_page(page: jax.Array, softmax: Softmax) -> Softmax:
         number = texts.table[texts.starts_S[text] + page]
@@ -96,19 +96,10 @@ def _kernel(
         values = load(pool, number, head, written, values_of_entry)
         return softmax._replace(weighted=softmax.weighted + dot(weights.astype(values.dtype), values))
 
-    value_columns = _columns(0, shape.value_size)
+    value_columns = Span.of_columns(0, shape.value_size)
     peak = load(peaks, head, rows)[:, None]
     start = Softmax(peak, jnp.ones_like(peak), jnp.zeros((tile, value_columns.places.size), jnp.float32))
     first_page = divide(first_visible(position_of(first_row), shape.window), page_size)[0]
     end_page = divide(position_of(first_row + tile - 1), page_size)[0] + 1
     softmax = jax.lax.fori_loop(first_page, jnp.where(is_text, end_page, first_page), add_page, start)
     store(out, softmax.weighted / softmax.total, head, rows, value_columns)
-
-
-def _columns(start: int, count: int) -> Span:
-    """Spans these columns with a power of two of places, which is all that Triton takes."""
-    size = max(SMALLEST_TILE, pl.next_power_of_2(count))
-    if size == count:
-        return Span(start, size)
-    # Pallas refuses a constant slice that reaches past the array, even under a mask.
-    return Span(0 * pl.program_id(0) + start, size, start + count)

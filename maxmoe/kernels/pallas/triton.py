@@ -19,14 +19,26 @@ def launch(
     grid: tuple[int, ...],
     warps: int,
     stages: int,
+    in_place: int = 0,
 ) -> Callable[..., Any]:
-    """Gives the kernel as a function of arrays, each of which its body sees whole."""
+    """Gives the kernel as a function of arrays, each of which its body sees whole.
+
+    The first `in_place` results start as the first operands, which they overwrite.
+    """
 
     def named(*arrays: Any) -> None:
         body(*arrays)
 
     options = pltriton.CompilerParams(num_warps=warps, num_stages=stages)
-    return pl.pallas_call(named, results, grid=grid, compiler_params=options, interpret=is_interpreted, name=name)
+    return pl.pallas_call(
+        named,
+        results,
+        grid=grid,
+        compiler_params=options,
+        interpret=is_interpreted,
+        name=name,
+        input_output_aliases={index: index for index in range(in_place)},
+    )
 
 
 def tile_for(size: int, largest: int) -> int:
@@ -45,6 +57,15 @@ class Span:
     def within(cls, first: Any, size: int, length: int) -> "Span":
         """Gives a tile of an axis. It needs no mask if tiles divide the axis."""
         return cls(first, size, length if length % size else None)
+
+    @classmethod
+    def of_columns(cls, start: int, count: int) -> "Span":
+        """Spans these columns with a power of two of places, which is all that Triton takes."""
+        size = max(SMALLEST_TILE, pl.next_power_of_2(count))
+        if size == count:
+            return cls(start, size)
+        # Pallas refuses a constant slice that reaches past the array, even under a mask.
+        return cls(0 * pl.program_id(0) + start, size, start + count)
 
 
 def load(array: Any, *index: Any) -> jax.Array:
