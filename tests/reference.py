@@ -10,9 +10,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tests import reference_sparse as sparse
 from tests.reference_mixers import RECURRENT, attention, linear, norm, sigmoid, softmax, under, unit_rms
 
 # ---- MLPs and experts
+
+
+class Routing(NamedTuple):
+    scores: np.ndarray
+    experts: list[int]
+    logits: np.ndarray
+    is_by_id: bool
 
 
 def mlp(config, w, x):
@@ -30,7 +38,7 @@ def mlp(config, w, x):
     return linear(w, "down", hidden, config.mlp_bias)
 
 
-def choose(config, scores, bias):
+def choose(config, scores, bias, from_table=None):
     """Gives one token's experts and their weights."""
     candidates = range(config.num_experts)
     biased = (scores + bias).tolist()
@@ -40,13 +48,19 @@ def choose(config, scores, bias):
         groups.sort(key=lambda group: -sum(sorted(biased[x] for x in group)[-config.routing_group_top_k :]))
         candidates = [expert for group in groups[: config.topk_routing_group] for expert in group]
     experts = sorted(candidates, key=lambda expert: -biased[expert])[: config.num_experts_per_tok]
+    experts = experts if from_table is None else from_table.astype(int).tolist()
     weights = scores[experts]
     return experts, weights * (config.routed_scaling_factor / (weights.sum() if config.norm_topk_prob else 1))
 
 
-def feed_forward(config, w, stream, routed):
+def input_norm(config, w, name, x):
+    """Qwen4's streams norm what they read, and its layers have no norms of their own."""
+    return x if config.hc_count > 1 else norm(config, x, w[name])
+
+
+def feed_forward(config, w, stream, routed, tokens=None):
     """Gives the sum of the dense MLP and the experts, and appends each token's routing to `routed`."""
-    x = scored = norm(config, stream, w["mlp_norm"])
+    x = scored = input_norm(config, w, "mlp_norm", stream)
     output = mlp(config, under(w, "mlp/"), x) if "mlp/up" in w else np.zeros_like(x)
     if "router/kernel" not in w:
         return output
@@ -57,12 +71,16 @@ def feed_forward(config, w, stream, routed):
         scored = unit_rms(stream, config.normalization_layer_epsilon) * w["router_scale"] / math.sqrt(x.shape[1])
         x = norm(config, stream, w["experts_norm"])
     logits = scored @ w["router/kernel"] + (w["router/logit_bias"] if config.router_logit_bias else 0)
-    scores = sigmoid(logits) if config.routed_score_func == "sigmoid" else softmax(logits)
+    functions = {"sigmoid": sigmoid, "softmax": softmax, "sqrtsoftplus": lambda x: np.sqrt(np.logaddexp(0, x))}
+    scores = functions[config.routed_score_func](logits)
     shares = np.zeros_like(scores)
+    is_by_id = "router/table" in w
+    bias = w["router/bias"] if config.routed_bias and not is_by_id else 0
     for token in range(len(x)):
-        experts, expert_weights = choose(config, scores[token], w["router/bias"] if config.routed_bias else 0)
+        from_table = w["router/table"][:, tokens[token]] if is_by_id else None
+        experts, expert_weights = choose(config, scores[token], bias, from_table)
         shares[token, experts] = expert_weights
-        routed.append((scores[token], experts, logits[token]))
+        routed.append(Routing(scores[token], experts, logits[token], is_by_id))
     # Every expert takes every token, and those that were not chosen have a share of 0.
     of_experts = {name: value if value.ndim == 3 else value[:, None] for name, value in under(w, "experts/").items()}
     shares *= w["router/expert_scale"] if config.routed_expert_scale else 1
@@ -84,22 +102,31 @@ def through_layers(w, x, layers):
     return layers(x)
 
 
-def block(config, w, x, routed):
-    """A layer has the halves and the norms for which it has weights."""
+def stream_count(config):
+    return config.mhc_expansion_rate * config.hc_count
+
+
+def block(config, w, x, routed, text):
+    """A layer has the halves and the norms for which it has weights. `text` holds what layers share of a document."""
     mixer = RECURRENT.get(config.attention_type, attention)
+    if config.attention_type == "compressed":
+        mixer = functools.partial(sparse.compressed_attention, text=text)
+    elif mixer is attention and config.use_indexer and not config.sliding_window_size:
+        mixer = functools.partial(sparse.indexed_attention, text=text)
+    through = functools.partial(sparse.connect_streams, config) if stream_count(config) > 1 else connect
 
     def half(name, x):
         if name == "mlp":
-            y = feed_forward(config, w, x, routed)
+            y = feed_forward(config, w, x, routed, text.tokens)
         else:
-            y = mixer(config, under(w, "attention/"), norm(config, x, w["attention_norm"]))
+            y = mixer(config, under(w, "attention/"), input_norm(config, w, "attention_norm", x))
         if f"{name}_output_norm" in w:
             y = norm(config, y, w[f"{name}_output_norm"])
         return config.residual_multiplier * y
 
     for name in ("attention", "mlp"):
-        if f"{name}_norm" in w:
-            x = connect(under(w, f"{name}_connection/"), x, functools.partial(half, name))
+        if f"{name}_norm" in w or f"{name}_connection/gains" in w:
+            x = through(under(w, f"{name}_connection/"), x, functools.partial(half, name))
     return x
 
 
@@ -109,6 +136,8 @@ def keys_of_layer(config, number):
     mixers = config.mixer_pattern or [config.attention_type]
     slides = config.sliding_window_pattern[number % len(config.sliding_window_pattern)]
     of_layer = {
+        "layer": number,
+        "use_index_share": config.use_index_share and number < config.base_num_decoder_layers,
         "attention_type": mixers[number % len(mixers)],
         "sliding_window_size": config.sliding_window_size * slides,
     }
@@ -122,18 +151,27 @@ def keys_of_layer(config, number):
     return types.SimpleNamespace(**config.to_dict() | of_layer)
 
 
-def logits_by_depth(config, weights, tokens, routed):
-    """Depth k predicts tokens[i + k + 1] from tokens[: i + k + 1]."""
+def logits_by_depth(config, weights, tokens, routed, divergences=None):
+    """Depth k predicts tokens[i + k + 1] from tokens[: i + k + 1]. Each indexer adds to `divergences`."""
+    text = types.SimpleNamespace(tokens=tokens, divergences=[] if divergences is None else divergences)
 
     def in_order(layers, x):
         for layer in layers:
             w = {key: value[layer.place] for key, value in under(weights, f"{layer.stack}/").items()}
-            x = block(keys_of_layer(config, layer.number), w, x, routed.setdefault((layer.stack, layer.place), []))
+            keys = keys_of_layer(config, layer.number)
+            if ngrams := layer.spec.ngrams:
+                found = weights[f"ngram_tables/{ngrams.number}"][sparse.ngram_rows(ngrams, tokens)]
+                x = sparse.with_ngrams(keys, under(w, "ngrams/"), x, found.reshape(len(x), -1))
+            x = block(keys, w, x, routed.setdefault((layer.stack, layer.place), []), text)
         return x
 
     def run(prefix, layers, x):
-        hidden = through_layers(under(weights, f"{prefix}residual/"), x, functools.partial(in_order, layers))
-        return hidden, norm(config, hidden, weights[f"{prefix}final_norm"])
+        w = under(weights, f"{prefix}residual/")
+        if stream_count(config) > 1:
+            hidden = sparse.read_streams(config, w, in_order(layers, np.stack([x] * stream_count(config), axis=1)))
+        else:
+            hidden = through_layers(w, x, functools.partial(in_order, layers))
+        return hidden, input_norm(config, weights, f"{prefix}final_norm", hidden)
 
     def logits(normed):
         cap = config.final_logits_soft_cap
@@ -176,6 +214,7 @@ class Document(NamedTuple):
     row: int
     log_probs: list[np.ndarray]
     log_partitions: list[np.ndarray]
+    divergences: list[tuple[int, float]]  # Each indexer's layer, and its sum over the tokens.
 
 
 def documents(config, weights, batch, temperature=1):
@@ -186,8 +225,9 @@ def documents(config, weights, batch, temperature=1):
     for row, segment_ids in enumerate(batch.segment_ids):
         for segment in sorted(set(segment_ids.tolist()) - {0}):
             inside = segment_ids == segment
-            found.append(Document(row, [], []))
-            for depth, logits in enumerate(logits_by_depth(config, weights, batch.inputs[row, inside], routed[row])):
+            found.append(Document(row, [], [], []))
+            by_depth = logits_by_depth(config, weights, batch.inputs[row, inside], routed[row], found[-1].divergences)
+            for depth, logits in enumerate(by_depth):
                 counted = np.asarray(batch.loss_mask[row, inside][depth:]) != 0
                 logits = logits[counted] / temperature
                 log_partitions = np.log(np.exp(logits).sum(axis=1))
@@ -199,6 +239,8 @@ def documents(config, weights, batch, temperature=1):
 
 def balance_loss(config, routed):
     """Equations 17 to 20 of the DeepSeek-V3 report, for one sequence and one layer."""
+    if routed[0].is_by_id:
+        return 0
     scores = np.array([scores for scores, *_ in routed])
     best = np.argsort(-scores, axis=1)[:, : config.num_experts_per_tok]
     loads = config.num_experts * np.bincount(best.ravel(), minlength=config.num_experts) / best.size
@@ -220,17 +262,31 @@ def router_terms(config, routed_by_row):
         balance = sum(balance_loss(config, tokens) * len(tokens) / len(routings) for tokens in of_batch.values())
     else:
         balance = np.mean(list(by_sequence.values())) / sum(map(bool, routed_by_row))
-    scores, _, logits = map(np.array, zip(*routings, strict=True))
+    scores, _, logits, _ = map(np.array, zip(*routings, strict=True))
     shares = scores / scores.sum(axis=1, keepdims=True)
     weighted = {
         "moe_lb_loss": config.load_balance_loss_weight * balance,
         "router_z_loss": config.router_z_loss_weight * np.mean(np.log(np.exp(logits).sum(axis=1)) ** 2),
     }
     counts = {
-        layer: np.bincount(np.ravel([experts for _, experts, _ in tokens]), minlength=config.num_experts)
+        layer: np.bincount(np.ravel([token.experts for token in tokens]), minlength=config.num_experts)
         for layer, tokens in of_batch.items()
     }
     return weighted, {"router_entropy": -np.mean(np.sum(shares * np.log(shares), axis=1))}, counts
+
+
+def indexer_loss(config, found, batch):
+    """Gives the mean over layers, over rows and over each row's tokens. A prediction layer has fewer tokens."""
+    by_layer = {}
+    for document in found:
+        segments = batch.segment_ids[document.row]
+        for layer, total in document.divergences:
+            depth = max(layer + 1 - config.base_num_decoder_layers, 0)
+            tokens = np.maximum(np.bincount(segments)[1:] - depth, 0).sum()
+            by_layer[layer] = by_layer.get(layer, 0) + total / tokens
+    return (
+        config.indexer_loss_scaling_factor * np.mean(list(by_layer.values())) / np.any(batch.segment_ids, axis=1).sum()
+    )
 
 
 def losses(config, weights, batch):
@@ -244,6 +300,8 @@ def losses(config, weights, batch):
     parts, metrics, counts = router_terms(config, routed)
     parts["lm_loss"] = by_depth[0] + z_loss
     parts["mtp_loss"] = config.mtp_loss_scaling_factor * np.mean(by_depth[1:] or 0)
+    if config.use_indexer and config.indexer_loss_scaling_factor:
+        parts["indexer_loss"] = indexer_loss(config, found, batch)
     return parts | metrics | {"loss": sum(parts.values()), "z_loss": z_loss}, counts
 
 

@@ -59,13 +59,13 @@ def rope_gain(config):
     return 0.1 * math.log(config.rope_factor) + 1 if config.rope_type == "yarn" and config.rope_attention_scaling else 1
 
 
-def rotate(config, x, size):
-    """Rotates the first `size` elements of [heads, length, head size], taking pairs as complex numbers."""
+def rotate(config, x, size, step=1):
+    """Rotates the first `size` elements of [heads, length, head size] as complex numbers. Tokens are `step` apart."""
     if config.rope_type == "nope":
         return x
     pairs = np.arange(size // 2)
     real, imaginary = (2 * pairs, 2 * pairs + 1) if config.rope_interleave else (pairs, pairs + size // 2)
-    angles = np.outer(np.arange(x.shape[1]), rope_frequencies(config, size))
+    angles = np.outer(step * np.arange(x.shape[1]), rope_frequencies(config, size))
     angles[:, int(config.global_rope_proportion * size / 2) :] = 0
     turned = rope_gain(config) * (x[..., real] + 1j * x[..., imaginary]) * np.exp(1j * angles)
     result = x.copy()
@@ -122,14 +122,19 @@ def grouped_heads(config, w, x):
         yield gain * query, keys[shared], values[shared]
 
 
-def attention(config, w, x):
+def in_window(config, length):
+    distances = np.subtract.outer(np.arange(length), np.arange(length))
+    return (distances >= 0) & (distances < (config.sliding_window_size or length))
+
+
+def attention(config, w, x, narrowed=lambda scores: scores):
+    """`narrowed` may hide more of the scores, which are [heads, queries, keys]."""
     heads = (latent_heads if config.attention_type == "mla" else grouped_heads)(config, w, x)
     queries, keys, values = map(np.array, zip(*heads, strict=True))
     scores = queries @ keys.swapaxes(1, 2) / math.sqrt(keys.shape[2])
     if cap := config.attn_logits_soft_cap:
         scores = cap * np.tanh(scores / cap)
-    distances = np.subtract.outer(np.arange(len(x)), np.arange(len(x)))
-    scores = np.where((distances >= 0) & (distances < (config.sliding_window_size or len(x))), scores, -np.inf)
+    scores = narrowed(np.where(in_window(config, len(x)), scores, -np.inf))
     if config.attention_sink:  # One more score, with no value.
         scores = np.dstack([scores, np.repeat(w["sinks"][:, None], len(x), axis=1)])
     result = np.hstack(softmax(scores)[..., : len(x)] @ values)
@@ -177,7 +182,8 @@ def delta_rule(config, w, x, key_heads, value_heads, time_steps):
 def delta_net(config, w, x):
     """Runs Gated DeltaNet (arXiv:2412.06464)."""
     reads = delta_rule(config, w, x, config.gdn_num_key_heads, config.gdn_num_value_heads, x @ w["time_step"])
-    return (reads * silu(x @ w["gate"])) @ w["out"]
+    activation = {"silu": silu, "sigmoid": sigmoid}[config.gdn_output_gate_activation]
+    return (reads * activation(x @ w["gate"])) @ w["out"]
 
 
 def kimi_delta(config, w, x):

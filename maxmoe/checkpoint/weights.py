@@ -1,5 +1,6 @@
 """Finds the weights that a config names, and gives them to a declared model."""
 
+import functools
 import logging
 import math
 import os
@@ -19,6 +20,7 @@ from maxmoe.checkpoint.differences import (
 from maxmoe.checkpoint.fingerprints import Fingerprinted, source_of
 from maxmoe.checkpoint.frozen_origin import origin_to_record, present_origin
 from maxmoe.checkpoint.maxtext import MaxTextCheckpoint, maxtext_folder
+from maxmoe.checkpoint.new_indexers import check_stage_is_meant, with_indexers
 from maxmoe.checkpoint.provenance import as_trained
 from maxmoe.checkpoint.storage.store import Checkpoint, SavedGroup, is_checkpoint, saved_steps, step_folder
 from maxmoe.checkpoint.storage.tally import settle
@@ -26,7 +28,7 @@ from maxmoe.config.checks.conflicts import refuse_conflicts
 from maxmoe.config.groups.weights import WeightSettings
 from maxmoe.config.schema import Config
 from maxmoe.hf.read.adapters import with_peft_folder
-from maxmoe.hf.read.model import HfModel
+from maxmoe.hf.read.model import HfModel, has_indexers
 from maxmoe.io.errors import InputError
 from maxmoe.model.declaring import declare_model, initialize
 from maxmoe.model.decoder import Decoder
@@ -34,7 +36,7 @@ from maxmoe.model.layers import weights
 from maxmoe.model.sources.adapters import adapter_shapes, declared_weights, merged, weight_shapes, without_adapters
 from maxmoe.model.sources.packed import load_packed
 from maxmoe.model.sources.seeded import Seeded
-from maxmoe.model.sources.source import Overlay, Source, check_shapes, load_array
+from maxmoe.model.sources.source import Overlay, Shapes, Source, check_shapes, load_array
 from maxmoe.model.sources.staged import Staged
 from maxmoe.parallel.mesh import build_mesh
 from maxmoe.parallel.process import hosts, runtime
@@ -108,7 +110,10 @@ def _parameters(config: WeightSettings) -> Source:
     """Gives the weights of `load_parameters_path`, `hf_model_path` or the seed."""
     shapes = weight_shapes(without_adapters(config))
     if not (name := config.checkpoints.load_parameters_path):
-        return _with_new_adapters(HfModel(config, shapes), config) if config.hub.hf_model_path else Seeded(config)
+        if not config.hub.hf_model_path:
+            return Seeded(config)
+        are_stored = not config.heads.use_indexer or has_indexers(config.model_folder)
+        return _with_new_adapters(with_indexers(functools.partial(HfModel, config), shapes, config, are_stored), config)
     if folder := maxtext_folder(name):
         return _with_new_adapters(MaxTextCheckpoint(folder, config, shapes), config)
     return saved_weights(Checkpoint(step_folder(name)), config, is_same_base=False)
@@ -129,6 +134,8 @@ def _with_new_adapters(source: Source, config: WeightSettings) -> Source:
 def load_at_start(declared: Decoder, config: WeightSettings) -> tuple[Decoder, dict[str, Any]]:
     """Gives a new run's model, and the record of any frozen weights for its checkpoints."""
     source = starting_weights(config)
+    if source:
+        check_stage_is_meant(source, config)
     frozen = _frozen_shapes(config)
     if source is None or not frozen:
         return load_weights(declared, config, source), {}
@@ -149,11 +156,15 @@ def saved_weights(checkpoint: Checkpoint, config: WeightSettings, is_same_base: 
     """
     theirs = with_saved_adapters(checkpoint, config)
     frozen = checkpoint.frozen
-    shapes = weight_shapes(theirs)
-    source: Source = checkpoint.source("weights", {name: x for name, x in shapes.items() if name not in frozen})
-    if frozen:
+
+    def read(shapes: Shapes) -> Source:
+        source = checkpoint.source("weights", {name: x for name, x in shapes.items() if name not in frozen})
+        if not frozen:
+            return source
         check_shapes(f"The checkpoint {checkpoint.path}", frozen, {x: shapes[x] for x in frozen if x in shapes})
-        source = Overlay(_frozen_weights(checkpoint, theirs, is_same_base), source, checkpoint.groups["weights"])
+        return Overlay(_frozen_weights(checkpoint, theirs, is_same_base), source, checkpoint.groups["weights"])
+
+    source = with_indexers(read, weight_shapes(theirs), config, are_stored=checkpoint.config["use_indexer"])
     if not adapter_changes(checkpoint, config):
         return source
     if theirs.lora.enable_lora:

@@ -22,8 +22,11 @@ from maxmoe.kernels.quant.scaled import Scaled
 from maxmoe.kernels.runners.fused import FusedExperts, unfused, with_change
 from maxmoe.model.block import Block
 from maxmoe.model.layers.context import Sequences
-from maxmoe.model.layers.mixers.mixer import AuxiliaryLosses
+from maxmoe.model.layers.mixers.mixer import SELECTION, AuxiliaryLosses
 from maxmoe.model.layers.moe.exchange import ExpertRows
+from maxmoe.model.layers.ngrams import recent_ids
+from maxmoe.model.layers.past import InRows
+from maxmoe.model.layers.residual import Carried
 from maxmoe.parallel.collectives import gather, own_part
 from maxmoe.parallel.layout import Layout
 
@@ -41,6 +44,17 @@ class Scores(NamedTuple):
     log_probs: np.ndarray  # This and the next have an entry for each of the rows' targets.
     is_greedy: np.ndarray
     counts_LE: np.ndarray  # The tokens that chose each expert of each MoE layer.
+
+
+class _OfOriginals(InRows):
+    """The earlier tokens of rows that are laid out as one. A repeated token stands for its original."""
+
+    def __init__(self, layout: Layout, in_rows: Sequences, originals_BL: jax.Array) -> None:
+        super().__init__(layout, in_rows.positions_BL, in_rows.segment_ids_BS)
+        self._originals_BL = originals_BL
+
+    def recent(self, name: str, x_BLC: jax.Array, distances: Sequence[int]) -> list[jax.Array]:
+        return [x.reshape(x_BLC.shape) for x in super().recent(name, x_BLC[0, self._originals_BL], distances)]
 
 
 class Scorer(Sampler):
@@ -99,11 +113,11 @@ class Scorer(Sampler):
         sharding = jax.NamedSharding(self._layout.mesh, ROWS)
         rows = Rows(*(jax.make_array_from_callback(x.shape, sharding, x.__getitem__) for x in rows))
         outer = self._model.layer_arrays(None)
-        hidden = self._embed(outer, rows.inputs)
+        hidden, ngrams = self._embed(length, outer, rows)
         counts = []
         for layer in layers:
             first_alike = next(x for x in layers if (x.stack, x.spec) == (layer.stack, layer.spec))
-            hidden, counts_E = self._layer(first_alike, length, self._model.layer_arrays(layer), hidden, rows)
+            hidden, counts_E = self._layer(first_alike, length, self._model.layer_arrays(layer), hidden, rows, ngrams)
             counts += [counts_E] if layer.spec.is_moe else []
         log_probs, is_greedy = self._head(outer, hidden, rows)
         counts_LE = np.array(jax.device_get(counts), np.int64).reshape(-1, self.config.moe.num_experts)
@@ -111,34 +125,55 @@ class Scorer(Sampler):
 
     @functools.cached_property
     def _embed(self) -> Any:
-        def on_device(arrays: dict[str, jax.Array], inputs_1T: jax.Array) -> jax.Array:
-            tokens = own_part(inputs_1T, 1, self._layout.tensor_axes)
-            return filled(self._model.declared, arrays).first_stream(tokens, needs_gradient=False)
+        def on_device(length: int, arrays: dict[str, jax.Array], rows: Rows) -> tuple[Carried, Any]:
+            model = filled(self._model.declared, arrays)
+            ngrams: tuple[jax.Array, ...] = ()
+            if longest := model.spec.longest_ngram:
+                recent = recent_ids(rows.inputs.reshape(-1, length), rows.segment_ids.reshape(-1, length), longest)
+                ngrams = model.embed_ngrams(self._own(recent.reshape(1, -1, longest)))
+            return model.first_stream(self._own(rows.inputs), needs_gradient=False), ngrams
 
-        return jax.jit(self._layout.per_device(on_device, (self._model.layer_specs(None), ROWS), HIDDEN))
+        def run(length: int, *operands: Any) -> Any:
+            specs = (self._model.layer_specs(None), ROWS)
+            return self._layout.per_device(functools.partial(on_device, length), specs, HIDDEN)(*operands)
+
+        return jax.jit(run, static_argnums=0)
+
+    def _own(self, x_1T: jax.Array) -> jax.Array:
+        return own_part(x_1T, 1, self._layout.tensor_axes)
 
     @functools.cached_property
     def _layer(self) -> Any:
         def run(layer: Layer, length: int, *operands: Any) -> Any:
             on_device = functools.partial(self._layer_on_device, layer, length)
-            specs = (self._model.layer_specs(layer), HIDDEN, ROWS)
+            specs = (self._model.layer_specs(layer), HIDDEN, ROWS, HIDDEN)
             return self._layout.per_device(on_device, specs, (HIDDEN, jax.P()))(*operands)
 
         return jax.jit(run, static_argnums=(0, 1))
 
     def _layer_on_device(
-        self, layer: Layer, length: int, arrays: Any, x_1TD: jax.Array, rows: Rows
-    ) -> tuple[jax.Array, jax.Array | None]:
+        self, layer: Layer, length: int, arrays: Any, x_1TD: Carried, rows: Rows, ngrams: Any
+    ) -> tuple[Carried, jax.Array | None]:
         block = self._model.block(layer, arrays)
         positions_BL, segment_ids_BL = (x.reshape(-1, length) for x in (rows.positions, rows.segment_ids))
         in_rows = Sequences(segment_ids_BL != 0, positions_BL, segment_ids_BL)
         is_routed_1T = (rows.segment_ids != 0) & (rows.originals == jnp.arange(rows.originals.size))
 
-        def mixer(normed_1TD: jax.Array, _: Sequences, spec: LayerSpec) -> tuple[jax.Array, AuxiliaryLosses]:
-            mixed, _losses = block.attention(normed_1TD[0, rows.originals.reshape(-1, length)], in_rows, spec)
-            return mixed.reshape(normed_1TD.shape), {}
+        originals_BL = rows.originals.reshape(-1, length)
 
-        flat = in_rows._replace(is_token_BL=own_part(is_routed_1T, 1, self._layout.tensor_axes))
+        def mixer(normed_1TD: jax.Array, flat: Sequences, spec: LayerSpec) -> tuple[jax.Array, AuxiliaryLosses]:
+            # No stage but the mixers reads a selection, so its order need not be that of the stream.
+            selection = jax.tree.map(lambda x: x.reshape(len(originals_BL), -1, x.shape[2]), flat.selection_BLC)
+            mixed, reported = block.attention(
+                normed_1TD[0, originals_BL], in_rows._replace(selection_BLC=selection), spec
+            )
+            chosen = {name: x.reshape(1, -1, x.shape[2]) for name, x in reported.items() if name == SELECTION}
+            return mixed.reshape(normed_1TD.shape), chosen
+
+        past = _OfOriginals(self._layout, in_rows, originals_BL) if layer.spec.ngrams else None
+        flat = in_rows._replace(
+            is_token_BL=self._own(is_routed_1T), ids_BL=self._own(rows.inputs), ngrams=ngrams, past=past
+        )
         # The runners are made for a few rows an expert. For so many, training's grouped matmul is faster.
         is_plain = self._model.format in ("bf16", "float32") and self.config.sampling.moe_runner == "auto"
         experts = functools.partial(

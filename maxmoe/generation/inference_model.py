@@ -142,11 +142,13 @@ class InferenceModel:
     def layer_specs(self, layer: Layer | None) -> dict[str, jax.P]:
         return {name: self.weights.specs[key] for name, key in self._keys[layer].items()}
 
+    def declared_block(self, layer: Layer) -> Block:
+        return self.declared.mtp[0].layers if layer == self.draft_layer else self.declared.stacks[layer.stack]
+
     # ---- These run on each device.
 
     def block(self, layer: Layer, arrays: dict[str, Any], live_rows: LiveRows | None = None) -> Block:
-        declared = self.declared.mtp[0].layers if layer == self.draft_layer else self.declared.stacks[layer.stack]
-        return filled(declared, arrays, live_rows)
+        return filled(self.declared_block(layer), arrays, live_rows)
 
     def run_experts(self, block: Block, fused: FusedExperts, work: ExpertRows) -> jax.Array:
         """Stands in for the block's own experts, of which the block holds only the adapters."""

@@ -5,12 +5,13 @@ import jax
 from maxmoe.config.groups.generation import GenerationSettings
 from maxmoe.generation.weights import expert_format
 from maxmoe.kernels.checking.cases import ExpertShape, runner_trial
-from maxmoe.kernels.checking.check import Check, recurrence_check, run_checks
+from maxmoe.kernels.checking.check import Check, recurrence_check, run_checks, sparse_check
 from maxmoe.kernels.checking.comparison import Finding
 from maxmoe.kernels.checking.paged import paged_trial
 from maxmoe.kernels.paged.selection import PagedChoice
 from maxmoe.kernels.recurrence.selection import RecurrenceChoice
 from maxmoe.kernels.runners.selection import RunnerChoice
+from maxmoe.kernels.sparse.selection import SparseChoice
 from maxmoe.parallel.layout import Layout
 from maxmoe.parallel.target import Target
 
@@ -20,8 +21,12 @@ def check_before_generating(config: GenerationSettings, layout: Layout) -> None:
     if config.kernels.kernel_check and not layout.target.is_host:
         with jax.default_device(layout.mesh.local_devices[0]):
             check_generation_kernels(config, layout.target)
-            choices = (RecurrenceChoice(layout.target, x, config.numerics.dtype) for x in config.spec.recurrence_shapes)
-            run_checks([recurrence_check(choice, config.batch.max_target_length) for choice in choices])
+            dtype = config.numerics.dtype
+            choices = (RecurrenceChoice(layout.target, x, dtype) for x in config.spec.recurrence_shapes)
+            checks = [recurrence_check(choice, config.batch.max_target_length) for choice in choices]
+            run_checks(
+                checks + [sparse_check(SparseChoice(layout.target, x), dtype) for x in config.spec.sparse_shapes]
+            )
 
 
 def check_generation_kernels(config: GenerationSettings, target: Target) -> list[Finding]:

@@ -13,12 +13,13 @@ from maxmoe.config.specs.model import Layer
 from maxmoe.config.tables.mixers import imported
 from maxmoe.model.layers.basic import project, rms_norm
 from maxmoe.model.layers.context import Context, Sequences
-from maxmoe.model.layers.mixers.mixer import MAX_LOGITS, AuxiliaryLosses, Mixer
+from maxmoe.model.layers.mixers.mixer import MAX_LOGITS, SELECTION, AuxiliaryLosses, Mixer
 from maxmoe.model.layers.mlp import Mlp
 from maxmoe.model.layers.moe.exchange import CombineIndices, ExpertRows, choose_exchange
 from maxmoe.model.layers.moe.experts import Experts
 from maxmoe.model.layers.moe.router import Router, RouterStats, TopK
-from maxmoe.model.layers.residual import Connection, Pending
+from maxmoe.model.layers.ngrams import NgramGate
+from maxmoe.model.layers.residual import Carried, Connection, Pending, joined, parted
 from maxmoe.model.layers.weights import WeightInfo, declare, matrix, norm_scale, scale_of
 from maxmoe.parallel.collectives import Split, gather, scatter_sum
 
@@ -85,6 +86,7 @@ class Block(nnx.Module):
 
     # These are the names of its weights in checkpoints, where every kind of mixer is called attention. A layer has only
     # those that its spec asks for.
+    ngrams: NgramGate
     attention: Mixer
     attention_norm: nnx.Param
     attention_output_norm: nnx.Param
@@ -107,9 +109,11 @@ class Block(nnx.Module):
         """Declares the weights. A stack's layers may differ in `window` and `rope`, which `mix` takes from each."""
         self.context = context
         self.spec = spec
+        if spec.ngrams:
+            self.ngrams = NgramGate(context, spec.ngrams, spec)
         if spec.mixer:
             self._declare_half("attention", spec.norms.on_mixer_output, is_last=not spec.has_feed_forward)
-            self.attention = imported(spec.mixer.implementation)(context, spec.mixer)
+            self.attention = imported(spec.mixer.built_by)(context, spec.mixer)
         if spec.has_feed_forward:
             self._declare_half("mlp", spec.norms.on_feed_forward_output, is_last=True)
         if spec.mlp:
@@ -125,7 +129,7 @@ class Block(nnx.Module):
         path = imported(spec.residual.implementation)
         connection = path.last_connection if is_last and path.last_connection else path.connection
         setattr(self, f"{half}_connection", connection(self.context, spec.residual, spec.width))
-        for name in [f"{half}_norm", *[f"{half}_output_norm"] * has_output_norm]:
+        for name in [f"{half}_norm"] * (not spec.residual.has_own_norms) + [f"{half}_output_norm"] * has_output_norm:
             setattr(self, name, norm_scale(spec.width, spec.norms.is_zero_centered))
 
     def _declare_experts(self, experts: ExpertsSpec) -> None:
@@ -149,25 +153,33 @@ class Block(nnx.Module):
 
     def __call__(
         self,
-        stream: jax.Array,
+        stream: Carried,
         sequences: Sequences,
         layer: Layer,
         mixer: MixerCall | None = None,
         experts: ExpertsCall | None = None,
-    ) -> tuple[jax.Array, LayerStats]:
+    ) -> tuple[Carried, LayerStats]:
         """Runs the four stages in order. `mixer` and `experts`, if given, stand in for the block's own."""
         dispatched, stats = self.dispatch(self.mix(stream, sequences, layer, mixer))
         return self.combine(self.compute(dispatched, experts)), stats
 
-    def mix(self, stream: jax.Array, sequences: Sequences, layer: Layer, mixer: MixerCall | None = None) -> Mixed:
+    def mix(self, carried: Carried, sequences: Sequences, layer: Layer, mixer: MixerCall | None = None) -> Mixed:
         """Runs the mixer, and then the router on its result."""
-        stats = LayerStats({})
+        stream, selection = parted(carried)
+        if self.spec.ngrams:
+            stream = self.ngrams(stream, sequences)
+        reported: AuxiliaryLosses = {}
         if self.spec.mixer:
-            stream, stats = self._run_mixer(stream, sequences, layer.spec, mixer or self.attention)
+            of_mixer = sequences._replace(selection_BLC=selection)
+            stream, reported = self._run_mixer(stream, of_mixer, layer.spec, mixer or self.attention)
+        selection = reported.get(SELECTION, selection)
+        losses = {name: loss for name, loss in reported.items() if name not in (MAX_LOGITS, SELECTION)}
+        stats = LayerStats(losses, None, reported.get(MAX_LOGITS))
         if not self.spec.has_feed_forward:
-            return Mixed(Pending(stream), None, None, stats)
+            return Mixed(Pending(stream, None, selection), None, None, stats)
         x_BLD, pending = self.mlp_connection.read(stream)
-        normed = rms_norm(self.context, x_BLD, self.mlp_norm)
+        pending = pending._replace(selection_BLC=selection)
+        normed = self._normed_input("mlp", x_BLD)
         if not (experts := self.spec.experts):
             return Mixed(pending, normed, None, stats)
         scored = normed
@@ -177,20 +189,26 @@ class Block(nnx.Module):
             routed = rms_norm(self.context, x_BLD, self.experts_norm)
         if experts.is_latent:
             routed = project(self.context, normed if routed is None else routed, self.latent_down)
-        top_k, of_router = self.router(scored, sequences.is_token_BL, sequences.sampled_experts_of(layer))
+        top_k, of_router = self.router(
+            scored, sequences.is_token_BL, sequences.sampled_experts_of(layer), sequences.ids_BL
+        )
         return Mixed(pending, normed, top_k, stats._replace(router=of_router), routed)
+
+    def _normed_input(self, half: str, x_BLD: jax.Array) -> jax.Array:
+        if self.spec.residual.has_own_norms:
+            return x_BLD
+        return rms_norm(self.context, x_BLD, getattr(self, f"{half}_norm"))
 
     def _run_mixer(
         self, stream: jax.Array, sequences: Sequences, spec: LayerSpec, mixer: MixerCall
-    ) -> tuple[jax.Array, LayerStats]:
+    ) -> tuple[jax.Array, AuxiliaryLosses]:
         x_BLD, pending = self.attention_connection.read(stream)
-        normed = gather(rms_norm(self.context, x_BLD, self.attention_norm), self._tensor_split)
+        normed = gather(self._normed_input("attention", x_BLD), self._tensor_split)
         partial_sum, reported = mixer(normed, sequences, spec)
         output = checkpoint_name(scatter_sum(partial_sum, self._tensor_split), "out_proj")
         if spec.norms.on_mixer_output:
             output = rms_norm(self.context, output, self.attention_output_norm)
-        losses = {name: loss for name, loss in reported.items() if name != MAX_LOGITS}
-        return self.attention_connection.write(pending, output), LayerStats(losses, None, reported.get(MAX_LOGITS))
+        return self.attention_connection.write(pending, output), reported
 
     def dispatch(self, mixed: Mixed) -> tuple[Dispatched, LayerStats]:
         """Sends each token to the rows of its experts. The statistics now also count the choices that found no row."""
@@ -228,7 +246,7 @@ class Block(nnx.Module):
         has_norm = self.spec.experts and self.spec.experts.has_own_norms
         return rms_norm(self.context, output, self.shared_output_norm) if has_norm else output
 
-    def combine(self, computed: Computed) -> jax.Array:
+    def combine(self, computed: Computed) -> Carried:
         """Returns the experts' outputs to their tokens, and adds them to the residual stream.
 
         It reads no weight of its own, so any block with the same kind of experts can finish this layer's work.
@@ -244,5 +262,6 @@ class Block(nnx.Module):
                 routed = rms_norm(self.context, routed, experts_norm)
             output = routed if output is None else output + routed
         if output is None:
-            return pending.stream
-        return self.mlp_connection.write(pending, output if norm is None else rms_norm(self.context, output, norm))
+            return joined(pending.stream, pending.selection_BLC)
+        stream = self.mlp_connection.write(pending, output if norm is None else rms_norm(self.context, output, norm))
+        return joined(stream, pending.selection_BLC)

@@ -50,6 +50,7 @@ def declare_for_inference(
     Its weights need no gathering and no cast, and it drops no token. `unties_head` gives a tied head its own matrix.
     """
     rules = {"activation_batch": ["data", "expert"], "exp": ["expert"]} | {name: ["tensor"] for name in TENSOR_PARALLEL}
+    rules["ngram_vocab"] = ["data", "expert", "tensor"]
     base = base_config()
     plain = config.model_copy(
         update={name: getattr(base, name) for name in ("mesh", "dispatch", "objective", "tiles")}

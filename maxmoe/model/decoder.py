@@ -10,16 +10,17 @@ from maxmoe.config.specs.model import ModelSpec
 from maxmoe.config.tables.mixers import imported
 from maxmoe.model import queries
 from maxmoe.model.block import Block
-from maxmoe.model.head import Head
-from maxmoe.model.layers import weights
+from maxmoe.model.head import Head, final_norm
+from maxmoe.model.layers import ngrams, weights
 from maxmoe.model.layers.basic import scaled
 from maxmoe.model.layers.context import Context, Sequences
 from maxmoe.model.layers.mixers.mixer import Mixer
 from maxmoe.model.layers.moe.router import TopK
-from maxmoe.model.layers.residual import ResidualPath
+from maxmoe.model.layers.residual import Carried, ResidualPath, joined, parted
 from maxmoe.model.mtp import PredictionDepth
 from maxmoe.model.pipeline.circular import run_pipeline
 from maxmoe.model.schedules.schedule import StackStats, run_layers
+from maxmoe.parallel.collectives import gather, own_part
 
 
 class Decoder(nnx.Module):
@@ -35,10 +36,11 @@ class Decoder(nnx.Module):
         spread = spec.width**-0.5 / spec.logit_scale if spec.has_tied_head else 1 / spec.embedding_multiplier
         info = weights.WeightInfo(("vocab", "embed_vocab"), mean=0, std=spread)
         self.embedding = weights.declare((spec.vocab_size, spec.width), info)
+        self.ngram_tables = nnx.List([ngrams.declare_table(x) for x in spec.ngrams])
         self.residual: ResidualPath = imported(spec.residual.implementation)(context, spec.residual, spec.width)
         for name, layers in spec.stacks.items():  # Such as self.dense_layers and self.moe_layers.
             setattr(self, name, weights.stacked(Block(context, layers[0].spec), len(layers)))
-        self.final_norm = weights.norm_scale(spec.width, spec.norms.is_zero_centered)
+        self.final_norm = final_norm(spec.width, spec.norms, spec.residual)
         self.head = (
             None if spec.has_tied_head else weights.matrix(spec.width, spec.vocab_size, ("embed_vocab", "vocab"))
         )
@@ -74,13 +76,29 @@ class Decoder(nnx.Module):
             looked_up = table.astype(jnp.float32)[tokens].astype(table.dtype)
         return scaled(looked_up, self.spec.embedding_multiplier)
 
-    def first_stream(self, tokens: jax.Array, needs_gradient: bool = True) -> jax.Array:
+    def first_stream(self, tokens: jax.Array, needs_gradient: bool = True) -> Carried:
         """Gives the residual stream that the first layer takes."""
-        return weights.gathered(self.residual, self.context.dtype).enter(self.embed(tokens, needs_gradient))
+        stream = weights.gathered(self.residual, self.context.dtype).enter(self.embed(tokens, needs_gradient))
+        shared = self.spec.shared_selection
+        return joined(stream, jnp.zeros((*tokens.shape, shared), jnp.int32) if shared else None)
 
-    def last_hidden_state(self, stream: jax.Array) -> jax.Array:
+    def last_hidden_state(self, stream: Carried) -> jax.Array:
         """Gives the hidden state that the head takes, from the residual stream after the last layer."""
-        return weights.gathered(self.residual, self.context.dtype).leave(stream)
+        return weights.gathered(self.residual, self.context.dtype).leave(parted(stream)[0])
+
+    def embed_ngrams(self, recent_BLN: jax.Array) -> tuple[jax.Array, ...]:
+        """Gives `Sequences.ngrams`, from what `ngrams.recent_ids` gives."""
+        tables = zip(self.ngram_tables, self.spec.ngrams, strict=True)
+        return tuple(ngrams.look_up(table, spec, recent_BLN, self.context.dtype) for table, spec in tables)
+
+    def sequences(self, tokens_BL: jax.Array, positions_BL: jax.Array, segment_ids_BL: jax.Array) -> Sequences:
+        """Gives all that the layers need to know of a device's tokens, beside their stream."""
+        axes = self.context.layout.length_axes
+        sequences = Sequences.of(self.context.layout, positions_BL, segment_ids_BL)._replace(ids_BL=tokens_BL)
+        if not (longest := self.spec.longest_ngram):
+            return sequences
+        recent = ngrams.recent_ids(gather(tokens_BL, ((), axes)), sequences.segment_ids_BS, longest)
+        return sequences._replace(ngrams=self.embed_ngrams(own_part(recent, 1, axes)))
 
     def hidden_states(
         self,
@@ -93,7 +111,7 @@ class Decoder(nnx.Module):
 
         `sampled_experts`, as [batch, length, MoE layers, top-k], holds the routing of a sampler to replay.
         """
-        sequences = Sequences.of(self.context.layout, positions_BL, segment_ids_BL)
+        sequences = self.sequences(tokens_BL, positions_BL, segment_ids_BL)
         if sampled_experts is not None:
             stacks = np.array([layer.stack for layer in self.spec.moe_layers])
             by_stack = {name: sampled_experts[:, :, stacks == name] for name in self.spec.stacks if name in stacks}

@@ -5,18 +5,24 @@ from typing import NamedTuple
 import jax
 from flax import nnx
 
+from maxmoe.config.specs.layer import NormSpec, ResidualSpec
 from maxmoe.kernels.ops.cross_entropy import CrossEntropy, count_parts
 from maxmoe.kernels.ops.log_probs import target_log_probs
 from maxmoe.model.layers import weights
-from maxmoe.model.layers.basic import rms_norm
+from maxmoe.model.layers.basic import rms_norm, scaled
 from maxmoe.model.layers.context import Context
+
+
+def final_norm(width: int, norms: NormSpec, residual: ResidualSpec) -> nnx.Param | None:
+    """Declares the norm before the head, unless the residual path has normed the hidden state already."""
+    return None if residual.has_own_norms else weights.norm_scale(width, norms.is_zero_centered)
 
 
 class Head(NamedTuple):
     """A final norm and the matrix that follows it. It refers to the model's weights, and runs inside shard_map."""
 
     context: Context
-    norm: nnx.Param
+    norm: nnx.Param | None
     matrix: nnx.Param  # [width, vocabulary], or the embedding table if the head is tied to it.
     is_tied: bool
     logit_scale: float
@@ -25,7 +31,10 @@ class Head(NamedTuple):
     def operands(self, hidden: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Gives the two arrays whose product is the logits."""
         norm, matrix = weights.gathered((self.norm, self.matrix), self.context.dtype)
-        normed = rms_norm(self.context, hidden, weights.scale_of(norm) * self.logit_scale)
+        if norm is None:
+            normed = scaled(hidden, self.logit_scale)
+        else:
+            normed = rms_norm(self.context, hidden, weights.scale_of(norm) * self.logit_scale)
         return normed, matrix[...].T if self.is_tied else matrix[...]
 
     def logits(self, hidden_TD: jax.Array) -> jax.Array:

@@ -9,10 +9,11 @@ from maxmoe.config.groups.model import ModelSettings
 from maxmoe.kernels.attention.ring import has_ring
 from maxmoe.kernels.attention.selection import AttentionKernels
 from maxmoe.kernels.checking.cases import ExpertShape
-from maxmoe.kernels.checking.check import attention_check, matmul_check, recurrence_check, run_checks
+from maxmoe.kernels.checking.check import attention_check, matmul_check, recurrence_check, run_checks, sparse_check
 from maxmoe.kernels.checking.comparison import Finding
 from maxmoe.kernels.gmm.selection import MatmulChoice
 from maxmoe.kernels.recurrence.selection import RecurrenceChoice
+from maxmoe.kernels.sparse.selection import SparseChoice
 from maxmoe.parallel.layout import Layout
 from maxmoe.parallel.target import Target
 
@@ -42,6 +43,7 @@ def check_kernels(config: ModelSettings, mesh: Mesh) -> list[Finding]:
     checks += [attention_check(kernels, shape, length, needs_tiles) for shape in config.spec.attention_shapes]
     recurrences = (RecurrenceChoice(layout.target, shape, numerics.dtype) for shape in config.spec.recurrence_shapes)
     checks += [recurrence_check(choice, length) for choice in recurrences]
+    checks += [sparse_check(SparseChoice(layout.target, x), numerics.dtype) for x in config.spec.sparse_shapes]
     with jax.default_device(mesh.local_devices[0]):
         return run_checks(checks)
 

@@ -7,6 +7,7 @@ from flax import nnx
 from maxmoe.config.specs.model import Layer
 from maxmoe.config.tables.mixers import imported
 from maxmoe.model.block import Block
+from maxmoe.model.head import final_norm
 from maxmoe.model.layers.basic import project, rms_norm
 from maxmoe.model.layers.context import Context, Sequences
 from maxmoe.model.layers.residual import ResidualPath
@@ -30,20 +31,23 @@ class PredictionDepth(nnx.Module):
         self.merge = matrix(2 * spec.width, spec.width, (None, "embed"))
         self.residual: ResidualPath = imported(spec.residual.implementation)(context, spec.residual, spec.width)
         self.layers = stacked(Block(context, spec), 1)
-        self.final_norm = norm_scale(spec.width, spec.norms.is_zero_centered)
+        self.final_norm = final_norm(spec.width, spec.norms, spec.residual)
 
     def __call__(
-        self, hidden_BLD: jax.Array, earlier_norm: nnx.Param, next_embedded_BLD: jax.Array, sequences: Sequences
+        self, hidden_BLD: jax.Array, earlier_norm: nnx.Param | None, next_embedded_BLD: jax.Array, sequences: Sequences
     ) -> tuple[jax.Array, StackStats]:
         """Gives this depth's hidden state, from that of the model or the depth before, and that one's final norm."""
         stream = self.first_stream(hidden_BLD, earlier_norm, next_embedded_BLD)
         stream, stats = run_layers([self.layer], {self.layer.stack: self.layers}, stream, sequences)
         return gathered(self.residual, self.context.dtype).leave(stream), stats
 
-    def first_stream(self, hidden_BLD: jax.Array, earlier_norm: nnx.Param, next_embedded_BLD: jax.Array) -> jax.Array:
+    def first_stream(
+        self, hidden_BLD: jax.Array, earlier_norm: nnx.Param | None, next_embedded_BLD: jax.Array
+    ) -> jax.Array:
         """Gives the residual stream that this depth's layer takes."""
         context = self.context
-        if self.takes_normed_state:  # So transformers and vLLM run these layers, at every depth.
+        # So transformers and vLLM run these layers, at every depth.
+        if self.takes_normed_state and earlier_norm is not None:
             hidden_BLD = rms_norm(context, hidden_BLD, gathered(earlier_norm, context.dtype))
         embedding_norm, hidden_norm, merge, residual = gathered(
             (self.embedding_norm, self.hidden_norm, self.merge, self.residual), context.dtype

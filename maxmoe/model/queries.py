@@ -64,7 +64,7 @@ def routing(model: "Decoder", tokens: jax.Array, segment_ids: jax.Array) -> TopK
     def on_device(local: "Decoder", tokens: jax.Array, *places: jax.Array) -> TopK:
         layout = local.context.layout
         stacks = local.stacks
-        sequences = Sequences.of(layout, *places)
+        sequences = local.sequences(tokens, *places)
         routed = local.spec.moe_layers
 
         def run(layer: Layer, stored: Block, carry: Any, sequences: Sequences, _: Any = None) -> tuple[Any, LayerStats]:

@@ -82,7 +82,13 @@ class NextToken(Objective):
         return LossTerms(loss, {"total_weights": batch.in_loss.sum()}, counts={})
 
     def _cross_entropy(
-        self, model: Decoder, hidden: jax.Array, norm: nnx.Param, batch: Batch, tokens: jax.Array, z_loss: float = 0.0
+        self,
+        model: Decoder,
+        hidden: jax.Array,
+        norm: nnx.Param | None,
+        batch: Batch,
+        tokens: jax.Array,
+        z_loss: float = 0.0,
     ) -> tuple[jax.Array, jax.Array]:
         """Returns this device's share of the mean loss, z-loss included, and its share of that z-loss alone."""
         weights = batch.in_loss / jnp.maximum(tokens, 1)

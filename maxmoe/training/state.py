@@ -9,6 +9,7 @@ import numpy as np
 
 from maxmoe.checkpoint.storage.store import Checkpoint
 from maxmoe.config.sections.step import MemoryConfig, OptimizerConfig
+from maxmoe.model.layers.mixers.sparse.indexer import is_of_indexer
 from maxmoe.parallel.layout import Layout
 
 
@@ -63,7 +64,9 @@ def shardings(declared: Any) -> Any:
 
 def _filled(declared: jax.ShapeDtypeStruct, value: float) -> jax.Array:
     return jax.make_array_from_callback(
-        declared.shape, declared.sharding, lambda _: np.full(declared.shape, value, declared.dtype)
+        declared.shape,
+        declared.sharding,
+        lambda _: np.full(declared.sharding.shard_shape(declared.shape), value, declared.dtype),
     )
 
 
@@ -80,8 +83,18 @@ def new_state(declared: TrainState, weights: dict[str, jax.Array], initial_momen
 def restored_state(
     declared: TrainState, checkpoint: Checkpoint, layout: Layout, weights: dict[str, jax.Array]
 ) -> TrainState:
-    """Returns a checkpoint's state around `weights`. The window of spikes starts empty if it is new or resized."""
-    moments = checkpoint.restore("optimizer", _by_name(declared.optimizer), layout.pipeline)
+    """Returns a checkpoint's state around `weights`.
+
+    The window of spikes starts empty if it is new or resized, and the moments of new indexers start at 0.
+    """
+    wanted = _by_name(declared.optimizer)
+    new = {
+        name: _filled(x, 0)
+        for name, x in wanted.items()
+        if is_of_indexer(name) and not checkpoint.config["use_indexer"]
+    }
+    stored = {name: x for name, x in wanted.items() if name not in new}
+    moments = checkpoint.restore("optimizer", stored, layout.pipeline) | new
     windows = {name: tuple(entry["shape"]) for name, entry in checkpoint.groups.get("spikes", {}).items()}
     goes_on = windows and windows == {name: window.shape for name, window in declared.spikes.items()}
     return TrainState(

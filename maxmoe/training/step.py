@@ -12,8 +12,10 @@ from jax.sharding import Mesh
 from maxmoe.checkpoint.storage.store import Checkpoint
 from maxmoe.config.origins import Origin
 from maxmoe.config.schema import Config
+from maxmoe.io.errors import InputError
 from maxmoe.model.declaring import declare_model
 from maxmoe.model.layers import weights
+from maxmoe.model.layers.mixers.sparse.indexer import is_of_indexer
 from maxmoe.model.lora.dropout import with_lora_dropout
 from maxmoe.objectives import choose_objective
 from maxmoe.objectives.objective import LossTerms, Objective
@@ -53,11 +55,22 @@ class Steps:
         undecayed = matching("adamw_mask", config.optimizer.adamw_mask, weights.values(self.model, nnx.Param))
         if not self.objective.trains_prediction_layers:  # With no gradient, decay alone would wear them away.
             undecayed |= {name for name in self._params if name.startswith("mtp/")}
+        indexers = tuple(filter(is_of_indexer, self._params))
+        if not config.objective.indexer_loss_scaling_factor:
+            undecayed |= set(indexers)
+        # In the indexers' warm-up the others keep their values and moments, for the stage that follows.
+        self._warms_up = bool(self.model.spec.indexers) and config.objective.warms_up_indexers
+        self._learning = indexers if self._warms_up else self.trainable.parameters
+        if not self._learning:
+            raise InputError("In the indexers' warm-up only they learn, and trainable_parameters_mask freezes them.")
         decays = {name: name not in undecayed for name in self._params}
         matrices = [name for name in self._params if declared[name].info.is_matrix]
         self.optimizer = Optimizer(config.optimizer, decays, matrices, config.numerics.mu_dtype)
         self._fused_adamw = fused_adamw(config.optimizer, config.numerics.mu_dtype, self.model, decays)
         self._adjustments = choose_adjustments(config.objective, config.optimizer, self.model, self.trainable)
+        if self._warms_up:
+            self._fused_adamw = None
+            self._adjustments = []
 
         moments = jax.eval_shape(self.initial_moments)
         state = declare_state(arrays, moments, self.layout, config.optimizer, config.memory)
@@ -122,7 +135,7 @@ class Steps:
         factor = clipping_factor(norm, config.optimizer.gradient_clipping_threshold)
 
         rate = learning_rate(config.schedule, config.run.steps, state.step)
-        params = {name: state.weights[name] for name in gradients}
+        params = {name: state.weights[name] for name in self.trainable.parameters}
         moments = state.optimizer
         if config.memory.optimizer_memory_host_offload:
             moments = jax.device_put(moments, jax.memory.Space.Device)
@@ -179,7 +192,7 @@ class Steps:
 
         `frozen` has each frozen model's `held_weights`, and `step` seeds `lora_dropout`.
         """
-        names = self.trainable.parameters
+        names = self._learning
 
         def micro_step(arrays: Arrays, prepared: Any, number: Any, denominators: Any) -> tuple[LossTerms, Arrays]:
             def loss(params: Arrays) -> tuple[jax.Array, LossTerms]:

@@ -4,8 +4,10 @@ import logging
 import math
 
 from maxmoe.config.groups.weights import WeightSettings
+from maxmoe.config.sections.step import ObjectiveConfig
 from maxmoe.config.sections.tuning import LoraConfig
 from maxmoe.kernels.recurrence.selection import RecurrenceChoice
+from maxmoe.kernels.sparse.selection import SparseChoice
 from maxmoe.model.layers import weights
 from maxmoe.model.sources.adapters import shapes_of
 from maxmoe.parallel.target import Target
@@ -36,6 +38,14 @@ def _what_trains(lora: LoraConfig, steps: Steps) -> dict[str, str]:
     return {"trains": f"{count} parameters{adapters}. The frozen ones take {held} in {dtype}{experts}"}
 
 
+def _indexer_stage(losses: ObjectiveConfig) -> str:
+    if losses.warms_up_indexers:
+        return "warms up beside dense attention, and nothing else learns"
+    if losses.indexer_loss_scaling_factor:
+        return "learns beside sparse attention"
+    return "stays as it is. With indexer_sparse_training=true it would learn"
+
+
 def log_summary(config: WeightSettings, steps: Steps, size: ModelSize, **more_lines: str) -> None:
     """Logs one labelled line for each aspect of the run, and then `more_lines`."""
     moe = config.moe
@@ -46,11 +56,14 @@ def log_summary(config: WeightSettings, steps: Steps, size: ModelSize, **more_li
     recurrences = (RecurrenceChoice(steps.layout.target, shape, context.dtype) for shape in spec.recurrence_shapes)
     kernels = {f"{context.attention.for_shape(shape).describe()} attention" for shape in spec.attention_shapes}
     kernels |= {f"{choice.chosen().describe()} recurrence" for choice in recurrences}
+    sparse = (SparseChoice(steps.layout.target, shape) for shape in spec.sparse_shapes)
+    kernels |= {f"{choice.chosen().describe()} sparse attention" for choice in sparse}
     of_mixers = f", with {' and '.join(sorted(kernels))}" if kernels else ""
     lines = {
         "model": f"{config.run.model_name}, {config.model.base_num_decoder_layers} layers{experts}, "
         f"{short_count(size.total_params)} parameters ({short_count(size.active_params)} active)",
         **_what_trains(config.lora, steps),
+        **({"indexer": _indexer_stage(context.losses)} if spec.indexers else {}),
         "mesh": steps.layout.describe(),
         **({"stages": steps.layout.pipeline.describe()} if steps.layout.pipeline else {}),
         "kernel": f"{context.backends.wi.describe()}{of_mixers}, in {precision}",

@@ -85,6 +85,21 @@ FORMULAS = {
         | {"kda_num_heads": 3, "kda_head_dim": 5, "mlp_activations": ["relu2"], "mlp_bias": True},
         {"moe_expert_input_dim": 7},
     ),
+    "an indexer of blocks that two layers share, after Gated DeltaNet": (
+        TWO_LAYERS
+        | {"base_num_decoder_layers": 4, "mixer_pattern": ["global", "global", "global", "gated_delta_net"]}
+        | {"gdn_num_key_heads": 1, "gdn_num_value_heads": 2, "gdn_key_head_dim": 4, "gdn_value_head_dim": 4}
+        | {"indexer_n_heads": 16, "indexer_head_dim": 6, "index_select_block_size": 2, "indexer_topk": 6}
+        | {"use_index_share": True, "index_share_pattern": "FFS", "indexer_loss_scaling_factor": 0},
+        {"use_indexer": True, "indexer_topk": 6, "indexer_rope_interleave": True, "index_share_pattern": "FFS"}
+        | {"use_index_share": True, "gdn_output_gate_activation": "sigmoid"},
+    ),
+    "compressed attention, hyper-connections and routing by id": (
+        TWO_LAYERS
+        | {"attention_type": "compressed", "base_num_kv_heads": 1, "compress_ratios": [5, 4], "sliding_window_size": 3}
+        | {"mhc_expansion_rate": 3, "first_num_hash_layers": 1, "routed_score_func": "sqrtsoftplus"},
+        {"compressed_rope_max_timescale": 3, "sinkhorn_iterations": 1, "mhc_epsilon": 0.05},
+    ),
 }
 LOSSES = {"z_loss_multiplier": 0.01, "router_z_loss_weight": 0.02, "load_balance_loss_weight": 0.3}
 LOSSES |= {"load_balance_scope": "global", "mtp_num_layers": 1, "mtp_loss_scaling_factor": 0.7}
@@ -184,6 +199,24 @@ SHAPES = {
         {"dense_2_layers/attention/key": (1, 10, 2 * 6), "dense_2_layers/attention/value": None}
         | {"dense_layers/attention/value": (1, 10, 16 * 128), "dense_layers/mlp_connection/scale": (1, 1)}
         | {"dense_layers/attention_output_norm": (1, 10), "dense_layers/mlp_output_norm": (1, 10)},
+    ),
+    "compressed attention": (
+        {"base_emb_dim": 10, "base_num_decoder_layers": 1, "attention_type": "compressed", "use_indexer": True}
+        | {"compress_ratios": [3], "sparse_compress_ratio": 3},
+        {"compress_ratios": [3], "sparse_compress_ratio": 3, "o_groups": 4, "o_lora_rank": 5, "mhc_expansion_rate": 2}
+        | {"indexer_n_heads": 7, "indexer_head_dim": 70},
+        {"dense_layers/attention/out_groups": (1, 4 * 128, 4 * 5), "residual/logits/kernel": (2 * 10, 2)}
+        | {"dense_layers/attention/compressor/place_scores": (1, 2 * 128, 3)}
+        | {"dense_layers/attention/indexer/queries": (1, 10, 7 * 70)},
+    ),
+    "Qwen4's streams, n-grams and indexer, and routing by id": (
+        {"base_emb_dim": 16, "base_num_decoder_layers": 2, "num_experts": 2, "use_indexer": True},
+        {"hc_count": 3, "hc_lowrank": 5, "index_select_block_size": 2, "first_num_hash_layers": 1}
+        | {"use_ple_layer": True, "ple_layer_id": [0], "ple_embed_dim": 12, "ple_conv_kernel_size": 5, "ngram_size": 4}
+        | {"heads_per_ngram": 1, "ngram_vocab_size_base": 10, "make_ngram_vocab_size_divisible_by": 5},
+        {"residual/reader/down": (3 * 16, 5), "moe_layers/attention/indexer/query_norm": (1, 128)}
+        | {"moe_layers/router/table": (1, 1, 32000), "moe_layers/ngrams/conv": (1, 5, 1, 3 * 16)}
+        | {"ngram_tables/0": (11 + 13 + 17 + 4, 4)},
     ),
 }
 for _name, (_given, _keys, _shapes) in SHAPES.items():

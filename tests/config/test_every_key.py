@@ -22,10 +22,20 @@ from maxmoe.config.schema import Config
 from maxmoe.io.errors import InputError
 from maxmoe.model.declaring import declare_model
 from maxmoe.model.layers import weights
+from maxmoe.model.sources.adapters import weight_shapes
 from maxmoe.parallel.mesh import build_mesh
 from tests import reference
 from tests.config.key_cases import CASES, FORMULAS, KERNEL_KEYS, LOSSES, splash_program
-from tests.support import ROOT, packed_batch, random_weights, shaped, small_config, small_steps, words_in_code
+from tests.support import (
+    ROOT,
+    fixed_tables,
+    packed_batch,
+    random_weights,
+    shaped,
+    small_config,
+    small_steps,
+    words_in_code,
+)
 
 # The keys whose effect takes a run, a cluster or an accelerator's compiler to see, by the folder of their tests.
 WITH_THEIR_FEATURES = {
@@ -48,7 +58,8 @@ WITH_THEIR_FEATURES = {
         max_restarts termination_grace_seconds service_account volume_claim hf_access_token""",
     "model": """
         use_random_routing num_moe_token_chunks num_vocab_tiling use_iota_embed remat_policy query_wa_proj kv_wa_proj
-        query_proj key_proj value_proj context out_proj mlpwi_0 mlpwi_1 moe_mlpwi_0 moe_mlpwi_1""",
+        query_proj key_proj value_proj context out_proj mlpwi_0 mlpwi_1 moe_mlpwi_0 moe_mlpwi_1
+        indexer_loss_scaling_factor indexer_sparse_training ple_seed ple_eos_token_id""",
     "objectives": """
         use_dpo dpo_beta dpo_label_smoothing use_grpo reward_functions_path reward_functions num_generations
         num_iterations grpo_beta grpo_epsilon epsilon_high loss_algo loss_agg_mode
@@ -113,6 +124,7 @@ def test_the_logits_follow_the_reference_and_without_any_one_key_would_not(name)
     arrays = {
         name: generator.normal(0, 0.5, x.shape).astype(np.float32) for name, x in weights.values(declared).items()
     }
+    arrays |= fixed_tables(declared)
     tokens = generator.integers(264, size=(1, 32))
     (logits,) = weights.with_values(declared, arrays).logits(tokens)
 
@@ -121,7 +133,8 @@ def test_the_logits_follow_the_reference_and_without_any_one_key_would_not(name)
         return np.abs(logits - expected).max()
 
     assert error(config) < 1e-4
-    assert [key for key in keys if error(without(config, key)) < 1e-3] == []
+    on_these_weights = (key for key in keys if weight_shapes(without(config, key)) == weight_shapes(config))
+    assert [key for key in on_these_weights if error(without(config, key)) < 1e-3] == []
 
 
 @pytest.mark.slow

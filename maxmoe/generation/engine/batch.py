@@ -12,6 +12,7 @@ from maxmoe.generation.engine.choice import Penalties, Rows
 from maxmoe.generation.engine.scheduler import Piece, Shard
 from maxmoe.generation.engine.sizes import RECURRENT, Sizes
 from maxmoe.generation.engine.text import Text
+from maxmoe.model.layers.ngrams import NO_TOKEN
 
 Tree = TypeVar("Tree")
 
@@ -36,6 +37,7 @@ class Batch(NamedTuple):
     counts_S: Any
     lengths_S: Any
     places: dict[int, CachePlaces]  # By the kind of cache.
+    recent_ids: Any  # For n-gram embeddings, each token's id and those before it, with the newest first.
 
 
 class Output(NamedTuple):
@@ -59,7 +61,7 @@ def empty_batch(sizes: Sizes, tokens: int) -> Batch:
         )
         for kind, count in sizes.pools.items()
     }
-    return Batch._make([*zeros(tokens, tokens, texts, texts), places])
+    return Batch._make([*zeros(tokens, tokens, texts, texts), places, *zeros(tokens * sizes.recent_ids)])
 
 
 def batch_of(shard: Shard, sizes: Sizes, tokens: int) -> Batch:
@@ -69,6 +71,11 @@ def batch_of(shard: Shard, sizes: Sizes, tokens: int) -> Batch:
         batch.positions_T[place : place + end - start] = range(start, end)
         batch.counts_S[number] = end - start
         batch.lengths_S[number] = end
+        if count := sizes.recent_ids:
+            earlier = [NO_TOKEN] * count + text.tokens[max(start - count, 0) : start]
+            ids = np.concatenate([earlier[1 - count :], batch.ids_T[place : place + end - start]])
+            recent = np.lib.stride_tricks.sliding_window_view(ids, count)[:, ::-1]
+            batch.recent_ids[place * count : place * count + recent.size] = recent.ravel()
     for kind, cache in shard.caches.items():
         _fill_places(batch.places[kind], cache, shard.pieces)
     return batch

@@ -18,6 +18,7 @@ from maxmoe.model.layers.mixers.cache import SLOTS_OF_A_TEXT, RecurrentState, To
 from maxmoe.parallel.process import hosts, runtime
 
 RECURRENT = -1  # A kind of cache is named by its window, or by this.
+OF_THE_MIXER = "mixer"  # The name of the one cache of a mixer that has `extend`.
 
 # For each shard, on a CPU and on an accelerator.
 _DEFAULT_TEXTS = {True: 128, False: 256}
@@ -31,9 +32,10 @@ _FEWEST_PENALTIES = 1 << 14
 
 
 class LayerCache(NamedTuple):
-    """What one layer keeps on one device."""
+    """One thing that a layer keeps on one device."""
 
     layer: Layer
+    name: str
     kind: int
     declared: TokenEntries | RecurrentState
 
@@ -49,6 +51,7 @@ class Sizes:
     cache_tokens: int  # No text may be longer.
     pools: dict[int, int]  # The number of pages or slots, for each kind of cache.
     penalties: int  # The most logits that a step changes for penalties and biases.
+    recent_ids: int = 0  # Each token comes with this many ids of its text, its own included, for n-gram embeddings.
 
     @property
     def table(self) -> int:
@@ -59,11 +62,12 @@ class Sizes:
 def layer_caches(model: InferenceModel) -> list[LayerCache]:
     caches = []
     for layer in model.layers:
-        if layer.spec.mixer:
-            declared = model.declared.mixers[layer.stack].declare_cache()
-            caches.append(
-                LayerCache(layer, RECURRENT if isinstance(declared, RecurrentState) else layer.spec.window, declared)
-            )
+        block = model.declared_block(layer)
+        of_mixer = block.attention.declare_cache() if layer.spec.mixer else {}
+        by_name: dict[str, Any] = of_mixer if isinstance(of_mixer, dict) else {OF_THE_MIXER: of_mixer}
+        for name, declared in (by_name | (block.ngrams.declare_cache() if layer.spec.ngrams else {})).items():
+            window = RECURRENT if isinstance(declared, RecurrentState) else declared.window
+            caches.append(LayerCache(layer, name, layer.spec.window if window is None else window, declared))
     return caches
 
 
@@ -95,7 +99,7 @@ def choose_sizes(model: InferenceModel, texts: int = 0, longest: int = 0) -> Siz
     steps = (*(size for size in doubled if size < most_tokens), most_tokens)
 
     page_bytes: dict[int, int] = {}
-    for _, kind, declared in layer_caches(model):
+    for *_, kind, declared in layer_caches(model):
         page_bytes[kind] = page_bytes.get(kind, 0) + _bytes_of(declared, page_size, config.numerics.dtype)
     budget = _memory_budget(model)
 
@@ -121,7 +125,8 @@ def choose_sizes(model: InferenceModel, texts: int = 0, longest: int = 0) -> Siz
             "device. Lower max_new_tokens or max_cache_tokens."
         )
     penalties = max(config.model.vocab_size, _FEWEST_PENALTIES)
-    return Sizes(model.shards, most_texts, steps, page_size, pages * page_size, pools(pages), penalties)
+    recent_ids = config.spec.longest_ngram
+    return Sizes(model.shards, most_texts, steps, page_size, pages * page_size, pools(pages), penalties, recent_ids)
 
 
 def pool_size(kind: int, pages: int, texts: int, step_tokens: int, page_size: int, affordable: int) -> int:
@@ -137,7 +142,7 @@ def pool_size(kind: int, pages: int, texts: int, step_tokens: int, page_size: in
 def _bytes_of(declared: TokenEntries | RecurrentState, page_size: int, dtype: str) -> int:
     """Counts the bytes of one page or slot."""
     if isinstance(declared, TokenEntries):
-        return declared.heads * page_size * declared.width * jnp.dtype(dtype).itemsize
+        return declared.heads * declared.rows(page_size) * declared.width * jnp.dtype(dtype).itemsize
     return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(declared.shapes))
 
 

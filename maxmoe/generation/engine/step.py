@@ -16,13 +16,14 @@ from maxmoe.config.specs.model import Layer
 from maxmoe.generation.engine.batch import Batch, Output, empty_batch, packed, rows_of, unpacked
 from maxmoe.generation.engine.choice import Choices, choose
 from maxmoe.generation.engine.invariance import COMPILER_OPTIONS, batch_invariant
-from maxmoe.generation.engine.sizes import LayerCache, Sizes, layer_caches
+from maxmoe.generation.engine.sizes import OF_THE_MIXER, LayerCache, Sizes, layer_caches
 from maxmoe.generation.inference_model import HIDDEN, ROWS, InferenceModel, filled
 from maxmoe.kernels.native import library
 from maxmoe.kernels.paged.interface import PagedTexts
 from maxmoe.model.layers.context import Sequences
-from maxmoe.model.layers.mixers.cache import NewTokens, Pool, TokenEntries
+from maxmoe.model.layers.mixers.cache import InPages, NewTokens, Pool, TokenEntries
 from maxmoe.model.layers.mixers.mixer import AuxiliaryLosses
+from maxmoe.model.layers.residual import Carried, parted
 from maxmoe.parallel.collectives import gather, own_part
 
 # Each device's pool is its own business, so the pools simply lie one after another.
@@ -37,7 +38,7 @@ class Pass(NamedTuple):
     """The result of running a batch through the model's layers, or through its prediction layer."""
 
     batch: jax.Array  # Packed, as the layers took it.
-    stream: jax.Array
+    stream: Carried
     hidden: jax.Array  # What the head takes, padded to the largest step, so that one program serves them all.
     norm: str  # The name of the norm that goes before the head.
     experts: Any = None  # If the step gives routing, each token's experts, as [all shards' tokens, MoE layers, top-k].
@@ -51,7 +52,9 @@ class Step:
         self._sizes = sizes
         self._gives_routing = gives_routing
         self._layout = model.layout
-        self._caches = {cache.layer: cache for cache in layer_caches(model)}
+        self._caches: dict[Layer, list[LayerCache]] = {layer: [] for layer in model.layers}
+        for cache in layer_caches(model):
+            self._caches[cache.layer].append(cache)
         self._first_alike = {
             x: next(y for y in model.layers if (y.stack, y.spec) == (x.stack, x.spec)) for x in model.layers
         }
@@ -60,11 +63,14 @@ class Step:
 
     def new_pools(self) -> dict[Layer, Pool]:
         """Allocates each layer's cache. Nothing is read of a page or slot before it has been written."""
+
+        def of_layer(layer: Layer) -> dict[str, Pool]:
+            return {cache.name: self._new_pool(cache) for cache in self._caches[layer]}
+
         return {
-            layer: self._program(
-                ("pool", self._first_alike[layer]), functools.partial(self._new_pool, cache), (), _POOL
-            )()
-            for layer, cache in self._caches.items()
+            layer: self._program(("pool", self._first_alike[layer]), functools.partial(of_layer, layer), (), _POOL)()
+            for layer, caches in self._caches.items()
+            if caches
         }
 
     def _new_pool(self, cache: LayerCache) -> Pool:
@@ -75,7 +81,7 @@ class Step:
             # XLA:CPU would widen a whole bfloat16 array to write a part of it.
             dtype = jnp.dtype(f"uint{8 * dtype.itemsize}") if is_host else dtype
             shapes: Any = jax.ShapeDtypeStruct(
-                (cache.declared.heads, self._sizes.page_size, cache.declared.width), dtype
+                (cache.declared.heads, cache.declared.rows(self._sizes.page_size), cache.declared.width), dtype
             )
         else:
             shapes = cache.declared.shapes
@@ -109,14 +115,13 @@ class Step:
         specs = model.layer_specs(None)
         tokens = len(batches[0].ids_T)
         batch = self._on_devices(packed(batches))
-        stream = self._program(("enter", tokens), functools.partial(self._enter, tokens), (specs, ROWS), HIDDEN)(
-            outer, batch
-        )
+        enter = self._program(("enter", tokens), functools.partial(self._enter, tokens), (specs, ROWS), HIDDEN)
+        stream, ngrams = enter(outer, batch)
         layers = model.declared.spec.layers
         together = _LAYERS_TOGETHER if tokens == self._sizes.steps[0] and len(layers) >= _LAYERS_TOGETHER else 1
         routing = []
         for first in range(0, len(layers), together):
-            stream, experts = self._run_layers(layers[first : first + together], stream, batch, pools)
+            stream, experts = self._run_layers(layers[first : first + together], stream, batch, pools, ngrams)
             routing += experts
         leave = self._program(("leave",), self._leave, (specs, HIDDEN, HIDDEN), (ROWS, jax.P()))
         hidden, experts = leave(outer, stream, routing)
@@ -134,17 +139,17 @@ class Step:
         return Pass(main.batch, stream, leave(outer, stream), "mtp/0/final_norm")
 
     def _run_layers(
-        self, layers: Sequence[Layer], stream: jax.Array, batch: jax.Array, pools: dict[Layer, Pool]
+        self, layers: Sequence[Layer], stream: Carried, batch: jax.Array, pools: dict[Layer, Pool], ngrams: Any = ()
     ) -> Any:
         """Gives the residual stream after these layers, and the routing of those that give it."""
         kinds = tuple(self._first_alike[layer] for layer in layers)
-        inputs = ([self._model.layer_specs(kind) for kind in kinds], _POOL, HIDDEN, ROWS)
+        inputs = ([self._model.layer_specs(kind) for kind in kinds], _POOL, HIDDEN, ROWS, HIDDEN)
         on_device = functools.partial(self._layers, kinds)
         program = self._program(
             ("layers", *(x.number for x in kinds)), on_device, inputs, (_POOL, HIDDEN, HIDDEN), donate_argnums=1
         )
         arrays = [self._model.layer_arrays(layer) for layer in layers]
-        new_pools, stream, experts = program(arrays, [pools.get(layer) for layer in layers], stream, batch)
+        new_pools, stream, experts = program(arrays, [pools.get(x, {}) for x in layers], stream, batch, ngrams)
         pools.update(zip(layers, new_pools, strict=True))
         return stream, experts
 
@@ -163,72 +168,78 @@ class Step:
         """Starts the program for up to `size` outputs of each shard."""
         arrays = self._model.layer_arrays(None)
         specs = self._model.layer_specs(None)
-        inputs = (specs["final_norm"], specs["head"], ROWS, ROWS)
+        inputs = (specs.get("final_norm"), specs["head"], ROWS, ROWS)
         program = self._program(("choose", size), functools.partial(self._choose, size), inputs, jax.P())
         rows = packed([rows_of(of_shard, size, self._sizes) for of_shard in outputs])
-        return program(arrays[result.norm], arrays["head"], result.hidden, self._on_devices(rows))
+        return program(arrays.get(result.norm), arrays["head"], result.hidden, self._on_devices(rows))
 
     # ---- The rest runs on each device.
 
-    def _enter(self, tokens: int, arrays: Any, vector: jax.Array) -> jax.Array:
-        ids_T = unpacked(vector, empty_batch(self._sizes, tokens)).ids_T
-        ids_1T = own_part(ids_T[None], 1, self._layout.tensor_axes)
-        return filled(self._model.declared, arrays).first_stream(ids_1T, needs_gradient=False)
+    def _own(self, x_T: jax.Array) -> jax.Array:
+        """Gives this device's tokens, as one row."""
+        return own_part(x_T[None], 1, self._layout.tensor_axes)
+
+    def _enter(self, tokens: int, arrays: Any, vector: jax.Array) -> tuple[Carried, Any]:
+        batch = unpacked(vector, empty_batch(self._sizes, tokens))
+        model = filled(self._model.declared, arrays)
+        ngrams = model.embed_ngrams(self._own(batch.recent_ids.reshape(tokens, self._sizes.recent_ids)))
+        return model.first_stream(self._own(batch.ids_T), needs_gradient=False), ngrams
 
     def _layers(
-        self, layers: Sequence[Layer], arrays: list[Any], pools: list[Pool], stream: jax.Array, vector: jax.Array
+        self, layers: Sequence[Layer], arrays: list[Any], pools: list[Pool], stream: Carried, vector: Any, ngrams: Any
     ) -> Any:
-        size = stream.shape[1] * self._layout.size(self._layout.tensor_axes)
+        size = parted(stream)[0].shape[1] * self._layout.size(self._layout.tensor_axes)
         tokens = unpacked(vector, empty_batch(self._sizes, size))
         run = jax.jit(self._layer, static_argnums=0)  # Each kind is then traced once.
         new_pools = []
         routing = []
         for layer, of_layer, pool in zip(layers, arrays, pools, strict=True):
-            pool, stream, experts = run(layer, of_layer, pool, stream, tokens)
+            pool, stream, experts = run(layer, of_layer, pool, stream, tokens, ngrams)
             new_pools.append(pool)
             routing += [] if experts is None else [experts]
         return new_pools, stream, routing
 
     def _layer(
-        self, layer: Layer, arrays: Any, pool: Pool, stream: jax.Array, tokens: Batch
-    ) -> tuple[Pool, jax.Array, jax.Array | None]:
+        self, layer: Layer, arrays: Any, pools: dict[str, Pool], stream: Carried, tokens: Batch, ngrams: Any
+    ) -> tuple[dict[str, Pool], Carried, jax.Array | None]:
         model = self._model
         size = len(tokens.ids_T)
         count = tokens.counts_S.sum()
         is_token_T = jnp.arange(size) < count
         block = model.block(layer, arrays, live_rows=(count, size))
 
-        def mixer(x_1TD: jax.Array, *_: Any) -> tuple[jax.Array, AuxiliaryLosses]:
-            nonlocal pool
-            places = tokens.places[self._caches[layer].kind]
+        def new_tokens(cache: LayerCache) -> NewTokens:
+            places = tokens.places[cache.kind]
             texts = PagedTexts(tokens.counts_S, tokens.lengths_S, places.starts_S, places.table)
-            new = NewTokens(
-                tokens.positions_T,
-                is_token_T,
-                texts,
-                places.writes_T,
-                places.reads_T,
-                model.attend,
-                model.is_batch_invariant,
+            ends = (places.writes_T, places.reads_T)
+            return NewTokens(tokens.positions_T, is_token_T, texts, *ends, model.attend, model.is_batch_invariant)
+
+        new = {cache.name: new_tokens(cache) for cache in self._caches[layer]}
+        past = InPages(self._layout, new, pools, self._sizes.page_size, self._sizes.cache_tokens) if new else None
+        pools = past.pools if past else {}
+
+        def extend(x_1TD: jax.Array, *_: Any) -> tuple[jax.Array, AuxiliaryLosses]:
+            output, pools[OF_THE_MIXER] = block.attention.extend(
+                x_1TD, new[OF_THE_MIXER], layer.spec, pools[OF_THE_MIXER]
             )
-            output, pool = block.attention.extend(x_1TD, new, layer.spec, pool)
             return output, {}
 
-        # The router reads only which of its own tokens are padding.
-        sequences = Sequences(own_part(is_token_T[None], 1, self._layout.tensor_axes), *[tokens.positions_T[None]] * 2)
-        mixed = block.mix(stream, sequences, layer, mixer)
+        # Nothing here reads the segments, which `past` stands in for.
+        sequences = Sequences(self._own(is_token_T), *[tokens.positions_T[None]] * 2)
+        sequences = sequences._replace(ids_BL=self._own(tokens.ids_T), ngrams=ngrams, past=past)
+        mixed = block.mix(stream, sequences, layer, extend if OF_THE_MIXER in new else None)
         experts = functools.partial(model.run_experts, block, arrays.get("experts"))
         stream = block.combine(block.compute(block.dispatch(mixed)[0], experts))
-        return pool, stream, mixed.top_k.experts if self._gives_routing and mixed.top_k else None
+        return pools, stream, mixed.top_k.experts if self._gives_routing and mixed.top_k else None
 
-    def _leave(self, arrays: Any, stream: jax.Array, routing: list[jax.Array]) -> tuple[jax.Array, jax.Array | None]:
+    def _leave(self, arrays: Any, stream: Carried, routing: list[jax.Array]) -> tuple[jax.Array, jax.Array | None]:
         hidden = filled(self._model.declared, arrays).last_hidden_state(stream)
         experts = gather(jnp.stack(routing, axis=2), ((), self._layout.tensor_axes))[0] if routing else None
         return self._for_the_head(hidden), self._of_all_shards(experts)
 
-    def _merge(self, arrays: Any, stream: jax.Array, next_ids_T: jax.Array) -> jax.Array:
+    def _merge(self, arrays: Any, stream: Carried, next_ids_T: jax.Array) -> jax.Array:
         model = filled(self._model.declared, arrays)
-        embedded = model.embed(own_part(next_ids_T[None], 1, self._layout.tensor_axes), needs_gradient=False)
+        embedded = model.embed(self._own(next_ids_T), needs_gradient=False)
         return model.mtp[0].first_stream(model.last_hidden_state(stream), model.final_norm, embedded)
 
     def _leave_prediction(self, arrays: Any, stream: jax.Array) -> jax.Array:
@@ -238,7 +249,7 @@ class Step:
         hidden_TD = gather(hidden_1TD, ((), self._layout.tensor_axes))[0]
         return jnp.pad(hidden_TD, [(0, self._sizes.steps[-1] - len(hidden_TD)), (0, 0)])
 
-    def _choose(self, size: int, norm: jax.Array, head: Any, hidden_TD: jax.Array, vector: jax.Array) -> Choices:
+    def _choose(self, size: int, norm: Any, head: Any, hidden_TD: jax.Array, vector: jax.Array) -> Choices:
         """Gives the choices of all shards, as [shards, rows]. A CPU takes a row at a time, and so no padding."""
         rows, penalties = unpacked(vector, rows_of([], size, self._sizes))
         model = filled(self._model.declared, {"final_norm": norm, "head": head}, live_rows=(rows.row_count[0], size))

@@ -22,6 +22,12 @@ def rms_norm(
     return context.passes.rms_norm(x, scale_of(scale), epsilon or context.norm_epsilon)
 
 
+def norm_each_stream(context: Context, x: jax.Array, scale: nnx.Variable, streams: int) -> jax.Array:
+    """Is `rms_norm` for an axis that holds several streams, each with its own part of the scale."""
+    pairs = zip(jnp.split(x, streams, axis=-1), jnp.split(scale_of(scale), streams), strict=True)
+    return jnp.concatenate([rms_norm(context, *pair) for pair in pairs], axis=-1)
+
+
 def project(context: Context, x: jax.Array, kernel: nnx.Param | Adapted, bias: nnx.Param | None = None) -> jax.Array:
     """Multiplies the last axis by a matrix, and adds the output of its adapter and its bias if it has them."""
     rows = x.reshape(-1, x.shape[-1])

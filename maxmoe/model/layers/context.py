@@ -12,6 +12,7 @@ from maxmoe.kernels.gmm.selection import Backends
 from maxmoe.kernels.passes.selection import passes_beside
 from maxmoe.kernels.passes.xla import Passes
 from maxmoe.kernels.quant.recipes import Recipe
+from maxmoe.model.layers.past import InRows, Past
 from maxmoe.parallel.collectives import gather
 from maxmoe.parallel.layout import Layout
 
@@ -48,6 +49,13 @@ class Sequences(NamedTuple):
     segment_ids_BS: jax.Array  # For the whole row.
     # The experts that a sampler chose for its own tokens, by stack, each as [batch, length, layers, top-k].
     sampled_experts: dict[str, jax.Array] | None = None
+    ids_BL: jax.Array | None = None  # Those of its own tokens.
+    ngrams: tuple[jax.Array, ...] = ()  # Their embeddings, for each layer that adds such.
+    selection_BLC: jax.Array | None = None  # The keys that the last indexer chose for them, if layers share those.
+    past: Past | None = None  # It is given where the earlier tokens do not lie in these rows, as in the engine.
+
+    def earlier_tokens(self, layout: Layout) -> Past:
+        return self.past or InRows(layout, self.positions_BL, self.segment_ids_BS)
 
     def sampled_experts_of(self, layer: Layer) -> jax.Array | None:
         """Gives the experts that a sampler chose in this layer, or None if the batch has none."""

@@ -1,7 +1,7 @@
 """The residual path: how each half of a layer reads a token's state, and how it adds its output to that state.
 
 The state is called the stream. It is one array of [rows, length, streams x width], so schedules and pipelines carry
-that of any path alike.
+that of any path alike. Where layers share an indexer, its choice of keys travels beside the stream.
 """
 
 from typing import Any, ClassVar, NamedTuple
@@ -19,6 +19,27 @@ class Pending(NamedTuple):
 
     stream: jax.Array
     gains: Any = None  # Whatever else `write` needs, as arrays of [rows, length, size].
+    selection_BLC: jax.Array | None = None  # The block puts that of `WithSelection` here.
+
+
+class WithSelection(NamedTuple):
+    """A stream, and the keys that the last indexer chose for each of its tokens."""
+
+    stream: jax.Array
+    selection_BLC: jax.Array
+
+
+Carried = Any  # What passes from layer to layer: a stream, or `WithSelection`.
+
+
+def parted(carried: Carried) -> tuple[jax.Array, jax.Array | None]:
+    """Gives the stream, and any selection."""
+    return carried if isinstance(carried, WithSelection) else (carried, None)
+
+
+def joined(stream: Carried, selection_BLC: jax.Array | None) -> Carried:
+    """Undoes `parted`."""
+    return stream if selection_BLC is None else WithSelection(stream, selection_BLC)
 
 
 class Connection(nnx.Module):

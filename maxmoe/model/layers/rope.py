@@ -55,3 +55,17 @@ def rotate(config: RopeConfig, x_BLHD: jax.Array, positions_BL: jax.Array) -> ja
     cosines = config.rotary_gain * jnp.cos(angles)
     sines = config.rotary_gain * signs * jnp.sin(angles)
     return (x_BLHD * cosines + swap_pairs(x_BLHD, pairs_shape, pair_axis) * sines).astype(x_BLHD.dtype)
+
+
+def rotate_first(config: RopeConfig, x_BLHD: jax.Array, positions_BL: jax.Array, size: int) -> jax.Array:
+    """Rotates only the first `size` elements of each head."""
+    if size == x_BLHD.shape[-1]:
+        return rotate(config, x_BLHD, positions_BL)
+    rotary, plain = jnp.split(x_BLHD, [size], axis=-1)
+    return jnp.concatenate([rotate(config, rotary, positions_BL), plain], axis=-1)
+
+
+def rotate_last(config: RopeConfig, x_BLHD: jax.Array, positions_BL: jax.Array, size: int) -> jax.Array:
+    """Rotates only the last `size` elements of each head."""
+    plain, rotary = jnp.split(x_BLHD, [x_BLHD.shape[-1] - size], axis=-1)
+    return jnp.concatenate([plain, rotate(config, rotary, positions_BL)], axis=-1)

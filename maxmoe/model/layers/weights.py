@@ -44,13 +44,21 @@ class WeightInfo:
     is_adapter: bool = False
     # Packed experts hold 1 or 2 parameters in each entry, and their scales hold none.
     parameters_per_entry: int = 1
+    # Unless it is 0, a token uses only so many of its rows, which are looked up in its shards. It is never gathered.
+    rows_looked_up: int = 0
+    # If it is given, it makes the initial values of one layer.
+    start: Callable[[], np.ndarray] | None = None
     split: Split = ()
     # The part of `split` that is gathered for use. The rest is tensor or expert parallelism.
     gathers: Split = ()
 
 
-class SelectionBias(nnx.Variable):
-    """The router's bias: float32 state that the step moves, and the optimizer never sees."""
+class Fixed(nnx.Variable):
+    """Float32 state that the optimizer never sees."""
+
+
+class SelectionBias(Fixed):
+    """The router's bias, which the step moves itself."""
 
 
 def declare(shape: tuple[int, ...], info: WeightInfo, kind: type[nnx.Variable] = nnx.Param) -> Any:
@@ -61,6 +69,11 @@ def declare(shape: tuple[int, ...], info: WeightInfo, kind: type[nnx.Variable] =
 def matrix(inputs: int, outputs: int, axes: tuple[str | None, str | None]) -> nnx.Param:
     """Declares a matrix whose initial values keep the variance of its input."""
     return declare((inputs, outputs), WeightInfo(axes, mean=0, std=inputs**-0.5, is_matrix=True))
+
+
+def without_adapter(weight: nnx.Param) -> nnx.Param:
+    """Marks a declared matrix as one that LoRA leaves alone unless it is named."""
+    return declare(weight.shape, dataclasses.replace(weight.info, resists_adapters=True))
 
 
 def bias(shape: tuple[int, ...], axes: tuple[str | None, ...], is_present: bool) -> nnx.Param | None:
@@ -138,10 +151,16 @@ def placed(model: Tree, layout: Layout) -> Tree:
     def place(_: str, weight: Any) -> Any:
         split = layout.split(weight.info.axes, weight.shape)
         declared = jax.ShapeDtypeStruct(weight.shape, weight.dtype, sharding=layout.sharding(split))
-        gathers = tuple(axes[len(layout.kept_axes(name)) :] for name, axes in zip(weight.info.axes, split, strict=True))
+        gathers = gathers_of(weight.info, split, layout)
         return weight.replace(declared, info=dataclasses.replace(weight.info, split=split, gathers=gathers))
 
     return map_weights(place, model)
+
+
+def gathers_of(info: WeightInfo, split: Split, layout: Layout) -> Split:
+    """Gives the part of a weight's split that is gathered for use."""
+    by_axis = zip(info.axes, split, strict=True)
+    return tuple(() if info.rows_looked_up else axes[len(layout.kept_axes(name)) :] for name, axes in by_axis)
 
 
 def partition_specs(model: Any) -> dict[str, jax.P]:
@@ -187,7 +206,7 @@ def initial_values(model: Any, key: jax.Array) -> dict[str, jax.Array]:
 
     def value(name: str, weight: Any) -> jax.Array:
         if name not in noise:
-            return jnp.full(weight.shape, weight.info.mean, weight.dtype)
+            return jnp.full(weight.shape, weight.info.start() if weight.info.start else weight.info.mean, weight.dtype)
         return (weight.info.mean + weight.info.std * noise[name]).astype(weight.dtype)
 
     return {name: value(name, weight) for name, weight in declared.items()}

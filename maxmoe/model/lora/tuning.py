@@ -51,7 +51,7 @@ def for_tuning(model: Decoder, config: ModelSettings) -> Decoder:
 
     def tune(name: str, weight: Any) -> Any:
         is_frozen = bool(mask or lora.enable_lora) and not any(pattern.search(name) for pattern in mask)
-        dtype = weight.dtype if isinstance(weight, weights.SelectionBias) else config.numerics.weight_dtype
+        dtype = weight.dtype if isinstance(weight, weights.Fixed) else config.numerics.weight_dtype
         if is_frozen and lora.enable_lora and not weight.info.is_precise and config.numerics.dtype == "bfloat16":
             dtype = "bfloat16"  # Every use would round it to this anyway.
         stored = weight.replace(
@@ -82,6 +82,7 @@ def _targets(model: Decoder, config: ModelSettings) -> set[str]:
         name: weight
         for name, weight in weights.named_weights(model).items()
         if weight.info.axes[0] == "layers"
+        and not isinstance(weight, weights.Fixed)
         and (weight.info.is_matrix or (weight.ndim == 3 and "exp" not in weight.info.axes))
         and (not name.endswith(_ROUTER) or _ROUTER in config.lora.lora_module_path)
     }

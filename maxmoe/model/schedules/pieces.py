@@ -5,11 +5,12 @@ import jax.numpy as jnp
 
 from maxmoe.model.block import Block, LayerStats, Mixed
 from maxmoe.model.layers.moe.router import TopK
+from maxmoe.model.layers.residual import Carried
 from maxmoe.model.layers.weights import gathered, values, with_values
 from maxmoe.model.schedules.remat import rematerialized
 
 
-def in_pieces(block: Block, mixed: Mixed) -> tuple[jax.Array, LayerStats]:
+def in_pieces(block: Block, mixed: Mixed) -> tuple[Carried, LayerStats]:
     """Runs the stages after `mix` on one piece of each row after another. The router has seen whole rows."""
     pending, normed, top_k, stats, routed_BLD = mixed
     assert normed is not None and top_k is not None and stats.router is not None
@@ -28,7 +29,7 @@ def in_pieces(block: Block, mixed: Mixed) -> tuple[jax.Array, LayerStats]:
         padded = jnp.pad(x_BLC, [(0, 0), (0, -length % count), (0, 0)], constant_values=padding)
         return padded.reshape(rows, count, -1, x_BLC.shape[2]).swapaxes(0, 1)
 
-    def one_piece(dropped: jax.Array, piece: Mixed) -> tuple[jax.Array, jax.Array]:
+    def one_piece(dropped: jax.Array, piece: Mixed) -> tuple[jax.Array, Carried]:
         precise_block = with_values(block, arrays | jax.tree.map(with_gradient_to, fixed, precise))
         dispatched, after = precise_block.dispatch(
             piece._replace(stats=LayerStats({}, routed._replace(dropped=dropped)))
@@ -41,7 +42,7 @@ def in_pieces(block: Block, mixed: Mixed) -> tuple[jax.Array, LayerStats]:
     # Without a remat of its own, the backward pass would make every piece's rows before it used any.
     body = rematerialized(one_piece, block.context.memory, in_loop=True)
     dropped, outputs = jax.lax.scan(body, routed.dropped, pieces)
-    output = jax.lax.collapse(outputs.swapaxes(0, 1), 1, 3)[:, :length]
+    output = jax.tree.map(lambda x: jax.lax.collapse(x.swapaxes(0, 1), 1, 3)[:, :length], outputs)
     return output, stats._replace(router=routed._replace(dropped=dropped))
 
 

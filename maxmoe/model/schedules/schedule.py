@@ -12,20 +12,20 @@ from maxmoe.config.specs.model import Layer
 from maxmoe.kernels.gmm.backend import InStack
 from maxmoe.model.block import Block, Computed, LayerStats
 from maxmoe.model.layers.context import Sequences
-from maxmoe.model.layers.residual import Pending
-from maxmoe.model.layers.weights import gathered
+from maxmoe.model.layers.residual import Carried, Pending, parted
+from maxmoe.model.layers.weights import Tree, gathered
 from maxmoe.model.schedules.pieces import in_pieces
 from maxmoe.model.schedules.remat import LAYER_INPUT
 from maxmoe.model.schedules.walk import Stacks, walk
 
 StackStats = dict[str, LayerStats]  # These go by the stack's name, and have a leading axis of its layers.
 # The streams of all micro-batches but the last, and the last one's work, which still waits for its combine.
-_Carry = tuple[list[jax.Array], Computed]
+_Carry = tuple[list[Carried], Computed]
 
 
 def run_layers(
-    layers: Sequence[Layer], stacks: Stacks, stream: jax.Array, sequences: Sequences
-) -> tuple[jax.Array, StackStats]:
+    layers: Sequence[Layer], stacks: Stacks, stream: Carried, sequences: Sequences
+) -> tuple[Carried, StackStats]:
     """Takes a device's residual stream through the layers in order, and gives it back with their statistics."""
 
     def kind_of_split(layer: Layer) -> Hashable:
@@ -43,14 +43,14 @@ def run_layers(
 
 
 def run_layer(
-    layer: Layer, stored: Block, stream: jax.Array, sequences: Sequences, origin: InStack | None
-) -> tuple[jax.Array, LayerStats]:
+    layer: Layer, stored: Block, stream: Carried, sequences: Sequences, origin: InStack | None
+) -> tuple[Carried, LayerStats]:
     """Runs one layer by itself, in the order that `run_layers` would, for a pipeline that has a loop of its own."""
     if not _splits_batch(stored):
         return _plain_layer(layer, stored, stream, sequences, origin)
-    *first_inputs, last_input = jnp.split(stream, stored.context.layout.batch_splits)
+    *first_inputs, last_input = _parts(stream, stored.context.layout.batch_splits)
     (outputs, waiting), stats = _split_layer(sequences, (first_inputs, Computed(Pending(last_input))), layer, stored)
-    return jnp.concatenate([*outputs, stored.combine(waiting)]), stats
+    return _whole([*outputs, stored.combine(waiting)]), stats
 
 
 def in_sequence(earlier: StackStats, later: StackStats) -> StackStats:
@@ -76,12 +76,10 @@ def _splits_batch(block: Block) -> bool:
     return block.spec.is_moe and block.context.layout.batch_splits > 1
 
 
-def _plain(
-    layers: list[Layer], stacks: Stacks, stream: jax.Array, sequences: Sequences
-) -> tuple[jax.Array, StackStats]:
+def _plain(layers: list[Layer], stacks: Stacks, stream: Carried, sequences: Sequences) -> tuple[Carried, StackStats]:
     origins = {name: experts_in_place(stack, 0) for name, stack in stacks.items()}
 
-    def visit(stream: jax.Array, layer: Layer, stored: Block) -> tuple[jax.Array, LayerStats]:
+    def visit(stream: Carried, layer: Layer, stored: Block) -> tuple[Carried, LayerStats]:
         origin = origins[layer.stack]
         return _plain_layer(layer, stored, stream, sequences, origin and origin._replace(layer=layer.place))
 
@@ -89,10 +87,10 @@ def _plain(
 
 
 def _plain_layer(
-    layer: Layer, stored: Block, stream: jax.Array, sequences: Sequences, origin: InStack | None
-) -> tuple[jax.Array, LayerStats]:
+    layer: Layer, stored: Block, stream: Carried, sequences: Sequences, origin: InStack | None
+) -> tuple[Carried, LayerStats]:
     block = gathered(stored, stored.context.dtype)
-    stream = checkpoint_name(stream, LAYER_INPUT)
+    stream = _as_layer_input(stream)
     if not block.spec.is_moe:
         return block(stream, sequences, layer)
     if block.context.dispatch.num_moe_token_chunks > 1:
@@ -101,24 +99,33 @@ def _plain_layer(
 
 
 def _batch_split(
-    layers: list[Layer], stacks: Stacks, stream: jax.Array, sequences: Sequences
-) -> tuple[jax.Array, StackStats]:
+    layers: list[Layer], stacks: Stacks, stream: Carried, sequences: Sequences
+) -> tuple[Carried, StackStats]:
     first_stack = stacks[layers[0].stack]
     count = first_stack.context.layout.batch_splits
-    *first_inputs, last_input = jnp.split(stream, count)
+    *first_inputs, last_input = _parts(stream, count)
 
     def first_work(stack: Block) -> Computed:
         block = gathered(jax.tree.map(lambda weight: weight[0], stack), stack.context.dtype)
         return block.compute(block.dispatch(block.mix(last_input, _parts(sequences, count)[-1], layers[0]))[0])
 
     nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(first_work, first_stack))  # Its combine adds 0.
-    carry = (first_inputs, nothing._replace(pending=nothing.pending._replace(stream=last_input)))
+    last_stream, selection = parted(last_input)
+    carry = (first_inputs, nothing._replace(pending=Pending(last_stream, nothing.pending.gains, selection)))
     (outputs, waiting), stats = walk(layers, stacks, functools.partial(_split_layer, sequences), carry)
-    return jnp.concatenate([*outputs, first_stack.combine(waiting)]), stats
+    return _whole([*outputs, first_stack.combine(waiting)]), stats
 
 
-def _parts(sequences: Sequences, count: int) -> list[Sequences]:
-    return [jax.tree.map(lambda x, part=part: jnp.split(x, count)[part], sequences) for part in range(count)]
+def _parts(by_row: Tree, count: int) -> list[Tree]:
+    return [jax.tree.map(lambda x, part=part: jnp.split(x, count)[part], by_row) for part in range(count)]
+
+
+def _whole(parts: list[Carried]) -> Carried:
+    return jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *parts)
+
+
+def _as_layer_input(stream: Carried) -> Carried:
+    return jax.tree.map(lambda x: checkpoint_name(x, LAYER_INPUT), stream)
 
 
 def _split_layer(sequences: Sequences, carry: _Carry, layer: Layer, stored: Block) -> tuple[_Carry, LayerStats]:
@@ -133,10 +140,8 @@ def _split_layer(sequences: Sequences, carry: _Carry, layer: Layer, stored: Bloc
     # Micro-batches share one gather of the experts, unless a recipe gathers them in 8 bits.
     block = gathered(stored, context.dtype, with_experts=not context.recipe)
     inputs, waiting = carry
-    inputs = [checkpoint_name(x, LAYER_INPUT) for x in inputs]
-    mixed, last = together(
-        (block.mix(inputs[0], parts[0], layer), checkpoint_name(block.combine(waiting), LAYER_INPUT))
-    )
+    inputs = _as_layer_input(inputs)
+    mixed, last = together((block.mix(inputs[0], parts[0], layer), _as_layer_input(block.combine(waiting))))
 
     dispatched = []
     for x, part in zip([*inputs[1:], last], parts[1:], strict=True):

@@ -31,7 +31,9 @@ class Seeded:
     def read(self, name: str, index: Index, out: np.ndarray) -> None:
         weight = self._declared[name]
         if not weight.info.std:
-            out[...] = weight.info.mean
+            out[...] = np.broadcast_to(weight.info.start() if weight.info.start else weight.info.mean, weight.shape)[
+                index
+            ]
             return
         shape = (1, *weight.shape)  # Now a vector has rows too.
         index = (slice(0, 1), *index)

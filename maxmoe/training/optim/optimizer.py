@@ -35,11 +35,17 @@ class Optimizer:
     def update(
         self, params: Arrays, gradients: Arrays, moments: Any, rate: jax.Array | float, step: jax.Array
     ) -> tuple[Arrays, Any]:
-        """Returns the new parameters and moments. The arithmetic is in float32, however they are stored."""
-        exact_params, exact_gradients, exact_moments = jax.tree.map(_widened, (params, gradients, moments))
+        """Returns the new parameters and moments. The arithmetic is in float32, however they are stored.
+
+        A parameter that is given no gradient keeps its value and its moments.
+        """
+        resting = {name: jnp.zeros_like(param) for name, param in params.items() if name not in gradients}
+        exact_params, exact_gradients, exact_moments = jax.tree.map(_widened, (params, gradients | resting, moments))
         updates, new_moments = self._transformation(rate, None).update(exact_gradients, exact_moments, exact_params)
 
         def store(path: Any, new: jax.Array, old: jax.Array) -> jax.Array:
+            if getattr(path[-1], "key", None) in resting:
+                return old
             is_rounded = new.dtype != old.dtype
             return round_stochastically(new, jax.tree_util.keystr(path), step) if is_rounded else new
 

@@ -2,7 +2,6 @@
 
 import functools
 import logging
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +16,7 @@ from maxmoe.kernels.attention.visibility import Visibility
 from maxmoe.kernels.paged.interface import PagedShape
 from maxmoe.model.layers.basic import project
 from maxmoe.model.layers.context import Context, Sequences
-from maxmoe.model.layers.mixers.cache import NewTokens, Pool, TokenEntries, write_entries
+from maxmoe.model.layers.mixers.cache import NamedCaches, NewTokens, Pool, TokenEntries, write_entries
 from maxmoe.model.layers.mixers.key_heads import heads_on_a_shard, require_whole_heads
 from maxmoe.model.layers.mixers.mixer import MAX_LOGITS, AuxiliaryLosses, Footprint, Mixer
 from maxmoe.model.layers.weights import bias, matrix
@@ -28,8 +27,6 @@ logger = logging.getLogger(__name__)
 
 # What a token's keys and values are made from, as arrays of [batch, length, heads, size]. The cache holds them joined.
 Entries = tuple[jax.Array, ...]
-# Paged attention: from queries, and the first column of the values in an entry and their size, it gives the results.
-Attend = Callable[[jax.Array, int, int], jax.Array]
 
 
 def split_heads(x: jax.Array, size: int) -> jax.Array:
@@ -61,13 +58,25 @@ class Attention(Mixer):
         """Expands the entries of whole rows into keys and values."""
         return entries
 
-    def over_entries(self, attend: Attend, query_THK: jax.Array) -> jax.Array:
-        """Attends from new tokens to the cached entries."""
-        return attend(query_THK, self.spec.sizes.key, self.spec.sizes.value)
+    def for_entries(self, query_THK: jax.Array) -> jax.Array:
+        """Gives the queries that attend to the entries as they are, without `keys_and_values`."""
+        return query_THK
 
-    def declare_cache(self) -> TokenEntries:
-        heads = heads_on_a_shard(self.spec.key_heads, self.context.layout)
-        return TokenEntries(heads, self.spec.sizes.key + self.spec.sizes.value)
+    def from_entries(self, attended_THV: jax.Array) -> jax.Array:
+        """Turns what those queries found into the heads' results."""
+        return attended_THV
+
+    def query_input(self, x_BLD: jax.Array) -> jax.Array:
+        """Gives what the queries are projected from."""
+        return x_BLD
+
+    def entry_size(self, layout: Layout) -> TokenEntries:
+        """Gives the size of a token's entry on one device."""
+        shape = self.spec.entry_shape()
+        return TokenEntries(heads_on_a_shard(shape.key_heads, layout), shape.entry_width)
+
+    def declare_cache(self) -> TokenEntries | NamedCaches:
+        return self.entry_size(self.context.layout)
 
     def compressed_sizes(self) -> dict[str, int]:
         """Gives the width of each further tensor that it names for remat policies."""
@@ -94,12 +103,10 @@ class Attention(Mixer):
     def extend(self, x_1TD: jax.Array, tokens: NewTokens, layer: LayerSpec, pool: Pool) -> tuple[jax.Array, Pool]:
         query, entries = self.inputs(x_1TD, tokens.positions_T[None], layer.rope)
         pool = write_entries(pool, jnp.concatenate(entries, axis=-1)[0], tokens)
-
-        def attend(query_THK: jax.Array, value_start: int, value_size: int) -> jax.Array:
-            shape = PagedShape(value_start, value_size, layer.window, self.spec.soft_cap)
-            return tokens.attend(query_THK, pool, tokens.texts, shape, self._sink_scores)
-
-        return self._output(self.over_entries(attend, query[0])[None], x_1TD), pool
+        of_entries = self.spec.entry_shape()
+        shape = PagedShape(of_entries.value_start, of_entries.value_size, layer.window, self.spec.soft_cap)
+        attended = tokens.attend(self.for_entries(query[0]), pool, tokens.texts, shape, self._sink_scores)
+        return self._output(self.from_entries(attended)[None], x_1TD), pool
 
     def _visibility(self, sequences: Sequences, layer: LayerSpec) -> Visibility:
         """Under a window all shards but the first have equal work already, and trading tokens would lighten none."""

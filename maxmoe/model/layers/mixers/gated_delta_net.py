@@ -12,7 +12,9 @@ from maxmoe.model.layers.weights import matrix, norm_scale
 
 
 class GatedDeltaNet(Recurrent):
-    """The delta rule with one decay for each head. Each head's result is normed, and then gated by a SiLU."""
+    """The delta rule with one decay for each head. Each head's result is normed, and then gated."""
+
+    spec: DeltaNetSpec
 
     def __init__(self, context: Context, spec: DeltaNetSpec) -> None:
         super().__init__(context, spec)
@@ -28,9 +30,10 @@ class GatedDeltaNet(Recurrent):
 
     def gated(self, read_BLNV: jax.Array, x_BLD: jax.Array) -> jax.Array:
         gate = project(self.context, x_BLD, self.gate)
-        return _times_silu(rms_norm(self.context, read_BLNV, self.out_norm).reshape(gate.shape), gate)
+        activation = getattr(jax.nn, self.spec.gate_activation)
 
+        @recomputed
+        def gated(x: jax.Array, gate: jax.Array) -> jax.Array:
+            return (x * activation(gate.astype(jnp.float32))).astype(x.dtype)
 
-@recomputed
-def _times_silu(x: jax.Array, gate: jax.Array) -> jax.Array:
-    return (x * jax.nn.silu(gate.astype(jnp.float32))).astype(x.dtype)
+        return gated(rms_norm(self.context, read_BLNV, self.out_norm).reshape(gate.shape), gate)

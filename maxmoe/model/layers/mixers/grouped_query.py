@@ -57,7 +57,7 @@ class GroupedQueryAttention(Attention):
             value = rms_norm(context, value, jnp.ones(spec.sizes.value))
         if spec.clip:
             query, key, value = (jnp.clip(x, -spec.clip, spec.clip) for x in (query, key, value))
-        query, key = (self._rotated(x, positions_BL, rotation) for x in (query, key))
+        query, key = (rope.rotate_first(rotation, x, positions_BL, spec.sizes.rotary) for x in (query, key))
         return scaled(query, spec.score_scale), (key, value)
 
     def logit_shares(self) -> dict[str, np.ndarray]:
@@ -83,9 +83,3 @@ class GroupedQueryAttention(Attention):
         mean_square = jnp.mean(precise**2, axis=2, keepdims=True)
         mean_square = jax.lax.pmean(mean_square, self.context.layout.tensor_axes)  # Those peers have the other heads.
         return (precise * jax.lax.rsqrt(mean_square + self.context.norm_epsilon) * scale_of(norm)).astype(x_BLC.dtype)
-
-    def _rotated(self, x_BLHK: jax.Array, positions_BL: jax.Array, rotation: RopeConfig) -> jax.Array:
-        if self.spec.sizes.rotary == self.spec.sizes.key:
-            return rope.rotate(rotation, x_BLHK, positions_BL)
-        rotary, plain = jnp.split(x_BLHK, [self.spec.sizes.rotary], axis=-1)
-        return jnp.concatenate([rope.rotate(rotation, rotary, positions_BL), plain], axis=-1)

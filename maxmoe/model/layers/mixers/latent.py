@@ -12,8 +12,7 @@ from maxmoe.config.specs.mixers import LatentSpec
 from maxmoe.model.layers import rope
 from maxmoe.model.layers.basic import project, rms_norm, scaled
 from maxmoe.model.layers.context import Context
-from maxmoe.model.layers.mixers.attention import Attend, Attention, Entries, split_heads
-from maxmoe.model.layers.mixers.cache import TokenEntries
+from maxmoe.model.layers.mixers.attention import Attention, Entries, split_heads
 from maxmoe.model.layers.tuned import Adapted, unadapted
 from maxmoe.model.layers.weights import bias, matrix, norm_scale
 
@@ -43,15 +42,15 @@ class LatentAttention(Attention):
         expanded = spec.query_heads * (self.plain_size + spec.sizes.value)
         self.kv_up = matrix(spec.kv_rank, expanded, ("kv_lora", "kv_heads"))
 
+    def query_input(self, x_BLD: jax.Array) -> jax.Array:
+        if not self.spec.query_rank:
+            return x_BLD
+        compressed = project(self.context, x_BLD, self.query_down, self.query_down_bias)
+        return rms_norm(self.context, checkpoint_name(compressed, "query_wa_proj"), self.query_norm, _LATENT_EPSILON)
+
     def inputs(self, x_BLD: jax.Array, positions_BL: jax.Array, rotation: RopeConfig) -> tuple[jax.Array, Entries]:
         context = self.context
-        query_input = x_BLD
-        if self.spec.query_rank:
-            compressed = checkpoint_name(
-                project(context, x_BLD, self.query_down, self.query_down_bias), "query_wa_proj"
-            )
-            query_input = rms_norm(context, compressed, self.query_norm, _LATENT_EPSILON)
-        query = split_heads(project(context, query_input, self.query), self.spec.sizes.key)
+        query = split_heads(project(context, self.query_input(x_BLD), self.query), self.spec.sizes.key)
         query_plain, query_rotary = jnp.split(query, [self.plain_size], axis=-1)
         query = jnp.concatenate([query_plain, rope.rotate(rotation, query_rotary, positions_BL)], axis=-1)
 
@@ -71,15 +70,14 @@ class LatentAttention(Attention):
         key_plain, value = jnp.split(expanded, [self.plain_size], axis=-1)
         return jnp.concatenate([key_plain, jnp.repeat(key_rotary, key_plain.shape[2], axis=2)], axis=-1), value
 
-    def declare_cache(self) -> TokenEntries:
-        return TokenEntries(1, self.spec.kv_rank + self.spec.sizes.rotary)
-
-    def over_entries(self, attend: Attend, query_THK: jax.Array) -> jax.Array:
-        """Attends in the latent space: the expansion moves to the query and the result, and cached tokens need none."""
+    def for_entries(self, query_THK: jax.Array) -> jax.Array:
+        """Attends in the latent space: the expansion moves to the query and the result, and the entries need none."""
         query_plain, query_rotary = jnp.split(query_THK, [self.plain_size], axis=-1)
         query_latent = self._through_kv_up(query_plain, "thk", "thc", slice(self.plain_size))
-        attended = attend(jnp.concatenate([query_latent, query_rotary], axis=-1), 0, self.spec.kv_rank)
-        return self._through_kv_up(attended, "thc", "thk", slice(self.plain_size, None))
+        return jnp.concatenate([query_latent, query_rotary], axis=-1)
+
+    def from_entries(self, attended_THV: jax.Array) -> jax.Array:
+        return self._through_kv_up(attended_THV, "thc", "thk", slice(self.plain_size, None))
 
     def _through_kv_up(self, x: jax.Array, axes: str, result_axes: str, columns: slice) -> jax.Array:
         """Multiplies by some columns of each head of kv_up, whose axes are chk: the latent, the head and the column."""

@@ -1,7 +1,5 @@
 """Mamba-2 (arXiv:2405.21060), as in Nemotron-H and Granite 4."""
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 
@@ -11,7 +9,7 @@ from maxmoe.model.layers.basic import project
 from maxmoe.model.layers.context import Context
 from maxmoe.model.layers.mixers.mixer import Footprint
 from maxmoe.model.layers.mixers.recurrent import Gates, Recurrent, for_heads, precise_projection
-from maxmoe.model.layers.weights import declare, matrix, norm_scale
+from maxmoe.model.layers.weights import matrix, norm_scale, without_adapter
 from maxmoe.parallel.collectives import gather, own_part
 from maxmoe.parallel.layout import Layout
 
@@ -30,7 +28,7 @@ class Mamba2(Recurrent):
         self.gate = matrix(spec.width, channels, ("embed_attn", "kv_heads"))
         self.out_norm = norm_scale(channels, axis="kv_heads")  # It is never centred on zero.
         # PEFT refuses an adapter on this matrix in some families, since Mamba's fused kernels would pass it over.
-        self.out = declare(self.out.shape, dataclasses.replace(self.out.info, resists_adapters=True))
+        self.out = without_adapter(self.out)
 
     def gates(self, x_BLD: jax.Array) -> Gates:
         steps, log_decay = self.time_steps(precise_projection(x_BLD, self.time_step[...]))

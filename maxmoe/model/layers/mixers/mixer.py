@@ -10,7 +10,7 @@ from maxmoe.config.specs.layer import LayerSpec
 from maxmoe.config.specs.mixers import MixerSpec
 from maxmoe.io.errors import InputError
 from maxmoe.model.layers.context import Context, Sequences
-from maxmoe.model.layers.mixers.cache import NewTokens, Pool, RecurrentState, TokenEntries
+from maxmoe.model.layers.mixers.cache import NamedCaches, NewTokens, Pool, RecurrentState, TokenEntries
 from maxmoe.parallel.layout import Layout
 
 # Each is weighted already, and summed over a device's rows. The objective adds its mean over rows and layers to the
@@ -18,6 +18,8 @@ from maxmoe.parallel.layout import Layout
 AuxiliaryLosses = dict[str, jax.Array]
 # Under QK-Clip a mixer's losses also hold this, which is no loss: each head's largest logit, and at least 0.
 MAX_LOGITS = "max_logits"
+# Nor is this one: the keys that an indexer chose for the device's own tokens, where later layers share them.
+SELECTION = "selection"
 
 
 class Footprint(NamedTuple):
@@ -49,8 +51,11 @@ class Mixer(nnx.Module):
         """Mixes packed rows. No token may see a later one, or one of another segment."""
         raise NotImplementedError
 
-    def declare_cache(self) -> TokenEntries | RecurrentState:
-        """Says what the generation engine must keep for this mixer, on one device."""
+    def declare_cache(self) -> TokenEntries | RecurrentState | NamedCaches:
+        """Says what the generation engine must keep for this mixer, on one device.
+
+        A mixer with named caches needs no `extend`. The engine calls it as training does, with `sequences.past`.
+        """
         raise NotImplementedError
 
     def extend(self, x_1TD: jax.Array, tokens: NewTokens, layer: LayerSpec, pool: Pool) -> tuple[jax.Array, Pool]:

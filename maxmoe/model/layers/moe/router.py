@@ -1,7 +1,7 @@
 """Chooses and weights each token's experts, in float32, as in DeepSeek-V3 (arXiv:2412.19437)."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,12 +13,19 @@ from maxmoe.config.specs.layer import ExpertsSpec
 from maxmoe.kernels.ops.precise_product import precise_product
 from maxmoe.kernels.passes.xla import recomputed
 from maxmoe.model.layers.context import Context
+from maxmoe.model.layers.moe.by_id import declare_table
 from maxmoe.model.layers.weights import SelectionBias, WeightInfo, bias, declare
 from maxmoe.parallel.collectives import gather, own_part
 
 # Every remat policy keeps what has this name. A recomputed choice could break a near tie the other way, and the
 # backward pass would then pair rows with the wrong experts.
 ROUTING = "routing"
+_SCORE_FUNCTIONS = {
+    "softmax": jax.nn.softmax,
+    "sigmoid": jax.nn.sigmoid,
+    # The root has no finite slope at 0.
+    "sqrtsoftplus": lambda logits: jnp.sqrt(jnp.maximum(jax.nn.softplus(logits), 1e-30)),
+}
 
 
 class TopK(NamedTuple):
@@ -65,20 +72,23 @@ class Router(nnx.Module):
             self.bias = declare((spec.count,), WeightInfo((None,), 0, 0, is_precise=True), SelectionBias)
         if spec.router.has_expert_scales:
             self.expert_scale = declare((spec.count,), WeightInfo((None,), mean=1, std=0, is_precise=True))
+        if spec.router.table_ids:
+            self.table = declare_table(spec)
 
     def __call__(
-        self, x_BLD: jax.Array, is_token_BL: jax.Array, sampled_BLK: jax.Array | None = None
+        self, x_BLD: jax.Array, is_token_BL: jax.Array, sampled_BLK: jax.Array | None = None, ids_BL: Any = None
     ) -> tuple[TopK, RouterStats]:
         """Gives each token's experts with their weights, and the statistics of this device's tokens.
 
         `sampled_BLK` holds the experts that a sampler chose. If they are replayed, this router still weights them.
+        Only a router with a table needs the tokens' ids.
         """
         logits = precise_product(x_BLD, self.kernel[...])
         if self.logit_bias is not None:
             logits += self.logit_bias[...]
-        scores = jax.nn.sigmoid(logits) if self.spec.score_function == "sigmoid" else jax.nn.softmax(logits)
+        scores = _SCORE_FUNCTIONS[self.spec.score_function](logits)
 
-        experts = self._select(jax.lax.stop_gradient(scores))
+        experts = self._select(jax.lax.stop_gradient(scores), ids_BL)
         mismatched = None
         if sampled_BLK is not None:
             is_agreed = jnp.any(sampled_BLK[..., :, None] == experts[..., None, :], axis=-1)
@@ -118,11 +128,13 @@ class Router(nnx.Module):
         arrivals_BLE = own_part(jnp.cumsum(count_choices(rows, count, axis=(2,)), axis=1), 1, axes)
         return jnp.where(_pick(arrivals_BLE, experts_BLK) <= capacity, experts_BLK, count)
 
-    def _select(self, scores: jax.Array) -> jax.Array:
+    def _select(self, scores: jax.Array, ids_BL: Any) -> jax.Array:
         spec = self.spec
         if self.context.dispatch.use_random_routing:  # A hash of each score's bits is uniform, and new at every step.
             scrambled = jax.lax.bitcast_convert_type(scores, jnp.uint32) * jnp.uint32(0x9E3779B1)
             return jax.lax.top_k((scrambled >> 8).astype(jnp.float32), spec.top_k)[1]
+        if spec.table_ids:
+            return self.table[...].T[ids_BL].astype(jnp.int32)
         if spec.has_selection_bias:
             scores += self.bias[...]
         if spec.groups > 1:
@@ -141,6 +153,7 @@ class Router(nnx.Module):
         losses = self.context.losses
         if not losses.load_balance_loss_weight:
             return stats
+        is_token_BL &= not self.spec.table_ids  # No score changes that layer's load.
         best = jax.lax.top_k(jax.lax.stop_gradient(scores_BLE), self.spec.top_k)[1]
         best = jnp.where(is_token_BL[..., None], best, self.expert_count)
         counts_BE = count_choices(best, self.expert_count, axis=(1, 2))

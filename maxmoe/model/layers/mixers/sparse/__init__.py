@@ -1,0 +1,1 @@
+"""The mixers that attend to a few chosen keys, and the indexers that choose them."""

@@ -1,0 +1,1 @@
+"""The residual paths in which a token's state is several streams."""
