@@ -25,7 +25,7 @@ from maxmoe.model.sources.seeded import Seeded
 from maxmoe.model.sources.source import read_part, whole
 from maxmoe.objectives import choose_objective
 from tests import reference
-from tests.support import FAMILIES, assert_slopes_agree, family_config, saved_arrays
+from tests.support import FAMILIES, assert_slopes_agree, family_config, saved_arrays, sweep
 
 ROWS = 8
 STEPS = 2
@@ -55,11 +55,11 @@ AXES = ["data", "fsdp", "expert", "tensor", "context", "pipeline"]
 PLAIN = {"run_name": "plain", "cpu_devices": 1, "dtype": "float32", "remat_policy": "none", "attention": "dot_product"}
 
 
-def draw(seed):
+def draw(seed, families):
     """Gives the names of a mixture. The objective goes by the seed, so that even a few seeds have each one."""
     choose = random.Random(seed)
     return {
-        "family": choose.choice(FAMILIES),
+        "family": choose.choice(families),
         "objective": list(OBJECTIVES)[seed % len(OBJECTIVES)],
         "weights": choose.choice(["all", "lora"]),
         "precision": choose.choice(["float32", *PRECISIONS]),
@@ -134,7 +134,7 @@ def train(config):
 
     model = maxmoe.fit(config, Watched, on_step=lambda _, line: run.metrics.append(line))
     parameters = weights.named_weights(model, nnx.Param)
-    trained = [name for name in parameters if "_lora_" in name or not config.enable_lora]
+    trained = [name for name in parameters if "_lora_" in name or not (config.enable_lora or "/indexer/" in name)]
     run.weights.append({name: x for name, x in first_weights(config).items() if name in trained})
     for step in range(1, STEPS + 1):
         saved = jax.tree.leaves_with_path(saved_arrays(f"{config.directory}/checkpoints/{step}")["weights"])
@@ -188,7 +188,10 @@ def assert_moved_alike(moved, expected, tolerance):
     assert [name for name, x in expected.items() if not cosine(moved[name], x) > 1 - tolerance] == []
 
 
-MIXTURES = [draw(seed) for seed in range(int(os.environ.get("MIXTURES", 8)))]
+COUNT = int(os.environ.get("MIXTURES", 8))
+SPARSE = [name for name in FAMILIES if family_config(name).use_indexer]
+MIXTURES = [draw(seed, [name for name in FAMILIES if name not in SPARSE]) for seed in range(COUNT)]
+MIXTURES += [draw(seed, SPARSE) for seed in range(COUNT // 4)]
 
 
 def named(mixture):
@@ -196,7 +199,7 @@ def named(mixture):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mixture", MIXTURES, ids=named)
+@pytest.mark.parametrize("mixture", sweep(MIXTURES, *MIXTURES[:4]), ids=named)
 def test_every_weight_of_a_random_mixture_trains_as_the_reference_says(mixture):
     write_data()
     keys, has_experts = architecture(mixture["family"])

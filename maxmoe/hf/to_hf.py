@@ -8,6 +8,7 @@ import numpy as np
 from maxmoe.config.checks.idle_keys import keys_without_effect
 from maxmoe.config.defaults import base_config
 from maxmoe.config.groups.model import ARCHITECTURE_KEYS, Architecture, ModelSettings
+from maxmoe.config.specs.compressed import CompressedSpec
 from maxmoe.config.specs.mixers import AttentionSpec
 from maxmoe.hf.families import FAMILIES, Family, family_of
 from maxmoe.hf.families.names import module_and_kind
@@ -22,6 +23,8 @@ _NOT_COMPARED = {
     *("sliding_window_size", "sliding_window_pattern", "n_routing_groups", "topk_routing_group", "routing_group_top_k"),
     *("mixer_pattern", "first_num_dense_layers", "mlp_only_layers"),
     *("attention_multiplier", "partial_rotary_factor", "shared_expert_mlp_dim"),
+    *("use_index_share", "index_share_pattern", "compress_ratios", "ple_layer_id", "ple_embed_dim"),
+    "first_num_hash_layers",
 }
 
 
@@ -102,6 +105,8 @@ def _differences(wanted: Architecture, loaded: Architecture) -> list[str]:
     """Lists, as key=value, what the wanted model has and the loaded one lacks."""
     found = _function(loaded)
     unmet = {key: value for key, value in _function(wanted).items() if found.get(key) != value}
+    if "use_indexer" in unmet:  # The other keys of the indexer, and the layers that have one, then add nothing.
+        unmet = {key: value for key, value in unmet.items() if not key.startswith("index")}
     differences = [f"{key}={reprlib.repr(value) if isinstance(value, list) else value}" for key, value in unmet.items()]
     # Reordering the pairs of keys would reorder the values that share their projection.
     is_reordered = wanted.rope.rope_interleave != loaded.rope.rope_interleave and wanted.rope.rope_type != "nope"
@@ -123,7 +128,12 @@ def _function(config: Architecture) -> dict[str, Any]:
     found["mixer_pattern"] = mixer_names(config)
     found["rope_attention_factor"] = round(config.rope.rotary_gain, 12)
     found["mscale"] = 1.0 if "mscale" in idle else round(config.rope.latent_score_scale, 12)
-    if "head_dim" not in idle:
+    mixers = [spec.mixer for spec in specs if spec.mixer]
+    found["index_share_pattern"] = "".join("S" if x.index.is_borrowed else "F" for x in mixers if x.index)
+    found["compress_ratios"] = [x.rate for x in mixers if isinstance(x, CompressedSpec)]
+    found["ple_layer_id"] = [(number, spec.ngrams.width) for number, spec in enumerate(specs) if spec.ngrams]
+    found["first_num_hash_layers"] = sum(bool(spec.experts and spec.experts.router.table_ids) for spec in specs)
+    if "attention_multiplier" not in idle:
         found["attention_multiplier"] = round(config.heads.score_scale, 12)
         found["partial_rotary_factor"] = config.heads.rotary_size / config.heads.head_dim
     found["dense layers"] = dense_layers(config)

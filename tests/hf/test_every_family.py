@@ -13,7 +13,9 @@ from maxmoe.hf import families
 from maxmoe.parallel.mesh import build_mesh
 from maxmoe.parallel.process import runtime
 from maxmoe.training.step import Steps
-from tests.support import FAMILIES, FIXTURES, family_config, from_transformers, shaped, stored_weights
+from tests.support import FAMILIES, FIXTURES, family_config, from_transformers, shaped, stored_weights, sweep
+
+OF_EACH_MIXER = ("deepseek_v4", "gemma4_text", "glm_moe_dsa", "kimi_linear", "nemotron_h", "qwen4_moe_text")
 
 
 def test_every_family_has_a_fixture():
@@ -32,7 +34,7 @@ def packed(rows, length):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", sweep(FAMILIES, *OF_EACH_MIXER, "gpt_oss", "olmoe"))
 def test_packed_documents_on_a_mesh_have_the_gradients_that_transformers_finds_for_each_alone(name):
     third_axis = "ici_expert_parallelism" if family_config(name).moe_layer_count else "ici_fsdp_parallelism"
     mesh = {"cpu_devices": 8, "ici_tensor_parallelism": 2, "ici_context_parallelism": 2, third_axis: 2}
@@ -50,7 +52,7 @@ def test_packed_documents_on_a_mesh_have_the_gradients_that_transformers_finds_f
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", sweep(FAMILIES, *OF_EACH_MIXER))
 def test_unlike_prompts_continue_as_in_transformers_under_tensor_parallelism(name):
     expected = from_transformers(name)
     prompts = [expected["tokens"][0, :3].tolist(), expected["tokens"][1, :9].tolist()]

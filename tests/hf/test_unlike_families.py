@@ -16,12 +16,16 @@ from maxmoe.config.groups.model import ARCHITECTURE_KEYS
 from maxmoe.hf.to_hf import translate
 from maxmoe.io.errors import InputError
 from tests.hf.helpers import export, saved_run, tensors, written
-from tests.support import FIXTURES, arguments, family_config, stored_weights
+from tests.support import FIXTURES, arguments, family_config, stored_weights, sweep
 from tests.tuning.helpers import LORA, with_random_adapters
 
 VARIANTS = sorted((FIXTURES / "variants").iterdir())
 PRESETS = {
     "gemma4-26b": "gemma4_text",
+    "deepseek3.2-671b": "deepseek_v32",
+    "deepseek4-284b": "deepseek_v4",
+    "glm5-744b": "glm_moe_dsa",
+    "qwen3.8-flash-next": "qwen4_moe_text",
     "granite-4.0-h-tiny": "granitemoehybrid",
     "kimi-linear-48b-a3b": "kimi_linear",
     "nemotron3-super-120b-a12b": "nemotron_h",
@@ -67,6 +71,11 @@ def test_a_preset_exports_as_its_family(preset):
         ("nemotron_h", "block_configs", [{"n_routed_experts": 4}]),
         ("kimi_linear", "mla_use_nope", False),
         ("kimi_linear", "moe_router_activation_func", "softmax"),
+        ("deepseek_v32", "rope_interleave", False),
+        ("glm_moe_dsa", "indexer_types", ["full"]),
+        ("deepseek_v4", "n_shared_experts", 2),
+        ("deepseek_v4", "mlp_layer_types", ["moe", "hash_moe", "moe"]),
+        ("qwen4_moe_text", "indexer_kv_heads", 2),
     ],
 )
 def test_a_setting_that_is_not_implemented_is_refused_by_name(name, setting, value):
@@ -76,7 +85,11 @@ def test_a_setting_that_is_not_implemented_is_refused_by_name(name, setting, val
 
 @pytest.mark.parametrize(
     ("name", "ours", "theirs"),
-    [("kimi_k25", "model.layers.", "model.blocks."), ("kimi_linear", ".0.mlp.", ".0.block_sparse_moe.")],
+    [
+        ("deepseek_v4", "attn.kv_norm", "attn.norm"),
+        ("kimi_k25", "model.layers.", "model.blocks."),
+        ("kimi_linear", ".0.mlp.", ".0.block_sparse_moe."),
+    ],
 )
 def test_a_folder_loads_under_the_names_that_transformers_saves(name, ours, theirs):
     folder = changed(name, lambda found: {key.replace(ours, theirs): x for key, x in found.items()})
@@ -121,6 +134,33 @@ def test_int4_experts_are_decoded():
     np.testing.assert_array_equal(found.T, values * np.repeat(scales.astype(np.float32), 32, axis=1))
 
 
+def test_deepseek_v4s_fp8_and_fp4_are_decoded():
+    """Each has powers of two as scales. Two values of FP4 share a signed byte, the first in its lower half."""
+    saved_run(hf_model_path=FIXTURES / "families/deepseek_v4", base_emb_dim=64, run_name="wide")
+    assert export(hf_model_path=FIXTURES / "families/deepseek_v4", base_emb_dim=64, run_name="wide") == 0
+    stored = tensors("out")
+    generator = np.random.default_rng(0)
+    codes = generator.integers(16, size=(10, 64))
+    exponents = generator.integers(-3, 3, (10, 2))
+    narrow = generator.normal(size=(8, 64)).astype(ml_dtypes.float8_e4m3fn)
+    stored |= {
+        "layers.1.ffn.experts.2.w3.weight": (codes[:, ::2] + 16 * codes[:, 1::2]).astype(np.uint8).view(np.int8),
+        "layers.1.ffn.experts.2.w3.scale": (exponents + 127).astype(np.uint8),
+        "layers.1.attn.wkv.weight": narrow,
+        "layers.1.attn.wkv.scale": np.uint8([[125]]),
+    }
+    save_file(stored, "out/model.safetensors")
+    found = stored_weights(family_config(Path("out").absolute()))
+    values = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])[codes % 8] * np.where(codes < 8, 1, -1)
+    np.testing.assert_array_equal(found["moe_2_layers/experts/up"][0, 2].T, values * np.repeat(2.0**exponents, 32, 1))
+    np.testing.assert_array_equal(found["moe_2_layers/attention/kv_down"][0].T, narrow.astype(np.float32) / 4)
+
+
+def test_a_table_of_ngrams_under_another_hash_is_refused():
+    with pytest.raises(InputError, match="layer_multipliers"):
+        stored_weights(family_config(changed("qwen4_moe_text", seed=1)))
+
+
 def test_an_adapter_that_peft_would_refuse_is_not_exported():
     config = family_config("nemotron_h", **LORA, lora_module_path="out", export_format="peft", export_path="out")
     with pytest.raises(InputError, match="Leave mamba2_mixer_layers/attention/out out of lora_module_path"):
@@ -138,7 +178,7 @@ def wide_keys(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", PRESETS.values())
+@pytest.mark.parametrize("name", sweep(PRESETS.values(), "nemotron_h"))
 def test_a_folder_is_tuned_on_conversations_over_packed_experts_and_exported_by_the_command_line(name):
     config = maxmoe.load_config(**wide_keys(name))
     maxmoe.save_model(maxmoe.load_model(config), config, "base")

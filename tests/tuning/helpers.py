@@ -21,7 +21,7 @@ LORA = {"enable_lora": True, "lora_rank": 2, "lora_alpha": 3}
 EXPORTED = {
     "default": {},
     "narrow": {"lora_module_path": "attention/(key|out)|dense_layers/mlp/up|experts/down", "lora_dropout": 0.1},
-    "everything": {"lora_module_path": ".|router/kernel", "trainable_parameters_mask": ["norm$|embedding|head"]},
+    "everything": {"lora_module_path": ".|router/kernel", "trainable_parameters_mask": ["norm$|embedding|head$"]},
 }
 
 
@@ -52,9 +52,13 @@ def merged_weights(config, source=None):
 def export_random_adapters(family, folder, variant="default"):
     """scripts/fixtures/peft_adapters.py calls this too, and records what PEFT makes of the folder."""
     keys = LORA | EXPORTED[variant]
-    if "lora_module_path" in keys and not family_config(family).mlp_after_mixer:
-        # PEFT refuses Mamba's last matrix in Nemotron-H. MaxText's path for it starts with decoder.
-        keys["lora_module_path"] = f"^(?!mamba2.*/out$|decoder).*({keys['lora_module_path']})"
+    model = family_config(family)
+    if "lora_module_path" in keys:
+        # PEFT refuses these in DeepSeek-V4, and Mamba's last in Nemotron-H. MaxText's paths start with decoder.
+        refused = ".*/(out_groups|logits/kernel|place_scores)$" if model.mlp_after_mixer else "mamba2.*/out$"
+        keys["lora_module_path"] = f"^(?!{refused}|decoder).*({keys['lora_module_path']})"
+    if "trainable_parameters_mask" in keys and model.attention_type == "compressed":
+        keys["trainable_parameters_mask"] = ["/.*norm$|embedding|head$"]
     config = family_config(family, **keys, export_format="peft", export_path=str(folder))
     write_export(config, with_random_adapters(config))
     return config

@@ -28,6 +28,7 @@ from tests.support import (
     from_transformers,
     small_config,
     stored_weights,
+    sweep,
 )
 from tests.tuning.helpers import (
     EXPORTED,
@@ -60,7 +61,7 @@ def unpacked(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ADAPTED)
+@pytest.mark.parametrize("name", sweep(ADAPTED, "deepseek_v3", "gemma4", "gpt_oss", "llama", "qwen3_next"))
 def test_pefts_adapters_give_pefts_logits_and_ours_give_them_by_each_way_of_loading(name):
     tokens, plain = (from_transformers(name)[key][:1] for key in ("tokens", "logits"))
     keys = {"lora_module_path": ".|router/kernel", "lora_rank": 4, "lora_alpha": 6, "logits_via_embedding": False}
@@ -107,7 +108,7 @@ def test_pefts_adapters_give_pefts_logits_and_ours_give_them_by_each_way_of_load
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["deepseek_v3", "gpt_oss", "qwen3_next"])
+@pytest.mark.parametrize("name", sweep(["deepseek_v3", "gpt_oss", "qwen3_next"], "deepseek_v3"))
 def test_the_sampler_and_evaluate_give_pefts_log_probabilities_under_tensor_parallelism(name):
     tokens = from_transformers(name)["tokens"][0]
     expected = jax.nn.log_softmax(np.load(FIXTURES / "peft" / name / "expected.npz")["logits"][0])

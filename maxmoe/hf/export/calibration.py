@@ -26,7 +26,7 @@ LargestInputs = dict[tuple[str, int], tuple[float, float]]
 def largest_inputs(config: ModelSettings, source: Source, batch: Batch) -> LargestInputs:
     """Runs the batch through the model on one device, and holds only one layer's weights at a time."""
     model = declare_for_inference(config, np.array(jax.local_devices()[:1]).reshape(1, 1, 1))
-    sequences = Sequences(batch.segment_ids != 0, batch.positions, batch.segment_ids)
+    sequences = Sequences(batch.segment_ids != 0, batch.positions, batch.segment_ids, ids_BL=batch.inputs)
 
     def read(name: str, weight: Any, *at: int) -> Any:
         part = read_part(source, name, whole(weight.shape, at), weight.dtype)
@@ -43,7 +43,7 @@ def largest_inputs(config: ModelSettings, source: Source, batch: Batch) -> Large
     found = {}
     for layer in model.spec.layers:
         stream, largest = _run_layer(read_block(layer), layer, stream, sequences)
-        stream.block_until_ready()  # Otherwise the next layer would be read beside this one.
+        jax.block_until_ready(stream)  # Otherwise the next layer would be read beside this one.
         if largest:
             found[layer.stack, layer.place] = (float(largest[0]), float(largest[1]))
     return found

@@ -50,7 +50,9 @@ def write_model(config: WeightSettings, source: Source, folder: Path, facts: Tra
         logger.info("A %s model has no multi-token prediction, so those layers are left out.", family.model_type)
     engines.check_engines(translation, format, is_published=not differs_from_published(config, config.model_folder))
     carried = Carried(config.model_folder, origin, family)
-    settings = carried.complete(settings, folder) | write_tokenizer(config, folder, facts.stop_ids)
+    # An end id that the family has written is part of the model's function. generation_config.json has the stop ids.
+    of_model = {name: value for name, value in settings.items() if name == "eos_token_id"}
+    settings = carried.complete(settings, folder) | write_tokenizer(config, folder, facts.stop_ids) | of_model
     inputs = largest_inputs(config, source, facts.calibration_batch()) if format == "nvfp4" else {}
 
     maker = TensorMaker(config, translation, source)
@@ -65,8 +67,11 @@ def write_model(config: WeightSettings, source: Source, folder: Path, facts: Tra
         shards.make_room(sizes[name] * dtype.itemsize)
         if name in packed:
             shards.add(quantized.pack(format, maker, name, inputs))
+        elif name in maker.places and maker.places[name][0].weight.endswith(family.integer_weights):
+            shards.add({name: maker.make(name, np.float32).astype(np.int64)})
         else:
             shards.add({name: (carried.read if name in carried.shapes else maker.make)(name, dtype)})
+    shards.add(family.constants(loaded))
     shards.finish()
 
     plain_matrices = [name for name, shape in shapes.items() if len(shape) == 2 and name not in packed]

@@ -134,14 +134,19 @@ class PeftWriter:
             return {}, []
         config = without_adapters(self._config)
         maker = TensorMaker(config, self._targets.translation._replace(family=self._family), self._source)
-        is_trained = {name: places[0].weight in self._trained for name, places in maker.places.items()}
+        # PEFT replaces a whole module, and so needs a norm's bias with its weight.
+        is_trained = {name: x[0].weight.removesuffix("_bias") in self._trained for name, x in maker.places.items()}
+        for name in filter(is_trained.get, is_trained):
+            if name.rpartition(".")[0].endswith(self._family.refused_by_peft):
+                raise InputError(
+                    f"transformers would not load {name} from an adapter of a {self._family.model_type} model. Leave "
+                    f"{maker.places[name][0].weight} out of trainable_parameters_mask, or export the whole model."
+                )
         tensors = {name: maker.make(name, np.float32) for name in is_trained if is_trained[name]}
         names = {name: name for name in tensors} if self._family.has_look_alike_towers else _shortest_names(is_trained)
         prefix = self._family.prefix
         modules = {
-            _with_prefix(names[name], prefix, x).removesuffix(".weight")
-            for name in tensors
-            for x in (prefix, _TEXT_PREFIX)
+            _with_prefix(names[name], prefix, x).rpartition(".")[0] for name in tensors for x in (prefix, _TEXT_PREFIX)
         }
         if config.model.logits_via_embedding and "embedding" in self._trained:
             tensors["lm_head.weight"] = tensors[maker.tensor_of["embedding", ()]]

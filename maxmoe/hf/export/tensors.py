@@ -65,9 +65,11 @@ class TensorMaker:
         index = list(whole(self._shapes[place.weight], place.at))
         axis = len(place.at)
         step = math.ceil(len(out) / _SLABS) if out.size > _LARGE else len(out)
+        first = place.rows.start if place.rows else 0
         for start in range(0, len(out), step):
-            index[axis] = slice(start, min(start + step, len(out)))
-            self._source.read(place.weight, tuple(index), out[(*[None] * axis, index[axis])])
+            part = out[start : start + step]
+            index[axis] = slice(first + start, first + start + len(part))
+            self._source.read(place.weight, tuple(index), part[(None,) * axis])
 
     def _holds_logit_scale(self, weight: str) -> bool:
         """Says whether this is the norm that takes over the scale of tied logits, which transformers lacks."""

@@ -5,6 +5,8 @@ Nothing here imports JAX, and no code outside this package asks for a family by 
 
 from maxmoe.hf.families.deepseek_v2 import DeepSeekV2
 from maxmoe.hf.families.deepseek_v3 import DeepSeekV3
+from maxmoe.hf.families.deepseek_v4 import DeepSeekV4
+from maxmoe.hf.families.deepseek_v32 import DeepSeekV32, GlmMoeDsa
 from maxmoe.hf.families.family import Family
 from maxmoe.hf.families.gemma4 import Gemma4, Gemma4Text
 from maxmoe.hf.families.glm4_moe import Glm4Moe
@@ -26,6 +28,7 @@ from maxmoe.hf.families.qwen3 import Qwen3
 from maxmoe.hf.families.qwen3_5_moe import Qwen35Moe, Qwen35MoeText
 from maxmoe.hf.families.qwen3_moe import Qwen3Moe
 from maxmoe.hf.families.qwen3_next import Qwen3Next
+from maxmoe.hf.families.qwen4_moe import Qwen4Moe, Qwen4MoeText
 from maxmoe.io.errors import InputError
 
 __all__ = ["FAMILIES", "Family", "family_of", "register"]
@@ -35,6 +38,7 @@ _KINDS: tuple[type[Family], ...] = (
     *(Llama, Mistral, Qwen2, Qwen3, Mixtral, Qwen3Moe, GptOss, DeepSeekV3, DeepSeekV2),
     *(Qwen2Moe, GraniteMoe, Olmoe, Glm4Moe, Glm4MoeLite, MiniMaxM2, Qwen3Next, Qwen35MoeText, Qwen35Moe),
     *(GraniteMoeHybrid, NemotronH, KimiLinear, Gemma4Text, Gemma4, KimiK25),
+    *(DeepSeekV32, GlmMoeDsa, DeepSeekV4, Qwen4MoeText, Qwen4Moe),
 )
 FAMILIES = {kind.model_type: kind() for kind in _KINDS}
 

@@ -4,6 +4,8 @@ import copy
 from collections.abc import Collection, Iterator, Mapping
 from typing import Self
 
+import numpy as np
+
 from maxmoe.config.groups.model import Architecture
 from maxmoe.config.specs.layer import LayerSpec
 from maxmoe.config.specs.mixers import AttentionSpec
@@ -24,7 +26,7 @@ from maxmoe.io.errors import InputError
 
 _MOST_LAYERS = 10_000
 _NOISE = ("attention_dropout", "hidden_dropout", "router_jitter_noise")
-ROUTER_TENSORS = {"kernel": "weight", "logit_bias": "bias", "bias": "e_score_correction_bias"}
+ROUTER_TENSORS = {"kernel": "weight", "logit_bias": "bias", "bias": "e_score_correction_bias", "table": "tid2eid"}
 
 
 class Family:
@@ -120,6 +122,7 @@ class Family:
     head_module = "lm_head"
     layers_module = "layers"
     outer_modules: Mapping[str, str] = {"embedding": "embed_tokens", "final_norm": "norm"}
+    outer_tensors: Mapping[str, str] = {}  # Those of the residual path's own weights.
     # The modules of a layer. Each has a `weight`, and where we have NAME_bias, a `bias`.
     modules: Mapping[str, str] = {
         "attention_norm": "input_layernorm",
@@ -142,6 +145,7 @@ class Family:
     packed_formats: tuple[str, ...] = ("fp8_block", "nvfp4")  # The quantized files that engines read of it.
     # The weights whose names end so stay in float32 in every export, since their last digits matter.
     float32_weights: tuple[str, ...] = ("router/bias",)
+    integer_weights = ("router/table",)  # These are exported as 64-bit integers.
     # Tensors that start so are no part of the model here, as a vision tower's are not. Training leaves them out, and
     # an export copies them, with these settings and files, from hf_model_path.
     carried_tensors: tuple[str, ...] = ()
@@ -180,6 +184,10 @@ class Family:
         for weight, shape in shapes.items():
             if "/" not in weight:
                 yield self._outer_place(weight, shape)
+            elif weight in self.outer_tensors:
+                yield transposed(weight, (), self.prefix + self.outer_tensors[weight], shape)
+            elif weight.startswith(("residual/", "ngram_tables/")):
+                yield from self.other_places(config, weight, shape)
         for layer in spec.layers:
             prefix = f"{self.prefix}{self.layers_module}.{layer.number}."
             yield from self._block_places(config, layer, prefix, shapes, experts)
@@ -189,6 +197,14 @@ class Family:
                 weight = f"mtp/{depth}/{name}"
                 yield transposed(weight, (), f"{prefix}{module}.weight", shapes[weight])
             yield from self._block_places(config, layer, prefix, shapes, experts)
+
+    def other_places(self, config: Architecture, weight: str, shape: Shape) -> Iterator[Place]:
+        """Places a weight outside the layers that none of the tables has."""
+        raise InputError(f"A {self.model_type} model has no tensor for {weight}.")
+
+    def constants(self, config: Architecture) -> dict[str, np.ndarray]:
+        """Gives the tensors that follow from the settings. Import checks any that it finds, and export writes all."""
+        return {}
 
     def exported_places(self, config: Architecture, shapes: Mapping[str, Shape]) -> Iterator[Place]:
         """Gives `places` as the family is published, with any tensors that only repeat a weight or are empty."""

@@ -22,6 +22,7 @@ class Place(NamedTuple):
     tensor_at: tuple[int, ...] = ()
     columns: slice | Sequence[int] = slice(None)
     tensor_after: tuple[int, ...] = ()  # These index any axes of size 1 that end the tensor and that the weight lacks.
+    rows: range | None = None  # If it is given, the tensor holds only these rows of a table outside the layers.
 
     @property
     def column_numbers(self) -> Sequence[int]:

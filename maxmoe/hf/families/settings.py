@@ -89,6 +89,6 @@ def mixer_names(config: Architecture) -> list[str]:
     return [layer.spec.mixer.name if layer.spec.mixer else "no_mixer" for layer in config.spec.layers]
 
 
-def shortest_period(kinds: list[str]) -> list[str]:
+def shortest_period(kinds: list[Any]) -> list[Any]:
     """Gives the shortest start of a list from which the rest follows by repeating it."""
     return next(kinds[:size] for size in range(1, len(kinds) + 1) if kinds[size:] == kinds[: len(kinds) - size])

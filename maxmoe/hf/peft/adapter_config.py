@@ -24,7 +24,9 @@ _VARIANTS = (
 _CHANGE_THE_BASE = ("pissa", "corda", "olora", "loftq", "lora_ga", "astra")
 _ONE_EXPERTS_GATE = re.compile(r"\.experts\.\d+\.(gate_proj|w1)\.lora_A")
 # The matrices that get no adapter by default.
-_SMALL_MATRIX = re.compile(r"\.(in_proj_(a|b|ba)|b_proj|shared_expert_gate)\.lora_A")
+_SMALL_MATRIX = re.compile(
+    r"\.(in_proj_(a|b|ba)|b_proj|shared_expert_gate)\.lora_A|\.(indexer|compressor|ple|\w+_hyper_connection)\..*lora_A"
+)
 _MAMBA_IN, _MAMBA_OUT = (re.compile(rf"\.(mamba|mixer)\.{side}_proj\.lora_A") for side in ("in", "out"))
 _ROUTER = re.compile(r"\.(gate|router|router\.layer|router\.proj)\.lora_A")
 _OUTSIDE_THE_LAYERS = {"embed_tokens": "embedding", "lm_head": "head", "norm": "final_norm"}

@@ -55,7 +55,8 @@ class Targets:
         """Gives the targets among those places, by the name of each one's tensor."""
         places: dict[str, list[Place]] = defaultdict(list)
         for place in self.places(prefix, experts):
-            if len(self._shapes[place.weight]) - len(place.at) == 2:
+            is_matrix = len(self._shapes[place.weight]) - len(place.at) == 2
+            if is_matrix and not place.weight.endswith(self.family.integer_weights):
                 places[place.tensor].append(place)
         return {tensor: _target(of_tensor) for tensor, of_tensor in places.items()}
 

@@ -13,6 +13,7 @@ from maxmoe.hf.families import Family, family_of
 from maxmoe.hf.families.names import UPCYCLED, Place
 from maxmoe.hf.read.tensors import TensorFiles
 from maxmoe.io.errors import InputError
+from maxmoe.io.hub import ModelFolder
 from maxmoe.model.sources.source import Index, Shapes, check_shapes
 
 logger = logging.getLogger(__name__)
@@ -20,6 +21,12 @@ logger = logging.getLogger(__name__)
 # Tables that are computed, the scales of a quantized cache, and a prediction layer's copies of shared weights.
 _NOT_WEIGHTS = re.compile(r"rotary_emb\.inv_freq$|\.[kv]_scale$|layers\.\d+\.(embed_tokens|shared_head\.head)\.")
 _ROWS_AT_ONCE = 256  # Of a tensor. A transposed copy of so few stays in the cache, and decoding them needs little.
+
+
+def has_indexers(folder: ModelFolder) -> bool:
+    """Says whether the model in a folder has sparse attention."""
+    theirs = folder.read_json("config.json")
+    return bool(family_of(theirs.get("model_type")).read(theirs).get("use_indexer"))
 
 
 class HfModel:
@@ -49,8 +56,12 @@ class HfModel:
         }
         if config.model.logits_via_embedding and head in stored and stored[head] == stored.get(embedding):
             self._check_tied(head, embedding, rows=stored.pop(head)[0])
+        for name, values in family.constants(config).items():
+            if stored.pop(name, None) is not None and not np.array_equal(self._tensors.read(name, (...,)), values):
+                raise InputError(f"{name} in {folder.name} is not what the model's settings give: {values.tolist()}.")
         check_shapes(f"hf_model_path={folder.name}", stored, expected)
-        self._tensors.require_floats(expected)
+        of_floats = (x for weight, x in self._places.items() if not weight.endswith(family.integer_weights))
+        self._tensors.require_floats(place.tensor for places in of_floats for place in places)
 
     def _left_out(self, family: Family, announced_depths: int) -> tuple[str, ...]:
         """Gives the beginnings of the names that the files may hold beyond the model, and logs those that they do."""
@@ -97,6 +108,12 @@ class HfModel:
 def read_places(tensors: TensorFiles, places: Iterable[Place], index: Index, out: np.ndarray) -> None:
     """Fills `out`, the part `index` of a weight, wherever one of that weight's `places` covers it."""
     for place in places:
+        if place.rows is not None:
+            first, end = max(place.rows.start, index[0].start), min(place.rows.stop, index[0].stop)
+            if first < end:
+                within = (slice(first - place.rows.start, end - place.rows.start), *index[1:])
+                _read_place(tensors, place, within, out[first - index[0].start : end - index[0].start])
+            continue
         leading = list(zip(place.at, index, strict=False))
         if all(part.start <= at < part.stop for at, part in leading):
             _read_place(tensors, place, index[len(leading) :], out[tuple(at - part.start for at, part in leading)])

@@ -24,6 +24,7 @@ _TYPES = {
     "F8_E4M3": ml_dtypes.float8_e4m3fn,
     "F8_E8M0": ml_dtypes.float8_e8m0fnu,
     "U8": np.uint8,
+    "I8": np.int8,
     "I32": np.int32,
     "I64": np.int64,
 }
@@ -104,6 +105,11 @@ class TensorFiles:
             shape = (shape[0], shape[1] * 2)
             decoder = self._nvfp4
             self.shapes.pop(name.removesuffix("weight") + "input_scale", None)
+        elif dtype == np.int8 and name.endswith(".weight") and len(shape) == 2:
+            plain = name
+            scales = {self._block_scales(name): (shape[0], shape[1] // 16)}
+            shape = (shape[0], shape[1] * 2)
+            decoder = self._fp4
         elif dtype == np.int32 and name.endswith(".weight_packed") and len(shape) == 2:
             plain = name.removesuffix("_packed")
             scales = {f"{plain}_scale": (shape[0], shape[1] * 8 // _INT4_GROUP), f"{plain}_shape": (2,)}
@@ -112,7 +118,7 @@ class TensorFiles:
         elif dtype == ml_dtypes.float8_e4m3fn and len(shape) > 1 and not name.endswith("_scale"):
             blocks = (-(-size // block) for size, block in zip(shape[-2:], self._block, strict=True))
             plain = name
-            scales = {f"{name}_scale_inv": (*shape[:-2], *blocks)}
+            scales = {self._block_scales(name): (*shape[:-2], *blocks)}
             decoder = self._fp8
         else:
             return
@@ -154,11 +160,19 @@ class TensorFiles:
         sizes = zip(self.shapes[name][-2:], index[-2:], self._block, strict=True)
         blocks = np.ix_(*(np.arange(size)[part] // block for size, part, block in sizes))
         values = self._mapped(name)[index].astype(np.float32)
-        scales = self._mapped(f"{name}_scale_inv")[index[:-2]]
-        if scales.dtype == np.uint8:
-            scales = scales.view(ml_dtypes.float8_e8m0fnu)
-        values *= scales.astype(np.float32)[blocks]
+        values *= _as_factors(self._mapped(self._block_scales(name))[index[:-2]])[blocks]
         return values
+
+    def _fp4(self, name: str, index: tuple[Any, ...]) -> np.ndarray:
+        """Decodes DeepSeek-V4's experts, which have a power of two for each 32 values."""
+        rows, columns = index
+        scales = _as_factors(self._mapped(self._block_scales(name))[rows])
+        return _four_bit_rows(self._mapped(name)[rows].view(np.uint8), scales)[:, columns]
+
+    def _block_scales(self, name: str) -> str:
+        """Names the scales of a tensor in one of DeepSeek's formats. DeepSeek-V4 has a shorter name for them."""
+        shorter = f"{name.removesuffix('weight')}scale"
+        return shorter if shorter in self._stored else f"{name}_scale_inv"
 
     def _nvfp4(self, name: str, index: tuple[Any, ...]) -> np.ndarray:
         rows, columns = index
@@ -178,6 +192,11 @@ class TensorFiles:
         exponents = self._mapped(f"{name}_scales")[expert, outputs]
         scales = exponents.view(ml_dtypes.float8_e8m0fnu).astype(np.float32)
         return _four_bit_rows(self._mapped(f"{name}_blocks")[expert, outputs], scales)[:, inputs].T
+
+
+def _as_factors(scales: np.ndarray) -> np.ndarray:
+    """Gives scales in float32. Plain bytes hold exponents."""
+    return (scales.view(ml_dtypes.float8_e8m0fnu) if scales.dtype == np.uint8 else scales).astype(np.float32)
 
 
 def _four_bit_rows(stored: np.ndarray, scales: np.ndarray, pairs: np.ndarray = _E2M1_PAIRS) -> np.ndarray:
