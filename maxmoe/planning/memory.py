@@ -11,6 +11,7 @@ import math
 from maxmoe.kernels.ops.cross_entropy import count_parts
 from maxmoe.model.layers.mlp import REMAT_NAMES
 from maxmoe.model.layers.moe.experts import EXPERTS_REMAT_NAMES
+from maxmoe.model.layers.moe.router import ROUTING
 from maxmoe.model.schedules.remat import placements
 from maxmoe.parallel.collectives import fills_whole_tiles
 from maxmoe.planning.rollouts import shared_memory
@@ -212,7 +213,7 @@ class _Layer:
             **{REMAT_NAMES[name]: self.dense_hidden for name in self.projections},
             **{EXPERTS_REMAT_NAMES[name]: self.routed_hidden for name in self.projections},
         }
-        indices = 3 * _INT32 * self.layer.choices
+        indices = 3 * _INT32 * self.layer.choices + named.pop(ROUTING, 0)
         if memory.remat_policy != "none":
             return indices + sum(named.get(name, 0) for name, place in placements(memory).items() if place == "device")
         operands = 2 * self.stream * shapes.tensor + self.dense_hidden + self.routed + self.routed_hidden

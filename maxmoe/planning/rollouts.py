@@ -57,6 +57,7 @@ def _weight_bytes(shapes: DeviceShapes, sampler: SamplerLoad) -> int:
         if not weight.name.startswith("mtp/"):
             shards = grid["expert"] if "exp" in info.axes else 1
             shards *= grid["tensor"] if set(info.axes) & set(TENSOR_PARALLEL) else 1
+            shards = math.prod(grid.values()) if info.rows_looked_up else shards
             parameters = math.prod(weight.whole_shape) * info.parameters_per_entry
             total += parameters / shards * (expert_item if info.is_expert and not info.is_adapter else shapes.item)
     return round(total)

@@ -15,7 +15,7 @@ from maxmoe.config.specs.layer import LayerSpec
 from maxmoe.config.specs.model import Layer, ModelSpec, periods
 from maxmoe.model.layers.mixers.mixer import Footprint, Mixer
 from maxmoe.model.layers.moe.exchange import Buffers
-from maxmoe.model.layers.weights import WeightInfo
+from maxmoe.model.layers.weights import WeightInfo, gathers_of
 from maxmoe.model.pipeline.stacks import staged_weight
 from maxmoe.parallel.collectives import MeshAxes, Split
 from maxmoe.parallel.layout import Layout
@@ -63,7 +63,7 @@ class Weight(NamedTuple):
         stack = name[: name.index("layers/") + len("layers")] if info.axes[0] == "layers" else ""
         staged = staged_weight(layout.pipeline, name, declared)
         split = layout.split(staged.info.axes, staged.shape)
-        gathers = tuple(axes[len(layout.kept_axes(x)) :] for x, axes in zip(staged.info.axes, split, strict=True))
+        gathers = gathers_of(staged.info, split, layout)
         item = declared.dtype.itemsize
         travel_item = BYTES[numerics.dtype]
         if item == 1 or not info.parameters_per_entry:  # Packed experts and their scales travel as they are.
@@ -183,7 +183,7 @@ class DeviceShapes:
         self.operand_item = 1 if config.numerics.quantization else self.item
         self.recomputes = config.memory.remat_policy != "none"
         self.has_reference = workload.has_reference
-        self.stream_bytes = self.token_bytes * config.spec.residual.streams
+        self.stream_bytes = self.token_bytes * config.spec.residual.streams + 4 * config.spec.shared_selection
         self._mixers = mixers
         self.loops = [
             Loop([self._layer(x, turn) for x in turn.layers], turn.times, turn.is_pipelined) for turn in turns

@@ -30,6 +30,8 @@ def measure(model: Decoder, length: int) -> ModelSize:
         count = used = math.prod(shape) * weight.info.parameters_per_entry
         if routed := experts.get(name.partition("/experts/")[0]):
             used = count * routed.router.top_k // routed.count
+        if weight.info.rows_looked_up:
+            used = weight.info.rows_looked_up * shape[-1]
         total += count
         active += used
         products = 1 + len(model.mtp) if weight is model.lm_head.matrix else weight.info.is_matrix

@@ -84,6 +84,8 @@ RECIPES = {
     "nemotron": "recipes/nemotron3-nano-30b-bf16-h100-16.yml",
     "granite": "recipes/granite-4.0-h-tiny-bf16-h100-8.yml",
     "kimi": "recipes/kimi-linear-48b-bf16-h100-32.yml",
+    "sparse": "recipes/deepseek3.2-671b-128k-bf16-h100-256.yml",
+    "compressed": "recipes/deepseek4-284b-bf16-h100-128.yml",
     "glm": "recipes/glm4.5-355b-bf16-h100-160.yml",
     "fsdp-nodes": "recipes/deepseek3-671b-bf16-h100-256.yml",
     "pipeline": "recipes/deepseek3-671b-bf16-h100-232-pipeline.yml",

@@ -15,6 +15,11 @@ def size_of(**keys):
 PUBLISHED = {
     "deepseek3-671b": (671, 1),
     "deepseek3-671b-2dfsdp": (671, 1),
+    "deepseek3.2-671b": (672, 1),  # Its name has V3's size, without the 0.85B of its indexers.
+    "deepseek4-284b": (284, 1),
+    "deepseek4-1600b": (1600, 100),  # Published as 1.6T.
+    "glm5-744b": (744, 1),
+    "qwen3.8-flash-next": (125 + 51, 2),  # The model and its n-gram embeddings, each rounded to billions.
     "deepseek2-16b": (15.7, 0.1),
     "kimi-k2-1t": (1026, 1),
     "mixtral-8x7b": (46.7, 0.1),
