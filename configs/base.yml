@@ -64,10 +64,17 @@ hf_revision: ""
 # The hub gets this token, which is never logged or saved. If it is empty, HF_TOKEN or your saved login serves.
 hf_access_token: ""
 upcycle: false                  # Each MLP of a dense hf_model_path is copied into num_experts experts.
-export_path: ""                 # The export command writes this folder.
-# The export has weights in bf16, float32, fp8_block, nvfp4 or mxfp4. With peft it has the adapters alone.
+export_path: ""                 # The commands export and prune write this folder, or for gguf this file.
+# The export has weights in bf16, float32, fp8_block, nvfp4 or mxfp4. With peft it has the adapters alone, and with gguf
+# it is one file for llama.cpp.
 export_format: bf16
+# A GGUF file has its matrices in float32, bf16, q8_0 or q4_0. With mxfp4 the experts have 4 bits, and the others 8.
+gguf_type: bf16
 export_shard_bytes: 2_000_000_000       # No safetensors file is larger than this, unless one tensor is.
+
+# ---- Pruning -----------------------------------------------------------------------------------
+prune_to_experts: -1            # The command prune keeps this many experts in each layer.
+prune_tokens: 131072            # It scores them on this many tokens, and takes the held-out loss on as many at most.
 
 # ---- Attention ---------------------------------------------------------------------------------
 # Layers mix tokens by global (grouped-query attention), mla (latent attention), compressed (DeepSeek-V4's attention),
@@ -286,6 +293,14 @@ rollout_expert_parallelism: -1  # Each copy splits its experts this many ways. B
 # Each copy splits its matrices this many ways. With -1 that fills the devices that rollout_data_parallelism leaves.
 rollout_tensor_parallelism: -1
 
+# ---- Distillation ------------------------------------------------------------------------------
+# These keys describe a teacher, and any of them turns distillation on. On the command line each is written as in
+# teacher_overrides.hf_model_path=NAME. A teacher that names no weights is the model that the run starts from.
+teacher_overrides: {}
+distill_alpha: 0.5              # The divergence from the teacher is this share of the loss, and the next token the rest.
+distill_temperature: 1.0        # Both models' logits are divided by this, and the divergence is multiplied by its square.
+distill_on_policy: false        # The student completes each record's prompt, and learns by KL(student, teacher) on that.
+
 # ---- Rewards and episodes ----------------------------------------------------------------------
 # This Python file holds the reward functions. A relative path starts at the working folder.
 reward_functions_path: ""
@@ -318,6 +333,8 @@ quantization: ""
 weight_quantization_calibration_method: absmax
 act_quantization_calibration_method: absmax     # Activations are scaled by absmax, or clamped to a fixed range.
 bwd_quantization_calibration_method: absmax     # Gradients are scaled by absmax, or clamped to a fixed range.
+# The model computes with its weights rounded to this format of moe_quant, and the unrounded ones take the updates.
+qat_format: ""
 
 # ---- Kernels -----------------------------------------------------------------------------------
 # On an accelerator, each kernel is compared with a reference and its tilings are timed before step 0.

@@ -18,7 +18,10 @@ from maxmoe.config.sources import Layer
 _FLAG_KEYS = ("libtpu_flags", "xla_flags")
 RULES = "logical_axis_rules"
 OVERRIDE_RULES = "override_logical_axis_rules"
-MERGED_KEYS = (*_FLAG_KEYS, RULES, OVERRIDE_RULES)  # A higher layer adds to their values, where it replaces any other.
+TEACHER = "teacher_overrides"
+TEACHER_WEIGHT_KEYS = ("hf_model_path", "load_parameters_path", "load_full_state_path", "run_name")
+# A higher layer adds to the values of these, where it replaces any other.
+MERGED_KEYS = (*_FLAG_KEYS, RULES, OVERRIDE_RULES, TEACHER)
 
 
 def parse(key: str, layer: Layer) -> Any:
@@ -38,9 +41,10 @@ def parse_or(fallback: Any, key: str, layer: Layer) -> Any:
 
 
 def flatten(layers: Sequence[Layer]) -> Layer:
-    """Gives each key its value in the highest layer that sets it. Rules and flags are merged across layers instead."""
+    """Gives each key its value in the highest layer that sets it. Those of MERGED_KEYS join all layers' instead."""
     settings = {key: setting for layer in layers for key, setting in layer.items()}
-    merges: dict[str, Any] = {RULES: _merge_rules} | {key: functools.partial(_merge_flags, key) for key in _FLAG_KEYS}
+    merges: dict[str, Any] = {RULES: _merge_rules, TEACHER: _merge_teachers}
+    merges |= {key: functools.partial(_merge_flags, key) for key in _FLAG_KEYS}
     for key, merge in merges.items():
         if key in settings:
             with contextlib.suppress(ValueError):  # A malformed value stays as it is, for validation to report.
@@ -52,6 +56,16 @@ def _merge_flags(key: str, layers: Sequence[Layer]) -> list[str]:
     """Joins all layers' compiler flags. Of those with one name, the highest layer's stays."""
     flags = (flag for layer in layers if key in layer for flag in parse(key, layer))
     return list({flag.partition("=")[0]: flag for flag in flags}.values())
+
+
+def _merge_teachers(layers: Sequence[Layer]) -> dict[str, Any]:
+    """Joins the layers' keys for the teacher. An empty mapping drops all lower ones, and new weights the old."""
+    merged: dict[str, Any] = {}
+    for keys in (parse(TEACHER, layer) for layer in layers if TEACHER in layer):
+        is_another = any(keys.get(key) and key not in merged for key in TEACHER_WEIGHT_KEYS)
+        outdated = merged if not keys else TEACHER_WEIGHT_KEYS if is_another else ()
+        merged = {key: value for key, value in merged.items() if key not in outdated} | keys
+    return merged
 
 
 def _merge_rules(layers: Sequence[Layer]) -> list[tuple[str, tuple[str, ...]]]:

@@ -20,6 +20,7 @@ class Config(EpisodeSettings):
     evaluation: host.EvaluationConfig
     reporting: host.ReportingConfig
     serving: host.ServingConfig
+    pruning: host.PruningConfig
     launch: host.LaunchConfig
 
     @property
@@ -30,6 +31,10 @@ class Config(EpisodeSettings):
     def replace(self, **keys: Any) -> Self:
         """Gives a copy with a user's changes. A loaded config also renews the defaults that follow from them."""
         return self._with(keys, Origin.KEYWORD)
+
+    def of_another_model(self, **keys: Any) -> Self:
+        """Gives the config that has only these keys above the defaults that follow from them."""
+        raise NotImplementedError("Only a config from load_config can find another model's files.")
 
     def to_yaml(self) -> str:
         """Writes a file that loads to an equal config."""
@@ -52,7 +57,7 @@ def _keys_in(module: ModuleType) -> tuple[str, ...]:
 
 
 # Only the host reads these, though their sections describe the step.
-_HOST_KEYS = ("kernel_check", "lora_restore_path")
+_HOST_KEYS = ("kernel_check", "lora_restore_path", "teacher_overrides")
 # A compiled train step depends on these keys, and on no others.
 PROGRAM_KEYS = (
     *("steps", "libtpu_flags", "xla_flags", "reward_functions", "environment", *ARCHITECTURE_KEYS),

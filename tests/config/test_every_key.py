@@ -50,6 +50,7 @@ WITH_THEIR_FEATURES = {
         prompt prompts_file completions_file interactive max_new_tokens use_chat_template decode_seed return_log_prob
         moe_runner moe_quant dense_quant reshard_chunk_size delete_dst_buffers stop_strings max_num_seqs
         max_num_batched_tokens max_cache_tokens use_mtp_drafts serve_host serve_port serve_api_key""",
+    "gguf": "gguf_type",
     "hf": "model_name hf_model_path upcycle export_path export_format export_shard_bytes eos_token_ids",
     "io": "hf_revision tokenizer_revision",
     "kernels": "dtype kernel_check gmm_backend use_max_logit_estimate",
@@ -63,7 +64,7 @@ WITH_THEIR_FEATURES = {
     "objectives": """
         use_dpo dpo_beta dpo_label_smoothing use_grpo reward_functions_path reward_functions num_generations
         num_iterations grpo_beta grpo_epsilon epsilon_high loss_algo loss_agg_mode
-        routing_replay use_bias_correction_kl""",
+        routing_replay use_bias_correction_kl teacher_overrides distill_alpha distill_temperature distill_on_policy""",
     "parallel": """
         jax_cache_dir cpu_devices hardware xla_flags use_ring_of_experts ragged_buffer_factor capacity_factor
         decoder_layer_input data_sharding shard_exp_on_fsdp use_2d_fsdp_sharding moe_fsdp_use_two_stage_all_gather
@@ -73,6 +74,7 @@ WITH_THEIR_FEATURES = {
     "planning": """
         compile_topology compile_topology_num_slices dcn_gigabits_per_second report_file megablox use_tokamax_gmm
         use_gmm_v2 use_gmm_v2_tiling_fn attention allow_split_physical_axes""",
+    "pruning": "prune_to_experts prune_tokens",
     "rl": """
         reward_functions_take_messages reward_num_workers reward_worker_timeout_seconds tools_path tools
         environment_path environment max_turns max_concurrency logged_episodes sampler_devices_fraction
@@ -89,7 +91,7 @@ WITH_THEIR_FEATURES = {
         async_checkpointing_timeout_secs load_full_state_path checkpoint_step metrics_file enable_tensorboard log_period
         checkpoint_storage_device_host_concurrent_gb stalled_step_seconds enable_report enable_wandb wandb_project_name
         wandb_run_name sample_after_training profiler""",
-    "tuning": "lora_dropout lora_module_path lora_restore_path lora_weight_qtype",
+    "tuning": "lora_dropout lora_module_path lora_restore_path lora_weight_qtype qat_format",
 }
 
 

@@ -12,7 +12,7 @@ from maxmoe.commands.loading import maxtext, model
 from maxmoe.commands.loading.adapters import implied_by_adapter, without_idle_adapter_keys
 from maxmoe.commands.loading.arguments import read_arguments
 from maxmoe.commands.loading.model import HF_MODEL
-from maxmoe.commands.loading.objectives import for_scoring, with_columns_of_new_objective
+from maxmoe.commands.loading.objectives import for_scoring, with_columns_of_new_objective, with_teacher_in_one_key
 from maxmoe.commands.loading.saved_runs import without_stale_keys
 from maxmoe.config import sources
 from maxmoe.config.checks.conflicts import conflicts
@@ -34,7 +34,7 @@ _OVERRIDE_MODEL = "override_model_config"
 _KEYS_WITH_CONSEQUENCES = {
     *("model_name", HF_MODEL, "hf_revision", "upcycle", "tokenizer_path", "run_name", "base_output_directory"),
     *("load_parameters_path", "load_full_state_path", "lora_restore_path", "enable_lora"),
-    *("use_sft", "use_dpo", "use_grpo", "environment", "submit_command"),
+    *("use_sft", "use_dpo", "use_grpo", "distill_on_policy", "environment", "submit_command"),
     *("num_experts", "routed_bias", "routed_bias_update_rate", "load_balance_loss_weight"),
     *("decode_sampling_temperature", "decode_sampling_top_k", "decode_sampling_nucleus_p"),
     *MERGED_KEYS,
@@ -66,6 +66,9 @@ class LoadedConfig(Config):
             return super().replace(**keys)
         return cast(Self, _resolve(self._request.with_keys(keys, Origin.KEYWORD), [], is_replacement=True))
 
+    def of_another_model(self, **keys: Any) -> Self:
+        return cast(Self, _resolve(_Request([], []).with_keys(keys, Origin.KEYWORD), [], is_quiet=True))
+
     def _with(self, keys: dict[str, Any], origin: Origin) -> Self:
         copy = super()._with(keys, origin)
         copy._request = self._request.with_keys(keys, origin)
@@ -93,7 +96,7 @@ def config_from_arguments(
     return _resolve(_Request(sources.read_user_chain(path), above, opens_run, evaluates), problems)
 
 
-def _resolve(request: _Request, problems: list[str], is_replacement: bool = False) -> Config:
+def _resolve(request: _Request, problems: list[str], is_replacement: bool = False, is_quiet: bool = False) -> Config:
     """Gives the config, or raises InputError with `problems` and all further ones.
 
     A replacement may be one link of a chain, so its combinations of keys are neither checked nor reported.
@@ -122,9 +125,9 @@ def _resolve(request: _Request, problems: list[str], is_replacement: bool = Fals
     if problems:
         raise config_error(problems)
 
-    if not is_replacement:
-        evaluates = _evaluates(request, given)  # That command needs no other key to turn its own on.
-        in_use = config.with_values(eval_interval=1) if evaluates else config
+    if not (is_replacement or is_quiet):
+        evaluates = _evaluates(request, given)  # That command and prune read held-out data without eval_interval.
+        in_use = config.with_values(eval_interval=1) if evaluates or config.pruning.prune_to_experts > 0 else config
         needed = {*sources.saved_keys(given), *(EpisodeConfig.model_fields if evaluates else ())}
         _log_notes(in_use, changed - needed, contradicted, translation)
     loaded = LoadedConfig.model_validate(dict(config))
@@ -139,7 +142,8 @@ def _user_layers(request: _Request, problems: list[str]) -> tuple[list[Layer], m
     base = sources.read_base()
     above = flatten(request.above)
     columns = with_columns_of_new_objective(flatten(request.files), above)
-    layers = [dict(layer) for layer in (*without_stale_keys(request.files, above), columns, *request.above)]
+    ranked = (*without_stale_keys(request.files, above), columns, *request.above)
+    layers = [with_teacher_in_one_key(dict(layer)) for layer in ranked]
     translation = maxtext.translate(layers)
     problems += translation.problems + _take_unknown_keys(layers, known=base)
     if _evaluates(request, flatten(layers)):

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterator, Set
 
+from maxmoe.config.checks.compression_conflicts import compression_conflicts
 from maxmoe.config.checks.sparse_conflicts import sparse_conflicts
 from maxmoe.config.checks.tuning_conflicts import tuning_conflicts
 from maxmoe.config.defaults import changed_by_user, logical_axes
@@ -49,6 +50,7 @@ def conflicts(config: Config, changed: Set[str]) -> Iterator[Conflict]:
         yield sizes, f"the limit for their product, a device's tokens in a step, is {MOST_STEP_TOKENS_PER_DEVICE:,}."
     yield from _data_conflicts(config)
     yield from tuning_conflicts(config)
+    yield from compression_conflicts(config)
     yield from _duration_conflicts(config)
     yield from _run_conflicts(config)
     if config.hub.upcycle:

@@ -32,7 +32,7 @@ def _indexer_conflicts(config: Config) -> Iterator[Conflict]:
     if config.heads.use_index_share and "compressed" in config.heads.mixers:
         yield ("use_index_share", "attention_type"), "compressed attention shares no indexer."
     if config.objective.warms_up_indexers:
-        for key in ("enable_lora", "use_dpo", "use_grpo"):
+        for key in ("enable_lora", "use_dpo", "use_grpo", "teacher_overrides"):
             if getattr(config, key):
                 yield (*INDEXER_STAGE_KEYS, key), "that is the indexers' warm-up, in which nothing else learns."
 

@@ -10,7 +10,10 @@ from maxmoe.config.schema import Config
 
 # These sections and keys would have changed what is learnt. The others only tune speed, memory and reports, or size a
 # part that the model lacks, and loading names them in a warning.
-_LEARNING_SECTIONS = ("rope", "lora", "dpo", "rl", "episodes", "rollouts", "rampup", "optimizer", "schedule")
+_LEARNING_SECTIONS = (
+    *("rope", "lora", "dpo", "rl", "distillation", "episodes", "rollouts"),
+    *("rampup", "optimizer", "schedule"),
+)
 _LEARNING_KEYS = (
     *("sft_train_on_completion_only", "mtp_loss_scaling_factor", "routing_replay", "load_balance_scope"),
     *("use_qk_norm", "qk_norm_across_heads", "clip_qkv", "attention_multiplier", "partial_rotary_factor"),

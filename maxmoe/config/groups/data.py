@@ -37,18 +37,34 @@ class DataSettings(TokenizerSettings):
     sampling: host.SamplingConfig  # It holds the system prompt.
     dpo: tuning.DpoConfig
     rl: tuning.GrpoConfig
+    distillation: tuning.DistillationConfig
     episodes: episodes.EpisodeConfig
     evaluation: host.EvaluationConfig
     # These two say where runs write, so that their output is never taken for data.
     run: host.RunConfig
     reporting: host.ReportingConfig
 
+    @property
+    def trains_on_rollouts(self) -> bool:
+        """Whether the run learns from what its own model writes."""
+        distillation = self.distillation
+        return self.rl.use_grpo or bool(distillation.teacher_overrides and distillation.distill_on_policy)
+
+    @property
+    def completions_per_prompt(self) -> int:
+        return self.rl.num_generations if self.rl.use_grpo else 1
+
+    @property
+    def uses_per_batch(self) -> int:
+        """The number of steps in a row that a batch of rollouts serves."""
+        return self.rl.num_iterations if self.rl.use_grpo else 1
+
     def record_kind(self, is_training: bool = True) -> RecordKind:
         """Says what each record of the training or the evaluation data holds."""
         data = self.data
         if self.dpo.use_dpo:
             return "pairs"
-        if self.rl.use_grpo:
+        if self.trains_on_rollouts and not data.use_sft:
             return "prompts"
         is_tokenized_here = data.tokenize_train_data if is_training else data.tokenize_eval_data
         if not is_tokenized_here and not data.is_built_in:

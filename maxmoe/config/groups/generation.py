@@ -21,14 +21,14 @@ class EpisodeSettings(GenerationSettings, DataSettings):
     @property
     def sampler_fraction(self) -> float:
         """The share of the devices that only sample, or 1 if the trainer has them all."""
-        return self.rollouts.sampler_devices_fraction if self.rl.use_grpo else 1
+        return self.rollouts.sampler_devices_fraction if self.trains_on_rollouts else 1
 
     @property
     def sampler_lag(self) -> int:
         """The most updates by which the sampler's weights may be behind the trainer's."""
-        return self.rollouts.off_policy_steps if self.rl.use_grpo else 0
+        return self.rollouts.off_policy_steps if self.trains_on_rollouts else 0
 
     @property
     def batches_in_sampler(self) -> int:
         """The most batches whose episodes are under way at once."""
-        return 1 + math.ceil(self.rollouts.off_policy_steps / self.rl.num_iterations)
+        return 1 + math.ceil(self.rollouts.off_policy_steps / self.uses_per_batch)

@@ -8,7 +8,10 @@ from maxmoe.config.groups.model import ModelSettings
 from maxmoe.config.sections import host
 
 # A config in which one of these was set describes a training run, and not just a model. The first say what it learns.
-TRAINING_TASK_KEYS = ("grain_train_files", "hf_train_files", "use_dpo", "use_grpo", "trainable_parameters_mask")
+TRAINING_TASK_KEYS = (
+    *("grain_train_files", "hf_train_files", "use_dpo", "use_grpo"),
+    *("teacher_overrides", "trainable_parameters_mask"),
+)
 TRAINING_KEYS = (*TRAINING_TASK_KEYS, "steps", "num_epoch", "learning_rate")
 
 
@@ -34,6 +37,7 @@ def run_directory(base_output_directory: str, run_name: str, hf_model_path: str,
 def may_train_on_chat(keys: dict[str, Any], tokenizer_type: str) -> bool:
     """Says whether a run with these keys may have taught its model to end a turn with the chat template's token.
 
-    DPO and GRPO may have had messages too. The byte tokenizer's turns end with EOS, so there it does not matter.
+    Pairs and prompts may have been messages too. The byte tokenizer's turns end with EOS, so there it does not matter.
     """
-    return any(map(keys.get, ("use_sft",) if tokenizer_type == "byte" else ("use_sft", "use_dpo", "use_grpo")))
+    others = () if tokenizer_type == "byte" else ("use_dpo", "use_grpo", "distill_on_policy")
+    return any(map(keys.get, ("use_sft", *others)))

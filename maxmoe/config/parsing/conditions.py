@@ -48,3 +48,7 @@ WITH_EXPERTS = Applies(
     lambda config: "num_experts" if config.moe.num_experts == 1 else "first_num_dense_layers",
     lambda config: config.moe_layer_count > 0,
 )
+WITH_ROLLOUTS = Applies("use_grpo", lambda config: config.trains_on_rollouts)
+WITHOUT_ROLLOUTS = Applies(
+    lambda config: "use_grpo" if config.use_grpo else "distill_on_policy", lambda config: not config.trains_on_rollouts
+)

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from maxmoe.config.parsing.conditions import Applies, needs
+from maxmoe.config.parsing.conditions import WITH_ROLLOUTS, Applies, needs
 from maxmoe.config.parsing.fields import Count, Names, Positive, PositiveOrUnset, Seconds, Section, at_most
 
 
@@ -12,10 +12,10 @@ def _has_prompts(config: Any) -> bool:
     return config.use_sft or config.use_dpo or bool(config.eval_prompts_file)
 
 
-# GRPO generates in each step, and a run with held-out prompts can in each evaluation.
+# A run that trains on rollouts generates in each step, and one with held-out prompts can in each evaluation.
 GENERATING = Applies(
     lambda config: "eval_interval" if _has_prompts(config) else "use_grpo",
-    lambda config: config.use_grpo or (config.eval_interval > 0 and _has_prompts(config)),
+    lambda config: config.trains_on_rollouts or (config.eval_interval > 0 and _has_prompts(config)),
 )
 SCORING = Applies("reward_functions", lambda config: config.reward_functions or config.environment)
 WITH_TURNS = Applies("environment", lambda config: config.episodes.have_turns)
@@ -52,14 +52,14 @@ class EpisodeConfig(Section):
 
 
 class RolloutConfig(Section):
-    """Where GRPO's sampler runs, how far ahead of the trainer, and how groups become a batch."""
+    """Where the sampler of rollouts runs, how far ahead of the trainer, and how groups become a batch."""
 
-    applies = (needs("use_grpo"),)
+    applies = (WITH_ROLLOUTS,)
 
     sampler_devices_fraction: Annotated[float, Field(gt=0, le=1)]
     rollout_data_parallelism: Axis
     rollout_expert_parallelism: Axis
     rollout_tensor_parallelism: Axis
     off_policy_steps: Annotated[Count, at_most(1000)]
-    scale_rewards: Literal["group", "batch", "none"]
-    max_replaced_groups: Annotated[Count, at_most(10**6)]
+    scale_rewards: Annotated[Literal["group", "batch", "none"], needs("use_grpo")]
+    max_replaced_groups: Annotated[Count, at_most(10**6), needs("use_grpo")]

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from maxmoe.config.parsing.conditions import Applies, needs, only, unless
+from maxmoe.config.parsing.conditions import WITHOUT_ROLLOUTS, Applies, needs, only, unless
 from maxmoe.config.parsing.fields import (
     INT32,
     Count,
@@ -40,11 +40,13 @@ PROFILING = needs("profiler")
 PLAIN_TEXT = only("use_sft", False)
 SAMPLING = Applies(
     "decode_sampling_strategy",
-    lambda config: config.decode_sampling_strategy != "greedy" or config.use_grpo or config.num_generations_eval > 1,
+    lambda config: (
+        config.decode_sampling_strategy != "greedy" or config.trains_on_rollouts or config.num_generations_eval > 1
+    ),
 )
 RAMPING_UP = needs("enable_rampup_batch_size")
 _CHAT_KEYS = (
-    *("use_sft", "use_dpo", "use_grpo", "use_chat_template"),
+    *("use_sft", "use_dpo", "use_grpo", "distill_on_policy", "use_chat_template"),
     *("interactive", "system_prompt", "prompts_file", "export_path", "reward_functions", "environment"),
 )
 RENDERS_CHAT = Applies("use_sft", lambda config: any(getattr(config, key) for key in _CHAT_KEYS))
@@ -121,7 +123,7 @@ class DataConfig(Section):
     tokenize_eval_data: Annotated[bool, RECORDS, EVALUATING]
     use_sft: bool
     sft_train_on_completion_only: Annotated[bool, needs("use_sft")]
-    packing: Annotated[bool, REAL_DATA, only("use_grpo", False)]
+    packing: Annotated[bool, REAL_DATA, WITHOUT_ROLLOUTS]
     enable_data_shuffling: Annotated[bool, REAL_DATA]
     data_shuffle_seed: Annotated[
         Seed,
@@ -169,7 +171,7 @@ class TokenizerConfig(Section):
     tokenizer_path: str
     tokenizer_revision: Annotated[str, needs("tokenizer_path")]
     add_bos: Annotated[bool, PLAIN_TEXT]
-    add_eos: Annotated[bool, PLAIN_TEXT, REAL_DATA, only("use_grpo", False)]
+    add_eos: Annotated[bool, PLAIN_TEXT, REAL_DATA, WITHOUT_ROLLOUTS]
     chat_template: Annotated[str, RENDERS_CHAT]
     chat_template_kwargs: Annotated[Variables, RENDERS_CHAT]
 
@@ -248,8 +250,16 @@ class HubConfig(Section):
     hf_access_token: Secret
     upcycle: bool
     export_path: str
-    export_format: Literal["float32", "bf16", "fp8_block", "nvfp4", "mxfp4", "peft"]
-    export_shard_bytes: Positive
+    export_format: Literal["float32", "bf16", "fp8_block", "nvfp4", "mxfp4", "peft", "gguf"]
+    export_shard_bytes: Annotated[Positive, unless("export_format", "gguf")]
+    gguf_type: Annotated[Literal["float32", "bf16", "q8_0", "q4_0", "mxfp4"], only("export_format", "gguf")]
+
+
+class PruningConfig(Section):
+    """How many experts `prune` keeps, and on how much data it chooses them."""
+
+    prune_to_experts: PositiveOrUnset
+    prune_tokens: Annotated[Positive, at_most(2**30), unless("prune_to_experts", -1)]
 
 
 class SamplingConfig(Section):

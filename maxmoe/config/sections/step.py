@@ -4,13 +4,14 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from maxmoe.config.parsing.conditions import WITH_EXPERTS, Applies, needs, only, unless
+from maxmoe.config.parsing.conditions import WITH_EXPERTS, WITH_ROLLOUTS, WITHOUT_ROLLOUTS, Applies, needs, only, unless
 from maxmoe.config.parsing.fields import (
     INT32,
     BackendName,
     Calibration,
     Count,
     Decay,
+    ExpertFormat,
     Factor,
     FloatType,
     Fraction,
@@ -38,7 +39,7 @@ WITH_MTP = needs("mtp_num_layers")
 WITH_SPIKES = needs("skip_step_on_spikes")
 AUTO_BACKEND = only("gmm_backend", "auto")
 TOKAMAX_SPLASH = needs("use_tokamax_splash")
-NEXT_TOKEN = only("use_dpo", False), only("use_grpo", False)
+NEXT_TOKEN = only("use_dpo", False), WITHOUT_ROLLOUTS
 WITHOUT_2D_FSDP = only("use_2d_fsdp_sharding", False)
 UnfusedBlock = Annotated[Block, only("sa_use_fused_bwd_kernel", False), only("use_tokamax_splash", False)]
 
@@ -71,7 +72,7 @@ class DispatchConfig(Section):
     ragged_buffer_factor: Factor
     capacity_factor: Factor
     use_random_routing: bool
-    routing_replay: Annotated[bool, needs("use_grpo")]
+    routing_replay: Annotated[bool, WITH_ROLLOUTS]
     num_moe_token_chunks: Annotated[Positive, at_most(4096)]
 
 
@@ -116,6 +117,7 @@ class NumericsConfig(Section):
     weight_quantization_calibration_method: Annotated[Calibration, QUANTIZED]
     act_quantization_calibration_method: Annotated[Calibration, QUANTIZED]
     bwd_quantization_calibration_method: Annotated[Calibration, QUANTIZED]
+    qat_format: ExpertFormat
 
 
 class KernelConfig(Section):

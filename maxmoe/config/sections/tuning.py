@@ -1,4 +1,4 @@
-"""The keys of post-training: adapters, preference pairs and reinforcement learning."""
+"""The keys of post-training: adapters, preference pairs, reinforcement learning and distillation."""
 
 from typing import Annotated, Literal
 
@@ -9,9 +9,11 @@ from maxmoe.config.parsing.fields import (
     Count,
     Decay,
     ExpertFormat,
+    Fraction,
     Positive,
     PositiveReal,
     Section,
+    Variables,
     Weight,
     at_most,
 )
@@ -55,3 +57,14 @@ class GrpoConfig(Section):
     epsilon_high: Weight | None
     loss_algo: Literal["grpo", "gspo-token"]
     loss_agg_mode: Literal["token-mean", "sequence-mean", "sequence-mean-token-mean"]
+
+
+class DistillationConfig(Section):
+    """Learning from the predictions of a teacher."""
+
+    applies = (needs("teacher_overrides"),)
+
+    teacher_overrides: Variables
+    distill_alpha: Annotated[Fraction, only("distill_on_policy", False)]
+    distill_temperature: Annotated[PositiveReal, Field(ge=0.01), at_most(100)]
+    distill_on_policy: bool
