@@ -33,7 +33,8 @@ def compile_step(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
         return lowered.compile()
     except jax.errors.JaxRuntimeError as error:
         message = str(error)
-        if "RESOURCE_EXHAUSTED" not in message:
+        # A GPU kernel that overflows shared memory is our own fault, which no smaller batch mends.
+        if "RESOURCE_EXHAUSTED" not in message or "Shared memory size limit" in message:
             raise
         if "vmem" in message[:600].lower():
             kernel = re.search(r"%(\S+) = ", message)

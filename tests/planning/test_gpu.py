@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from maxmoe.planning.compiling import gpus
-from tests.support import ROOT, arguments, run_command
+from tests.support import ROOT, arguments, run_command, sweep
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not gpus.has_compiler(), reason="needs JAX's CUDA plugin")]
 
@@ -35,9 +35,9 @@ QWEN, GPT_OSS = {"model_name": "qwen3-30b-a3b"}, {"model_name": "gpt-oss-20b"}
     ("node", "keys", "matmul", "attention"),
     [
         ("h100-80gb-8", DEEPSEEK | {"quantization": "fp8_block"}, "mosaic_gpu (for Hopper)", "Mosaic GPU"),
-        ("h100-80gb-8", QWEN, "mosaic_gpu (for Hopper)", "Mosaic GPU"),
+        pytest.param("h100-80gb-8", QWEN, "mosaic_gpu (for Hopper)", "Mosaic GPU", marks=pytest.mark.exhaustive),
         ("b200-8", GPT_OSS | {"quantization": "fp8_full"}, "mosaic_gpu (for Blackwell)", "Triton"),
-        ("a100-40gb-8", QWEN | {"quantization": "fp8"}, "triton", "Triton"),
+        pytest.param("a100-40gb-8", QWEN | {"quantization": "fp8"}, "triton", "Triton", marks=pytest.mark.exhaustive),
     ],
 )
 def test_a_step_compiles_with_fused_kernels_that_spill_no_registers(node, keys, matmul, attention):
@@ -59,24 +59,47 @@ def test_a_step_compiles_with_fused_kernels_that_spill_no_registers(node, keys, 
     assert "wgmma.mma_async instructions are serialized" not in output
 
 
-PAGED_ATTENTION = """
-import jax
+KERNELS = """
+import jax, maxmoe
+from maxmoe.kernels.checking.sparse import sparse_trial
+from maxmoe.kernels.sparse.selection import SparseChoice
 from maxmoe.parallel.hardware import parse_topology
 from maxmoe.parallel.target import Target
 from maxmoe.planning.compiling.topology import absent_devices
 from tests.planning.test_tpu import PAGED_SHAPES, paged_attention
 
 device = absent_devices(parse_topology("h100-80gb-8"), 1)[0]
-for shape in PAGED_SHAPES:
-    run, operands = paged_attention("triton", shape, Target.of(device))
+target = Target.of(device)
+
+def compiled(run, operands):
     with jax.sharding.use_abstract_mesh(jax.sharding.Mesh([device], "cards").abstract_mesh):
         lowered = jax.jit(run, in_shardings=jax.sharding.make_single_device_sharding(device)).lower(*operands)
-    print("paged_attention" in lowered.compile().as_text())
+    return lowered.compile().as_text()
+"""
+PAGED_ATTENTION = """
+for shape in PAGED_SHAPES:
+    print("paged_attention" in compiled(*paged_attention("triton", shape, target)))
+"""
+SPARSE_PRESETS = ["deepseek3.2-671b", "deepseek4-284b", "deepseek4-1600b", "glm5-744b", "qwen3.8-flash-next"]
+SPARSE_ATTENTION = """
+shape = maxmoe.load_config(model_name={preset!r}).spec.sparse_shapes[-1]
+trial = sparse_trial(SparseChoice(target, shape).chosen(), shape, "bfloat16")
+print("sparse_attention_backward" in compiled(trial.kernel, jax.eval_shape(trial.draw)))
 """
 
 
-def test_paged_attention_compiles_at_published_sizes():
+def compile_kernels(script):
     environment = os.environ | {"XLA_FLAGS": "", "JAX_COMPILATION_CACHE_DIR": ""}
-    command = [sys.executable, "-c", PAGED_ATTENTION]
-    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    command = [sys.executable, "-c", KERNELS + script]
+    return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+
+
+def test_paged_attention_compiles_at_published_sizes():
+    done = compile_kernels(PAGED_ATTENTION)
     assert done.stdout.split() == ["True"] * 3, done.stderr[-3000:]
+
+
+@pytest.mark.parametrize("preset", sweep(SPARSE_PRESETS, "deepseek4-284b"))
+def test_sparse_attention_fits_shared_memory_at_published_sizes(preset):
+    done = compile_kernels(SPARSE_ATTENTION.format(preset=preset))
+    assert done.stdout.split() == ["True"], done.stderr[-3000:]

@@ -250,10 +250,12 @@ class TritonSparse(SparseKernel):
         """`results` is told the number of blocks that share a token's key head."""
         tokens, key_heads, heads, key_size = query_TGHK.shape
         parts = _parts(key_size, values)
-        # The backward pass keeps the queries, the gradient of the results and a tile of entries in shared memory.
+        # Shared memory holds two tiles of entries and the queries. The backward pass adds the gradient of the results,
+        # and keeps both that and the queries in two layouts, since it sums over either of their axes.
         item = query_TGHK.dtype.itemsize
         room = self.shared_memory_bytes - 2 * _PLACES * max(key_size, sum(values)) * item
-        fitting = max(room // ((key_size + values.size) * item), SMALLEST_TILE)
+        of_a_head = 2 * (key_size + values.size) if body is _backward else key_size
+        fitting = max(room // (of_a_head * item), SMALLEST_TILE)
         size = tile_for(heads, min(_MOST_HEADS, 1 << fitting.bit_length() - 1))
         grid = (tokens, key_heads, pl.cdiv(heads, size))
         warps = 8 if size * key_size > 32 * 256 else 4
