@@ -19,7 +19,8 @@ from maxmoe.kernels.quant.frozen import packed_format
 from maxmoe.kernels.runners.fused import prepare
 from maxmoe.model.decoder import Decoder
 from maxmoe.model.layers import weights
-from maxmoe.model.sources.adapters import as_packed
+from maxmoe.model.rounding import as_rounded, rounded_formats
+from maxmoe.model.sources.adapters import beside_adapters
 from maxmoe.model.sources.in_memory import InMemory
 from maxmoe.model.sources.source import Shapes, Source, load_array
 from maxmoe.parallel.target import Target
@@ -161,13 +162,13 @@ class SamplerWeights:
 
     def load(self, source: Source) -> None:
         if packed_format(self._config.lora) != self._format:  # Otherwise packing them here rounds them just so.
-            source = as_packed(source, self._config)
+            source = beside_adapters(source, self._config)
         self._fill(lambda name, at, declared: load_array(source, name, declared, at), self._entries)
         settle(source)
 
     def sync(self, model: Decoder, only_trained: bool = False) -> None:
         """Copies, so that the trainer may donate its own arrays, and the sampler delete its own."""
-        source = InMemory(model, self._config.lora)
+        source = InMemory(as_rounded(model), self._config.lora)
 
         def fetch(name: str, at: tuple[int, ...], declared: jax.ShapeDtypeStruct) -> jax.Array:
             return jax.device_put(source.copy(name, at, declared.dtype), declared.sharding)
@@ -223,7 +224,9 @@ class SamplerWeights:
 
 
 def trained_names(model: Decoder) -> list[str]:
-    return [name for name, weight in weights.named_weights(model).items() if not weight.info.is_frozen]
+    """Names the weights that a step can change. One that is rounded together with its adapter changes with that."""
+    rounded = rounded_formats(model.context.qat_format, weights.unpacked_shapes(model))
+    return [name for name, x in weights.named_weights(model).items() if not x.info.is_frozen or name in rounded]
 
 
 def _one_layer(array: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:

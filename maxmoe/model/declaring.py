@@ -24,6 +24,7 @@ from maxmoe.model.layers import weights
 from maxmoe.model.layers.context import Context
 from maxmoe.model.lora.tuning import check_packed_layout, for_tuning
 from maxmoe.model.pipeline.stacks import drawn_by_stages, staged_model
+from maxmoe.model.rounding import check_rounding
 from maxmoe.parallel.layout import STAGE, TENSOR_PARALLEL, Layout
 from maxmoe.parallel.target import HOST, Target
 
@@ -93,12 +94,14 @@ def declare_shapes(config: ModelSettings) -> Decoder:
 
 
 def _context(config: ModelSettings, layout: Layout, backends: Backends, recipe: Recipe | None) -> Context:
+    check_rounding(config)
     return Context(
         layout=layout,
         dtype=config.numerics.dtype,
         norm_epsilon=config.spec.norm_epsilon,
         backends=backends,
         recipe=recipe,
+        qat_format=config.numerics.qat_format,
         attention=AttentionKernels(layout.target, config.kernels, config.splash, config.numerics.dtype),
         memory=config.memory,
         dispatch=config.dispatch,

@@ -13,7 +13,8 @@ from maxmoe.io.errors import InputError
 from maxmoe.kernels.quant.formats import QUANT_FORMATS
 from maxmoe.model.declaring import initialize
 from maxmoe.model.layers import weights
-from maxmoe.model.sources.adapters import adapter_shapes, as_packed, factor_names, weight_shapes
+from maxmoe.model.layers.tuned import factor_names
+from maxmoe.model.sources.adapters import adapter_shapes, beside_adapters, weight_shapes
 from maxmoe.model.sources.packed import load_packed, widened_layer
 from maxmoe.model.sources.seeded import Seeded
 from maxmoe.model.sources.source import Overlay, read_part, whole
@@ -54,7 +55,7 @@ def plain_gradients():
 def by_the_chain_rule(qtype=""):
     """A model without adapters runs on W + scale x A B, and NumPy turns its gradients into those of A and B."""
     config = small_config(**SIZES | LORA, lora_weight_qtype=qtype)
-    arrays, scale = read_all(as_packed(random_source(config), config), config), 1.5
+    arrays, scale = read_all(beside_adapters(random_source(config), config), config), 1.5
     factors = factor_names(adapter_shapes(config))
     plain = {name: x for name, x in arrays.items() if "_lora_" not in name}
     terms, whole_gradients = plain_gradients()(

@@ -56,6 +56,16 @@ QUANT_FORMATS = {
 }
 
 
+def fp8_blocks_in_files(outputs: int, inputs: int) -> Format:
+    """Gives the format in which an exported matrix has blocks of 128 x 128.
+
+    transformers takes a block's size as the axis over its number of scales, and engines as 128. Where the two differ,
+    the blocks along that axis share one scale, so that both read the same.
+    """
+    rows, columns = (size if size % 128 and not size % -(-size // 128) else 128 for size in (outputs, inputs))
+    return FP8_BLOCK._replace(block=columns, block_rows=rows)
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Packed:

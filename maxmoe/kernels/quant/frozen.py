@@ -42,3 +42,9 @@ def pack(together: Sequence[jax.Array], format: Format) -> list[Packed]:
 def widen(packed: Packed, dtype: Any) -> jax.Array:
     """Gives [experts, inputs, outputs]."""
     return jax.vmap(functools.partial(dequantize, inputs_axis=0))(packed).astype(dtype)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def round_trip(together: Sequence[jax.Array], format: Format) -> list[jax.Array]:
+    """Gives the float32 values that `pack` leaves of its arrays."""
+    return [widen(packed, jnp.float32) for packed in pack(together, format)]

@@ -29,6 +29,7 @@ class Context:
     norm_epsilon: float
     backends: Backends
     recipe: Recipe | None
+    qat_format: str  # No layer reads it. Whoever runs the model rounds its weights first, by model/rounding.py.
     attention: AttentionKernels
     memory: MemoryConfig
     dispatch: DispatchConfig

@@ -4,6 +4,7 @@ Their fields are ordinary weights, named after the matrix, as in moe_layers/atte
 """
 
 import dataclasses
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -82,3 +83,19 @@ class PackedMatrices:
 def unadapted(weight: Any) -> Any:
     """Gives a matrix without its adapter, if it has one."""
     return weight.unadapted if isinstance(weight, Adapted) else weight
+
+
+def without_any_adapter(tree: Any) -> Any:
+    """Gives a module with each adapted matrix alone in its place."""
+    return jax.tree.map(unadapted, tree, is_leaf=lambda node: isinstance(node, Adapted))
+
+
+def adapted_matrices(tree: Any) -> list[Adapted]:
+    return [x for x in jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Adapted)) if isinstance(x, Adapted)]
+
+
+def factor_names(names: Collection[str]) -> dict[str, tuple[str, str]]:
+    """Gives the names of each adapted matrix's A and B. Only the experts' up can lack an A, and then has gate's."""
+    matrices = [name.removesuffix("_lora_b") for name in names if name.endswith("_lora_b")]
+    owners = {name: name if f"{name}_lora_a" in names else name.removesuffix("up") + "gate" for name in matrices}
+    return {name: (f"{owners[name]}_lora_a", f"{name}_lora_b") for name in matrices}

@@ -10,8 +10,10 @@ from maxmoe.kernels.quant.frozen import packed_format
 from maxmoe.model.declaring import declare_shapes
 from maxmoe.model.decoder import Decoder
 from maxmoe.model.layers import weights
+from maxmoe.model.layers.tuned import factor_names
 from maxmoe.model.lora.tuning import adapter_scale
 from maxmoe.model.pipeline.stacks import ordered_shape
+from maxmoe.model.rounding import EXPERT_MATRICES, rounded_formats
 from maxmoe.model.sources.packed import Rounded
 from maxmoe.model.sources.source import Index, Overlay, Shapes, Source, matrices_in, read_part, whole
 
@@ -44,25 +46,40 @@ def adapter_shapes(config: ModelSettings) -> Shapes:
     return {name: shape for name, shape in shapes.items() if name.endswith(("_lora_a", "_lora_b"))}
 
 
-def factor_names(shapes: Shapes) -> dict[str, tuple[str, str]]:
-    """Gives the names of each adapted matrix's A and B. Only the experts' up can lack an A, and then has gate's."""
-    matrices = [name.removesuffix("_lora_b") for name in shapes if name.endswith("_lora_b")]
-    owners = {name: name if f"{name}_lora_a" in shapes else name.removesuffix("up") + "gate" for name in matrices}
-    return {name: (f"{owners[name]}_lora_a", f"{name}_lora_b") for name in matrices}
+def _as_packed(source: Source, config: ModelSettings) -> Source:
+    if not (format := packed_format(config.lora)):
+        return source
+    shapes = weight_shapes(config)
+    return Rounded(source, shapes, dict.fromkeys(filter(EXPERT_MATRICES.search, shapes), format))
 
 
-def as_packed(source: Source, config: ModelSettings) -> Source:
-    """Gives the weights that the model computes with, which differ from the stored ones if its experts are packed."""
-    format = packed_format(config.lora)
-    return Rounded(source, weight_shapes(config), format) if format else source
+def as_computed(source: Source, config: ModelSettings) -> Source:
+    """Gives the weights of a plain model, with no adapters and no `qat_format`, that computes what this one does."""
+    source = merged(source, config)
+    if not config.numerics.qat_format:
+        return source
+    shapes = weight_shapes(without_adapters(config))
+    return Rounded(source, shapes, rounded_formats(config.numerics.qat_format, shapes))
+
+
+def beside_adapters(source: Source, config: ModelSettings) -> Source:
+    """Gives the weights that the model computes with. They differ from the stored ones if it packs or rounds any."""
+    if not config.numerics.qat_format:
+        return _as_packed(source, config)
+    names = rounded_formats(config.numerics.qat_format, weight_shapes(config)).keys()
+    rounded = Overlay(source, as_computed(source, config), names, mentions_top=False)
+    if not config.lora.enable_lora:
+        return rounded
+    undone = _Changes(source, adapter_shapes(config), -adapter_scale(config.lora))
+    return Overlay(rounded, undone, names & undone.factors.keys(), adds=True, mentions_top=False)
 
 
 def merged(source: Source, config: ModelSettings) -> Source:
-    """Gives the weights of a model without adapters that computes the same as this config's does with `source`."""
+    """Gives the weights with their adapters merged, and with packed experts at the values that packing leaves."""
     if not config.lora.enable_lora:
         return source
     changes = _Changes(source, adapter_shapes(config), adapter_scale(config.lora))
-    return Overlay(as_packed(source, config), changes, changes.factors, adds=True)
+    return Overlay(_as_packed(source, config), changes, changes.factors, adds=True)
 
 
 class _Changes:

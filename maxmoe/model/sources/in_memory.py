@@ -11,7 +11,7 @@ from maxmoe.config.sections.tuning import LoraConfig
 from maxmoe.io.errors import InputError
 from maxmoe.model.decoder import Decoder
 from maxmoe.model.layers import weights
-from maxmoe.model.layers.tuned import Adapted
+from maxmoe.model.layers.tuned import adapted_matrices
 from maxmoe.model.lora.tuning import adapter_scale
 from maxmoe.model.pipeline.stacks import staged_index
 from maxmoe.model.sources.packed import widened_layer
@@ -63,8 +63,8 @@ class InMemory:
 
 def _check_adapter_scale(model: Decoder, scale: float) -> None:
     """Refuses adapters of another scale, which the weights' names and shapes would not reveal."""
-    for node in jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, Adapted)):
-        if isinstance(node, Adapted) and node.scale != scale:
+    for node in adapted_matrices(model):
+        if node.scale != scale:
             raise InputError(f"lora_alpha / lora_rank is {node.scale:g} in that model, and {scale:g} in the config.")
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from maxmoe.kernels.quant.formats import Format, Packed
-from maxmoe.kernels.quant.frozen import pack, packed_together, widen
+from maxmoe.kernels.quant.frozen import pack, packed_together, round_trip, widen
 from maxmoe.model.decoder import Decoder
 from maxmoe.model.layers import weights
 from maxmoe.model.layers.tuned import PackedMatrices
@@ -55,26 +55,22 @@ def widened_layer(matrices: PackedMatrices, layer: int, dtype: Any) -> jax.Array
 
 
 class Rounded:
-    """A source of the weights of `base`, in which the experts have the values that packing leaves them."""
+    """A source of the weights of `base`, in which those of `formats` have the values that packing leaves them."""
 
-    def __init__(self, base: Source, shapes: Shapes, format: Format) -> None:
+    def __init__(self, base: Source, shapes: Shapes, formats: dict[str, Format]) -> None:
         self.base = base
         self._shapes = shapes
-        self._format = format
+        self._formats = formats
 
     def describe(self) -> str:
         return self.base.describe()
 
     def read(self, name: str, index: Index, out: np.ndarray) -> None:
-        if not name.endswith(("/experts/gate", "/experts/up", "/experts/down")):
+        if not (format := self._formats.get(name)):
             self.base.read(name, index, out)
             return
-        together = packed_together(name, self._format, self._shapes)
+        together = packed_together(name, format, self._shapes)
         for at, matrix in matrices_in(index, out):
-            originals = [read_part(self.base, x, whole(self._shapes[x], at), np.float32)[0] for x in together]
-            matrix[...] = np.asarray(_round_trip(originals, together.index(name), self._format))[index[-2:]]
-
-
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _round_trip(together: list[jax.Array], wanted: int, format: Format) -> jax.Array:
-    return widen(pack(together, format)[wanted], jnp.float32)[0]
+            originals = [read_part(self.base, x, whole(self._shapes[x], at), np.float32) for x in together]
+            rounded = round_trip([x.reshape(1, *x.shape[-2:]) for x in originals], format)[together.index(name)]
+            matrix[...] = np.asarray(rounded)[0][index[-2:]]
