@@ -163,10 +163,10 @@ def assert_slopes_agree(loss, arrays, gradients, tolerance=1e-3, noise=None):
     assert wrong == {}, "These gradients differ from the reference's, by these shares of their size"
 
 
-def assert_samples_as_it_scores(config, model):
+def assert_samples_as_it_scores(config, model, from_files=False):
     """The sampler's cached passes give the log-probabilities of the model's pass over whole rows."""
     prompts = [[256, *b"3 squ"], [256, 49]]
-    texts, scores = maxmoe.Sampler(config, model=model).generate(prompts, 5, logprobs=True)
+    texts, scores = maxmoe.Sampler(config, model=None if from_files else model).generate(prompts, 5, logprobs=True)
     for prompt, text, score in zip(prompts, texts, scores, strict=True):
         log_probs = jax.nn.log_softmax(model.logits([(prompt + text + [0] * 16)[:16]])[0, len(prompt) - 1 :])
         np.testing.assert_allclose(score, log_probs[np.arange(len(text)), np.array(text)], atol=1e-4)

@@ -69,25 +69,28 @@ def _has_moved(key: str, origin: dict[str, Any]) -> bool:
     return not ModelFolder(name).is_on_the_hub and not exists(step_folder(name))
 
 
-def _training_keys(config: WeightSettings, keys: tuple[str, ...] = TRAINING_KEYS) -> list[str]:
+def _training_keys(config: WeightSettings) -> list[str]:
     """Lists the keys by which a config describes training, and not just a model."""
-    given = [key for key in keys if config.origin(key) is not Origin.DEFAULT]
+    given = [key for key in TRAINING_KEYS if config.origin(key) is not Origin.DEFAULT]
     found = [key for key in given if getattr(config, key) != getattr(base_config(), key)]
     trains_adapters = config.lora.enable_lora and not config.lora.lora_restore_path
     return found + ["enable_lora"] * trains_adapters
 
 
-def require_checkpoint(config: WeightSettings) -> None:
+def require_checkpoint(config: WeightSettings, own_keys: tuple[str, ...] = ()) -> None:
     """Refuses to let starting weights pass for trained ones.
 
     A config that describes a run needs that run's checkpoint, unless other weights are named on the command line. An
     export outlives the line that says which weights it holds, so a command line that could mean either is refused too.
+    The command reads `own_keys` itself, so they describe no run.
     """
     if choose_weights(config).checkpoint:
         return
     named = _named_directly(config)
     has_run = bool(saved_steps(config))
-    on_the_line = [key for key in _training_keys(config, TRAINING_TASK_KEYS) if config.origin(key).is_direct]
+    of_training = [key for key in _training_keys(config) if key not in own_keys]
+    tasks = (*TRAINING_TASK_KEYS, "enable_lora")
+    on_the_line = [key for key in of_training if key in tasks and config.origin(key).is_direct]
     if config.hub.export_path and named and on_the_line:
         run = f"pass {config.directory}/config.yml" if has_run else f"train first: {config.directory} has no checkpoint"
         raise InputError(
@@ -98,8 +101,8 @@ def require_checkpoint(config: WeightSettings) -> None:
     is_run_meant = config.origin("run_name").is_direct and config.run.run_name and named == ["hf_model_path"]
     if named and (has_run or not is_run_meant):
         return
-    if config.run.run_name or _training_keys(config):
-        cause = "run_name" if config.run.run_name else _training_keys(config)[0]
+    if config.run.run_name or of_training:
+        cause = "run_name" if config.run.run_name else of_training[0]
         raise InputError(
             f"The run {config.directory} has no checkpoint, and {cause} describes training. Train first, or check "
             "run_name and base_output_directory. For other weights, name them on the command line."

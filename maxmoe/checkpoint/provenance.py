@@ -23,7 +23,19 @@ _TEMPLATE_KEYS = ("chat_template", "chat_template_kwargs", "eos_token_ids")
 def as_trained(config: _Settings) -> _Settings:
     """Completes a config from the weights that `load_model` would read. Keys that the user has set stand."""
     path, config = choose_weights(config)
-    return _inherit(config, _open(path or _start_of(config.to_dict())), is_same_run=bool(path))
+    return _inherit_to_infer(config, _open(path), is_same_run=True) if path else as_started(config)
+
+
+def as_started(config: _Settings) -> _Settings:
+    """Does as `as_trained` for the weights that the config's keys name, whatever its run has saved."""
+    return _inherit_to_infer(config, _open(_start_of(config.to_dict())), is_same_run=False)
+
+
+def _inherit_to_infer(config: _Settings, checkpoint: Checkpoint | None, is_same_run: bool) -> _Settings:
+    """Weights that were trained through a rounding are the model only once they are rounded."""
+    config = _inherit(config, checkpoint, is_same_run)
+    is_open = config.origin("qat_format") is Origin.DEFAULT
+    return config.with_values(qat_format=checkpoint.config["qat_format"]) if checkpoint and is_open else config
 
 
 def for_training(config: _Settings) -> _Settings:

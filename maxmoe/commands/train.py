@@ -19,6 +19,7 @@ from maxmoe.io.errors import InputError, require
 from maxmoe.io.paths import as_path, write_bytes
 from maxmoe.model.decoder import Decoder
 from maxmoe.model.kernel_check import check_before_training
+from maxmoe.objectives import choose_objective
 from maxmoe.objectives.objective import Objective
 from maxmoe.parallel.mesh import build_mesh
 from maxmoe.parallel.process import hosts, runtime
@@ -86,7 +87,9 @@ def _train_on(
 ) -> tuple[int, Decoder]:
     with ExitStack() as cleanup:
         mesh = build_mesh(config.mesh, roles.training)
-        check_before_training(config, mesh)  # It decides the kernels that the steps are built with.
+        objective = objective or choose_objective(config)
+        for settings in (config, *objective.other_models()):
+            check_before_training(settings, mesh)  # It decides the kernels that the steps are built with.
         steps = Steps(config, mesh, objective)
         steps.objective.policy = policy
         run, check_folder = _open_run(config, steps, roles, cleanup)

@@ -26,7 +26,7 @@ def show_data(settings: DataSettings, opened: Callable[[Prompt], Prompt] | None 
     `opened` gives a prompt as an episode starts with it.
     """
     kind = settings.record_kind()
-    if kind == "prompts":
+    if settings.trains_on_rollouts:
         return _show_prompts(settings, opened or (lambda prompt: prompt))
     dataset = Dataset(settings, rows=1, is_training=True)
     # Stored ids are seldom bytes, so without a tokenizer they are shown as numbers.

@@ -38,10 +38,12 @@ class _ByRecord:
 
 
 class PromptDataset(Dataset):
-    """The prompts of a GRPO run, with a position that can be saved, or any run's held-out prompts."""
+    """The prompts of a run's rollouts, with a position that can be saved, or any run's held-out prompts."""
 
     def _new_encoder(self) -> Encoder:
-        return super()._new_encoder() if self.is_training else QuestionEncoder(self.settings)
+        if self.is_training and self.settings.rl.use_grpo:
+            return super()._new_encoder()
+        return QuestionEncoder(self.settings, self.is_training)
 
     def columns_by_round(self) -> Iterator[list[str]]:
         """Yields the columns of evenly spaced records of each part, and then those of others, until all are read."""
@@ -62,7 +64,6 @@ class PromptDataset(Dataset):
 
     def _order(self, progress: Progress) -> Order:
         data = self.settings.data
-        rl = self.settings.rl
         seed = data.data_shuffle_seed if data.enable_data_shuffling else None
         pass_limit = float(data.num_epoch)
         if not self.is_training:  # It is shuffled so that a few eval_steps sample the whole set.
@@ -70,7 +71,9 @@ class PromptDataset(Dataset):
             pass_limit = 1
         elif data.is_built_in:
             pass_limit = math.inf
-        rules = Rules(1, True, seed, pass_limit, uses=rl.num_generations * rl.num_iterations)
+        rules = Rules(
+            1, True, seed, pass_limit, uses=self.settings.completions_per_prompt * self.settings.uses_per_batch
+        )
         return Order([cast(Part, _ByRecord(part)) for part in self.parts], rules, progress.places, progress.mixed)
 
     def prompts(self, position: Position | None, count: int) -> Iterator[tuple[list[Prompt], Progress]]:

@@ -19,6 +19,7 @@ from maxmoe.evaluation.scoring import Scorer
 from maxmoe.io.progress import with_progress
 from maxmoe.model.decoder import Decoder
 from maxmoe.model.layers import weights
+from maxmoe.model.rounding import as_rounded
 from maxmoe.objectives.feed import Feed
 from maxmoe.parallel.layout import partition_spec
 from maxmoe.parallel.process import hosts
@@ -71,7 +72,7 @@ class OnTrainingMesh:
     """The model as training holds it, which is on any mesh that training can use."""
 
     def __init__(self, batch: BatchConfig, experts: int, model: Decoder) -> None:
-        self._model = model
+        self._model = as_rounded(model)
         self._layout = model.context.layout
         self._experts = experts
         self.rows = self._layout.micro_batch_rows(batch)

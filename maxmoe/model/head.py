@@ -7,6 +7,7 @@ from flax import nnx
 
 from maxmoe.config.specs.layer import NormSpec, ResidualSpec
 from maxmoe.kernels.ops.cross_entropy import CrossEntropy, count_parts
+from maxmoe.kernels.ops.divergence import Blend, Divergence, Sums
 from maxmoe.kernels.ops.log_probs import target_log_probs
 from maxmoe.model.layers import weights
 from maxmoe.model.layers.basic import rms_norm, scaled
@@ -56,6 +57,21 @@ class Head(NamedTuple):
         rows, matrix, parts = self._in_parts(hidden_BLD)
         loss = CrossEntropy(self.context.backends.head, z_loss, parts, self.soft_cap)
         return loss(rows, matrix, targets_BL.ravel(), weights_BL.ravel())
+
+    def divergence(
+        self,
+        hidden_BLD: jax.Array,
+        teacher: tuple[jax.Array, jax.Array],
+        targets_BL: jax.Array,
+        weights_BL: jax.Array,
+        blend: Blend,
+    ) -> Sums:
+        """Gives the weighted sums of distillation. `teacher` holds the `operands` of the teacher's head."""
+        rows, matrix, parts = self._in_parts(hidden_BLD)
+        z_loss = self.context.losses.z_loss_multiplier
+        loss = Divergence(self.context.backends.head, z_loss, parts, self.soft_cap, blend=blend)
+        by_token = targets_BL.ravel(), weights_BL.ravel(), teacher[0].reshape(len(rows), -1)
+        return Sums(*loss.totals(rows, matrix, by_token, teacher[1:]))
 
     def _in_parts(self, hidden_BLD: jax.Array) -> tuple[jax.Array, jax.Array, int]:
         """Gives the operands with one row for each token, and the number of parts in which to make their logits."""

@@ -15,6 +15,7 @@ from maxmoe.model.layers import weights
 from maxmoe.model.layers.context import Sequences
 from maxmoe.model.layers.moe.router import TopK
 from maxmoe.model.pipeline.circular import outside_stacks, through_stages
+from maxmoe.model.rounding import as_rounded
 from maxmoe.model.schedules.walk import walk
 from maxmoe.parallel.layout import partition_spec
 
@@ -115,5 +116,5 @@ def _by_token(model: "Decoder", on_device: Callable[..., Any], *fields: jax.Arra
         (weights.partition_specs(model), spec),
         spec,
     )
-    results = run(weights.values(model), [jnp.pad(field, padding) for field in fields])
+    results = run(weights.values(as_rounded(model)), [jnp.pad(field, padding) for field in fields])
     return jax.tree.map(lambda result: result[:rows, :length], results)

@@ -2,13 +2,14 @@
 
 from maxmoe.config.schema import Config
 from maxmoe.io.errors import InputError
+from maxmoe.objectives.distillation import Distillation, OnPolicyDistillation
 from maxmoe.objectives.dpo import Dpo
 from maxmoe.objectives.grpo import Grpo
 from maxmoe.objectives.next_token import NextToken
 from maxmoe.objectives.objective import Objective
 
 # A run takes the first that applies to its config. The last applies to every config.
-OBJECTIVES: list[type[Objective]] = [Dpo, Grpo, NextToken]
+OBJECTIVES: list[type[Objective]] = [Dpo, Grpo, OnPolicyDistillation, Distillation, NextToken]
 
 
 def choose_objective(config: Config) -> Objective:

@@ -1,6 +1,5 @@
 """Implements group relative policy optimization (arXiv:2402.03300), optionally with GSPO's ratio (2507.18071)."""
 
-import logging
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
@@ -8,17 +7,13 @@ import jax
 import jax.numpy as jnp
 
 from maxmoe.config.schema import Config
-from maxmoe.data.prompt_dataset import PromptDataset
-from maxmoe.generation.inference_model import routing_dtype
 from maxmoe.io.errors import InputError
 from maxmoe.model.decoder import Decoder
-from maxmoe.objectives.feed import all_hosts
 from maxmoe.objectives.frozen_model import REFERENCE, FrozenModel, Reference
 from maxmoe.objectives.layer_terms import BatchSize
-from maxmoe.objectives.objective import LossTerms, Objective
-from maxmoe.objectives.rollouts import Rollouts, RolloutSource
-
-logger = logging.getLogger(__name__)
+from maxmoe.objectives.objective import LossTerms
+from maxmoe.objectives.on_rollouts import OnRollouts, once_a_row
+from maxmoe.objectives.rollouts import Rollouts
 
 # One token on which sampler, trainer or reference differ wildly must not make the loss infinite.
 _LARGEST_LOG_RATIO = 20.0
@@ -42,7 +37,7 @@ class Referenced(NamedTuple):
     reference_log_probs: jax.Array | None
 
 
-class Grpo(Objective):
+class Grpo(OnRollouts):
     """The objective that samples groups of completions, and raises the probability of those with higher rewards.
 
     The ratio that it clips is to the trainer's own probabilities at a batch's first use. The sampler's differ from
@@ -50,43 +45,20 @@ class Grpo(Objective):
     """
 
     switch = "use_grpo"
-    trains_prediction_layers = False
     # The loss stays near 0 for any model, so the console and each evaluation show the reward in its place.
     has_held_out_loss = False
     progress_metrics = ("reward", "kl", "completion_length", "turns", "cut_share")
     loss_unit = "held out: minus the reward"
-    counts_all_flops = False
-    trains_on_rollouts = True
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self.uses_per_batch = config.rl.num_iterations
         self._temperature = config.sampling.decode_sampling_temperature
-        self._columns: list[str] = []  # The reward functions are offered these of the training records.
 
     def compiled_settings(self) -> dict[str, Any]:
         return {"GRPO's temperature": self._temperature}
 
     # ---- Data
-
-    def declare_row(self) -> Rollouts:
-        config = self.config
-        shape = jax.ShapeDtypeStruct
-        length = config.batch.max_target_length
-        number = shape((), jnp.float32)
-        experts = shape(
-            (length, config.moe_layer_count, config.moe.num_experts_per_tok), routing_dtype(config.moe.num_experts)
-        )
-        return Rollouts(
-            rows=super().declare_row(),
-            sampler_log_probs=shape((length,), jnp.float32),
-            old_log_probs=shape((length,), jnp.float32),
-            sampled_experts=experts if config.moe_layer_count else None,
-            advantages=number,
-            rewards=dict.fromkeys(config.episodes.reward_names, number),
-            lengths=shape((), jnp.int32),
-            is_cut=shape((), jnp.int32),
-        )
 
     def check_batch(self, rows: int) -> None:
         if rows % (size := self.config.rl.num_generations):
@@ -94,20 +66,6 @@ class Grpo(Objective):
                 f"A batch of {rows} completions cannot be made of groups of num_generations={size}. "
                 "Make per_device_batch_size x gradient_accumulation_steps x devices a multiple of that."
             )
-
-    def open_dataset(self, rows: int, is_training: bool) -> PromptDataset:
-        self.policy.rows = rows
-        self.policy.check_code()
-        dataset = PromptDataset(self.config, rows, is_training, all_hosts())
-        if is_training:
-            self._columns = self.policy.find_columns(dataset)
-        return dataset
-
-    def open_source(self, dataset: Any, declared: Rollouts, position: dict[str, Any] | None) -> RolloutSource:
-        config = self.config
-        if config.sampling.decode_sampling_strategy == "greedy" and config.origin("decode_sampling_strategy").is_chosen:
-            logger.info("Rollouts are sampled: decode_sampling_strategy=greedy is taken as weighted.")
-        return RolloutSource(self.policy, dataset, self._columns, declared, position, self.present)
 
     def for_next_use(self, batch: Rollouts, by_token: jax.Array) -> Rollouts:
         """Keeps the trainer's log-probabilities from the batch's first use, as the old ones of the ratio."""
@@ -194,7 +152,7 @@ class Grpo(Objective):
         by_row = {"completion_length": batch.lengths, "cut_share": batch.is_cut}
         by_row |= {name: jnp.nan_to_num(rewards) for name, rewards in _rewards_by_metric(batch).items()}
         counts = dict.fromkeys(by_row, denominators.completions) | denominators.scored
-        return {name: _once_a_row(values, axes) / counts[name] for name, values in by_row.items()}
+        return {name: once_a_row(values, axes) / counts[name] for name, values in by_row.items()}
 
 
 def _rewards_by_metric(batch: Rollouts) -> dict[str, jax.Array]:
@@ -206,8 +164,3 @@ def _rewards_by_metric(batch: Rollouts) -> dict[str, jax.Array]:
 
 def _bounded_exp(log_ratios: jax.Array) -> jax.Array:
     return jnp.exp(jnp.minimum(log_ratios, _LARGEST_LOG_RATIO))
-
-
-def _once_a_row(by_row: jax.Array, length_axes: tuple[str, ...]) -> jax.Array:
-    """Sums a value of each row. All devices that hold a part of a row have its value, so only the first adds it."""
-    return by_row.sum() * (jax.lax.axis_index(length_axes) == 0 if length_axes else 1)

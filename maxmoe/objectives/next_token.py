@@ -10,6 +10,7 @@ from maxmoe.data.batch import Batch
 from maxmoe.io.errors import InputError
 from maxmoe.model.decoder import Decoder
 from maxmoe.model.layers.context import Sequences
+from maxmoe.model.schedules.schedule import StackStats
 from maxmoe.objectives.layer_terms import BatchSize
 from maxmoe.objectives.objective import LossTerms, Objective
 
@@ -41,12 +42,26 @@ class NextToken(Objective):
         return Denominators(tokens, BatchSize.of(self.config, *(batch.segment_ids for batch in prepared)))
 
     def loss(self, model: Decoder, prepared: list[Batch], denominators: Denominators) -> LossTerms:
-        settings = self.config.objective
         batch = prepared[0]
         hidden, stats = model.hidden_states(batch.inputs, batch.positions, batch.segment_ids)
         lm_loss, z_loss = self._cross_entropy(
-            model, hidden, model.final_norm, batch, denominators.tokens[0], settings.z_loss_multiplier
+            model, hidden, model.final_norm, batch, denominators.tokens[0], self.config.objective.z_loss_multiplier
         )
+        main = LossTerms(lm_loss, {"lm_loss": lm_loss, "z_loss": z_loss}, counts={})
+        return self._with_further_terms(main, model, prepared, denominators, hidden, stats)
+
+    def _with_further_terms(
+        self,
+        main: LossTerms,
+        model: Decoder,
+        prepared: list[Batch],
+        denominators: Denominators,
+        hidden: jax.Array,
+        stats: StackStats,
+    ) -> LossTerms:
+        """Adds to the loss of the main head those of a subclass, of the prediction layers and of the routers."""
+        settings = self.config.objective
+        batch = prepared[0]
         extra = _extra_means(self.extra_losses(model, batch, hidden), batch, denominators.tokens[0])
 
         mtp_loss = jnp.zeros(())
@@ -61,8 +76,8 @@ class NextToken(Objective):
             depth_loss, _ = self._cross_entropy(model, hidden, norm, further, tokens)
             mtp_loss += settings.mtp_loss_scaling_factor / len(model.mtp) * depth_loss
 
-        metrics = {"lm_loss": lm_loss, "z_loss": z_loss, "mtp_loss": mtp_loss, "total_weights": batch.in_loss.sum()}
-        terms = self.with_layer_terms(lm_loss + mtp_loss + sum(extra.values()), metrics, stats, denominators.size)
+        metrics = main.metrics | {"mtp_loss": mtp_loss, "total_weights": batch.in_loss.sum()}
+        terms = self.with_layer_terms(main.loss + mtp_loss + sum(extra.values()), metrics, stats, denominators.size)
         if taken := sorted(extra.keys() & {"loss", *terms.metrics}):
             raise InputError(f"extra_losses: {taken[0]} is the name of one of the run's own metrics. Choose another.")
         return terms._replace(metrics=terms.metrics | extra)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import jax.numpy as jnp
 
+from maxmoe.config.groups.model import ModelSettings
 from maxmoe.config.schema import Config
 from maxmoe.data.batch import Batch
 from maxmoe.data.dataset import Dataset
@@ -84,7 +85,7 @@ class Objective(abc.ABC):
     So that these simply add, a loss divides by counts over the whole global batch, which `denominators` takes first.
     """
 
-    switch = ""  # The boolean key that turns this objective on. Without one, it applies to any config.
+    switch = ""  # The key that turns this objective on. Without one, it applies to any config.
     trains_prediction_layers = True  # Otherwise those of multi-token prediction are left as they are.
     progress_metrics: tuple[str, ...] = ("loss",)  # The console shows these metrics of each step, if it has them.
     uses_per_batch = 1  # Each training batch serves this many steps in a row.
@@ -100,7 +101,7 @@ class Objective(abc.ABC):
     @classmethod
     def applies_to(cls, config: Config) -> bool:
         """Says whether a run with this config may take this objective."""
-        return not cls.switch or getattr(config, cls.switch)
+        return not cls.switch or bool(getattr(config, cls.switch))
 
     def generation_keys(self) -> tuple[str, ...]:
         """Names the keys of generation and of chat prompts that training with this objective reads."""
@@ -157,6 +158,14 @@ class Objective(abc.ABC):
 
     def frozen_models(self, model: Decoder, trainable: Collection[str]) -> dict[str, FrozenModel]:
         """Declares, by name, the models that the loss consults beside the declared `model`. It loads no weights."""
+        return {}
+
+    def other_models(self) -> list[ModelSettings]:
+        """Gives the settings of each frozen model that has an architecture of its own, to check and to plan for."""
+        return []
+
+    def checkpoint_facts(self) -> dict[str, Any]:
+        """Returns what each checkpoint's JSON record holds about frozen models whose weights it leaves out."""
         return {}
 
     def consult(self, frozen: dict[str, Decoder], prepared: Any) -> Any:

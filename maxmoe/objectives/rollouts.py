@@ -1,4 +1,4 @@
-"""Makes GRPO's batches: it orders groups of episodes in the order of their prompts, and lays them out as rows."""
+"""Makes batches of rollouts: it orders groups of episodes in the order of their prompts, and lays them out as rows."""
 
 import itertools
 import math
@@ -23,7 +23,7 @@ from maxmoe.rl.rounds import Order
 
 
 class Rollouts(NamedTuple):
-    """GRPO's batch. Each row is one episode. Only the tokens that the model has sampled are in the loss."""
+    """A batch in which each row is one episode. Only the tokens that the model has sampled are in the loss."""
 
     rows: Any
     sampler_log_probs: Any  # By token.
@@ -45,7 +45,7 @@ class _Group(NamedTuple):
 
 
 class RolloutSource(ReadAheadSource):
-    """The `BatchSource` of GRPO.
+    """The `BatchSource` of an objective that trains on rollouts.
 
     A batch takes the groups in the order of their prompts, however long each has taken, so that none drifts towards
     short episodes. The position is that after the last group taken: a resumed run plays again those that ran ahead.
@@ -67,14 +67,16 @@ class RolloutSource(ReadAheadSource):
         self._columns = columns
         self._declared = declared
         self._present = present
-        self._size = settings.rl.num_generations
-        self._uses = settings.rl.num_iterations
+        self._size = settings.completions_per_prompt
+        self._uses = settings.uses_per_batch
         self._prompts = declared.lengths.size // self._size
         # Greedy completions of a prompt would all be the same, so that strategy also samples at this temperature.
         self._strategy = Strategy.of(settings.sampling)._replace(
             temperature=settings.sampling.decode_sampling_temperature
         )
-        policy.epochs_a_step = self._prompts / (self._uses * sum(part.passage_count for part in dataset.parts))
+        if dataset.is_training:
+            policy.epochs_a_step = self._prompts / (self._uses * sum(part.passage_count for part in dataset.parts))
+        self._most_replaced = settings.rollouts.max_replaced_groups * settings.rl.use_grpo
         self._progress = dataset.progress(position)
         self._under_way: deque[tuple[int, list[Progress]]] = deque()  # Each round's number, and its groups' places.
         self._played: deque[_Group] = deque()
@@ -100,7 +102,7 @@ class RolloutSource(ReadAheadSource):
         while len(kept) < self._prompts and self.has_data:
             self._order(self._prompts - len(kept), next_batch_step=step + self._uses)
             group = self._next_group()
-            may_be_replaced = len(replaced) < self._policy.settings.rollouts.max_replaced_groups and self.has_data
+            may_be_replaced = len(replaced) < self._most_replaced and self.has_data
             (replaced if may_be_replaced and not group.has_advantages else kept).append(group)
         self._policy.make_way()
         self._progress = kept[-1].progress
@@ -118,6 +120,8 @@ class RolloutSource(ReadAheadSource):
 
     def _batches_ahead(self, next_batch_step: int) -> int:
         """Counts the later batches that may start now: those that the run will reach within `off_policy_steps`."""
+        if not self._dataset.is_training:
+            return 0
         step, end_step, _ = self._present()
         last = min(step + self._policy.settings.rollouts.off_policy_steps, end_step - 1)
         return len(range(next_batch_step, last + 1, self._uses))
@@ -136,7 +140,7 @@ class RolloutSource(ReadAheadSource):
                 self._read_ahead()
             if records:
                 places = [progress for _, progress in records]
-                seed = [self._policy.settings.sampling.decode_seed, 1]
+                seed = [self._policy.settings.sampling.decode_seed, int(self._dataset.is_training)]
                 prompts = [prompt for (prompt,), _ in records]
                 state = self._policy.trainer_state(*self._present()[:2])
                 order = Order(prompts, self._size, self._strategy, seed, places[0].rows, self._columns, state)
@@ -161,7 +165,7 @@ class RolloutSource(ReadAheadSource):
             metrics["rollouts/failed_call_share"] = sum(x.failed_calls for x in episodes) / calls
         if settings.episodes.have_turns:
             metrics["rollouts/tool_calls"] = calls / len(episodes)
-        if settings.rollouts.max_replaced_groups:
+        if self._most_replaced:
             rewards = np.ma.masked_invalid([x.reward for x in episodes + replaced])
             metrics["rollouts/replaced_groups"] = len(replaced) // self._size
             metrics["rollouts/reward_before_replacing"] = float(np.ma.filled(rewards.mean(), np.nan))

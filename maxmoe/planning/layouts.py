@@ -8,11 +8,13 @@ from typing import Any, Protocol
 from flax import nnx
 from jax.sharding import AbstractMesh
 
+from maxmoe.config.groups.model import ModelSettings
 from maxmoe.config.pipeline_plan import PipelinePlan, plan_pipeline
 from maxmoe.config.schema import Config
 from maxmoe.config.sections.step import MeshConfig
 from maxmoe.model.declaring import check_layout, declare_shapes
 from maxmoe.model.decoder import Decoder
+from maxmoe.model.layers.tuned import without_any_adapter
 from maxmoe.model.layers.weights import named_weights
 from maxmoe.parallel.layout import STAGE, Layout
 from maxmoe.parallel.mesh import resolve_sizes
@@ -90,6 +92,8 @@ class PlannedObjective(Protocol):
 
     def frozen_models(self, model: Decoder, trainable: Collection[str]) -> Mapping[str, Any]: ...
 
+    def other_models(self) -> list[ModelSettings]: ...
+
 
 class Planner:
     """Estimates the layouts of one model, on `slices` slices of TPUs or nodes of GPUs.
@@ -113,12 +117,15 @@ class Planner:
         self._placements: dict[Hashable, list[Weight]] = {}
         self.size = measure(self._model, config.batch.max_target_length)
         sampler = SamplerLoad(config.sampling.moe_quant, config.rollouts, config.batches_in_sampler, sampling)
+        others = objective.other_models() if objective else []
+        self._teachers = [(settings, without_any_adapter(declare_shapes(settings))) for settings in others]
         self.workload = Workload(
             optimizer=config.optimizer.opt_type,
-            has_reference=objective is not None and bool(objective.frozen_models(self._model, ())),
+            has_reference=objective is not None and not others and bool(objective.frozen_models(self._model, ())),
             sampler=sampler if objective is not None and objective.trains_on_rollouts else None,
             habits=habits_of(target, config.compiling.xla_flags, config.numerics.quantization),
             dcn_bandwidth=config.compiling.dcn_gigabits_per_second * 1e9 / 8 or target.chip.dcn_bandwidth,
+            teacher_flops=sum(2 * measure(model, 1).active_params for _, model in self._teachers),
         )
 
     def estimate(self, mesh: MeshConfig) -> Estimate:
@@ -134,10 +141,23 @@ class Planner:
         pipeline, turns = self._schedule(config, sizes[axes.index(STAGE)] if STAGE in axes else 1)
         layout = Layout(AbstractMesh(sizes, axes), config.mesh, self.target, pipeline)
         weights = self._placed(config, layout)
-        shapes = DeviceShapes(config, self.workload, layout, dcn, weights, turns, self._mixers)
+        workload = self.workload._replace(teacher_bytes=self._teacher_bytes(config, layout))
+        shapes = DeviceShapes(config, workload, layout, dcn, weights, turns, self._mixers)
         if self.workload.sampler:
             sampler_grid(shapes, self.workload.sampler)  # It refuses sizes that do not divide the sampler's devices.
         return Estimate(config, shapes)
+
+    def _teacher_bytes(self, config: Config, layout: Layout) -> int:
+        """Counts the teachers' shards, and their heads, which stay gathered until the student's loss."""
+        total = 0
+        for settings, model in self._teachers:
+            on_mesh = settings.model_copy(update={"mesh": config.mesh})
+            own = Layout.of(on_mesh, layout.mesh, self.target)
+            check_layout(model, on_mesh, own)
+            placed = {name: Weight.of(name, x, settings.numerics, own) for name, x in named_weights(model).items()}
+            head = placed.get("head", placed["embedding"])
+            total += sum(weight.stored_bytes for weight in placed.values()) + head.used_entries * head.travel_item
+        return total
 
     # The next two take most of an estimate's time, and many layouts of a search share their results.
 

@@ -12,6 +12,7 @@ from maxmoe.kernels.ops.cross_entropy import count_parts
 from maxmoe.model.layers.mlp import REMAT_NAMES
 from maxmoe.model.layers.moe.experts import EXPERTS_REMAT_NAMES
 from maxmoe.model.layers.moe.router import ROUTING
+from maxmoe.model.rounding import rounded_formats
 from maxmoe.model.schedules.remat import placements
 from maxmoe.parallel.collectives import fills_whole_tiles
 from maxmoe.planning.rollouts import shared_memory
@@ -28,12 +29,14 @@ def estimate_memory(shapes: DeviceShapes) -> dict[str, int]:
         "weights": sum(weight.stored_bytes for weight in shapes.weights),
         "optimizer": _moments_bytes(shapes),
         "reference weights": trained * shapes.has_reference,
+        "teacher's weights": shapes.workload.teacher_bytes,
         "sampler's weights": sampler_weights,
     }
     accumulates = shapes.config.batch.gradient_accumulation_steps > 1
     gradients = trained + accumulates * _FLOAT32 * sum(weight.entries for weight in shapes.weights if weight.trains)
     backward = {
         "cast weights": _cast_bytes(shapes),
+        "rounded weights": _rounded_bytes(shapes),
         "transposed weights": _transposed_bytes(shapes),
         "pipeline's buffers": _pipeline_bytes(shapes),
         "kept activations": _kept_bytes(shapes),
@@ -79,8 +82,18 @@ def _update_bytes(shapes: DeviceShapes) -> int:
     return max((of_weight(weight) for weight in shapes.weights if weight.trains), default=0)
 
 
+def _rounded(shapes: DeviceShapes) -> list[Weight]:
+    names = rounded_formats(shapes.config.numerics.qat_format, {x.name: x.whole_shape for x in shapes.weights})
+    return [weight for weight in shapes.weights if weight.name in names]
+
+
+def _rounded_bytes(shapes: DeviceShapes) -> int:
+    return sum(weight.entries for weight in _rounded(shapes)) * shapes.item
+
+
 def _cast_bytes(shapes: DeviceShapes) -> int:
-    is_cast = (x for x in shapes.weights if x.stack and x.travel_item == shapes.item != x.item)
+    rounded = _rounded(shapes)
+    is_cast = (x for x in shapes.weights if x.stack and x.travel_item == shapes.item != x.item and x not in rounded)
     return sum(weight.entries for weight in is_cast) * shapes.item * shapes.habits.casts_stacks
 
 

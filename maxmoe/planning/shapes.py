@@ -41,6 +41,9 @@ class Workload(NamedTuple):
     sampler: SamplerLoad | None
     habits: Habits
     dcn_bandwidth: float  # A device's bytes a second between slices or nodes.
+    # These two are of frozen models with an architecture of their own. The first is for one device of one layout.
+    teacher_bytes: int = 0
+    teacher_flops: int = 0  # For each token.
 
 
 class Weight(NamedTuple):

@@ -33,7 +33,8 @@ def estimate_time(shapes: DeviceShapes) -> StepTime:
     In each turn of a loop, traffic that can overlap costs only what it takes beyond that turn's compute.
     """
     pipeline = shapes.layout.pipeline
-    work = [(1.0, 0.0, _head_seconds(shapes), traffic.outside_the_loops(shapes))]
+    teaching = shapes.tokens * shapes.workload.teacher_flops / shapes.layout.target.chip.bf16_flops
+    work = [(1.0, 0.0, _head_seconds(shapes) + teaching, traffic.outside_the_loops(shapes))]
     for loop in shapes.loops:
         idle = pipeline.idle_share if pipeline and loop.is_pipeline else 0.0
         seconds = sum(_layer_seconds(shapes, layer) for layer in loop.layers)

@@ -57,7 +57,7 @@ class HeldOutAnswers:
         self._evaluation = evaluation
         self._episodes = settings.episodes
         self._seed = [settings.sampling.decode_seed, 0]
-        by_default = settings.rl.num_generations if policy.rows else 1
+        by_default = settings.completions_per_prompt if policy.rows else 1
         self._size = by_default if evaluation.num_generations_eval == -1 else evaluation.num_generations_eval
         self._strategy = Strategy.of(settings.sampling)
         if self._size > 1:  # Greedy answers would all be the same.

@@ -22,6 +22,7 @@ from maxmoe.generation.weights import trained_names
 from maxmoe.io import stopping
 from maxmoe.io.errors import InputError, RunError
 from maxmoe.model.decoder import Decoder
+from maxmoe.model.rounding import as_rounded
 from maxmoe.model.sources.in_memory import InMemory
 from maxmoe.parallel.bridge import Bridge
 from maxmoe.parallel.process import hosts
@@ -111,7 +112,7 @@ class RemoteActor(Actor):
         return value
 
     def sync(self, model: Decoder, step: int) -> None:
-        source = InMemory(model, self._lora)
+        source = InMemory(as_rounded(model), self._lora)
         for name, at, dtype in self._ask({"kind": "sync", "step": step, "changed": trained_names(model)}):
             self._bridge.send(source.copy(name, tuple(at), dtype), model.context.layout.mesh)
         hosts.wait_for_all()

@@ -74,7 +74,7 @@ def open_writers(config: Config, first_step: int, loss_unit: str, cleanup: ExitS
         from maxmoe.training.reporting.events import TensorBoard  # It is slow to import.
 
         writers.append(TensorBoard(folder / "tensorboard", first_step, config.run.steps, reporting.log_period, layers))
-    if config.episodes.reward_names and config.episodes.logged_episodes:
+    if (config.episodes.reward_names or config.trains_on_rollouts) and config.episodes.logged_episodes:
         writers.append(cleanup.enter_context(closing(EpisodeFile(folder, first_step))))
     history = History(folder, first_step)
     writers.append(history)

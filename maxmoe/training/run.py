@@ -59,4 +59,5 @@ class Run:
     def checkpoint_facts(self) -> dict[str, Any]:
         """Returns the run's entries for a checkpoint's JSON record."""
         duration = self.duration
-        return {"pacing": duration.pacing.record(), "steps_fit_data": duration.fits_data, "frozen": self.frozen_record}
+        facts = {"pacing": duration.pacing.record(), "steps_fit_data": duration.fits_data, "frozen": self.frozen_record}
+        return facts | self.steps.objective.checkpoint_facts()

@@ -17,6 +17,7 @@ from maxmoe.model.declaring import declare_model
 from maxmoe.model.layers import weights
 from maxmoe.model.layers.mixers.sparse.indexer import is_of_indexer
 from maxmoe.model.lora.dropout import with_lora_dropout
+from maxmoe.model.rounding import rounded_weights
 from maxmoe.objectives import choose_objective
 from maxmoe.objectives.objective import LossTerms, Objective
 from maxmoe.parallel.layout import partition_spec
@@ -236,6 +237,8 @@ class Steps:
             summed = jax.lax.psum(terms._replace(max_logits=None, by_token=None), layout.axes)
             return summed._replace(max_logits=largest, by_token=terms.by_token), gradients
 
+        frozen = {name: x | rounded_weights(others[name].declared, arrays | x) for name, x in frozen.items()}
+        arrays = arrays | rounded_weights(self.model, arrays)
         prepared = self.objective.prepare(batch)
         weight_specs = weights.partition_specs(self.model)
         by_token = ((), *layout.token_split)  # A field with one value for each row has only the first two axes.

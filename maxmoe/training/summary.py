@@ -52,6 +52,7 @@ def log_summary(config: WeightSettings, steps: Steps, size: ModelSize, **more_li
     context = steps.model.context
     experts = f", {moe.num_experts_per_tok} of {moe.num_experts} experts" if config.moe_layer_count else ""
     precision = " and ".join(filter(None, [context.dtype, config.numerics.quantization]))
+    precision += f", through weights rounded to {context.qat_format}" if context.qat_format else ""
     spec = config.spec
     recurrences = (RecurrenceChoice(steps.layout.target, shape, context.dtype) for shape in spec.recurrence_shapes)
     kernels = {f"{context.attention.for_shape(shape).describe()} attention" for shape in spec.attention_shapes}

@@ -35,7 +35,7 @@ def completion_log_probs(config, weights, replays):
     for row, (ids, (_, new)) in enumerate(zip(IDS, SIZES, strict=True)):
         sampled = iter(EXPERTS[row, : len(ids) - 1].swapaxes(0, 1).reshape(-1, 2))
 
-        def choose(config, scores, bias, sampled=sampled):
+        def choose(config, scores, bias, _, sampled=sampled):
             experts, own = next(sampled), own_choice(config, scores, bias)
             unwanted.extend(expert not in own[0] for expert in experts)
             return (experts, config.routed_scaling_factor * scores[experts] / scores[experts].sum()) if replays else own

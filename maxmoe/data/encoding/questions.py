@@ -1,4 +1,4 @@
-"""Encodes held-out records as prompts to answer, whichever objective they were written for."""
+"""Encodes records as prompts to answer, whichever objective they were written for."""
 
 import dataclasses
 from collections.abc import Collection
@@ -28,13 +28,15 @@ class _ConversationField(PromptField):
 class QuestionEncoder(PromptEncoder):
     """An encoder that takes a record's own answer off its prompt, and offers that as the column `answer`."""
 
-    def __init__(self, settings: DataSettings) -> None:
+    def __init__(self, settings: DataSettings, is_training: bool) -> None:
         data = settings.data
-        columns = next((x for x in (data.eval_data_columns, data.train_data_columns) if x != ("text",)), ("prompt",))
+        named = (data.train_data_columns,) if is_training else (data.eval_data_columns, data.train_data_columns)
+        columns = next((x for x in named if x != ("text",)), ("prompt",))
         if settings.record_kind() == "pairs" and len(columns) == 2:
             columns = ("prompt", *columns)
         kind = _ConversationField if data.use_sft else PromptField
-        super().__init__(settings, kind(columns[0], "prompts", settings.model.vocab_size, "eval", columns[1:2]))
+        split = "train" if is_training else "eval"
+        super().__init__(settings, kind(columns[0], "prompts", settings.model.vocab_size, split, columns[1:2]))
 
     def identity(self, file: DataFile) -> list[Any]:
         return [*super().identity(file), type(self.field).__name__, "questions"]

@@ -162,7 +162,7 @@ class HuggingFaceTokenizer(Tokenizer):
 
     def __init__(self, content: bytes, settings: dict[str, Any]) -> None:
         require("tokenizers", "tokenizer_type=huggingface", extra="hf")
-        self._content = content
+        self.content = content
         self._parsed = parsed = self._parse()
         self.vocab_size = max(parsed.get_vocab().values()) + 1
         self.named_tokens = _named_tokens(settings)
@@ -190,7 +190,7 @@ class HuggingFaceTokenizer(Tokenizer):
     def _parse(self) -> Any:
         import tokenizers
 
-        parsed = tokenizers.Tokenizer.from_str(self._content.decode("utf-8-sig"))
+        parsed = tokenizers.Tokenizer.from_str(self.content.decode("utf-8-sig"))
         # A file can ask for truncation and padding, which would lose or invent tokens.
         self._is_version_1 = hasattr(parsed, "compile")
         if self._is_version_1:
@@ -235,6 +235,7 @@ class SentencePieceTokenizer(_PlainTextTokenizer):
         require("sentencepiece", "tokenizer_type=sentencepiece", extra="data")
         import sentencepiece
 
+        self.content = content
         self._model = model = sentencepiece.SentencePieceProcessor(model_proto=content)
         self._plain = model.vocab_size()
         self.named_tokens = _named_tokens(settings)

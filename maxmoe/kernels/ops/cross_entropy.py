@@ -41,8 +41,15 @@ class CrossEntropy:
         self, hidden_TD: jax.Array, head_DV: jax.Array, targets_T: jax.Array, weights_T: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
         """Gives the weighted sum of the tokens' losses, z-loss included, and that z-loss alone, without a gradient."""
-        total, z_total = _totals(self, hidden_TD, head_DV, targets_T, weights_T)
+        total, z_total = self.totals(hidden_TD, head_DV, (targets_T, weights_T))
         return total, z_total
+
+    def totals(self, hidden_TD: jax.Array, head_DV: jax.Array, by_token: Arrays, others: Arrays = ()) -> jax.Array:
+        """Adds up the sums of `of_part`, which gets its part of `by_token` and all of `others`.
+
+        Only the first sum has a gradient, and only with respect to the hidden states and the head.
+        """
+        return _totals(self, hidden_TD, head_DV, by_token, others)
 
     def multiply(self, product: Product, first: jax.Array, second: jax.Array, dtype: DTypeLike) -> jax.Array:
         return self.backend.multiply(product, Scaled(first), Scaled(second), one_group(first), dtype)
@@ -59,8 +66,9 @@ class CrossEntropy:
         padded = (jnp.pad(array, [(0, padding)] + [(0, 0)] * (array.ndim - 1)) for array in arrays)
         return tuple(array.reshape(self.parts, -1, *array.shape[1:]) for array in padded)
 
-    def of_part(self, head: jax.Array, hidden: jax.Array, targets: jax.Array, weights: jax.Array) -> Arrays:
+    def of_part(self, head: jax.Array, hidden: jax.Array, *operands: jax.Array) -> Arrays:
         """Gives the two sums, and the first one's gradient with respect to the product with the head."""
+        targets, weights = operands
         logits = self.logits(hidden, head)
         passes = passes_beside(self.backend)
         log_z, gradient = passes.softmax_gradient(logits, targets, weights, self.z_loss, hidden.dtype)
@@ -71,22 +79,20 @@ class CrossEntropy:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _totals(
-    loss: CrossEntropy, hidden: jax.Array, head: jax.Array, targets: jax.Array, weights: jax.Array
-) -> jax.Array:
-    return jax.lax.map(lambda part: loss.of_part(head, *part)[0], loss.in_parts(hidden, targets, weights)).sum(axis=0)
+def _totals(loss: CrossEntropy, hidden: jax.Array, head: jax.Array, by_token: Arrays, others: Arrays) -> jax.Array:
+    return jax.lax.map(lambda part: loss.of_part(head, *part, *others)[0], loss.in_parts(hidden, *by_token)).sum(axis=0)
 
 
 def _forward(
-    loss: CrossEntropy, hidden: jax.Array, head: jax.Array, targets: jax.Array, weights: jax.Array
+    loss: CrossEntropy, hidden: jax.Array, head: jax.Array, by_token: Arrays, others: Arrays
 ) -> tuple[jax.Array, Arrays]:
     def add_part(head_gradient: jax.Array, part: Arrays) -> tuple[jax.Array, Arrays]:
         rows = part[0]
-        totals, gradient = loss.of_part(head, *part)
+        totals, gradient = loss.of_part(head, *part, *others)
         head_gradient += loss.multiply(Product.DRHS, rows, gradient, jnp.float32)[0]
         return head_gradient, (totals, loss.multiply(Product.DLHS, gradient, head[None], rows.dtype))
 
-    parts = loss.in_parts(hidden, targets, weights)
+    parts = loss.in_parts(hidden, *by_token)
     head_gradient, by_part = jax.lax.scan(add_part, jnp.zeros(head.shape, jnp.float32), parts)
     totals, hidden_gradient = by_part
     hidden_gradient = hidden_gradient.reshape(-1, hidden.shape[1])[: len(hidden)]
