@@ -43,7 +43,8 @@ COMMANDS = {
     ),
     "decode": Command("maxmoe.commands.decode", "decode", "Generate text from prompt or prompts_file, or chat.", True),
     "serve": Command("maxmoe.commands.serve", "serve", "Answer OpenAI's clients on serve_port.", True),
-    "export": Command("maxmoe.commands.export", "export", "Write a Hugging Face folder to export_path.", True),
+    "export": Command("maxmoe.commands.export", "export", "Write a Hugging Face folder, or a GGUF file.", True),
+    "prune": Command("maxmoe.commands.prune", "prune", "Export the model with fewer experts.", True),
     "submit": Command("maxmoe.commands.submit", "submit", "Start a job through XPK, a JobSet or local processes."),
 }
 

@@ -15,6 +15,9 @@ from maxmoe.io.hub import ModelFolder
 
 logger = logging.getLogger(__name__)
 
+_PREDICTION = "mtp."
+_COUNTS_OF_PREDICTIONS = ("num_nextn_predict_layers", "mtp_num_hidden_layers")
+
 
 class Carried:
     """The parts of `hf_model_path` that an export takes over unchanged, if it is of the same family.
@@ -23,11 +26,12 @@ class Carried:
     tensors, of any part, that the publisher keeps in float32 beside narrower matrices.
     """
 
-    def __init__(self, folder: ModelFolder, origin: Family | None, exported: Family) -> None:
+    def __init__(self, folder: ModelFolder, origin: Family | None, exported: Family, experts: int) -> None:
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.float32_tensors: set[str] = set()
         self._folder = folder
         self._family: Family | None = None
+        self._drops_predictions = False
         if origin is not exported:
             if origin and origin.carried_tensors:
                 logger.warning(
@@ -49,6 +53,11 @@ class Carried:
             return  # A run that holds all of its weights outlives those that it started from.
         shapes = self._files.shapes
         self.shapes = {name: shape for name, shape in shapes.items() if name.startswith(origin.carried_tensors)}
+        if origin.read(folder.read_json("config.json")).get("num_experts", 1) != experts:
+            self._drops_predictions = any(name.startswith(_PREDICTION) for name in self.shapes)
+        if self._drops_predictions:
+            logger.info("The prediction layers of hf_model_path are left out, since they have all of its experts.")
+            self.shapes = {name: shape for name, shape in self.shapes.items() if not name.startswith(_PREDICTION)}
         # In a model that is float32 throughout, the type says nothing about any one tensor.
         if not self._files.is_float32(max(shapes, key=lambda name: math.prod(shapes[name]))):
             self.float32_tensors = set(filter(self._files.is_float32, shapes))
@@ -58,7 +67,10 @@ class Carried:
         if self._family is None:
             return settings
         copy_files(self._folder, target, self._family.carried_files)
-        return self._family.with_carried_settings(settings, self._folder.read_json("config.json"))
+        completed = self._family.with_carried_settings(settings, self._folder.read_json("config.json"))
+        for part in (completed, self._family.text_settings(completed)) if self._drops_predictions else ():
+            part |= {name: 0 for name in _COUNTS_OF_PREDICTIONS if name in part}
+        return completed
 
     def read(self, name: str, dtype: Any) -> np.ndarray:
         return np.array(self._files.read(name, (slice(None),) * len(self.shapes[name])), dtype)

@@ -21,6 +21,7 @@ from maxmoe.io.faults import attempt
 from maxmoe.io.hub import INDEX, SINGLE_FILE, ModelFolder
 
 _MANIFEST = ".maxmoe_export.json"
+FILE_MARK = "Exported by maxmoe"  # An export that is one file has this among its first bytes.
 
 
 def check_replaceable(target: Path) -> None:
@@ -39,22 +40,45 @@ def check_replaceable(target: Path) -> None:
         )
 
 
+def check_replaceable_file(target: Path) -> None:
+    """Refuses any target but a new file, or an earlier export."""
+    if target.is_dir():
+        raise InputError(f"export_path={target} is a folder. Name a file, such as {target / 'model.gguf'}.")
+    if paths.exists(target) and FILE_MARK.encode() not in paths.read_bytes(target, end=1024):
+        raise InputError(f"export_path={target} is a file that export did not write. Name another.")
+
+
 @contextlib.contextmanager
 def staged(target: Path) -> Iterator[Path]:
-    """Gives a folder to fill, which then takes the target's place. What a killed export left of one is cleared."""
+    """Gives a folder to fill, which then takes the target's place."""
+    with _work_folder(target) as work:
+        stage = work / "new"
+        attempt(f"write to {work}", stage.mkdir)
+        yield stage
+        write_json(stage / _MANIFEST, [path.name for path in paths.list_folder(stage)])
+        check_replaceable(target)
+        attempt(f"write {target}", lambda: _swap(stage, target, work / "earlier"))
+
+
+@contextlib.contextmanager
+def staged_file(target: Path) -> Iterator[Path]:
+    """Gives the path of a file to write, which then takes the target's place. It must hold `FILE_MARK`."""
+    with _work_folder(target) as work:
+        yield work / "file"
+        check_replaceable_file(target)
+        attempt(f"write {target}", lambda: (work / "file").replace(target))
+
+
+@contextlib.contextmanager
+def _work_folder(target: Path) -> Iterator[Path]:
+    """Gives a locked folder beside the target, and removes it afterwards. What a killed export left is cleared."""
     work = target.with_name(f".{target.name}.partial")
-    stage = work / "new"
-    earlier = work / "earlier"
     paths.make_folder(work, advice="Name another export_path.")
     with _locked(work / "lock", target):
         try:
-            for left in (stage, earlier):
-                shutil.rmtree(left, ignore_errors=True)
-            attempt(f"write to {work}", stage.mkdir)
-            yield stage
-            write_json(stage / _MANIFEST, [path.name for path in paths.list_folder(stage)])
-            check_replaceable(target)
-            attempt(f"write {target}", lambda: _swap(stage, target, earlier))
+            for left in ("new", "earlier"):
+                shutil.rmtree(work / left, ignore_errors=True)
+            yield work
         except (OSError, SafetensorError) as error:  # `attempt` could not tell whether it is transient.
             raise RunError(f"Writing {target} failed: {first_line(error)}") from error
         finally:

@@ -49,7 +49,7 @@ def write_model(config: WeightSettings, source: Source, folder: Path, facts: Tra
     if config.mtp.mtp_num_layers > loaded.mtp.mtp_num_layers:
         logger.info("A %s model has no multi-token prediction, so those layers are left out.", family.model_type)
     engines.check_engines(translation, format, is_published=not differs_from_published(config, config.model_folder))
-    carried = Carried(config.model_folder, origin, family)
+    carried = Carried(config.model_folder, origin, family, config.moe.num_experts)
     # An end id that the family has written is part of the model's function. generation_config.json has the stop ids.
     of_model = {name: value for name, value in settings.items() if name == "eos_token_id"}
     settings = carried.complete(settings, folder) | write_tokenizer(config, folder, facts.stop_ids) | of_model

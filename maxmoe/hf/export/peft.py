@@ -21,8 +21,9 @@ from maxmoe.hf.peft.targets import Target, Targets
 from maxmoe.hf.to_hf import differs_from_published
 from maxmoe.io.errors import InputError
 from maxmoe.io.paths import make_folder
+from maxmoe.model.layers.tuned import factor_names
 from maxmoe.model.lora.tuning import adapter_scale
-from maxmoe.model.sources.adapters import adapter_shapes, as_packed, factor_names, without_adapters
+from maxmoe.model.sources.adapters import adapter_shapes, beside_adapters, without_adapters
 from maxmoe.model.sources.source import Source, read_part, whole
 
 logger = logging.getLogger(__name__)
@@ -68,7 +69,7 @@ class PeftWriter:
         format = "float32" if config.numerics.dtype == "float32" else "bf16"
         base = config.with_values(export_format=format, mtp_num_layers=0)
         make_folder(folder / BASE_FOLDER)
-        write_model(base, as_packed(self._source, config), folder / BASE_FOLDER, facts)
+        write_model(base, beside_adapters(self._source, config), folder / BASE_FOLDER, facts)
 
     def _write_tensors(self, folder: Path) -> dict[str, Any]:
         """Writes the file of tensors, and gives the settings of adapter_config.json that describe them."""

@@ -16,16 +16,15 @@ from maxmoe.hf.families import Family
 from maxmoe.hf.families.names import Place
 from maxmoe.io.errors import InputError
 from maxmoe.kernels.quant import formats
+from maxmoe.model.rounding import EXPERT_MATRICES, FP8_BLOCK_MATRICES
 
 Tensors = dict[str, np.ndarray]
 
 _quantize = jax.jit(formats.quantize, static_argnums=1)
 _PACKED = {
-    "fp8_block": re.compile(
-        r"/(attention/(query|key|value|gate|out|query_down|kv_down|kv_up)|(mlp|experts)/(gate|up|down))$"
-    ),
+    "fp8_block": FP8_BLOCK_MATRICES,
     "nvfp4": re.compile(r"^[^/]+/experts/(gate|up|down)$"),  # Calibration does not reach a prediction layer's.
-    "mxfp4": re.compile(r"/experts/(gate|up|down)$"),
+    "mxfp4": EXPERT_MATRICES,
 }
 
 
@@ -66,16 +65,8 @@ def pack(format: str, maker: TensorMaker, name: str, inputs: LargestInputs) -> T
 
 
 def _fp8_block(name: str, matrix: np.ndarray) -> Tensors:
-    """Packs a matrix in blocks of 128 x 128.
-
-    transformers takes a block's size as the axis over its number of scales, and engines as 128. Where the two differ,
-    the blocks along that axis share one scale, so that both read the same.
-    """
     counts = [-(-size // 128) for size in matrix.shape]
-    rows, columns = (
-        size if size % 128 and not size % count else 128 for size, count in zip(matrix.shape, counts, strict=True)
-    )
-    packed = jax.device_get(_quantize(matrix, formats.FP8_BLOCK._replace(block=columns, block_rows=rows)))
+    packed = jax.device_get(_quantize(matrix, formats.fp8_blocks_in_files(*matrix.shape)))
     return {
         name: packed.values.view(ml_dtypes.float8_e4m3fn),
         f"{name}_scale_inv": np.broadcast_to(packed.scales, counts),

@@ -16,11 +16,11 @@ from maxmoe.hf.read.model import read_places
 from maxmoe.hf.read.tensors import TensorFiles
 from maxmoe.io.errors import InputError
 from maxmoe.io.hub import ModelFolder
+from maxmoe.model.layers.tuned import factor_names
 from maxmoe.model.lora.tuning import adapter_scale
 from maxmoe.model.sources.adapters import (
     adapter_shapes,
     declared_weights,
-    factor_names,
 )
 from maxmoe.model.sources.seeded import Seeded
 from maxmoe.model.sources.source import Index, Overlay, Shapes, Source, check_shapes, matrices_in, read_part, whole

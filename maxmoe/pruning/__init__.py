@@ -1,0 +1,1 @@
+"""Removes the experts that contribute least: their scores, the smaller model, and its picture."""
