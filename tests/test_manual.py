@@ -30,7 +30,7 @@ from maxmoe.config.defaults import base_config
 from maxmoe.config.schema import Config
 from maxmoe.io.errors import InputError
 from maxmoe.model.decoder import Decoder
-from tests.support import FIXTURES, ROOT, arguments, words_in_code
+from tests.support import FIXTURES, ROOT, arguments, sweep, words_in_code
 
 PAGES = {page.name: page.read_text() for page in sorted((ROOT / "docs").glob("*.md"))}
 # The environment outranks a config file, so these shrink a page's models and leave its commands as they are.
@@ -39,7 +39,7 @@ TINY |= {"base_num_query_heads": 2, "base_num_kv_heads": 2}
 AT_FULL_SIZE = {"maxtext.md", "scaling.md", "parallelism.md", "long_context.md", "laptop_to_pod.md", "gpus.md"}
 # A folder goes before a hub id of the same name, so a tiny model with random weights can stand in for each of these.
 STAND_INS = {
-    "ibm-granite/granite-3.1-1b-a400m-instruct": {"model_name": "granite-3.1-1b-a400m", "num_experts": 8},
+    "ibm-granite/granite-3.1-1b-a400m-instruct": {"model_name": "granite-3.1-1b-a400m"},
     "HuggingFaceTB/SmolLM2-135M-Instruct": {"model_name": "default"},
 }
 
@@ -79,8 +79,12 @@ def write_what_a_reader_has(script):
             maxmoe.save_model(maxmoe.load_model(config), config, name)
 
 
+WITH_SCRIPTS = [name for name, text in PAGES.items() if blocks(text, "sh") and name != "tutorial.md"]
+TAKE_MINUTES = {"episodes.md", "lora.md", "post_training.md", "sampling.md", "stages.md", "take_it_home.md"}
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [name for name, text in PAGES.items() if blocks(text, "sh") and name != "tutorial.md"])
+@pytest.mark.parametrize("page", sweep(WITH_SCRIPTS, *set(WITH_SCRIPTS) - TAKE_MINUTES))
 def test_the_commands_of_a_page_run_in_order(page):
     script = "".join(blocks(PAGES[page], "sh"))
     write_what_a_reader_has(script)

@@ -50,16 +50,20 @@ def slow(*values, id):
     return pytest.param(*values, marks=pytest.mark.slow, id=id)
 
 
+def exhaustive(*values, id):
+    return pytest.param(*values, marks=[pytest.mark.slow, pytest.mark.exhaustive], id=id)
+
+
 @pytest.mark.parametrize(
     ("family", "keys"),
     [
         pytest.param("gpt_oss", {}, id="windows and sinks"),
         slow("qwen3_next", {}, id="a recurrent mixer"),
-        slow("qwen3_next", {"dtype": "bfloat16"}, id="a recurrent mixer in bfloat16"),
-        slow("deepseek_v4", {}, id="compressed attention and hyper-connections"),
-        slow("qwen4_moe_text", {"dtype": "bfloat16"}, id="an indexer of blocks, and n-grams"),
+        exhaustive("qwen3_next", {"dtype": "bfloat16"}, id="a recurrent mixer in bfloat16"),
+        exhaustive("deepseek_v4", {}, id="compressed attention and hyper-connections"),
+        exhaustive("qwen4_moe_text", {"dtype": "bfloat16"}, id="an indexer of blocks, and n-grams"),
         slow("minimax_m2", {"cpu_devices": 8, "ici_tensor_parallelism": 2, "ici_expert_parallelism": 2}, id="a mesh"),
-        slow("", WIDE | {"enable_lora": True, "lora_rank": 4}, id="MLA with adapters"),
+        exhaustive("", WIDE | {"enable_lora": True, "lora_rank": 4}, id="MLA with adapters"),
         slow("", GROUPED | {"moe_quant": "nvfp4", "dense_quant": "w4a16"}, id="packed"),
     ],
 )

@@ -104,6 +104,7 @@ def test_a_run_resumes_from_a_bucket_as_from_a_disk_also_past_a_damaged_checkpoi
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_fault_at_any_request_of_a_resumed_run_loses_nothing(bucket, monkeypatch, capsys):
     monkeypatch.setattr(ownership, "BEAT_SECONDS", 0.02)
     monkeypatch.setattr(ownership.Heartbeat, "_keep_beating", lambda _: None)  # Its requests would shift the count.

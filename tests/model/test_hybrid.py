@@ -48,6 +48,7 @@ def test_fsdp_remat_and_the_batch_split_change_no_gradient():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_it_learns_in_fp8_with_muon():
     keys = {"quantization": "fp8_full", "dtype": "bfloat16", "opt_type": "muon", "gmm_backend": "xla"}
     steps = small_steps(**HYBRID, **keys, learning_rate=0.03, warmup_steps_fraction=0)

@@ -21,6 +21,7 @@ from tests.support import (
     shaped,
     small_config,
     small_steps,
+    sweep,
 )
 
 # With few heads, the ReLUs of an indexer would give some keys the same score of 0.
@@ -56,13 +57,16 @@ def test_in_sparse_training_each_loss_reaches_only_its_own_weights(keys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("keys", [GLM, V4 | SPLIT_ROWS, QWEN], ids=["GLM", "DeepSeek-V4 on split rows", "Qwen4"])
+@pytest.mark.parametrize(
+    "keys", sweep([GLM, V4 | SPLIT_ROWS, QWEN], GLM), ids=["GLM", "DeepSeek-V4 on split rows", "Qwen4"]
+)
 def test_in_the_warm_up_attention_is_dense_and_only_the_indexers_get_gradients(keys):
     gradients = assert_follows_the_reference(**keys | WARM_UP)
     assert {"/indexer/" in name for name in gradients} == {True}
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("model", [GLM | {"mhc_expansion_rate": 2, "use_qk_clip": True}, QWEN], ids=["GLM", "Qwen4"])
 def test_they_learn_in_fp8_as_a_pipeline_in_pieces(model):
     keys = {"quantization": "fp8_full", "dtype": "bfloat16", "learning_rate": 0.03, "warmup_steps_fraction": 0}
@@ -93,7 +97,7 @@ def test_no_array_of_a_step_grows_with_the_square_of_the_length(model, stage):
 @pytest.mark.parametrize("name", ["glm_moe_dsa", "qwen4_moe_text"])
 def test_texts_that_share_their_start_are_scored_as_in_transformers(name):
     tokens, logits = (from_transformers(name)[key][0] for key in ("tokens", "logits"))
-    expected = jax.nn.log_softmax(logits)[np.arange(13), tokens[1:]]
+    expected = np.asarray(jax.nn.log_softmax(logits))[np.arange(13), tokens[1:]]
     texts = [Continuation([*tokens[:9].tolist(), 1], 1), Continuation(tokens.tolist(), 5)]
     assert Scorer(family_config(name)).score_continuations(texts)[1][0] == pytest.approx(expected[-5:].sum(), abs=1e-4)
 

@@ -41,6 +41,7 @@ def test_every_gradient_follows_the_formulas_under_the_batch_split(model):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 @MODELS
 def test_they_learn_in_fp8_as_a_pipeline_in_pieces(model):
     keys = {"quantization": "fp8_full", "dtype": "bfloat16", "learning_rate": 0.03, "warmup_steps_fraction": 0}

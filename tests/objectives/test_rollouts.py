@@ -309,6 +309,7 @@ def test_nothing_compiles_after_the_first_steps(keys):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_replay_narrows_the_gap_to_a_quantized_sampler_also_under_fp8():
     keys = {"base_emb_dim": 32, "base_moe_mlp_dim": 32, "base_num_decoder_layers": 3, "moe_quant": "w4a16"}
     keys |= {"quantization": "fp8_full", "dtype": "bfloat16", "steps": 1, "per_device_batch_size": 64, "grpo_beta": 0}
@@ -345,6 +346,7 @@ def test_each_familys_trainer_replays_its_samplers_experts(family, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_two_processes_share_the_scoring_and_give_one_processs_numbers():
     keys = {"steps": 3, "num_iterations": 2, "adam_eps": 1e-3, "enable_tensorboard": False}
     assert train("alone", **keys) == 0

@@ -52,6 +52,7 @@ def test_loss_counts_and_every_gradient_equal_one_devices(name):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_biases_sinks_windows_and_a_tied_head_do_too():
     family = {"model_name": "gpt-oss-20b", "base_num_decoder_layers": 2, "base_num_kv_heads": 2, "head_dim": 4}
     family |= {"sliding_window_size": 3, "logits_via_embedding": True, "use_qk_norm": True, "shared_experts": 1}

@@ -17,7 +17,7 @@ from tests.objectives import helpers
 from tests.rl import runs
 from tests.rl.runs import episodes, metric, numbers, train, train_on_hosts
 from tests.rl.scripted import order_of
-from tests.support import learning_figures, random_weights, small_steps
+from tests.support import learning_figures, random_weights, small_steps, sweep
 
 
 @pytest.fixture(autouse=True)
@@ -200,7 +200,7 @@ def test_two_hosts_that_share_their_devices_play_the_episodes_of_one():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ahead", [0, 1])
+@pytest.mark.parametrize("ahead", sweep([0, 1], 1))
 def test_a_run_with_a_host_that_only_samples_survives_a_kill(ahead):
     keys = {"steps": 8, "eval_interval": 8, "checkpoint_period": 2, "enable_data_shuffling": False}
     apart = keys | {"sampler_devices_fraction": 0.5, "off_policy_steps": ahead}
@@ -217,6 +217,7 @@ def test_a_run_with_a_host_that_only_samples_survives_a_kill(ahead):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_two_hosts_train_and_two_sample_and_all_end_alike_on_a_broken_environment():
     keys = {"sampler_devices_fraction": 0.5, "per_device_batch_size": 4, "rollout_tensor_parallelism": 2}
     Path("break at 5").touch()

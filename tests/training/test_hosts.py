@@ -95,6 +95,7 @@ def test_a_signal_to_one_host_stops_both_and_one_device_goes_on_with_the_same_nu
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_two_hosts_tune_adapters_and_know_the_frozen_weights_that_neither_reads_whole(start_hosts):
     keys = {"enable_lora": True, "lora_rank": 2, "lora_weight_qtype": "fp8_per_tensor", "checkpoint_period": 1}
     keys |= {"load_parameters_path": "runs/base/checkpoints/1", "eval_interval": -1, "shared_experts": 0}
@@ -169,6 +170,7 @@ def test_one_hosts_death_ends_the_job(start_hosts):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_pipeline_across_two_hosts_resumes_saves_and_gives_one_devices_numbers(start_hosts):
     model = {"base_num_decoder_layers": 3, "attention_type": "global", "head_dim": 4, "shared_experts": 0}
     model |= {"routed_bias_update_rate": 0.01, "eval_interval": 2, "checkpoint_period": 2}

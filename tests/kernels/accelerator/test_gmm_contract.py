@@ -63,10 +63,15 @@ def cases(precisions):
     return [case for case in itertools.product([*BACKENDS, *INTERPRETED], precisions) if can_run(*case)]
 
 
-def marked(cases):
-    """Interpreted kernels take seconds."""
+def marked(cases, *first):
+    """Interpreted kernels take seconds, and Mosaic's so many that their cases beside `first` are exhaustive."""
     is_slow = {*INTERPRETED, "triton"} if TARGET.is_host else ()
-    return [pytest.param(*case, marks=[pytest.mark.slow] * (case[0] in is_slow)) for case in cases]
+
+    def marks(case):
+        is_exhaustive = case[0] in INTERPRETED and case not in first
+        return [pytest.mark.slow] * (case[0] in is_slow) + [pytest.mark.exhaustive] * is_exhaustive
+
+    return [pytest.param(*case, marks=marks(case)) for case in cases]
 
 
 @functools.cache
@@ -118,7 +123,10 @@ def assert_match(results, expected, precision):
         assert np.linalg.norm(result - wanted) <= 3e-3 * np.linalg.norm(wanted)
 
 
-@pytest.mark.parametrize(("backend", "precision"), marked(cases(PRECISIONS)))
+@pytest.mark.parametrize(
+    ("backend", "precision"),
+    marked(cases(PRECISIONS), ("hopper", "bfloat16"), ("hopper", "fp8_block"), ("blackwell", "fp8_full")),
+)
 def test_three_products_with_nan_past_the_last_group(backend, precision):
     for sizes in map(np.int32, SIZES[:2] if backend in INTERPRETED and recipe_of(precision) else SIZES):
         lhs, rhs, dout = uneven_operands(precision)
@@ -144,7 +152,7 @@ def test_a_gradient_whose_first_rounding_was_left_out_is_refused():
     assert (abs(wrong - wanted) > error_bounds("fp8_block", lhs, rhs, dout, sizes, sum_bits=13)[2]).any()
 
 
-@pytest.mark.parametrize(("backend", "precision"), marked(cases(PRECISIONS[2:])))
+@pytest.mark.parametrize(("backend", "precision"), marked(cases(PRECISIONS[2:]), ("hopper", "int8")))
 def test_zeros_and_extremes_stay_finite_through_8_bits(backend, precision):
     lhs, rhs, dout = random_operands(M, K, N, 4, np.float32)
     lhs[0], lhs[1], lhs[2], rhs[..., 0], dout[3], dout[4] = 0, 1e-30, 1e30, 0, 0, 1e-30
