@@ -9,7 +9,7 @@ import huggingface_hub.constants  # noqa: F401
 import numpy as np
 import pytest
 
-from maxmoe.data.cache import index
+from maxmoe.data.cache import index, pages
 from maxmoe.data.sources import listing
 from maxmoe.io import faults, paths
 from maxmoe.io.errors import InputError, RunError
@@ -135,3 +135,17 @@ def test_a_data_set_that_the_hub_fails_to_give_is_not_taken_for_a_missing_one(hu
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
     with pytest.raises(InputError, match="someone/corpus"):
         dataset("", dataset_type="hf", hf_path="someone/corpus", **KEYS)
+
+
+def test_a_long_table_is_read_by_ranges_until_a_copy_is_cheaper(bucket, monkeypatch):
+    values = np.arange(63 * 128 * 20, dtype="<u8")  # A copy of these pages is worth 20 requests.
+    written = pages.PagedArray("gs://bucket/table", "<u8", seed=1)
+    written.append(values)
+    written.finish()
+    table = pages.PagedArray("gs://bucket/table", "<u8", seed=1, is_read_often=True, length=len(values))
+    copied = []
+    monkeypatch.setattr(paths, "read_bytes", lambda path, read=paths.read_bytes: (copied.append(path), read(path))[1])
+    for turn, copies in enumerate([0, 0, 1, 1]):
+        places = np.arange(8) * 20_000 + turn
+        found, starts = table.read(places, np.ones(8, int))
+        assert (found[starts].tolist(), len(copied)) == (places.tolist(), copies)

@@ -83,7 +83,7 @@ class Index:
         except (ValueError, KeyError, TypeError):
             return False
         summaries = [FileSummary(**file | {"skipped": Skipped(**file["skipped"])}) for file in kept["files"]]
-        self._adopt(summaries, *self._new_arrays())
+        self._adopt(summaries, *self._new_arrays(sum(summary.passages for summary in summaries)))
         return True
 
     def build(self, advance: files.Advance) -> None:
@@ -107,14 +107,14 @@ class Index:
     def _stamps(self) -> list[list[Any]]:
         return [list(source.stamp) for source in self.sources]
 
-    def _new_arrays(self) -> tuple[Any, Any]:
+    def _new_arrays(self, stored_passages: int = 0) -> tuple[Any, Any]:
         if not self.is_stored:
             return MemoryArray(self.encoder.dtype), MemoryArray("<u8")
         # Hosts with their own copies of a file see different times, and must still accept one another's pages.
         stamps = [source.stamp if paths.is_remote(source.path) else source.stamp.size for source in self.sources]
         seed = _digest([os.path.basename(self._stem), stamps])
         ids = PagedArray(f"{self._stem}.ids", self.encoder.dtype, seed)
-        return ids, PagedArray(f"{self._stem}.table", "<u8", seed, is_read_often=True)
+        return ids, PagedArray(f"{self._stem}.table", "<u8", seed, is_read_often=True, length=stored_passages)
 
     def _adopt(self, summaries: list[FileSummary], ids: StoredArray, table: StoredArray) -> None:
         """Switches to these arrays. After a repair, it refuses files whose ids have changed."""

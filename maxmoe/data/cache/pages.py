@@ -8,6 +8,7 @@ import functools
 import os
 import tempfile
 import threading
+from collections import Counter
 from typing import Any, Protocol
 
 import numpy as np
@@ -21,6 +22,7 @@ _PAGE_WORDS = 64
 _PAGE_BYTES = 512
 _PAYLOAD_BYTES = 504
 _PAGES_IN_A_FILE = 1 << 17
+_PAGES_WORTH_A_REQUEST = 128  # Copying these takes about as long as one of many concurrent requests.
 _FACTORS = scrambled(np.arange(1, _PAGE_WORDS, dtype=np.uint64)) | np.uint64(1)
 WRITING_ADVICE = "Set data_index_directory to a folder that can be written."
 
@@ -56,19 +58,21 @@ class PagedArray:
     """A `StoredArray` in the files `stem`.0, `stem`.1 and so on. It is written by `append`, and then `finish`.
 
     `read` raises Damaged for a page that fails its checksum. With `is_read_often`, a file in a bucket is copied to a
-    local disk when it is first needed.
+    local disk once the requests for its pages cost as much as a copy. So the first reads take no longer for a longer
+    array. `length` is that of an array which has been written before.
     """
 
-    def __init__(self, stem: str, dtype: Any, seed: int, is_read_often: bool = False) -> None:
+    def __init__(self, stem: str, dtype: Any, seed: int, is_read_often: bool = False, length: int = 0) -> None:
         self._stem = stem
         self._dtype = np.dtype(dtype)
         self._seed = np.uint64(seed)
         self._per_page = _PAYLOAD_BYTES // self._dtype.itemsize
-        self._page_count = 0
+        self._page_count = -(-length // self._per_page)
         self._part_of_a_page = np.zeros(0, dtype)
         self._unwritten: list[np.ndarray] = []
         self._is_copied = is_read_often and paths.is_remote(stem)
         self._copies: dict[int, str] = {}
+        self._requests = Counter[int]()
         self._copying = threading.Lock()
 
     def append(self, values: np.ndarray) -> None:
@@ -120,22 +124,24 @@ class PagedArray:
         starts = offsets[np.append(True, is_gap)]
         ends = offsets[np.append(is_gap, True)] + _PAGE_BYTES
         try:
-            return files.read_ranges(
-                self._readable(int(numbers[0]) // _PAGES_IN_A_FILE), starts.tolist(), ends.tolist()
-            )
+            path = self._readable(int(numbers[0]) // _PAGES_IN_A_FILE, len(starts))
+            return files.read_ranges(path, starts.tolist(), ends.tolist())
         except Missing:
             raise Damaged(f"{self._stem} is gone") from None
 
-    def _readable(self, number: int) -> str:
-        """Returns the path from which to read one of the files, which may be that of its local copy."""
+    def _readable(self, number: int, requests: int) -> str:
+        """Returns the path at which to make this many requests of one file, which may be that of its local copy."""
+        path = f"{self._stem}.{number}"
         if not self._is_copied:
-            return f"{self._stem}.{number}"
+            return path
+        pages = min(self._page_count - number * _PAGES_IN_A_FILE, _PAGES_IN_A_FILE)
         with self._copying:
-            if number not in self._copies:
-                copy = os.path.join(_scratch().name, f"{os.path.basename(self._stem)}.{number}")
-                paths.write_bytes(copy, paths.read_bytes(f"{self._stem}.{number}"), "Set TMPDIR.")
+            self._requests[number] += requests
+            if number not in self._copies and self._requests[number] * _PAGES_WORTH_A_REQUEST >= pages:
+                copy = os.path.join(_scratch().name, os.path.basename(path))
+                paths.write_bytes(copy, paths.read_bytes(path), "Set TMPDIR.")
                 self._copies[number] = copy
-            return self._copies[number]
+            return self._copies.get(number, path)
 
 
 @functools.cache
