@@ -12,6 +12,7 @@ from maxmoe.checkpoint.provenance import for_training
 from maxmoe.checkpoint.storage.writer import CheckpointWriter
 from maxmoe.commands.decode import print_sample
 from maxmoe.config.checks.unused_keys import refuse_unused_keys
+from maxmoe.config.groups.weights import may_train_on_chat
 from maxmoe.config.schema import Config
 from maxmoe.data.preview import show_data
 from maxmoe.io import stopping
@@ -33,6 +34,7 @@ from maxmoe.training.best import BestStep, watched_metric
 from maxmoe.training.hooks import open_hooks
 from maxmoe.training.loop import Loop
 from maxmoe.training.programs import Programs
+from maxmoe.training.reporting.closing import log_files, log_next_commands
 from maxmoe.training.reporting.hook import Hook
 from maxmoe.training.reporting.metrics import OnStep
 from maxmoe.training.resume.start_point import find_earlier_stage, start_run
@@ -176,4 +178,8 @@ def _advance(
     if signal_number := loop.train(hooks, writer, cleanup.enter_context(stopping.deferred())):
         logger.info("Stopped after %d steps.%s", run.step, " The same command resumes." if writer else "")
         return 128 + signal_number
+    log_files(config.directory, config.reporting, run.step if writer else None)
+    if writer:
+        is_chat_model = may_train_on_chat(config.to_dict(), config.tokenizer.tokenizer_type)
+        log_next_commands(config.directory, is_chat_model)
     return 0

@@ -10,6 +10,7 @@ from maxmoe.config.specs.model import ModelSpec
 from maxmoe.io.paths import as_path
 from maxmoe.planning.size import measure
 from maxmoe.training.guards import FiniteCheck, StallWatch
+from maxmoe.training.reporting.closing import Result
 from maxmoe.training.reporting.episodes import EpisodeFile
 from maxmoe.training.reporting.history import History
 from maxmoe.training.reporting.hook import Hook
@@ -43,6 +44,7 @@ def open_hooks(
     cleanup.callback(console.close)
     # A step that is not finite is still shown and written, and does not reach `on_step`.
     trackers = [console, files, FiniteCheck(config.optimizer.skip_step_interval)]
+    trackers.append(Result(objective.progress_metrics[0]))
     if on_step:
         trackers.append(StepCallback(on_step))
 

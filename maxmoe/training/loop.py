@@ -94,7 +94,7 @@ class Loop:
         self._save(is_last=True)
         for hook in hooks:
             hook.after_run(is_complete=interruption is None)
-        if writer and self._run.step > first_step:
+        if writer and interruption and self._run.step > first_step:
             logger.info("Saved %s", writer.folder / str(self._run.step))
         if self._run.best and not interruption:
             self._run.best.log()

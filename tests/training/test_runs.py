@@ -57,6 +57,20 @@ def copy_of_finished(finished, tmp_path):
     shutil.copytree(finished[0], tmp_path, dirs_exist_ok=True)
 
 
+def test_a_run_ends_with_its_result_its_files_and_the_next_commands(finished):
+    folder, result = finished
+    lines = read_metrics(folder / "out/metrics.jsonl")
+    loss = np.mean([line["learning/loss"] for line in lines if "learning/loss" in line])
+    assert result.stdout.splitlines()[-4:] == [
+        f"Result:  loss {loss:.3f} over the last 10 steps, held-out loss {lines[-1]['eval/avg_loss']:.3f}",
+        f"Files:   {RUN} holds config.yml, checkpoints/10, report.png, tensorboard. "
+        "The metrics are in out/metrics.jsonl",
+        f"Next:    python -m maxmoe.decode '{RUN}/config.yml' prompt=TEXT",
+        f"         python -m maxmoe.export '{RUN}/config.yml' export_path=FOLDER",
+    ]
+    assert all((folder / RUN / name).exists() for name in ("config.yml", "checkpoints/10", "report.png", "tensorboard"))
+
+
 def test_a_run_learns_and_leaves_what_it_promises(finished):
     folder, result = finished
     pattern = (

@@ -1,12 +1,22 @@
+import shlex
+
 import pytest
 
 from maxmoe.parallel.hardware import CHIPS
 from maxmoe.parallel.target import HOST, Target
+from maxmoe.training.reporting.closing import log_next_commands
 from maxmoe.training.reporting.metrics import StepReport
 from maxmoe.training.reporting.progress import StepDisplay
 from maxmoe.training.summary import peak_tflops
 
 H100 = Target.of_chip(CHIPS["h100-80gb"])
+
+
+def test_the_next_command_can_be_pasted_whatever_the_runs_name(caplog):
+    caplog.set_level("INFO", "maxmoe")
+    log_next_commands("runs/it's $(mine)", is_chat_model=True)
+    words = shlex.split(caplog.messages[0].removeprefix("Next:"))
+    assert words == ["python", "-m", "maxmoe.decode", "runs/it's $(mine)/config.yml", "interactive=true"]
 
 
 @pytest.mark.parametrize(

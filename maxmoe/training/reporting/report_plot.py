@@ -1,14 +1,11 @@
 """Draws report.png at the end of a run."""
 
 import dataclasses
-import logging
 
 from etils import epath
 
 from maxmoe.training.reporting.history import History
 from maxmoe.training.reporting.metrics import Tracker
-
-logger = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass
@@ -26,4 +23,3 @@ class ReportPlot(Tracker):
             from maxmoe.training.reporting import plot  # It is slow to import.
 
             plot.draw(self.history, self.path, self.device_tokens, self.moe_layers, self.loss_unit)
-            logger.info("Drew %s", self.path)
