@@ -129,7 +129,9 @@ def load_commands(text):
         Path(name).write_text(content)
     for name, family in FAMILY_OF.items():
         Path(name).mkdir(parents=True)
-        shutil.copy(FIXTURES / "families" / family / "config.json", name)
+        settings = json.loads((FIXTURES / "families" / family / "config.json").read_text())
+        experts = {"num_local_experts": 32} if family == "granitemoe" else {}  # A page prunes these.
+        Path(name, "config.json").write_text(json.dumps(settings | experts))
     for name in ("mine", "quickstart"):
         save_config(maxmoe.load_config("smoke.yml", run_name=name))
     Path("my.yml").write_text("run_name: my")
@@ -142,12 +144,18 @@ def load_commands(text):
             refuse_unused_keys(config)
         if name == "train" and not config.show_data and config.base_output_directory == "runs":
             save_config(config)
+        if name == "prune" and config.hf_model_path:
+            shutil.copytree(config.hf_model_path, config.export_path)
     return len(commands(script))
 
 
 @pytest.mark.parametrize("page", [name for name, text in PAGES.items() if commands("".join(blocks(text, r"\w+")))])
 def test_the_commands_of_a_page_load_and_training_would_accept_them(page):
     assert load_commands(PAGES[page])
+
+
+def test_so_do_those_of_the_readme():
+    assert load_commands((ROOT / "README.md").read_text()) == 4
 
 
 # ---- Names, paths and defaults
