@@ -152,13 +152,12 @@ class Tile {
   // A number for each place and head.
   Broadcast Of(Sheet& sheet, int64_t heads) { return {sheet[0], count, heads, sheet.stride, 1}; }
 
-  void FetchGradients(const float* table, int64_t width) const {
-    for (int64_t i = 0; i < count; ++i) {
-      for (int64_t x = 0; x < width; x += 16) __builtin_prefetch(table + offsets_[i] + x, 1, 2);
-    }
-  }
-  void AddGradients(float* table, int64_t width) {
-    for (int64_t i = 0; i < count; ++i) {
+  // A core drops a long burst of prefetches, so each row's gradient is fetched only a few rows ahead.
+  void AddGradients(float* table, const int64_t width) {
+    constexpr int64_t kAhead = 4;
+    for (int64_t i = -kAhead; i < count; ++i) {
+      for (int64_t x = 0; i + kAhead < count && x < width; x += 16) __builtin_prefetch(table + offsets_[i + kAhead] + x, 1);
+      if (i < 0) continue;
       float *__restrict to = table + offsets_[i], *__restrict from = gradients[i];
       for (int64_t x = 0; x < width; ++x) to[x] += from[x], from[x] = 0;
     }
@@ -308,7 +307,6 @@ Job SparseBackward(const Call& call) {
     Sheet query(size, heads), dout(values, heads), query_rows(heads, size), dout_rows(heads, values);
     Sheet weights(kPlaces, heads), of_scores(kPlaces, heads), of_query(size, heads), log_sum(1, heads), offset(1, heads);
     auto add_tile = [&](float* of_table) {
-      tile.FetchGradients(of_table, tables[0].width);
       Multiply(tile.ByPlace(0, size), query, weights, false);
       Multiply(tile.ByPlace(start, values), dout, of_scores, false);
       for (int64_t i = 0; i < tile.count; ++i) {
@@ -384,7 +382,6 @@ Job IndexBackward(const Call& call) {
       weight.CopyRows(weights.As<float>() + token * heads, 1, heads);
       of_query.Clear(), of_weight.Clear();
       tile.Over(tables[0], token, 0, [&] {
-        tile.FetchGradients(of_table, size);
         Multiply(tile.ByPlace(0, size), query, by_head, false);
         for (int64_t i = 0; i < tile.count; ++i) {
           const float of_score = incoming.As<float>()[token * most + tile.first + i];
