@@ -125,7 +125,9 @@ def _whole_weights(tensors: Iterable[str]) -> set[str]:
     The family is not known yet, so a tensor stands for the weights that any family keeps under its name.
     """
     ours: dict[str, set[str]] = defaultdict(set)
+    outer = dict(_OUTSIDE_THE_LAYERS)
     for family in FAMILIES.values():
+        outer |= {tensor.removesuffix(".weight"): name for name, tensor in family.outer_tensors.items()}
         for name, module in (*family.modules.items(), *family.shared_expert_modules.items()):
             ours[f"{module}.weight"].add(name)
             ours[f"{module}.bias"].add(f"{name}_bias")
@@ -137,6 +139,6 @@ def _whole_weights(tensors: Iterable[str]) -> set[str]:
     for tensor in tensors:
         if within := re.search(r"\.layers\.\d+\.(.*)", tensor.replace(".base_layer", "")):
             patterns |= {rf"\w+/{name}" for name in ours[within[1]]}
-        elif outside := re.search(rf"model\.({'|'.join(_OUTSIDE_THE_LAYERS)})\.", tensor):
-            patterns.add(_OUTSIDE_THE_LAYERS[outside[1]])
+        elif outside := re.search(rf"model\.({'|'.join(map(re.escape, outer))})\.", tensor):
+            patterns.add(outer[outside[1]])
     return patterns

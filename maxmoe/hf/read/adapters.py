@@ -28,7 +28,6 @@ from maxmoe.model.sources.source import Index, Overlay, Shapes, Source, check_sh
 logger = logging.getLogger(__name__)
 
 _At = tuple[int, ...]  # The leading indices of one matrix in a stack: its layer, and for an expert its number.
-_NEVER_ADAPTED = ("embedding", "head")  # Our model has no adapters for these, so PEFT's are merged into them.
 
 
 def with_peft_folder(base: Source, config: WeightSettings) -> Source:
@@ -167,8 +166,8 @@ class _Folder:
 class _ChangedWeights:
     """A source of the weights in `names`, which a PEFT folder changes as a whole.
 
-    Those are its `modules_to_save`, and the embedding and the head, into which their adapters are merged. They must be
-    trainable, since a checkpoint holds no others.
+    Those are its `modules_to_save`, and matrices outside the layers, such as the head. Those have no adapters here, so
+    PEFT's are merged into them. They must all be trainable, since a checkpoint holds no others.
     """
 
     def __init__(self, base: Source, folder: _Folder, config: WeightSettings) -> None:
@@ -178,7 +177,7 @@ class _ChangedWeights:
             weight: folder.factors(stored, at, columns)
             for stored in folder.adapters
             for (weight, at), columns in stored.target.parts.items()
-            if weight in _NEVER_ADAPTED
+            if not at
         }
         self.names = sorted({*folder.replaced, *self._merged})
         model = config.model
@@ -235,7 +234,7 @@ class PeftAdapters:
             if weight in self._factors:
                 if not any(stored is other for other in self._stored[self._factors[weight][0], at]):
                     self._stored[self._factors[weight][0], at].append(stored)
-            elif weight not in _NEVER_ADAPTED and self.folder.factors(stored, at, columns)[1].any():
+            elif at and self.folder.factors(stored, at, columns)[1].any():
                 raise InputError(
                     f"{self.folder.name} adapts {stored.target.module}, and {weight} has no adapter here. "
                     "Name it in lora_module_path, where '.|router/kernel' takes every matrix that can have one."
