@@ -16,6 +16,7 @@ import maxmoe
 from maxmoe.checkpoint.provenance import as_trained
 from maxmoe.checkpoint.weights import find_weights
 from maxmoe.commands import cli
+from maxmoe.config.schema import Config
 from maxmoe.data.samples import first_batches, open_data
 from maxmoe.model.layer_by_layer import LayerByLayer
 from maxmoe.model.sources.adapters import as_computed
@@ -47,7 +48,7 @@ def pruning() -> None:
         print(f"Pruned {name}: {model.loss(batches, model.run(batches, name).streams):.4f}", flush=True)
 
 
-def loss_in_llama_cpp(build: str, file: str, config: maxmoe.Config) -> float:
+def loss_in_llama_cpp(build: str, file: str, config: Config) -> float:
     """Scores the ids and the tokens that `evaluate` would."""
     documents = [
         {"inputs": inputs[part].tolist(), "targets": targets[part].tolist(), "mask": mask[part].astype(int).tolist()}
@@ -60,15 +61,15 @@ def loss_in_llama_cpp(build: str, file: str, config: maxmoe.Config) -> float:
     return ask(build, {"documents": documents}, file)["loss"]
 
 
-def in_llama_cpp(build: str) -> None:
-    """Scores the guide's file, and the published Granite on the start of our licence."""
+def in_llama_cpp(build: str, text: Path) -> None:
+    """Scores the guide's file, and the published Granite on the start of a text."""
     distilled = maxmoe.load_config("runs/distilled/config.yml")
     print(f"brief.gguf: {loss_in_llama_cpp(build, 'brief.gguf', distilled):.4f}", flush=True)
-    Path("licence.txt").write_text((Path(__file__).parents[2] / "LICENSE").read_text()[:6000])
+    Path("scored.txt").write_text(text.read_text()[:12_000])
     keys = {"hf_model_path": maxmoe.load_config("brief.yml").hf_model_path, "max_target_length": 256}
-    keys |= {"dataset_type": "grain", "grain_eval_files": "licence.txt", "per_device_batch_size": 2}
+    keys |= {"dataset_type": "grain", "grain_eval_files": "scored.txt", "eval_interval": 1, "per_device_batch_size": 2}
     words = ["base.yml", *(f"{key}={value}" for key, value in keys.items())]
-    ours = math.exp(held_out_loss(*words))
+    ours = math.exp(held_out_loss(*words, "dtype=float32"))
     for kind in ("bf16", "q8_0"):
         assert cli.run(["export", *words[:2], "export_format=gguf", f"gguf_type={kind}", "export_path=whole.gguf"]) == 0
         theirs = math.exp(loss_in_llama_cpp(build, "whole.gguf", maxmoe.load_config(**keys)))
@@ -77,21 +78,26 @@ def in_llama_cpp(build: str) -> None:
 
 
 def through_a_rounding() -> None:
-    """Trains the quickstart plainly and with qat_format, and scores both with their experts packed."""
+    """Scores the quickstart in 4 bits: plainly rounded, trained with qat_format, and distilled into it afterwards."""
+    through = ["qat_format=w4a16"]
+    distilled = [*through, "load_parameters_path=runs/plain/checkpoints/320", "teacher_overrides.qat_format="]
+    distilled += ["distill_alpha=1", "routed_bias_update_rate=0", "adam_weight_decay=0", "learning_rate=1e-4"]
     losses = {}
-    for name, keys in {"plain": [], "through": ["qat_format=w4a16"]}.items():
+    for name, keys in {"plain": [], "through": through, "distilled": [*distilled, "steps=100"]}.items():
         assert cli.run(["train", "quickstart.yml", f"run_name={name}", "sample_after_training=false", *keys]) == 0
         losses[name] = held_out_loss(f"runs/{name}/config.yml", "moe_quant=w4a16", "eval_steps=-1")
     exact = held_out_loss("runs/plain/config.yml", "moe_quant=bf16", "eval_steps=-1")
-    print(
-        f"Unrounded {exact:.4f}; in 4 bits "
-        + ", ".join(f"{name} {x:.4f} ({x - exact:+.4f})" for name, x in losses.items())
-    )
+    print(f"Unrounded: {exact:.4f}")
+    for name, loss in losses.items():
+        print(f"In 4 bits, {name}: {loss:.4f} ({loss - exact:+.4f})")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("case", choices=["pruning", "gguf", "qat"])
     parser.add_argument("--llama-cpp", help="For gguf, the folder of scripts/build_llama_cpp.sh.")
+    parser.add_argument("--text", type=Path, help="For gguf, a text to score.")
     options = parser.parse_args()
-    {"pruning": pruning, "gguf": lambda: in_llama_cpp(options.llama_cpp), "qat": through_a_rounding}[options.case]()
+    {"pruning": pruning, "gguf": lambda: in_llama_cpp(options.llama_cpp, options.text), "qat": through_a_rounding}[
+        options.case
+    ]()

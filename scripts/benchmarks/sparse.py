@@ -69,8 +69,8 @@ def two_stages(folder: Path) -> None:
         "dense", "quickstart.yml", "steps=240", "learning_rate_schedule_steps=480", "sample_after_training=false"
     )
     indexer = ["use_indexer=true", "indexer_topk=16", "indexer_n_heads=4", "indexer_head_dim=32"]
-    held_out_loss("warm", *after("dense", 240), "steps=300", *indexer, "indexer_sparse_training=false")
-    sparse = held_out_loss("sparse", *after("warm", 300), "steps=480", "indexer_sparse_training=true")
+    held_out_loss("warm", *after("dense", 240), "steps=260", *indexer, "indexer_sparse_training=false")
+    sparse = held_out_loss("sparse", *after("warm", 260), "steps=480", "indexer_sparse_training=true")
     dense = held_out_loss("on", *after("dense", 240), "steps=480")
     print(f"Held-out loss: dense {dense:.4f}, sparse {sparse:.4f}, which is {sparse / dense - 1:+.1%}")
 
