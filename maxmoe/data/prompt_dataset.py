@@ -41,7 +41,7 @@ class PromptDataset(Dataset):
     """The prompts of a run's rollouts, with a position that can be saved, or any run's held-out prompts."""
 
     def _new_encoder(self) -> Encoder:
-        if self.is_training and self.settings.rl.use_grpo:
+        if self.is_training and self.settings.learns_from_rewards:
             return super()._new_encoder()
         return QuestionEncoder(self.settings, self.is_training)
 

@@ -58,7 +58,7 @@ class Policy:
             files = UserFiles()
             scorer = Scorer(self.settings.episodes, files)
             world = World(self.settings.episodes, files)
-            needs_rewards = self.settings.rl.use_grpo or not self.settings.trains_on_rollouts
+            needs_rewards = self.settings.learns_from_rewards or not self.settings.trains_on_rollouts
             if needs_rewards and not (scorer.names or world.has_step or world.has_reward):
                 raise InputError(
                     f"Nothing scores an episode: {world.name} has no step or get_reward. Name reward_functions."

@@ -51,6 +51,11 @@ class DataSettings(TokenizerSettings):
         return self.rl.use_grpo or bool(distillation.teacher_overrides and distillation.distill_on_policy)
 
     @property
+    def learns_from_rewards(self) -> bool:
+        """Whether the run learns from the scores of its completions, and not from given tokens."""
+        return self.rl.use_grpo
+
+    @property
     def completions_per_prompt(self) -> int:
         return self.rl.num_generations if self.rl.use_grpo else 1
 
