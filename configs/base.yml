@@ -41,8 +41,8 @@ use_layer_scale: false          # Each layer ends by multiplying the residual st
 # A token's state is this many streams, which DeepSeek's manifold-constrained hyper-connections (mHC) mix. With 1 it is
 # the plain residual sum.
 mhc_expansion_rate: 1
-sinkhorn_iterations: 20         # mHC normalizes the rows and columns of each mixing matrix this many times.
-mhc_epsilon: 1.0e-6             # mHC adds this to its gates and to the sums that it divides by.
+sinkhorn_iterations: 20         # The rows and columns of each of mHC's mixing matrices are normalized this many times.
+mhc_epsilon: 1.0e-6             # This is added to mHC's gates, and to the sums that it divides by.
 hc_count: 1                     # A token's state is this many streams, which Qwen's gates read and write.
 hc_lowrank: 320                 # The gate that reads those streams has this rank.
 use_ple_layer: false            # Some layers start by adding embeddings of the last few tokens' n-grams to the streams.
