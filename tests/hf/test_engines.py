@@ -77,7 +77,8 @@ def warnings_for(caplog, **keys):
 
 @pytest.mark.parametrize("preset", presets())
 def test_a_preset_needs_no_warning(preset, caplog):
-    expected = ["inner norms"] if preset == "glm4.7-flash-30b" else []  # The two engines differ on the published one.
+    engines_differ_on_the_published_model = preset in ("glm4.7-flash-30b", "glm5-744b")
+    expected = ["inner norms"] if engines_differ_on_the_published_model else []
     warnings = warnings_for(caplog, model_name=preset)
     assert len(warnings) == len(expected) and all(map(str.__contains__, warnings, expected))
 
