@@ -103,3 +103,17 @@ def test_paged_attention_compiles_at_published_sizes():
 def test_sparse_attention_fits_shared_memory_at_published_sizes(preset):
     done = compile_kernels(SPARSE_ATTENTION.format(preset=preset))
     assert done.stdout.split() == ["True"], done.stderr[-3000:]
+
+
+LAYER_IN_8_BITS = """
+from scripts.benchmarks.gpu_traffic import compiled_layer, traffic
+print(traffic(compiled_layer("fp8_full"))["passes"])
+"""
+
+
+@pytest.mark.exhaustive
+def test_hoppers_transposed_copies_cost_no_passes_in_float32():
+    """Left to itself, XLA transposes the quantizers' inputs, and its passes then move 44 GB in place of 22."""
+    done = compile_kernels(LAYER_IN_8_BITS)
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert 10e9 < int(done.stdout) < 25e9

@@ -13,7 +13,7 @@ from maxmoe.model.block import EXCHANGE_SCOPE
 
 COLLECTIVES = ("all-gather", "all-reduce", "reduce-scatter", "all-to-all", "ragged-all-to-all", "collective-permute")
 
-_INSTRUCTION = re.compile(
+INSTRUCTION = re.compile(
     r"^\s*(?:ROOT )?%(?P<name>\S+) = (?P<type>.*?) (?P<operation>[a-z][a-z-]*)\((?P<rest>.*)$", re.M
 )
 _ARRAY = re.compile(r"\b(?:pred|[a-z]+?(\d+)\w*)\[([\d,]*)\]")
@@ -40,7 +40,7 @@ def array_bytes(type_text: str) -> list[int]:
 
 def count_kernels(text: str) -> Counter[str]:
     """Counts the calls of Mosaic, Triton and cuDNN kernels, by name."""
-    return Counter(_kernel_name(found) for found in _INSTRUCTION.finditer(text) if _KERNEL.search(found["rest"]))
+    return Counter(_kernel_name(found) for found in INSTRUCTION.finditer(text) if _KERNEL.search(found["rest"]))
 
 
 def _kernel_name(call: re.Match[str]) -> str:
@@ -54,7 +54,7 @@ def _kernel_name(call: re.Match[str]) -> str:
 def count_collectives(text: str) -> dict[str, Traffic]:
     """Counts collectives by kind, as they stand in the program. One inside the loop over layers counts once."""
     sizes: dict[str, dict[str, int]] = {}
-    for found in _INSTRUCTION.finditer(text):
+    for found in INSTRUCTION.finditer(text):
         if (kind := found["operation"].removesuffix("-done")) in COLLECTIVES:
             # The compiler repeats a collective in each of the fusions that it overlaps with.
             chain = re.search(r'chain_id="(\d+)"', found["rest"])
@@ -67,7 +67,7 @@ def along_axis(text: str, mesh: Mesh | AbstractMesh, axis: str) -> str:
     places = np.indices(mesh.axis_sizes)[mesh.axis_names.index(axis)].ravel()
     lines = []
     joining = set()
-    for found in _INSTRUCTION.finditer(text):
+    for found in INSTRUCTION.finditer(text):
         operation, rest = found["operation"], found["rest"]
         if operation.removesuffix("-start") in COLLECTIVES:
             joins = any(len(set(places[group])) > 1 for group in _groups(rest, mesh.size))
@@ -117,7 +117,7 @@ def count_token_overlap(text: str) -> Overlap:
     overlapped = 0
     products = 0
     started = {}
-    for found in _INSTRUCTION.finditer(text):
+    for found in INSTRUCTION.finditer(text):
         name, rest = found["name"], found["rest"]
         products += bool(_KERNEL.search(rest) or _PRODUCT.search(rest))
         # Nothing else uses a ragged all-to-all, and the GPU compiler forgets its scope.

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.experimental.layout import Layout, with_layout_constraint
 from jax.typing import DTypeLike
 
 from maxmoe.kernels.gmm.backend import Product, has_block_scales
@@ -78,7 +79,7 @@ def _multiply(
     operands = [first.values, second.values]
     depth_is_minor = [axes[-1] == product.depth for axes in product.value[:2]]
     if first.values.dtype.itemsize == 1 and not generation.READS_8_BITS_ACROSS:
-        operands = [x if is_minor else x.mT for x, is_minor in zip(operands, depth_is_minor, strict=True)]
+        operands = [x if is_minor else _transposed(x) for x, is_minor in zip(operands, depth_is_minor, strict=True)]
         depth_is_minor = [True, True]
 
     # Copies move whole lines of the last axis and eight rows at a time. The sizes of real models need no padding.
@@ -127,6 +128,14 @@ def _multiply(
         **({"cluster": (2,), "cluster_names": ("partner",)} if tiling.is_paired else {}),
     )
     return kernel(table, visits[None], *operands, scales)[..., : shape[-2], : shape[-1]]
+
+
+def _transposed(values: jax.Array) -> jax.Array:
+    """Swaps the last two axes of 8-bit values, which XLA then does in the quantizer's own pass.
+
+    Without the constraint it would transpose the quantizer's inputs instead, and write the activation out in float32.
+    """
+    return with_layout_constraint(values, Layout(major_to_minor=tuple(range(values.ndim)))).mT
 
 
 def build(request: Request) -> MosaicBackend:
