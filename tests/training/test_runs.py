@@ -293,7 +293,9 @@ def test_sigterm_ends_the_run_promptly_and_resumably(keys, awaited, saved, capsy
 def test_a_hang_up_saves_unless_the_run_is_under_nohup():
     line = [sys.executable, "-m", "maxmoe.train", *words(steps=10**6, eval_interval=-1, checkpoint_period=10**6)]
     for prefix, code in (([], 129), (["nohup"], 143)):
+        inherited = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests themselves may run under nohup.
         process = subprocess.Popen([*prefix, *line], stdout=subprocess.PIPE, text=True)
+        signal.signal(signal.SIGHUP, inherited)
         assert any(line.startswith("completed step") for line in process.stdout)
         process.send_signal(signal.SIGHUP)
         if prefix:
