@@ -64,7 +64,13 @@ def write_what_a_reader_has(script):
     pieces = [text[start : start + 500] for start in range(0, 50_000, 500)]
     chats = [[{"role": "user", "content": x[:20]}, {"role": "assistant", "content": x[20:60] + "."}] for x in pieces]
     Path("code").mkdir()
-    files = {"train.txt": text * 4, "held_out.txt": text[:4000], "code/a.txt": text[-4000:], "my.yml": "run_name: my"}
+    training_text = text * 4 if "steps=600" in script else text[4000:24_000]
+    files = {
+        "train.txt": training_text,
+        "held_out.txt": text[:4000],
+        "code/a.txt": text[-4000:],
+        "my.yml": "run_name: my",
+    }
     for name, field, values in [("articles", "body", pieces), ("notes", "text", pieces), ("chats", "messages", chats)]:
         files[f"{name}.jsonl"] = "\n".join(json.dumps({field: value}) for value in values)
     for name, content in files.items():
@@ -81,6 +87,7 @@ def write_what_a_reader_has(script):
 
 WITH_SCRIPTS = [name for name, text in PAGES.items() if blocks(text, "sh") and name != "tutorial.md"]
 TAKE_MINUTES = {"episodes.md", "lora.md", "post_training.md", "sampling.md", "stages.md", "take_it_home.md"}
+TAKE_MINUTES |= {"laptop_to_pod.md"}
 
 
 @pytest.mark.slow

@@ -199,7 +199,7 @@ def named(mixture):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mixture", sweep(MIXTURES, *MIXTURES[:3]), ids=named)
+@pytest.mark.parametrize("mixture", sweep(MIXTURES, *MIXTURES[:2]), ids=named)
 def test_every_weight_of_a_random_mixture_trains_as_the_reference_says(mixture):
     write_data()
     keys, has_experts = architecture(mixture["family"])

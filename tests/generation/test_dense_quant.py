@@ -34,8 +34,8 @@ def rounded(name, array):
     [
         (LATENT, {"moe_runner": "cpu", "cpu_devices": 2, "ici_tensor_parallelism": 2}),
         (GROUPED | {"enable_lora": True, "lora_rank": 2}, {"moe_runner": "xla"}),
-        (GROUPED, {"moe_runner": "triton"}),
-        (GROUPED, {"moe_runner": "pallas", "moe_quant": "bf16"}),
+        pytest.param(GROUPED, {"moe_runner": "triton"}, marks=pytest.mark.exhaustive),
+        pytest.param(GROUPED, {"moe_runner": "pallas", "moe_quant": "bf16"}, marks=pytest.mark.exhaustive),
     ],
 )
 def test_the_sampler_follows_a_model_whose_dense_matrices_were_rounded(keys, own):

@@ -57,14 +57,14 @@ def exhaustive(*values, id):
 @pytest.mark.parametrize(
     ("family", "keys"),
     [
-        pytest.param("gpt_oss", {}, id="windows and sinks"),
+        slow("gpt_oss", {}, id="windows and sinks"),
         slow("qwen3_next", {}, id="a recurrent mixer"),
         exhaustive("qwen3_next", {"dtype": "bfloat16"}, id="a recurrent mixer in bfloat16"),
         exhaustive("deepseek_v4", {}, id="compressed attention and hyper-connections"),
         exhaustive("qwen4_moe_text", {"dtype": "bfloat16"}, id="an indexer of blocks, and n-grams"),
         slow("minimax_m2", {"cpu_devices": 8, "ici_tensor_parallelism": 2, "ici_expert_parallelism": 2}, id="a mesh"),
         exhaustive("", WIDE | {"enable_lora": True, "lora_rank": 4}, id="MLA with adapters"),
-        slow("", GROUPED | {"moe_quant": "nvfp4", "dense_quant": "w4a16"}, id="packed"),
+        exhaustive("", GROUPED | {"moe_quant": "nvfp4", "dense_quant": "w4a16"}, id="packed"),
     ],
 )
 def test_a_text_has_the_same_bits_alone_and_in_a_crowd(family, keys):
@@ -116,6 +116,7 @@ def test_a_prompt_in_chunks_gets_transformers_scores(family, keys, monkeypatch):
         ].tolist()
 
 
+@pytest.mark.slow
 def test_after_a_warm_up_nothing_compiles_and_a_sync_drops_the_cached_prefix(caplog):
     config = family_config("gpt_oss", max_num_batched_tokens=4)
     model = maxmoe.load_model(config)

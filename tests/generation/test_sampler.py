@@ -44,8 +44,9 @@ def assert_follows(sampler, model, prompts=PROMPTS):
 @pytest.mark.parametrize(
     "name",
     [
-        *["llama", "mixtral", "qwen3_moe", "gpt_oss", "deepseek_v2", "deepseek_v3", "kimi_k2"],
-        *(pytest.param(name, marks=pytest.mark.slow) for name in ("granitemoe", "minimax_m2", "qwen3_next")),
+        *["gpt_oss", "deepseek_v3"],
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("llama", "mixtral", "qwen3_moe", "deepseek_v2")),
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("kimi_k2", "granitemoe", "minimax_m2", "qwen3_next")),
     ],
 )
 def test_greedy_output_is_transformers(name):
@@ -125,6 +126,7 @@ def trainer():
 
 
 @pytest.mark.parametrize(("tensor", "expert"), [(1, 1), (2, 2), (4, 1)])
+@pytest.mark.slow
 def test_syncing_to_other_devices_gives_the_trainers_logits_and_then_compiles_nothing(trainer, tensor, expert, caplog):
     keys = {"ici_tensor_parallelism": tensor, "ici_expert_parallelism": expert, "max_num_batched_tokens": 4}
     sampler = maxmoe.Sampler(
@@ -178,6 +180,7 @@ def test_a_wrong_model_changes_nothing_and_half_a_sync_stops_generation(monkeypa
     assert sampler.generate(PROMPTS, 4) == before
 
 
+@pytest.mark.slow
 def test_a_quantized_sampler_takes_a_sync_and_stays_near_the_trainer():
     keys = SMALL | {
         "base_emb_dim": 32,

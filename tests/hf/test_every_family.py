@@ -52,7 +52,7 @@ def test_packed_documents_on_a_mesh_have_the_gradients_that_transformers_finds_f
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", sweep(FAMILIES, *OF_EACH_MIXER))
+@pytest.mark.parametrize("name", sweep(FAMILIES, *OF_EACH_MIXER[:-1]))
 def test_unlike_prompts_continue_as_in_transformers_under_tensor_parallelism(name):
     expected = from_transformers(name)
     prompts = [expected["tokens"][0, :3].tolist(), expected["tokens"][1, :9].tolist()]

@@ -40,6 +40,7 @@ def changed(name, edit_tensors=lambda found: found, **settings):
 
 
 @pytest.mark.parametrize("folder", VARIANTS, ids=lambda folder: folder.name)
+@pytest.mark.slow
 def test_a_model_with_its_other_settings_turned_has_transformers_logits_and_exports_whole(folder):
     expected = np.load(folder / "expected.npz")
     before = family_config(folder)

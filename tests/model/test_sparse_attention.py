@@ -48,7 +48,11 @@ PIPELINE = TWO_DEVICES | {"ici_pipeline_parallelism": 2, "num_moe_token_chunks":
     "keys",
     [
         pytest.param(GLM | BATCH_SPLIT, id="a shared indexer under the batch split"),
-        pytest.param(V4 | BATCH_SPLIT | {"mtp_num_layers": 1}, id="mHC under the batch split, with a prediction layer"),
+        pytest.param(
+            V4 | BATCH_SPLIT | {"mtp_num_layers": 1},
+            id="mHC under the batch split, with a prediction layer",
+            marks=pytest.mark.exhaustive,
+        ),
         pytest.param(QWEN | SPLIT_ROWS | {"mtp_num_layers": 1}, id="Qwen4 on split rows, with a prediction layer"),
     ],
 )

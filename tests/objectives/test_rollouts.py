@@ -178,7 +178,12 @@ def test_other_reward_functions_end_an_unfinished_batch(capsys):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "keys",
-    [{"moe_quant": "w4a16"}, {"moe_quant": "fp8_per_tensor", "loss_algo": "gspo-token", **helpers.SPREAD}],
+    [
+        {"moe_quant": "w4a16"},
+        pytest.param(
+            {"moe_quant": "fp8_per_tensor", "loss_algo": "gspo-token", **helpers.SPREAD}, marks=pytest.mark.exhaustive
+        ),
+    ],
     ids=["alone", "mesh"],
 )
 def test_rounding_is_never_clipped_and_an_update_is(keys):
@@ -277,6 +282,7 @@ def test_functions_for_trl_score_a_run_which_saves_on_a_signal_while_one_hangs()
     assert [(line["learning/reward_hangs"], line["rollouts/texts"]) for line in lines] == [(None, 64)] * 2
 
 
+@pytest.mark.slow
 def test_a_rare_column_is_found_and_one_that_no_record_has_is_refused(capsys, monkeypatch):
     monkeypatch.setattr("maxmoe.data.prompt_dataset._RECORDS_IN_ROUND", 2)
     Path("prompts.jsonl").write_text('{"prompt": "a"}\n' * 7 + '{"prompt": "a", "numbers": 1}\n')

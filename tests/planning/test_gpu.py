@@ -36,7 +36,13 @@ QWEN, GPT_OSS = {"model_name": "qwen3-30b-a3b"}, {"model_name": "gpt-oss-20b"}
     [
         ("h100-80gb-8", DEEPSEEK | {"quantization": "fp8_block"}, "mosaic_gpu (for Hopper)", "Mosaic GPU"),
         pytest.param("h100-80gb-8", QWEN, "mosaic_gpu (for Hopper)", "Mosaic GPU", marks=pytest.mark.exhaustive),
-        ("b200-8", GPT_OSS | {"quantization": "fp8_full"}, "mosaic_gpu (for Blackwell)", "Triton"),
+        pytest.param(
+            "b200-8",
+            GPT_OSS | {"quantization": "fp8_full"},
+            "mosaic_gpu (for Blackwell)",
+            "Triton",
+            marks=pytest.mark.exhaustive,
+        ),
         pytest.param("a100-40gb-8", QWEN | {"quantization": "fp8"}, "triton", "Triton", marks=pytest.mark.exhaustive),
     ],
 )

@@ -86,6 +86,7 @@ def test_a_step_compiles_for_two_nodes_that_are_not_there():
 
 @needs_compiler
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_step_that_is_too_large_for_a_card_exits_with_2():
     """The GPU compiler itself accepts it."""
     done, report = train_compile(compile_topology="h100-80gb-1", num_experts=1, base_emb_dim=4096, vocab_size=1_000_000)

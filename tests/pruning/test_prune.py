@@ -73,7 +73,7 @@ WITH_EXPERTS = [name for name in FAMILIES if name not in ("llama", "mistral", "q
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", sweep(WITH_EXPERTS, "deepseek_v4", "gemma4_text"))
+@pytest.mark.parametrize("family", sweep(WITH_EXPERTS, "gemma4_text"))
 def test_each_familys_pruned_folder_has_the_loss_that_was_reported(family):
     config = family_config(family)
     count = config.num_experts - max(config.n_routing_groups, 1)

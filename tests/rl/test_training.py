@@ -142,7 +142,7 @@ def test_episodes_that_reach_max_turns_are_counted_as_cut():
 @pytest.mark.parametrize(
     ("keys", "staleness"),
     [
-        ({"off_policy_steps": 2}, 2),
+        pytest.param({"off_policy_steps": 2}, 2, marks=pytest.mark.exhaustive),
         (
             {
                 "off_policy_steps": 1,
@@ -152,7 +152,7 @@ def test_episodes_that_reach_max_turns_are_counted_as_cut():
             },
             1,
         ),
-        ({"off_policy_steps": 1, "num_iterations": 2}, 1),
+        pytest.param({"off_policy_steps": 1, "num_iterations": 2}, 1, marks=pytest.mark.exhaustive),
     ],
     ids=["shared", "own devices", "two uses"],
 )
@@ -190,6 +190,7 @@ def test_a_run_whose_rewards_always_hang_saves_and_stops(capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_two_hosts_that_share_their_devices_play_the_episodes_of_one():
     keys = {"steps": 3, "adam_eps": 1e-3, "eval_interval": 3}
     assert train("alone", **keys) == 0

@@ -146,6 +146,7 @@ def test_hosts_share_the_indexing_and_a_bad_record_on_one_is_exit_2_on_both(star
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_two_hosts_migrate_a_run_of_format_1_as_one_does(start_hosts):
     shutil.copytree(FIXTURES / "format_1", ".", dirs_exist_ok=True)
     shutil.copytree(FIXTURES / "format_1", "alone")

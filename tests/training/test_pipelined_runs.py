@@ -73,6 +73,7 @@ def test_a_run_moves_between_pipelines_and_none_with_one_devices_numbers(capsys,
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_dpo_with_adapters_keeps_its_reference_from_one_pipeline_to_the_next():
     keys = {"use_dpo": True, "enable_lora": True, "lora_rank": 2, "dataset_type": "builtin", "max_target_length": 48}
     keys |= {"grain_train_files": "", "grain_eval_files": "", "opt_type": "adamw", "use_qk_clip": False}

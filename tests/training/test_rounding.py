@@ -64,6 +64,7 @@ def test_a_run_in_bfloat16_resumes_bit_for_bit(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_200_steps_at_a_low_rate_end_within_2_percent_of_float32():
     def final_loss(dtype):
         keys = f"weight_dtype={dtype} run_name={dtype} metrics_file={dtype}.jsonl steps=200 learning_rate=3e-5"

@@ -57,6 +57,7 @@ def copy_of_finished(finished, tmp_path):
     shutil.copytree(finished[0], tmp_path, dirs_exist_ok=True)
 
 
+@pytest.mark.slow
 def test_a_run_ends_with_its_result_its_files_and_the_next_commands(finished):
     folder, result = finished
     lines = read_metrics(folder / "out/metrics.jsonl")

@@ -234,6 +234,7 @@ def killed_after_a_checkpoint(keys, step):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_three_stages_on_real_text_end_the_same_if_each_is_killed():
     """The batch ramps up, a new mixture cools down past a spike, and the rows grow under YaRN on another mesh."""
     licence = (FIXTURES.parents[1] / "LICENSE").read_text()

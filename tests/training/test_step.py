@@ -214,6 +214,7 @@ def test_sgd_follows_the_clipped_gradient_and_keeps_no_moments():
     assert not state.checkpoint_groups()["optimizer"]
 
 
+@pytest.mark.slow
 def test_frozen_weights_keep_their_bits_and_get_no_moments_and_no_product():
     keys = ONE_LAYER | {"trainable_parameters_mask": "attention/,^head", "gradient_clipping_threshold": 0}
     steps, (state, _) = small_steps(**KEYS | keys), two_steps(**keys)[0]

@@ -14,6 +14,7 @@ from maxmoe.kernels.attention.visibility import Visibility
 from maxmoe.parallel.hardware import CHIPS
 from maxmoe.parallel.target import Target
 from tests.kernels.attention_formula import assert_follows_the_formula
+from tests.support import sweep
 
 pytestmark = pytest.mark.accelerator
 
@@ -52,8 +53,9 @@ ON_A_CARD = [
 @pytest.mark.slow
 @pytest.mark.skipif(not TARGET.is_host and TARGET.matrix_instruction != "wgmma", reason="a kernel for Hopper")
 @pytest.mark.skipif(not hasattr(plgpu, "InterpretGPUParams"), reason="this JAX cannot interpret Mosaic GPU")
-@pytest.mark.parametrize(("sizes", "soft_cap", "window"), GPU_CASES + ON_A_CARD * (not TARGET.is_host))
-def test_hopper(sizes, soft_cap, window):
+@pytest.mark.parametrize("case", sweep(GPU_CASES, GPU_CASES[0]) + ON_A_CARD * (not TARGET.is_host))
+def test_hopper(case):
+    sizes, soft_cap, window = case
     assert_follows_the_formula(HopperAttention(soft_cap, TARGET.is_host), sizes, soft_cap, jnp.bfloat16, window)
 
 

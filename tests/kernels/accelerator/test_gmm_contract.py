@@ -65,7 +65,7 @@ def cases(precisions):
 
 def marked(cases, *first):
     """Interpreted kernels take seconds, and Mosaic's so many that their cases beside `first` are exhaustive."""
-    is_slow = {*INTERPRETED, "triton"} if TARGET.is_host else ()
+    is_slow = {*INTERPRETED, "triton", "tokamax"} if TARGET.is_host else ()
 
     def marks(case):
         is_exhaustive = case[0] in INTERPRETED and case not in first
