@@ -11,6 +11,8 @@
 #endif
 #if defined(__AVX512BW__)
 #include "packed_integers.h"
+#elif defined(__AVX2__)
+#include "packed_shorts.h"
 #endif
 
 namespace maxmoe {
@@ -28,6 +30,8 @@ const PackedKernel& KernelFor(const PackedProduct& product) {
 #endif
 #if defined(__AVX512BW__)
   if (SuitsIntegers(product)) return kOnIntegers;
+#elif defined(__AVX2__)
+  if (SuitsShorts(product)) return kOnShorts;
 #endif
   return kOnVectors;
 }
