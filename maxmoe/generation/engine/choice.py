@@ -126,12 +126,12 @@ def _with_noise(scores_BV: jax.Array, rows: Rows) -> jax.Array:
 def gumbel_noise(seed: jax.Array, stream: jax.Array, step: jax.Array, size: int) -> jax.Array:
     """Gives row `stream` of `jax.random.gumbel(fold_in(key(seed), step), (rows, size))`, without the other rows."""
     zero = jnp.uint32(0)
-    key = _threefry((zero, seed.astype(jnp.uint32)), (zero, step.astype(jnp.uint32)))
-    high, low = _threefry(
-        key, (zero, stream.astype(jnp.uint32) * jnp.uint32(size) + jnp.arange(size, dtype=jnp.uint32))
-    )
+    # XLA:CPU vectorizes this only by itself and at a round size, and is then eight times as fast.
+    key = jax.lax.optimization_barrier(_threefry((zero, seed.astype(jnp.uint32)), (zero, step.astype(jnp.uint32))))
+    places = jnp.arange(size + -size % 256, dtype=jnp.uint32)
+    high, low = _threefry(key, (zero, stream.astype(jnp.uint32) * jnp.uint32(size) + places))
     uniform = ((high ^ low) >> 9).astype(jnp.float32) * 2.0**-23
-    return -jnp.log(-jnp.log(jnp.maximum(uniform, jnp.finfo(jnp.float32).tiny)))
+    return jax.lax.optimization_barrier(-jnp.log(-jnp.log(jnp.maximum(uniform, jnp.finfo(jnp.float32).tiny))))[:size]
 
 
 def _threefry(key: tuple[Any, Any], counter: tuple[Any, Any]) -> tuple[Any, Any]:
