@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Builds llama.cpp for this machine, as the judge of GGUF exports: scripts/build_llama_cpp.sh FOLDER.
+# Builds llama.cpp for this machine, to check GGUF exports and to race: scripts/build_llama_cpp.sh FOLDER.
 # It needs CMake, Ninja and a C++ compiler, and takes about ten minutes of one core.
 # The programs land in FOLDER/bin, and FOLDER/llama_cpp is a Python binding of the same version.
 set -euo pipefail
@@ -12,4 +12,4 @@ archive=llama_cpp_python-$version.tar.gz
 python3 -m pip install --quiet --no-deps --upgrade --target . diskcache # The binding imports it.
 cmake -S vendor/llama.cpp -B . -G Ninja -DCMAKE_BUILD_TYPE=Release -DLLAMA_BUILD_TOOLS=ON \
   -DLLAMA_{OPENSSL,USE_PREBUILT_UI,BUILD_{TESTS,EXAMPLES,SERVER,APP,UI}}=OFF
-cmake --build . --parallel "${JOBS:-$(getconf _NPROCESSORS_ONLN)}" --target llama-{completion,perplexity,quantize}
+cmake --build . --parallel "${JOBS:-$(getconf _NPROCESSORS_ONLN)}" --target llama-{bench,batched-bench,completion,perplexity,quantize}

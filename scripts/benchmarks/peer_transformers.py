@@ -1,4 +1,4 @@
-"""The training workload in transformers: peer_transformers.py DTYPE STEPS. Prints each step's seconds."""
+"""The training workload in transformers: peer_transformers.py DTYPE STEPS [compiled]. Prints each step's seconds."""
 
 import json
 import sys
@@ -30,10 +30,12 @@ SAME = (
 )
 
 
-def main(dtype: str, steps: int) -> None:
+def main(dtype: str, steps: int, is_compiled: bool) -> None:
     sizes = {theirs: TRAINING[ours] for theirs, ours in NAMES.items()} | {key: TRAINING[key] for key in SAME}
     config = DeepseekV3Config(**sizes, n_group=1, topk_group=1, use_cache=False, experts_implementation="grouped_mm")
     model = DeepseekV3ForCausalLM(config).train()
+    for layer in model.model.layers if is_compiled else ():
+        layer.compile()
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-5, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
     seconds = []
     for _ in range(steps):
@@ -50,4 +52,4 @@ def main(dtype: str, steps: int) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]))
+    main(sys.argv[1], int(sys.argv[2]), "compiled" in sys.argv[3:])

@@ -42,9 +42,9 @@ def maxmoe(overrides: list[str], cache: str) -> Result:
     return [line["perf/step_time_seconds"] for line in lines], finished
 
 
-def transformers(python: str, dtype: str, environment: dict[str, str]) -> Result:
+def transformers(python: str, dtype: str, environment: dict[str, str], *mode: str) -> Result:
     script = Path(__file__).with_name("peer_transformers.py")
-    finished = workloads.run([python, str(script), dtype, str(STEPS)], environment)
+    finished = workloads.run([python, str(script), dtype, str(STEPS), *mode], environment)
     return json.loads(finished.output.splitlines()[-1]), finished
 
 
@@ -90,6 +90,7 @@ def main() -> None:
         peer = partial(transformers, options.torch_python, dtype)
         trainers[f"transformers, {dtype}"] = partial(peer, {})
         trainers[f"transformers, {dtype}, keeping freed memory"] = partial(peer, KEEP_FREED_MEMORY)
+        trainers[f"transformers, {dtype}, also compiled"] = partial(peer, KEEP_FREED_MEMORY, "compiled")
     if options.maxtext_python:
         trainers["MaxText"] = partial(maxtext, options.maxtext_python, cache.name)
 
