@@ -13,8 +13,8 @@ if [ $# -gt 0 ]; then
   exec "$python" -m maxmoe.train "$@"
 fi
 
-echo "Stage 1 of 2: a model of 3M parameters reads Python's source code for a minute."
-"$python" -m maxmoe.train quickstart.yml sample_after_training=false
+echo "Stage 1 of 2: a model of 3M parameters reads Python's source for a minute, and learns what code looks like."
+"$python" -m maxmoe.train quickstart.yml
 
 printf '\nStage 2 of 2: it learns the answers to eight questions by heart.\n'
 cat >runs/questions.csv <<'END'
