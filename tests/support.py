@@ -21,6 +21,7 @@ from maxmoe.model.sources.adapters import weight_shapes
 from maxmoe.model.sources.source import read_part, whole
 from maxmoe.parallel.mesh import build_mesh
 from maxmoe.parallel.process import runtime
+from maxmoe.training.state import new_state
 from maxmoe.training.step import Steps
 from tests import reference
 
@@ -101,6 +102,20 @@ def packed_batch(rows=8, length=16, vocab_size=264):
 
 def shaped(steps, batch):
     return Batch(*(array.reshape(steps.batch.inputs.shape) for array in batch))
+
+
+def metrics_of_fp8_steps(**overrides):
+    """Trains random weights in FP8 for 20 steps on one batch, and gives each step's metrics."""
+    keys = {"quantization": "fp8_full", "dtype": "bfloat16", "learning_rate": 0.03, "warmup_steps_fraction": 0}
+    steps = small_steps(**overrides | keys)
+    shardings = {name: declared.sharding for name, declared in steps.state.weights.items()}
+    state = new_state(steps.state, jax.device_put(random_weights(steps), shardings), steps.initial_moments)
+    step = jax.jit(steps.train_step)
+    lines = []
+    for _ in range(20):
+        state, metrics = step(state, shaped(steps, packed_batch()))
+        lines.append(metrics)
+    return lines
 
 
 @functools.cache

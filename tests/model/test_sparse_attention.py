@@ -10,15 +10,12 @@ from maxmoe.evaluation.packing import Continuation
 from maxmoe.evaluation.scoring import Scorer
 from maxmoe.io.errors import InputError
 from maxmoe.model.layers.ngrams import recent_ids, rows_of
-from maxmoe.training.state import new_state
 from tests import reference_sparse
 from tests.support import (
     assert_follows_the_reference,
     family_config,
     from_transformers,
-    packed_batch,
-    random_weights,
-    shaped,
+    metrics_of_fp8_steps,
     small_config,
     small_steps,
     sweep,
@@ -73,15 +70,7 @@ def test_in_the_warm_up_attention_is_dense_and_only_the_indexers_get_gradients(k
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("model", [GLM | {"mhc_expansion_rate": 2, "use_qk_clip": True}, QWEN], ids=["GLM", "Qwen4"])
 def test_they_learn_in_fp8_as_a_pipeline_in_pieces(model):
-    keys = {"quantization": "fp8_full", "dtype": "bfloat16", "learning_rate": 0.03, "warmup_steps_fraction": 0}
-    steps = small_steps(**model | SPARSE_TRAINING | PIPELINE | keys)
-    shardings = {name: declared.sharding for name, declared in steps.state.weights.items()}
-    state = new_state(steps.state, jax.device_put(random_weights(steps), shardings), steps.initial_moments)
-    step = jax.jit(steps.train_step)
-    lines = []
-    for _ in range(20):
-        state, metrics = step(state, shaped(steps, packed_batch()))
-        lines.append(metrics)
+    lines = metrics_of_fp8_steps(**model | SPARSE_TRAINING | PIPELINE)
     assert lines[-1]["learning/lm_loss"] < lines[0]["learning/lm_loss"] - 0.5
     assert 0 < lines[-1]["learning/indexer_loss"] < lines[0]["learning/indexer_loss"]
 

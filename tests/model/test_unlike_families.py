@@ -1,18 +1,13 @@
 """The mechanisms of Gemma 4, Nemotron-H and Kimi Linear, together with the trainer's other features."""
 
-import jax
 import pytest
 
 import maxmoe
-from maxmoe.training.state import new_state
 from tests.support import (
     assert_follows_the_reference,
     assert_samples_as_it_scores,
-    packed_batch,
-    random_weights,
-    shaped,
+    metrics_of_fp8_steps,
     small_config,
-    small_steps,
 )
 
 COMMON = {"attention_type": "global", "head_dim": 4, "first_num_dense_layers": 0}
@@ -44,15 +39,8 @@ def test_every_gradient_follows_the_formulas_under_the_batch_split(model):
 @pytest.mark.exhaustive
 @MODELS
 def test_they_learn_in_fp8_as_a_pipeline_in_pieces(model):
-    keys = {"quantization": "fp8_full", "dtype": "bfloat16", "learning_rate": 0.03, "warmup_steps_fraction": 0}
-    steps = small_steps(**model, **SCHEDULES["pipeline in pieces"] | keys)
-    shardings = {name: declared.sharding for name, declared in steps.state.weights.items()}
-    state = new_state(steps.state, jax.device_put(random_weights(steps), shardings), steps.initial_moments)
-    step = jax.jit(steps.train_step)
-    losses = []
-    for _ in range(20):
-        state, metrics = step(state, shaped(steps, packed_batch()))
-        losses.append(float(metrics["learning/loss"]))
+    lines = metrics_of_fp8_steps(**model, **SCHEDULES["pipeline in pieces"])
+    losses = [float(metrics["learning/loss"]) for metrics in lines]
     assert losses[-1] < losses[0] - 0.5
 
 
