@@ -347,6 +347,8 @@ megablox: true
 use_tokamax_gmm: false          # Under auto, an accelerator takes tokamax's kernel.
 use_gmm_v2: false               # With use_tokamax_gmm, that is the second version of the kernel.
 use_gmm_v2_tiling_fn: false     # With use_gmm_v2, the heuristic of tokamax chooses all tiles.
+# The products of mosaic_gpu and triton also gather the experts' rows and compute their activation.
+fuse_experts: true
 # With flash attention is a fused kernel, which autoselected prefers. With dot_product it is XLA's.
 attention: autoselected
 use_iota_embed: false           # Embeddings are looked up by a one-hot product instead of a gather.

@@ -11,6 +11,7 @@ from jax.ad_checkpoint import checkpoint_name
 from maxmoe.config.specs.layer import ExpertsSpec, LayerSpec
 from maxmoe.config.specs.model import Layer
 from maxmoe.config.tables.mixers import imported
+from maxmoe.kernels.gmm.backend import InStack
 from maxmoe.model.layers.basic import project, rms_norm
 from maxmoe.model.layers.context import Context, Sequences
 from maxmoe.model.layers.mixers.mixer import MAX_LOGITS, SELECTION, AuxiliaryLosses, Mixer
@@ -158,10 +159,11 @@ class Block(nnx.Module):
         layer: Layer,
         mixer: MixerCall | None = None,
         experts: ExpertsCall | None = None,
+        origin: InStack | None = None,
     ) -> tuple[Carried, LayerStats]:
         """Runs the four stages in order. `mixer` and `experts`, if given, stand in for the block's own."""
         dispatched, stats = self.dispatch(self.mix(stream, sequences, layer, mixer))
-        return self.combine(self.compute(dispatched, experts)), stats
+        return self.combine(self.compute(dispatched, experts, origin)), stats
 
     def mix(self, carried: Carried, sequences: Sequences, layer: Layer, mixer: MixerCall | None = None) -> Mixed:
         """Runs the mixer, and then the router on its result."""
@@ -218,12 +220,16 @@ class Block(nnx.Module):
             return Dispatched(pending, normed, None, None), stats
         with jax.named_scope(EXCHANGE_SCOPE):
             work, indices = self.exchange.dispatch(normed if routed_BLD is None else routed_BLD, top_k)
+            if not self.experts.is_fused:
+                work = work.sorted(self.context.passes)
         tensor_axes = self.context.layout.tensor_axes  # Peers along these drop the same rows.
         dropped = work.dropped * (jax.lax.axis_index(tensor_axes) == 0) if tensor_axes else work.dropped
         routed = stats.router._replace(dropped=stats.router.dropped + dropped)
         return Dispatched(pending, normed, work, indices), stats._replace(router=routed)
 
-    def compute(self, dispatched: Dispatched, experts: ExpertsCall | None = None) -> Computed:
+    def compute(
+        self, dispatched: Dispatched, experts: ExpertsCall | None = None, origin: InStack | None = None
+    ) -> Computed:
         """Runs the dense MLP on the device's tokens, and the experts on their rows."""
         pending, normed, work, indices = dispatched
         if normed is None:
@@ -232,7 +238,12 @@ class Block(nnx.Module):
         if dense is not None and not self.spec.norms.on_feed_forward_output:
             pending = pending._replace(stream=self.mlp_connection.write(pending, dense))
             dense = None
-        results = None if work is None else (experts or self.experts)(work)
+        results = None
+        if work is not None and experts:
+            results = experts(work.sorted(self.context.passes))
+        elif work is not None:
+            results = self.experts(work, origin)
+            indices = None if work.order else indices
         norms = (getattr(self, name, None) for name in ("experts_output_norm", "mlp_output_norm"))
         finishing = Finishing(getattr(self, "latent_up", None), *(None if x is None else scale_of(x) for x in norms))
         return Computed(pending, results, indices, dense, finishing)

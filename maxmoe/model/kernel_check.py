@@ -9,7 +9,14 @@ from maxmoe.config.groups.model import ModelSettings
 from maxmoe.kernels.attention.ring import has_ring
 from maxmoe.kernels.attention.selection import AttentionKernels
 from maxmoe.kernels.checking.cases import ExpertShape
-from maxmoe.kernels.checking.check import attention_check, matmul_check, recurrence_check, run_checks, sparse_check
+from maxmoe.kernels.checking.check import (
+    attention_check,
+    fusion_check,
+    matmul_check,
+    recurrence_check,
+    run_checks,
+    sparse_check,
+)
 from maxmoe.kernels.checking.comparison import Finding
 from maxmoe.kernels.gmm.selection import MatmulChoice
 from maxmoe.kernels.recurrence.selection import RecurrenceChoice
@@ -34,9 +41,13 @@ def check_kernels(config: ModelSettings, mesh: Mesh) -> list[Finding]:
     layout = Layout(mesh, config.mesh, Target.of(mesh.devices.flat[0]))
     numerics = config.numerics
     checks = []
+    later = []
     if config.moe_layer_count:
         choice = MatmulChoice(layout.target, config.kernels, config.tiles, numerics.quantization, numerics.dtype)
         checks.append(matmul_check(choice, _expert_shape(config, layout), numerics))
+        if not (numerics.quantization or config.mlp.mlp_bias):
+            gathers = not layout.expert_axes or config.dispatch.use_ring_of_experts
+            later.append(fusion_check(choice, _expert_shape(config, layout), config.mlp, gathers))
     kernels = AttentionKernels(layout.target, config.kernels, config.splash, numerics.dtype)
     needs_tiles = has_ring(layout) or config.optimizer.use_qk_clip
     length = config.batch.max_target_length
@@ -45,7 +56,7 @@ def check_kernels(config: ModelSettings, mesh: Mesh) -> list[Finding]:
     checks += [recurrence_check(choice, length) for choice in recurrences]
     checks += [sparse_check(SparseChoice(layout.target, x), numerics.dtype) for x in config.spec.sparse_shapes]
     with jax.default_device(mesh.local_devices[0]):
-        return run_checks(checks)
+        return run_checks(checks) + run_checks(later)
 
 
 def _expert_shape(config: ModelSettings, layout: Layout) -> ExpertShape:

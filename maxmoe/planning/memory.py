@@ -13,7 +13,6 @@ from maxmoe.model.layers.mlp import REMAT_NAMES
 from maxmoe.model.layers.moe.experts import EXPERTS_REMAT_NAMES
 from maxmoe.model.layers.moe.router import ROUTING
 from maxmoe.model.rounding import rounded_formats
-from maxmoe.model.schedules.remat import placements
 from maxmoe.parallel.collectives import fills_whole_tiles
 from maxmoe.planning.rollouts import shared_memory
 from maxmoe.planning.shapes import BYTES, DeviceShapes, LayerShapes, Loop, Weight
@@ -228,7 +227,7 @@ class _Layer:
         }
         indices = 3 * _INT32 * self.layer.choices + named.pop(ROUTING, 0)
         if memory.remat_policy != "none":
-            return indices + sum(named.get(name, 0) for name, place in placements(memory).items() if place == "device")
+            return indices + sum(named.get(name, 0) for name, place in memory.placements.items() if place == "device")
         operands = 2 * self.stream * shapes.tensor + self.dense_hidden + self.routed + self.routed_hidden
         operands = operands * shapes.operand_item // shapes.item
         residuals = self.layer.shared_tokens * self.layer.mixer.residuals + self._feed_forward_residuals()

@@ -7,7 +7,6 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from maxmoe.model.schedules.remat import placements
 from maxmoe.planning import traffic
 from maxmoe.planning.shapes import DeviceShapes, LayerShapes
 from maxmoe.planning.traffic import Transfer
@@ -93,7 +92,7 @@ def _layer_seconds(shapes: DeviceShapes, layer: LayerShapes) -> float:
 def _mixing_seconds(shapes: DeviceShapes, layer: LayerShapes) -> float:
     config = shapes.config
     spec = layer.spec
-    passes = 3 + shapes.has_reference + (placements(config.memory)["context"] == "remat")
+    passes = 3 + shapes.has_reference + (config.memory.placements["context"] == "remat")
     multiply_adds = passes * layer.shared_tokens * layer.mixing / shapes.tensor
     # All wait for the last shard of a row, whose queries see the most keys.
     is_uneven = not config.mesh.context_parallel_load_balance and not spec.window

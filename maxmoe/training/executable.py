@@ -62,6 +62,7 @@ def _identity(steps: Steps) -> dict[str, Any]:
         "the mesh": dict(steps.mesh.shape),
         "the objective": type(steps.objective).__qualname__,
         "the grouped matmul": steps.model.context.backends.wi.describe(),
+        "the fusion of its passes": steps.model.context.backends.fused is not None,
         **{key: settings[key] for key in PROGRAM_KEYS},
         **steps.objective.compiled_settings(),
     }

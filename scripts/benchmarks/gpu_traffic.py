@@ -11,6 +11,8 @@ import jax
 
 import maxmoe
 from maxmoe.kernels.gmm.api import Matmul, multiply
+from maxmoe.kernels.gmm.fused_experts import FusedMlp, Work
+from maxmoe.kernels.gmm.fusion import Fusing
 from maxmoe.kernels.gmm.selection import choose_backends
 from maxmoe.kernels.ops.routing import Permutation, route, unroute
 from maxmoe.kernels.passes.xla import Passes
@@ -22,12 +24,14 @@ from maxmoe.planning.compiling.topology import absent_devices
 
 TOKENS, WIDTH, HIDDEN_SIZE, EXPERTS, TOP_K = 32768, 2048, 768, 128, 8  # These are Qwen3-30B's sizes.
 ROWS = TOKENS * TOP_K
+IN_BFLOAT16 = ("fused", "unfused")
 MOVE_NOTHING = ("parameter", "constant", "bitcast", "tuple", "get-tuple-element")
 
 
-def compiled_layer(quantization: str) -> str:
+def compiled_layer(case: str, node: str = "h100-80gb-8") -> str:
     """Compiles both passes of the experts, with the recomputation of the default `remat_policy`."""
-    device = absent_devices(parse_topology("h100-80gb-8"), 1)[0]
+    device = absent_devices(parse_topology(node), 1)[0]
+    quantization = case if case not in IN_BFLOAT16 else ""
     config = maxmoe.load_config(model_name="qwen3-30b-a3b", quantization=quantization)
     backend = choose_backends(config.kernels, config.tiles, quantization, Target.of(device)).wi
     matmul = Matmul(backend, choose_recipe(config.numerics))
@@ -36,6 +40,8 @@ def compiled_layer(quantization: str) -> str:
     def both_passes(dout: jax.Array, order: Permutation, sizes: jax.Array, *inputs: jax.Array) -> object:
         @jax.checkpoint
         def layer(tokens: jax.Array, weights: jax.Array, gate: jax.Array, up: jax.Array, down: jax.Array) -> jax.Array:
+            if case == "fused" and isinstance(backend, Fusing):
+                return FusedMlp(backend, config.mlp)(Work(tokens, weights[:, 0], [gate, up], down, sizes, order))
             rows = route(passes, tokens, order)
             hidden = passes.activate(config.mlp, [multiply(matmul, rows, x, sizes) for x in (gate, up)], weights)
             return unroute(passes, multiply(matmul, hidden, down, sizes), order)
@@ -70,10 +76,11 @@ def traffic(program: str) -> Counter[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("recipes", nargs="*", default=["", "fp8_full", "fp8_block"], help="values of quantization")
-    for recipe in parser.parse_args().recipes:
-        totals = traffic(compiled_layer(recipe))
-        print(f"{recipe or 'bfloat16'}: " + ", ".join(f"{kind} {totals[kind] / 1e9:.1f} GB" for kind in sorted(totals)))
+    cases = [*IN_BFLOAT16, "fp8_full", "fp8_block"]
+    parser.add_argument("cases", nargs="*", default=cases, help="fused, unfused, or a value of quantization")
+    for case in parser.parse_args().cases:
+        totals = traffic(compiled_layer(case))
+        print(f"{case}: " + ", ".join(f"{kind} {totals[kind] / 1e9:.1f} GB" for kind in sorted(totals)))
 
 
 if __name__ == "__main__":

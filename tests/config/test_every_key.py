@@ -60,7 +60,7 @@ WITH_THEIR_FEATURES = {
     "model": """
         use_random_routing num_moe_token_chunks num_vocab_tiling use_iota_embed remat_policy query_wa_proj kv_wa_proj
         query_proj key_proj value_proj context out_proj mlpwi_0 mlpwi_1 moe_mlpwi_0 moe_mlpwi_1
-        indexer_loss_scaling_factor indexer_sparse_training ple_seed ple_eos_token_id""",
+        fuse_experts indexer_loss_scaling_factor indexer_sparse_training ple_seed ple_eos_token_id""",
     "objectives": """
         use_dpo dpo_beta dpo_label_smoothing use_grpo reward_functions_path reward_functions num_generations
         num_iterations grpo_beta grpo_epsilon epsilon_high loss_algo loss_agg_mode

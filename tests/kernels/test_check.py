@@ -14,10 +14,10 @@ from maxmoe.commands import cli
 from maxmoe.kernels import choice
 from maxmoe.kernels.attention.cpu import CpuAttention
 from maxmoe.kernels.checking import check
-from maxmoe.kernels.checking.cases import skewed_sizes
+from maxmoe.kernels.checking.cases import ExpertShape, skewed_sizes
 from maxmoe.kernels.gmm.backend import Product
 from maxmoe.kernels.gmm.cpu import CpuBackend
-from maxmoe.kernels.gmm.selection import choose_backends
+from maxmoe.kernels.gmm.selection import MatmulChoice, choose_backends
 from maxmoe.kernels.gmm.triton import Tiling
 from maxmoe.kernels.passes.cpu import CpuPasses
 from maxmoe.kernels.passes.selection import passes_beside
@@ -131,6 +131,17 @@ def test_the_fastest_tiling_is_used_and_remembered(monkeypatch, tmp_path):
         findings, matmul, _ = checked(gmm_backend="triton", attention="dot_product")
         assert all(finding.passed for finding in findings) and not seconds
         assert dict(matmul.tuned) == dict.fromkeys(Product, winner)
+
+
+def test_wrong_fused_experts_are_replaced_and_the_matmul_stays(monkeypatch, caplog):
+    monkeypatch.setattr("maxmoe.kernels.pallas.triton.Span.through", lambda span, _: span)  # It forgets to gather.
+    config = maxmoe.load_config(gmm_backend="triton", base_moe_mlp_dim=48)
+    matmul = MatmulChoice(HOST, config.kernels, config.tiles, "", "bfloat16")
+    assert choose_backends(config.kernels, config.tiles, "", HOST).fused
+    checks = [check.fusion_check(matmul, ExpertShape(4, 40, 48, 64), config.mlp, x) for x in (False, True)]
+    assert [finding.passed for finding in check.run_checks(checks)] == [True, False]
+    backends = choose_backends(config.kernels, config.tiles, "", HOST)
+    assert backends.wi.name == "triton" and not backends.fused and "fused experts, 64 x 40 x 48" in caplog.text
 
 
 def test_the_groups_are_skewed_with_an_empty_one_and_spare_rows():

@@ -56,7 +56,7 @@ def test_a_step_compiles_with_fused_kernels_that_spill_no_registers(node, keys, 
 
     report = json.loads(Path("report.json").read_text())
     assert report["collectives"]["ragged-all-to-all"]["calls"]
-    assert all(report["kernels"][f"grouped_{product}"] >= 3 for product in ("fwd", "dlhs", "drhs"))
+    assert all(report["kernels"][f"grouped_{product}"] >= 2 for product in ("fwd", "dlhs", "drhs"))
     assert {"flash_attend", "flash_query_gradient", "flash_key_and_value_gradients"} <= set(report["kernels"])
 
     output = done.stdout + done.stderr
@@ -111,15 +111,25 @@ def test_sparse_attention_fits_shared_memory_at_published_sizes(preset):
     assert done.stdout.split() == ["True"], done.stderr[-3000:]
 
 
-LAYER_IN_8_BITS = """
+LAYER = """
 from scripts.benchmarks.gpu_traffic import compiled_layer, traffic
-print(traffic(compiled_layer("fp8_full"))["passes"])
+print(traffic(compiled_layer({!r}, {!r}))["passes"])
 """
+
+
+def bytes_of_passes(case, node="h100-80gb-8"):
+    done = compile_kernels(LAYER.format(case, node))
+    assert done.returncode == 0, done.stderr[-3000:]
+    return int(done.stdout)
+
+
+@pytest.mark.parametrize("node", sweep(["h100-80gb-8", "b200-8", "a100-40gb-8"], "h100-80gb-8"))
+def test_fused_experts_leave_only_the_sums_of_each_tokens_rows_to_xla(node):
+    """Each of the two reads 262,144 rows of 4 kB, and writes an eighth as many."""
+    assert bytes_of_passes("fused", node) == pytest.approx(2 * 262144 * 4096 * 9 / 8, rel=0.02)
 
 
 @pytest.mark.exhaustive
 def test_hoppers_transposed_copies_cost_no_passes_in_float32():
     """Left to itself, XLA transposes the quantizers' inputs, and its passes then move 44 GB in place of 22."""
-    done = compile_kernels(LAYER_IN_8_BITS)
-    assert done.returncode == 0, done.stderr[-3000:]
-    assert 10e9 < int(done.stdout) < 25e9
+    assert 10e9 < bytes_of_passes("fp8_full") < 25e9

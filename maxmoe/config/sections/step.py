@@ -129,6 +129,7 @@ class KernelConfig(Section):
     use_tokamax_gmm: Annotated[bool, AUTO_BACKEND]
     use_gmm_v2: Annotated[bool, AUTO_BACKEND]
     use_gmm_v2_tiling_fn: Annotated[bool, _with_backend("tokamax_v2")]
+    fuse_experts: Annotated[bool, WITH_EXPERTS]
     attention: Literal["autoselected", "dot_product", "flash"]
     use_iota_embed: bool
 
@@ -229,7 +230,16 @@ class MemoryConfig(Section):
     moe_mlpwi_0: Annotated[Placement, CUSTOM_REMAT]
     moe_mlpwi_1: Annotated[Placement, CUSTOM_REMAT]
 
+    @property
+    def placements(self) -> dict[str, str]:
+        """Says of each named tensor whether it stays on the "device", goes to "offload", or is "remat"."""
+        if self.remat_policy == "custom":
+            return {name: getattr(self, name) for name in (LAYER_INPUT, *REMAT_TENSORS)}
+        kept = {"none": REMAT_TENSORS, "minimal": set(REMAT_TENSORS) - {"context"}, "full": ()}[self.remat_policy]
+        return {LAYER_INPUT: "device"} | {name: "device" if name in kept else "remat" for name in REMAT_TENSORS}
 
+
+LAYER_INPUT = "decoder_layer_input"
 REMAT_TENSORS = tuple(key for key, field in MemoryConfig.model_fields.items() if field.annotation == Placement)
 
 # Each mesh axis, and the word for it in the ici_* and dcn_* keys.

@@ -49,6 +49,13 @@ def _limits(target: Target) -> Limits:
     return Limits(8, 128, 512, 4) if target.is_host else Limits(32, 4096, 4096, 16)
 
 
+def groups_and_rows(experts: ExpertShape, target: Target) -> tuple[int, int]:
+    """Gives the number of experts that a trial takes, and of their rows."""
+    limits = _limits(target)
+    groups = min(experts.groups, limits.groups)
+    return groups, groups * int(np.clip(experts.rows // experts.groups, 16, limits.rows_in_a_group))
+
+
 def skewed_sizes(rows: int, groups: int) -> np.ndarray:
     """Gives uneven groups that leave some rows spare. With four or more, one is empty and one has a single row."""
     generator = np.random.default_rng(0)
@@ -72,11 +79,9 @@ def matmul_trial(
     backend: Backend, experts: ExpertShape, projection: str, product: Product, numerics: NumericsConfig, target: Target
 ) -> Trial:
     """Tries one of the three products of the projection "wi" or "wo", on uneven groups."""
-    limits = _limits(target)
     dtype = numerics.dtype
     recipe = choose_recipe(numerics)
-    groups = min(experts.groups, limits.groups)
-    m = groups * int(np.clip(experts.rows // experts.groups, 16, limits.rows_in_a_group))
+    groups, m = groups_and_rows(experts, target)
     k, n = (experts.width, experts.hidden_size) if projection == "wi" else (experts.hidden_size, experts.width)
     sizes = skewed_sizes(m, groups)
 

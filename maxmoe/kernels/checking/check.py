@@ -13,12 +13,13 @@ from maxmoe.config.specs.mixers import AttentionShape
 from maxmoe.kernels.attention.selection import AttentionKernels
 from maxmoe.kernels.checking.cases import ExpertShape, attention_trial, matmul_trial, multiplying, passes_trial
 from maxmoe.kernels.checking.comparison import Finding, Trial, compiled_together, run_trials, time_calls
+from maxmoe.kernels.checking.fusion import fusion_trial
 from maxmoe.kernels.checking.recurrence import recurrence_trial
 from maxmoe.kernels.checking.sparse import sparse_trial
 from maxmoe.kernels.checking.tiles import tile_trial
 from maxmoe.kernels.choice import REFERENCE, KernelChoice
 from maxmoe.kernels.gmm.backend import Backend, Product, Tunable, untuned
-from maxmoe.kernels.gmm.selection import MatmulChoice
+from maxmoe.kernels.gmm.selection import FusionChoice, MatmulChoice
 from maxmoe.kernels.passes.selection import PassesChoice
 from maxmoe.kernels.recurrence.selection import RecurrenceChoice
 from maxmoe.kernels.sparse.selection import SparseChoice
@@ -126,6 +127,18 @@ def matmul_check(choice: MatmulChoice, experts: ExpertShape, numerics: NumericsC
         choice.keep_tilings(name, "wi", wi_tilings)
         choice.keep_tilings(name, "wo", wo_tilings)
         return wi_trials + wo_trials
+
+    return Check(choice, trials)
+
+
+def fusion_check(matmul: MatmulChoice, experts: ExpertShape, mlp: MlpConfig, gathers: bool) -> Check:
+    """Gives the check of fused experts. It follows that of the grouped matmul, which settles the back end."""
+    choice = FusionChoice(matmul.target, matmul)
+
+    def trials(_: str) -> list[Trial]:
+        backend = choice.build()
+        assert backend
+        return [fusion_trial(backend, experts, mlp, gathers, matmul.dtype, matmul.target)]
 
     return Check(choice, trials)
 

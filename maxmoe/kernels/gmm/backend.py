@@ -30,10 +30,10 @@ class Product(enum.Enum):
         """The product within one group, for einsum."""
         return "{},{}->{}".format(*self.value).replace("g", "")
 
-    def dimensions(self, first: jax.Array, second: jax.Array, sizes: jax.Array) -> dict[str, int]:
+    def dimensions(self, first: Any, second: Any, sizes: jax.Array) -> dict[str, int]:
         return dict(zip(self.value[0] + self.value[1] + "g", first.shape + second.shape + sizes.shape, strict=True))
 
-    def result_shape(self, first: jax.Array, second: jax.Array, sizes: jax.Array) -> tuple[int, ...]:
+    def result_shape(self, first: Any, second: Any, sizes: jax.Array) -> tuple[int, ...]:
         return tuple(self.dimensions(first, second, sizes)[axis] for axis in self.value[2])
 
 

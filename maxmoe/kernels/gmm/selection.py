@@ -12,6 +12,7 @@ from maxmoe.io.errors import require
 from maxmoe.kernels.choice import REFERENCE, KernelChoice, hardware_refusal
 from maxmoe.kernels.gmm.backend import Backend, Product, Tunable
 from maxmoe.kernels.gmm.dense import DenseBackend
+from maxmoe.kernels.gmm.fusion import Fusing
 from maxmoe.kernels.gmm.request import Request
 from maxmoe.kernels.gmm.tiles import TileKeys
 from maxmoe.parallel.target import Target
@@ -31,6 +32,7 @@ class Backends(NamedTuple):
     wo: Backend
     dense: Backend
     head: Backend  # For the logits, which are never quantized.
+    fused: Fusing | None = None  # The experts' own, if they are to fold their passes into its products.
 
 
 def choose_backends(
@@ -43,9 +45,10 @@ def choose_backends(
     wo = choice.build(name, "wo")
     _warn_if_8_bits_are_slow(name, quantization, target)
     head = wi if name == "cpu" else DenseBackend()  # The C++ kernel also beats XLA:CPU at dense products.
-    if quantization == "fp8_block" and name in _TAKE_BLOCK_SCALES:  # XLA has no product that takes them.
-        return Backends(wi, wo, build_backend(Request(name, target, None, config)), head)
-    return Backends(wi, wo, head, head)
+    takes_scales = quantization == "fp8_block" and name in _TAKE_BLOCK_SCALES  # XLA has no product that takes them.
+    dense = build_backend(Request(name, target, None, config)) if takes_scales else head
+    fusion = FusionChoice(target, choice)
+    return Backends(wi, wo, dense, head, None if fusion.usable()[0] == REFERENCE else fusion.build())
 
 
 @dataclass(frozen=True)
@@ -91,6 +94,27 @@ class MatmulChoice(KernelChoice):
 
     def keep_tilings(self, name: str, projection: str, tilings: dict[Product, Any]) -> None:
         _FASTEST_TILINGS[self.target, name, projection] = tilings
+
+
+@dataclass(frozen=True)
+class FusionChoice(KernelChoice):
+    """The choice between experts that are fused in the chosen back end, and XLA's passes between plain products."""
+
+    kind = "gather and activation"
+    matmul: MatmulChoice
+
+    def candidates(self) -> tuple[str, ...]:
+        return ("fused", REFERENCE)
+
+    def refusal(self, name: str) -> str:
+        return ""
+
+    def usable(self) -> list[str]:
+        return super().usable() if self.matmul.config.fuse_experts and self.build() else [REFERENCE]
+
+    def build(self) -> Fusing | None:
+        backend = self.matmul.build(self.matmul.usable()[0], "wi")
+        return backend if isinstance(backend, Fusing) else None
 
 
 @functools.cache  # So that it logs once.

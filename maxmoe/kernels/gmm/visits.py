@@ -19,16 +19,28 @@ def plan_visits(sizes_G: jax.Array, rows: int, tile: int, alignment: int) -> tup
     and end. A group's tiles start where it does, rounded down to the alignment. The rows past the last group count as
     one more group, whose tiles a kernel fills with zeros.
     """
-    ends = jnp.append(jnp.cumsum(sizes_G), rows)
-    starts = ends - jnp.diff(ends, prepend=0)
-    aligned = starts - starts % alignment
-    tiles = jnp.where(ends > starts, (ends - aligned + tile - 1) // tile, 0)
+    starts, ends, aligned, tiles = _tiles_of_groups(sizes_G, rows, tile, alignment)
     tile_ends = jnp.cumsum(tiles)
-
     visit = jnp.arange(most_visits(rows, len(sizes_G), tile, alignment))
     group = jnp.sum(visit[:, None] >= tile_ends[:-1], axis=1)
     first_row = aligned[group] + (visit - (tile_ends - tiles)[group]) * tile
     return jnp.stack([group, first_row, starts[group], ends[group]], axis=1).astype(jnp.int32), tile_ends[-1]
+
+
+def places_in_visits(sizes_G: jax.Array, rows: int, tile: int, alignment: int) -> jax.Array:
+    """Gives each row's place among the rows of all visits' tiles, laid end to end."""
+    starts, _, aligned, tiles = _tiles_of_groups(sizes_G, rows, tile, alignment)
+    shifts = (jnp.cumsum(tiles) - tiles) * tile - aligned
+    row = jnp.arange(rows)
+    return row + shifts[jnp.sum(row[:, None] >= starts[1:], axis=1)]
+
+
+def _tiles_of_groups(sizes_G: jax.Array, rows: int, tile: int, alignment: int) -> tuple[jax.Array, ...]:
+    """Gives each group's first row, its end, the row at which its tiles start, and their number."""
+    ends = jnp.append(jnp.cumsum(sizes_G), rows)
+    starts = ends - jnp.diff(ends, prepend=0)
+    aligned = starts - starts % alignment
+    return starts, ends, aligned, jnp.where(ends > starts, (ends - aligned + tile - 1) // tile, 0)
 
 
 def largest_first(sizes_G: jax.Array) -> jax.Array:

@@ -41,6 +41,24 @@ def activated(config: MlpConfig, *inputs: jax.Array) -> jax.Array:
     return gate * jax.nn.sigmoid(slope * gate) * (up + offset)
 
 
+def slopes(config: MlpConfig, *inputs: jax.Array) -> list[jax.Array]:
+    """Gives the activation's derivative by each of its float32 inputs, for kernels in which JAX cannot derive it."""
+    if not config.is_gated:
+        return [2 * jnp.maximum(inputs[0], 0)]
+    gate, up = inputs
+    limit, alpha, offset, cubic = Gating.of(config)
+    if limit > 0:
+        gate = jnp.minimum(gate, limit)
+        up = jnp.clip(up, -limit, limit)
+    sigmoid = jax.nn.sigmoid((alpha + cubic * gate * gate if cubic else alpha) * gate)
+    steepness = alpha + 3 * cubic * gate * gate if cubic else alpha
+    by_gate = sigmoid * (1 + gate * steepness * (1 - sigmoid)) * (up + offset)
+    by_up = gate * sigmoid
+    if limit > 0:
+        return [jnp.where(gate == inputs[0], by_gate, 0), jnp.where(up == inputs[1], by_up, 0)]
+    return [by_gate, by_up]
+
+
 def soft_capped(logits: jax.Array, cap: float) -> jax.Array:
     """Bounds logits smoothly by a tanh. A cap of 0 leaves them alone."""
     return cap * jnp.tanh(logits / cap) if cap else logits

@@ -15,6 +15,10 @@ class Permutation(NamedTuple):
     choice_of_row: jax.Array  # [rows], an index into the flattened choices
     row_of_choice: jax.Array  # [tokens, top-k]
 
+    @property
+    def token_of_row(self) -> jax.Array:
+        return jax.lax.div(self.choice_of_row, self.row_of_choice.shape[1])
+
 
 def sort_by_expert(experts_TK: jax.Array, rows: int) -> Permutation:
     """Sorts the tokens' choices by expert, and gives the first `rows` of them a row each."""
@@ -25,7 +29,7 @@ def sort_by_expert(experts_TK: jax.Array, rows: int) -> Permutation:
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def route(passes: Passes, tokens_TD: jax.Array, permutation: Permutation) -> jax.Array:
     """Copies each token to the rows of its chosen experts."""
-    return passes.take_rows(tokens_TD, jax.lax.div(permutation.choice_of_row, permutation.row_of_choice.shape[1]))
+    return passes.take_rows(tokens_TD, permutation.token_of_row)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -32,10 +32,15 @@ def launch(body: Callable[..., None], name: str, is_interpreted: bool, **mesh: A
     )
 
 
+def operand_transforms(dtype: DTypeLike) -> tuple[Any, ...]:
+    """Gives the layout in which the tensor cores read shared memory."""
+    line = SWIZZLE_BYTES // jnp.dtype(dtype).itemsize
+    return plgpu.TilingTransform((ROW_ALIGNMENT, line)), SWIZZLE  # type: ignore[abstract]
+
+
 def operand_buffer(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
     """Declares shared memory, laid out for the tensor cores."""
-    tiling = plgpu.TilingTransform((ROW_ALIGNMENT, SWIZZLE_BYTES // jnp.dtype(dtype).itemsize))  # type: ignore[abstract]
-    return plgpu.SMEM(shape, dtype, transforms=(tiling, SWIZZLE))
+    return plgpu.SMEM(shape, dtype, transforms=operand_transforms(dtype))
 
 
 def load_vector(ref: Any, layout: Any) -> jax.Array:

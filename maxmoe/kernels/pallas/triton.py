@@ -1,5 +1,6 @@
 """What our Triton kernels share. They are written in Pallas, and compiled by the Triton that XLA carries."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -50,7 +51,7 @@ class Span:
     """A run of places along one axis, of which only those before `end` exist. With no `end`, all do."""
 
     def __init__(self, first: Any, size: int, end: Any = None) -> None:
-        self.places = pl.ds(first, size)
+        self.places: Any = pl.ds(first, size)
         self.exists = None if end is None else first + jnp.arange(size) < end
 
     @classmethod
@@ -67,6 +68,14 @@ class Span:
         # Pallas refuses a constant slice that reaches past the array, even under a mask.
         return cls(0 * pl.program_id(0) + start, size, start + count)
 
+    def through(self, indices: Any) -> "Span":
+        """Gives the places that `indices` holds at these places. Without `indices`, that is this span."""
+        if indices is None:
+            return self
+        found = copy.copy(self)
+        found.places = load(indices, self)
+        return found
+
 
 def load(array: Any, *index: Any) -> jax.Array:
     """Loads a part of an array. Each entry of the index is a number or a Span. Places that do not exist read as 0."""
@@ -81,7 +90,11 @@ def store(array: Any, values: jax.Array, *index: Any) -> None:
 
 
 def _part(array: Any, index: tuple[Any, ...]) -> tuple[Any, jax.Array | None]:
-    part = array.at[tuple(x.places if isinstance(x, Span) else x for x in index)]
+    places = [x.places if isinstance(x, Span) else x for x in index]
+    if any(isinstance(x, jax.Array) and x.ndim for x in places):  # The interpreter takes no slice beside an array.
+        rows, columns = (x.start + jnp.arange(x.size) if isinstance(x, pl.Slice) else x for x in places)
+        places = [rows[:, None], columns[None]]
+    part = array.at[tuple(places)]
     mask = None
     for axis, span in enumerate(x for x in index if isinstance(x, Span)):
         if span.exists is not None:

@@ -15,7 +15,7 @@ import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
 from maxmoe.config.pipeline_plan import Pass, PipelinePlan
-from maxmoe.config.sections.step import REMAT_TENSORS, MemoryConfig
+from maxmoe.config.sections.step import LAYER_INPUT, REMAT_TENSORS, MemoryConfig
 from maxmoe.config.specs.model import Layer
 from maxmoe.kernels.gmm.backend import InStack
 from maxmoe.model.block import Block, LayerStats
@@ -23,7 +23,7 @@ from maxmoe.model.layers.context import Sequences
 from maxmoe.model.layers.weights import gathered
 from maxmoe.model.pipeline.slots import EMPTY, outside_slots, slots_by_stack
 from maxmoe.model.schedules.pieces import with_gradient_to
-from maxmoe.model.schedules.remat import LAYER_INPUT, placements, rematerialized
+from maxmoe.model.schedules.remat import rematerialized
 from maxmoe.model.schedules.schedule import StackStats, added_up, experts_in_place, in_sequence, run_layer, run_layers
 from maxmoe.model.schedules.walk import Stacks
 from maxmoe.parallel.layout import STAGE
@@ -104,7 +104,7 @@ class _Stage:
 
     def _placements(self, memory: MemoryConfig) -> dict[str, str]:
         """Says where activations are kept. XLA cannot offload within a switch, so the input is named before it."""
-        asked = placements(memory)
+        asked = memory.placements
         offloaded = [name for name in REMAT_TENSORS if asked[name] == "offload" and len(self._kinds) > 1]
         if offloaded:
             logger.warning(

@@ -5,18 +5,8 @@ from typing import Any
 
 import jax
 
-from maxmoe.config.sections.step import REMAT_TENSORS, MemoryConfig
+from maxmoe.config.sections.step import MemoryConfig
 from maxmoe.model.layers.moe.router import ROUTING
-
-LAYER_INPUT = "decoder_layer_input"
-
-
-def placements(config: MemoryConfig) -> dict[str, str]:
-    """Says of each named tensor whether it stays on the "device", goes to "offload", or is "remat"."""
-    if config.remat_policy == "custom":
-        return {name: getattr(config, name) for name in (LAYER_INPUT, *REMAT_TENSORS)}
-    kept = {"none": REMAT_TENSORS, "minimal": set(REMAT_TENSORS) - {"context"}, "full": ()}[config.remat_policy]
-    return {LAYER_INPUT: "device"} | {name: "device" if name in kept else "remat" for name in REMAT_TENSORS}
 
 
 def rematerialized(
@@ -25,7 +15,7 @@ def rematerialized(
     """Wraps a layer in the remat policy. `other_places` overrides the placement of tensors by name."""
     if config.remat_policy == "none":
         return layer
-    places = placements(config) | {ROUTING: "device"} | other_places
+    places = config.placements | {ROUTING: "device"} | other_places
     policy = jax.checkpoint_policies.save_and_offload_only_these_names(
         names_which_can_be_saved=[name for name, place in places.items() if place == "device"],
         names_which_can_be_offloaded=[name for name, place in places.items() if place == "offload"],

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
+from maxmoe.config.sections.step import LAYER_INPUT
 from maxmoe.config.specs.model import Layer
 from maxmoe.kernels.gmm.backend import InStack
 from maxmoe.model.block import Block, Computed, LayerStats
@@ -15,7 +16,6 @@ from maxmoe.model.layers.context import Sequences
 from maxmoe.model.layers.residual import Carried, Pending, parted
 from maxmoe.model.layers.weights import Tree, gathered
 from maxmoe.model.schedules.pieces import in_pieces
-from maxmoe.model.schedules.remat import LAYER_INPUT
 from maxmoe.model.schedules.walk import Stacks, walk
 
 StackStats = dict[str, LayerStats]  # These go by the stack's name, and have a leading axis of its layers.
@@ -33,7 +33,7 @@ def run_layers(
         spec = layer.spec
         stack = stacks[layer.stack]
         latent_up = jax.tree.structure(getattr(stack, "latent_up", None))  # It may have an adapter in only some stacks.
-        return _splits_batch(stack) and (spec.experts, spec.mlp is None, spec.norms, latent_up)
+        return _splits_batch(stack) and (spec.experts, spec.mlp is None, spec.norms, latent_up, stack.experts.is_fused)
 
     stats: StackStats = {}
     for is_split, run in itertools.groupby(layers, kind_of_split):
@@ -95,7 +95,7 @@ def _plain_layer(
         return block(stream, sequences, layer)
     if block.context.dispatch.num_moe_token_chunks > 1:
         return in_pieces(block, block.mix(stream, sequences, layer))
-    return block(stream, sequences, layer, experts=functools.partial(block.experts, origin=origin))
+    return block(stream, sequences, layer, origin=origin)
 
 
 def _batch_split(

@@ -12,8 +12,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from maxmoe.kernels.gmm.backend import Product
+from maxmoe.kernels.gmm.mosaic.loader import load_operands
 from maxmoe.kernels.gmm.mosaic.plan import TILE_ROWS, Memory, Plan, Task
 from maxmoe.kernels.gmm.mosaic.sums import Factors
+from maxmoe.kernels.gmm.mosaic.writer import Writer, WriterScratch
 from maxmoe.kernels.pallas.mosaic_gpu import Ring
 
 _WRITER, _MULTIPLIER, _LOADER = range(ROLES := 3)
@@ -29,8 +31,8 @@ def scratch(plan: Plan) -> dict[str, Any]:
 
     return {
         "buffers": plan.operand_buffers(),
-        "result_buffers": plan.result_buffers(1),
-        "ring": Ring(plgpu.Barrier(num_arrivals=2, num_barriers=plan.stages), of_tensor_cores(plan.stages)),
+        "of_writer": WriterScratch.declare(plan, 1),
+        "ring": Ring(plan.filled_barriers(), of_tensor_cores(plan.stages)),
         "sums": plgpu.TMEM((TILE_ROWS, 2 * plan.tiling.columns), plan.sum_type),
         "sums_ring": Ring(of_tensor_cores(2), of_tensor_cores(2)),
     }
@@ -42,7 +44,7 @@ def adds_each_step(plan: Plan) -> bool:
 
 
 def kernel(
-    plan: Plan, memory: Memory, buffers: list[Any], result_buffers: Any, ring: Ring, sums: Any, sums_ring: Ring
+    plan: Plan, memory: Memory, buffers: list[Any], of_writer: WriterScratch, ring: Ring, sums: Any, sums_ring: Ring
 ) -> None:
     """Runs one block, whose three warpgroups load, multiply and write."""
     role = jax.lax.axis_index("role")
@@ -50,7 +52,7 @@ def kernel(
     @pl.when(role == _LOADER)
     def load() -> None:
         plgpu.set_max_registers(40, action="decrease")
-        plan.load_operands(memory, buffers, ring)
+        load_operands(plan, memory, buffers, ring)
 
     @pl.when(role == _MULTIPLIER)
     def multiply() -> None:
@@ -59,7 +61,7 @@ def kernel(
     @pl.when(role == _WRITER)
     def write() -> None:
         plgpu.set_max_registers(256, action="increase")
-        _write(plan, memory, result_buffers.at[0], sums, sums_ring)
+        _write(plan, memory, of_writer, sums, sums_ring)
 
 
 def _sets_of_sums(plan: Plan, task: Task) -> jax.Array:
@@ -94,10 +96,11 @@ def _multiply(plan: Plan, memory: Memory, buffers: list[Any], ring: Ring, sums: 
                         plan.keep_group_rows(side, part, task, step)
 
             plgpu.commit_smem()  # This also keeps the warps together, of which only one issues the product.
-            first, second = (plan.as_factor(side, part) for side, part in enumerate(parts))
-            plgpu.tcgen05_mma(
-                sums.at[:, pl.ds(half * width, width)], first, second, ring.emptied.at[slot], accumulate=~opens
-            )
+            first = plan.as_factor(0, parts[0])
+            for number, second in enumerate(parts[1:]):
+                part = sums.at[:, pl.ds(half * width + number * plan.width, plan.width)]
+                emptied = ring.emptied.at[slot] if number == plan.sums - 1 else None  # Products end in their order.
+                plgpu.tcgen05_mma(part, first, plan.as_factor(1, second), emptied, accumulate=~opens)
             pl.when(closes)(lambda: plgpu.tcgen05_commit_arrive(sums_ring.filled.at[half]))
 
         return first_turn + task.steps, first_set + _sets_of_sums(plan, task)
@@ -105,7 +108,7 @@ def _multiply(plan: Plan, memory: Memory, buffers: list[Any], ring: Ring, sums: 
     sums_ring.drain(plan.for_each_task(memory, multiply_task, (jnp.int32(0), jnp.int32(0)))[1])
 
 
-def _write(plan: Plan, memory: Memory, result_buffers: Any, sums: Any, sums_ring: Ring) -> None:
+def _write(plan: Plan, memory: Memory, of_writer: WriterScratch, sums: Any, sums_ring: Ring) -> None:
     layout = plgpu.Layout.TCGEN05
     width = plan.tiling.columns
 
@@ -118,17 +121,12 @@ def _write(plan: Plan, memory: Memory, result_buffers: Any, sums: Any, sums_ring
         return plgpu.layout_cast(jnp.zeros((TILE_ROWS, size), jnp.float32), layout)
 
     def write_task(task: Task, first_set: jax.Array) -> jax.Array:
+        writer = Writer(plan, memory, task, of_writer, 0, layout)
         factors = Factors(plan, memory.scales, task, pl.ds(task.row, TILE_ROWS), layout)
 
         def store(chunk_at: Any) -> None:
             by_row = factors.final_rows()
-            plan.store(
-                memory,
-                task,
-                task.row,
-                result_buffers,
-                lambda x: factors.scaled(chunk_at(x), by_row, factors.final_columns(x)),
-            )
+            writer.store(lambda x: factors.scaled(chunk_at(x), by_row, factors.final_columns(x)))
 
         def add_step(step: jax.Array, pieces: list[jax.Array]) -> list[jax.Array]:
             by_row = next(iter(factors.of_step(step)), None)

@@ -10,8 +10,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from maxmoe.kernels.gmm.backend import Product
+from maxmoe.kernels.gmm.mosaic.loader import load_operands
 from maxmoe.kernels.gmm.mosaic.plan import TILE_ROWS, Memory, Plan, Task
 from maxmoe.kernels.gmm.mosaic.sums import Factors
+from maxmoe.kernels.gmm.mosaic.writer import Writer, WriterScratch
 from maxmoe.kernels.pallas.mosaic_gpu import Ring
 from maxmoe.kernels.quant.scaled import BLOCK
 
@@ -32,50 +34,51 @@ def scratch(plan: Plan) -> dict[str, Any]:
     )
     return {
         "buffers": plan.operand_buffers(),
-        "result_buffers": plan.result_buffers(_WRITERS),
-        "ring": Ring(plgpu.Barrier(num_arrivals=2, num_barriers=plan.stages), emptied),
+        "of_writers": WriterScratch.declare(plan, _WRITERS),
+        "ring": Ring(plan.filled_barriers(), emptied),
         "cleared": plgpu.Barrier(num_arrivals=_WRITERS),
     }
 
 
-def kernel(plan: Plan, memory: Memory, buffers: list[Any], result_buffers: Any, ring: Ring, cleared: Any) -> None:
+def kernel(plan: Plan, memory: Memory, buffers: list[Any], of_writers: WriterScratch, ring: Ring, cleared: Any) -> None:
     """Runs one block, in which one warpgroup loads, and two multiply and write."""
     role = jax.lax.axis_index("role")
+    loader_registers, writer_registers = (40, 232) if plan.gathers else (24, 240)
 
     @pl.when(role == _WRITERS)
     def load() -> None:
-        plgpu.set_max_registers(24, action="decrease")
-        plan.load_operands(memory, buffers, ring)
+        plgpu.set_max_registers(loader_registers, action="decrease")
+        load_operands(plan, memory, buffers, ring)
 
-    def operands(task: Task, first_turn: jax.Array, step: jax.Array) -> tuple[Any, Any]:
-        """Gives this writer's rows of the first operand, and all of the second."""
+    def operands(task: Task, first_turn: jax.Array, step: jax.Array) -> tuple[Any, ...]:
+        """Gives this writer's rows of the first operand, and all of each second one."""
         slot = ring.wait(first_turn + step)
         first = plan.part_of(0, buffers[0].at[slot], role * _ROWS, _ROWS)
-        second = buffers[1].at[slot]
+        seconds = [buffer.at[slot] for buffer in buffers[1:]]
         if plan.product is Product.DRHS:
 
             @pl.when(plan.has_other_rows(task, step))
             def clear_other_rows() -> None:
                 half = plan.tiling.columns // _WRITERS
                 plan.keep_group_rows(0, first, task, step)
-                plan.keep_group_rows(1, plan.part_of(1, second, role * half, half), task, step)
+                plan.keep_group_rows(1, plan.part_of(1, seconds[0], role * half, half), task, step)
                 plgpu.commit_smem()
                 plgpu.barrier_arrive(cleared)
                 plgpu.barrier_wait(cleared)
 
-        return plan.as_factor(0, first), second
+        return plan.as_factor(0, first), *seconds
 
     def compute_task(task: Task, first_turn: jax.Array) -> jax.Array:
-        row = task.row + role * _ROWS
-        factors = Factors(plan, memory.scales, task, pl.ds(row, _ROWS), plgpu.Layout.WGMMA)
+        writer = Writer(plan, memory, task, of_writers, role, plgpu.Layout.WGMMA)
+        factors = Factors(plan, memory.scales, task, pl.ds(writer.row, _ROWS), plgpu.Layout.WGMMA)
         add_up = _sum_step_by_step if _needs_float32_sums(plan) else _sum_in_place
         chunk_at = add_up(plan, factors, functools.partial(operands, task, first_turn), ring, first_turn)
-        plan.store(memory, task, row, result_buffers.at[role], chunk_at)
+        writer.store(chunk_at)
         return first_turn + task.steps
 
     @pl.when(role < _WRITERS)
     def compute() -> None:
-        plgpu.set_max_registers(240, action="increase")
+        plgpu.set_max_registers(writer_registers, action="increase")
         plan.for_each_task(memory, compute_task, jnp.int32(0))
         plgpu.wait_smem_to_gmem(0)
 
@@ -95,20 +98,26 @@ def _sum_in_place(
     steps = factors.task.steps
     columns = range(0, plan.tiling.columns, plan.chunk)
 
-    def add_steps(sums: Any) -> tuple[Any, ...]:
+    def add_steps(*sums: Any) -> tuple[Any, ...]:
         @pl.loop(0, steps)
         def add_step(step: jax.Array) -> None:
-            first, second = operands(step)
-            plgpu.wgmma(sums, first, plan.as_factor(1, second))
-            plgpu.wgmma_wait(1)
+            first, *seconds = operands(step)
+            for part, second in zip(sums, seconds, strict=True):
+                plgpu.wgmma(part, first, plan.as_factor(1, second))
+            plgpu.wgmma_wait(plan.sums)
             pl.when(step > 0)(lambda: ring.release(first_turn + step - 1))
 
         # The factors travel while the last step runs.
-        return factors.final_rows(), {column: factors.final_columns(column) for column in columns}, sums[...]
+        return factors.final_rows(), {x: factors.final_columns(x) for x in columns}, [part[...] for part in sums]
 
-    by_row, by_column, sums = pl.run_scoped(add_steps, plgpu.ACC((_ROWS, plan.tiling.columns), plan.sum_type))
+    by_row, by_column, sums = pl.run_scoped(add_steps, *[plgpu.ACC((_ROWS, plan.width), plan.sum_type)] * plan.sums)
     pl.when(steps > 0)(lambda: ring.release(first_turn + steps - 1))
-    return lambda column: factors.scaled(sums[:, column : column + plan.chunk], by_row, by_column[column])
+
+    def chunk_at(column: int) -> jax.Array:
+        part, first = divmod(column, plan.width)
+        return factors.scaled(sums[part][:, first : first + plan.chunk], by_row, by_column[column])
+
+    return chunk_at
 
 
 def _sum_step_by_step(

@@ -1,4 +1,4 @@
-"""What the kernels of both generations share: the schedule, the loading of operands and the storing of results.
+"""What the kernels of both generations share: the shapes of tiles and buffers, and the schedule.
 
 The kernels are persistent. Each multiprocessor runs one block, which takes tile after tile of the result, so that the
 next tile's operands arrive while the last one's result leaves.
@@ -14,9 +14,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from maxmoe.kernels.gmm.backend import Product
+from maxmoe.kernels.gmm.fusion import Epilogue, FusedOperands
 from maxmoe.kernels.gmm.scales import Scales
 from maxmoe.kernels.pallas.indexing import divide
-from maxmoe.kernels.pallas.mosaic_gpu import ROW_ALIGNMENT, SWIZZLE, SWIZZLE_BYTES, Ring, operand_buffer
+from maxmoe.kernels.pallas.mosaic_gpu import ROW_ALIGNMENT, SWIZZLE_BYTES, operand_buffer
 
 TILE_ROWS = 128
 _SHARED_MEMORY_BYTES = 226 << 10  # Both generations have 227 KiB. The rest is for barriers.
@@ -26,7 +27,7 @@ _MOST_STAGES = 6
 class Tiling(NamedTuple):
     """How the result is cut into the tiles of blocks."""
 
-    columns: int  # Of one block's tile of the result.
+    columns: int  # Of one block's sums. Where it makes several sums side by side, they share these.
     # Two blocks can take tiles that lie one above the other. The second operand is then fetched once for both.
     is_paired: bool = False
 
@@ -41,6 +42,7 @@ class Task(NamedTuple):
     steps: jax.Array  # With none, the tile is zeros.
     start: jax.Array  # The group's first row and its end.
     end: jax.Array
+    visit: jax.Array  # Its entry in the table.
 
 
 class Memory(NamedTuple):
@@ -48,10 +50,10 @@ class Memory(NamedTuple):
 
     table: Any  # From visits.py.
     visits: Any
-    first: Any
-    second: Any
+    operands: FusedOperands
     scales: Scales
-    result: Any
+    results: list[Any]
+    row_sums: Any  # [column tiles, visits x TILE_ROWS], if the epilogue sums its rows.
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,18 @@ class Plan:
     operand_types: tuple[Any, Any]
     result_type: Any
     scales_each_step: bool
+    is_interpreted: bool
+    # The rest counts what FusedOperands holds.
+    terms: int
+    sums: int
+    tiles: int
+    gathers: bool
+    epilogue: Epilogue | None
+
+    @property
+    def width(self) -> int:
+        """The columns of one block's tile of the result."""
+        return self.tiling.columns // self.sums
 
     @property
     def step(self) -> int:
@@ -82,7 +96,7 @@ class Plan:
     @property
     def pair_shape(self) -> tuple[int, int]:
         """The part of the result that a block and its partner compute together."""
-        return TILE_ROWS * self.pair_size, self.tiling.columns
+        return TILE_ROWS * self.pair_size, self.width
 
     @property
     def chunk(self) -> int:
@@ -91,7 +105,7 @@ class Plan:
 
     @property
     def stages(self) -> int:
-        for_results = 2 * TILE_ROWS * SWIZZLE_BYTES
+        for_results = (2 + self.tiles) * TILE_ROWS * SWIZZLE_BYTES
         fitting = (_SHARED_MEMORY_BYTES - for_results) // ((TILE_ROWS + self.tiling.columns) * SWIZZLE_BYTES)
         return min(fitting, _MOST_STAGES)
 
@@ -100,16 +114,17 @@ class Plan:
         return jnp.int32 if self.operand_types[0] == jnp.int8 else jnp.float32
 
     def operand_buffers(self) -> list[Any]:
-        outer_sizes = (TILE_ROWS, self.tiling.columns)
-        return [
-            operand_buffer((self.stages, *((outer, self.step) if is_minor else (self.step, outer))), dtype)
-            for outer, is_minor, dtype in zip(outer_sizes, self.depth_is_minor, self.operand_types, strict=True)
-        ]
+        """Declares the ring's buffers: that of the first operand, and then one of the second for each sum."""
 
-    def result_buffers(self, writers: int) -> Any:
-        """Declares two buffers for each writer. They are not tiled, so that a copy can take any run of their rows."""
-        shape = (writers, 2, TILE_ROWS // writers, self.chunk)
-        return plgpu.SMEM(shape, self.result_type, transforms=(SWIZZLE,))
+        def of_side(side: int, outer: int) -> Any:
+            shape = (outer, self.step) if self.depth_is_minor[side] else (self.step, outer)
+            return operand_buffer((self.stages, *shape), self.operand_types[side])
+
+        return [of_side(0, TILE_ROWS), *[of_side(1, self.width)] * self.sums]
+
+    def filled_barriers(self) -> Any:
+        """Declares the ring's barriers that its readers wait for. The copy into each buffer arrives once."""
+        return plgpu.Barrier(num_arrivals=1 + self.sums, num_barriers=self.stages)
 
     def for_each_task(self, memory: Memory, work: Callable[[Task, Any], Any], carry: Any) -> Any:
         """Folds `work` over this block's tasks. Every role of a block walks the same ones."""
@@ -125,7 +140,7 @@ class Plan:
 
         def one_task(lap: jax.Array, carry: Any) -> Any:
             entry, column_tile = divide(number(lap), column_tiles)
-            column = column_tile * self.tiling.columns
+            column = column_tile * self.width
             if is_drhs:
                 entry, row_tile = divide(entry, row_tiles)
                 group, start, end = (memory.table[entry, field] for field in range(3))
@@ -135,10 +150,10 @@ class Plan:
             else:
                 group, row, start, end = (memory.table[entry, field] for field in range(4))
                 depth = jnp.int32(0)
-                steps = (group < self.groups).astype(jnp.int32) * (self.depth // self.step)
+                steps = (group < self.groups).astype(jnp.int32) * (self.terms * self.depth // self.step)
             if self.tiling.is_paired:
                 row += jax.lax.axis_index("partner") * TILE_ROWS
-            return work(Task(group, row, column, depth, steps, start, end), carry)
+            return work(Task(group, row, column, depth, steps, start, end, entry), carry)
 
         whole_laps = divide(count, pairs)[0]
         return jax.lax.fori_loop(0, whole_laps + (number(whole_laps) < count).astype(jnp.int32), one_task, carry)
@@ -146,30 +161,6 @@ class Plan:
     @property
     def _depth_alignment(self) -> int:
         return self.step if self.scales_each_step or any(self.depth_is_minor) else ROW_ALIGNMENT
-
-    def load_operands(self, memory: Memory, buffers: list[Any], ring: Ring) -> None:
-        """Copies the operands of all of this block's tasks into the ring, which is the loader's whole work."""
-
-        def load_task(task: Task, first_turn: jax.Array) -> jax.Array:
-            outers = pl.ds(task.row, TILE_ROWS), pl.ds(task.column, self.tiling.columns)
-            groups = (), () if self.product is Product.DRHS else (task.group,)
-
-            @pl.loop(0, task.steps)
-            def load_step(step: jax.Array) -> None:
-                slot = ring.acquire(first_turn + step)
-                depth = pl.ds(task.depth + step * self.step, self.step)
-                for side, source in enumerate([memory.first, memory.second]):
-                    part = (outers[side], depth) if self.depth_is_minor[side] else (depth, outers[side])
-                    plgpu.copy_gmem_to_smem(
-                        source.at[*groups[side], *part],
-                        buffers[side].at[slot],
-                        ring.filled.at[slot],
-                        collective_axes="partner" if side and self.tiling.is_paired else None,
-                    )
-
-            return first_turn + task.steps
-
-        ring.drain(self.for_each_task(memory, load_task, jnp.int32(0)))
 
     def part_of(self, side: int, buffer: Any, first: jax.Array | int, size: int) -> Any:
         """Gives some of the result's rows (side 0) or columns (side 1), in one slot of that side's operand."""
@@ -198,40 +189,3 @@ class Plan:
     def has_other_rows(self, task: Task, step: jax.Array) -> jax.Array:
         first = task.depth + step * self.step
         return (first < task.start) | (first + self.step > task.end)
-
-    def store(
-        self, memory: Memory, task: Task, row: jax.Array, buffers: Any, chunk_at: Callable[[int], jax.Array]
-    ) -> None:
-        """Writes one writer's rows of a tile, from `row` on. `chunk_at(column)` gives their values in float32."""
-        height = buffers.shape[1]
-        is_drhs = self.product is Product.DRHS
-        first = jnp.maximum(task.start - row, 0)
-        count = jnp.minimum(task.end - row, height) - first
-
-        def store_chunk(number: int) -> None:
-            buffer = buffers.at[number % 2]
-            columns = pl.ds(task.column + number * self.chunk, self.chunk)
-
-            def copy(offset: jax.Array | int, size: int) -> None:
-                place = (task.group,) * is_drhs + (pl.ds(row + offset, size), columns)
-                plgpu.copy_smem_to_gmem(buffer.at[pl.ds(offset, size)], memory.result.at[place])
-
-            values = chunk_at(number * self.chunk).astype(self.result_type)
-            plgpu.wait_smem_to_gmem(min(number, 1), wait_read_only=True)
-            buffer[...] = values
-            plgpu.commit_smem()
-            if is_drhs:
-                return copy(0, height)
-            pl.when(count == height)(lambda: copy(0, height))
-
-            @pl.when(count < height)
-            def copy_group_rows() -> None:
-                """Copies a group's edge in eights and then in ones, since the size of a copy is fixed."""
-                pl.loop(0, count >> 3)(lambda eight: copy(first + 8 * eight, 8))
-                pl.loop(count & -8, count)(lambda one: copy(first + one, 1))
-
-        def store_chunks() -> None:
-            for number in range(self.tiling.columns // self.chunk):
-                store_chunk(number)
-
-        store_chunks() if is_drhs else pl.when(count > 0)(store_chunks)

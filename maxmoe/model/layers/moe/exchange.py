@@ -29,6 +29,12 @@ class ExpertRows(NamedTuple):
     weights_M: jax.Array
     sizes_G: jax.Array
     dropped: jax.Array  # Choices of this device's experts that found no row.
+    # With this, `rows_MD` still holds the tokens that it sorts. Fused experts gather those, and sum their results.
+    order: Permutation | None = None
+
+    def sorted(self, passes: Passes) -> "ExpertRows":
+        """Gives the work with its rows written out."""
+        return self._replace(rows_MD=route(passes, self.rows_MD, self.order), order=None) if self.order else self
 
 
 class Exchange(Protocol):
@@ -38,23 +44,29 @@ class Exchange(Protocol):
         """Gives the rows of this device's experts, and the indices that `combine` needs."""
 
     def combine(self, results_MD: jax.Array, indices: CombineIndices) -> jax.Array:
-        """Gives each token's sum, as [tokens, width]. It must be linear, so its gradient needs only the indices."""
+        """Gives each token's sum, as [tokens, width]. It must be linear, so its gradient needs only the indices.
+
+        Without indices, the results are those of fused experts, which have summed their own rows.
+        """
 
 
 def _kept(indices: Any) -> Any:
     return jax.tree.map(lambda x: checkpoint_name(x, ROUTING), indices)
 
 
-def _sorted_rows(
-    passes: Passes, tokens: jax.Array, choices: TopK, groups: int, rows: int
-) -> tuple[ExpertRows, Permutation]:
+def _ordered(tokens: jax.Array, choices: TopK, groups: int, rows: int) -> tuple[ExpertRows, Permutation]:
     """Gives the first `rows` choices in the order of their experts. Those of expert number `groups` sort last."""
     experts_TK = choices.experts.reshape(-1, choices.experts.shape[-1])
     permutation = _kept(sort_by_expert(experts_TK, rows))
     ends = jnp.cumsum(count_choices(experts_TK, groups, axis=(0, 1)))
     sizes = jnp.diff(jnp.minimum(ends, rows), prepend=0)
-    routed = route(passes, tokens.reshape(-1, tokens.shape[-1]), permutation)
-    return ExpertRows(routed, route_choices(choices.weights, permutation), sizes, ends[-1] - sizes.sum()), permutation
+    weights_M = route_choices(choices.weights, permutation)
+    work = ExpertRows(tokens.reshape(-1, tokens.shape[-1]), weights_M, sizes, ends[-1] - sizes.sum(), permutation)
+    return work, permutation
+
+
+def _summed(passes: Passes, results_MD: jax.Array, order: Permutation | None) -> jax.Array:
+    return unroute(passes, results_MD, order) if order else results_MD
 
 
 @dataclass(frozen=True)
@@ -90,12 +102,10 @@ class LocalExchange:
     passes: Passes
 
     def dispatch(self, tokens_BLD: jax.Array, choices: TopK) -> tuple[ExpertRows, Permutation]:
-        return _sorted_rows(
-            self.passes, tokens_BLD, choices, self.buffers.groups, self.buffers.rows(*choices.experts.shape)
-        )
+        return _ordered(tokens_BLD, choices, self.buffers.groups, self.buffers.rows(*choices.experts.shape))
 
-    def combine(self, results_MD: jax.Array, indices: Permutation) -> jax.Array:
-        return unroute(self.passes, results_MD, indices)
+    def combine(self, results_MD: jax.Array, indices: Permutation | None) -> jax.Array:
+        return _summed(self.passes, results_MD, indices)
 
 
 @dataclass(frozen=True)
@@ -111,10 +121,10 @@ class AllGatherExchange:
         tokens, experts, weights = (gather(x, ((_AXIS,),)) for x in (tokens_BLD, *choices))
         experts -= jax.lax.axis_index(_AXIS) * groups
         local_experts = jnp.where((experts >= 0) & (experts < groups), experts, groups)
-        return _sorted_rows(self.passes, tokens, TopK(local_experts, weights), groups, rows)
+        return _ordered(tokens, TopK(local_experts, weights), groups, rows)
 
-    def combine(self, results_MD: jax.Array, indices: Permutation) -> jax.Array:
-        return scatter_sum(unroute(self.passes, results_MD, indices), ((_AXIS,),))
+    def combine(self, results_MD: jax.Array, indices: Permutation | None) -> jax.Array:
+        return scatter_sum(_summed(self.passes, results_MD, indices), ((_AXIS,),))
 
 
 class _Trip(NamedTuple):
@@ -137,9 +147,8 @@ class AllToAllExchange:
         shards = self.buffers.shards
         groups = self.buffers.groups
         rows = self.buffers.rows(*choices.experts.shape)
-        local, permutation = _sorted_rows(
-            self.passes, tokens_BLD, choices, self.buffers.num_experts, choices.experts.size
-        )
+        local, permutation = _ordered(tokens_BLD, choices, self.buffers.num_experts, choices.experts.size)
+        local = local.sorted(self.passes)
 
         # Every device works out every slice, as [source, destination, the destination's expert].
         counts = _kept(jax.lax.all_gather(local.sizes_G, _AXIS))

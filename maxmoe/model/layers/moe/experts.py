@@ -1,5 +1,7 @@
 """The routed experts: grouped matmuls around the activation, and narrow ones for their adapters."""
 
+import functools
+import logging
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +13,7 @@ from jax.ad_checkpoint import checkpoint_name
 from maxmoe.config.specs.layer import ExpertsSpec
 from maxmoe.kernels.gmm.api import Matmul, multiply
 from maxmoe.kernels.gmm.backend import Backend, InStack, add_group_bias, untuned, without_spare_rows
+from maxmoe.kernels.gmm.fused_experts import FusedMlp, Work
 from maxmoe.kernels.quant.formats import Packed
 from maxmoe.kernels.quant.frozen import widen
 from maxmoe.kernels.quant.recipes import Recipe
@@ -21,12 +24,19 @@ from maxmoe.model.layers.tuned import Adapted, PackedMatrices, unadapted
 from maxmoe.model.layers.weights import WeightInfo, bias, declare, gather_split, map_weights
 from maxmoe.parallel.collectives import gather
 
+logger = logging.getLogger(__name__)
+
 EXPERTS_REMAT_NAMES = {"gate": "moe_mlpwi_0", "up": "moe_mlpwi_1"}
 
 
 def _expert_matrices(count: int, inputs: int, outputs: int, axes: tuple[str, str]) -> nnx.Param:
     info = WeightInfo(("exp", *axes), mean=0, std=inputs**-0.5, is_expert=True, is_matrix=True)
     return declare((count, inputs, outputs), info)
+
+
+@functools.cache  # So that it logs once.
+def _log_unfused(obstacle: str) -> None:
+    logger.info("The gather and the activation are not fused into the products of experts that %s.", obstacle)
 
 
 class Experts(nnx.Module):
@@ -45,6 +55,8 @@ class Experts(nnx.Module):
         self.down_bias = bias((spec.count, width), ("exp", "summed"), spec.settings.mlp_bias)
 
     def __call__(self, work: ExpertRows, origin: InStack | None = None) -> jax.Array:
+        if self.is_fused:
+            return self._fused(work)
         weights_M1 = work.weights_M[:, None]
         if self.down_bias is not None:  # NaN in a spare row would reach the biases' gradients.
             weights_M1 = without_spare_rows(weights_M1, work.sizes_G)
@@ -55,6 +67,33 @@ class Experts(nnx.Module):
         if self.down_bias is None:
             return results
         return add_group_bias(results, bias_share(self.context, self.down_bias), work.sizes_G, weights_M1)
+
+    @property
+    def is_fused(self) -> bool:
+        """Says whether the products also gather their rows and compute the activation, as a GPU's can."""
+        if not self.context.backends.fused:
+            return False
+        obstacles = {
+            "compute in 8 bits": self.context.recipe is not None,
+            "have biases": self.settings.mlp_bias,
+            "have adapters": self.has_adapters,
+            "are packed": isinstance(self.up, PackedMatrices),
+        }
+        if obstacle := next((what for what, is_so in obstacles.items() if is_so), None):
+            _log_unfused(obstacle)
+        return not obstacle
+
+    def _fused(self, work: ExpertRows) -> jax.Array:
+        context = self.context
+        assert context.backends.fused
+        stored = [getattr(self, name) for name in (*self.settings.projections, "down")]
+        *projections, down = (
+            gather(x[...].astype(work.rows_MD.dtype), gather_split(x), self._gathers_axis_by_axis) for x in stored
+        )
+        names = tuple(EXPERTS_REMAT_NAMES[name] for name in self.settings.projections)
+        keeps_any = any(context.memory.placements[name] != "remat" for name in names)
+        experts = FusedMlp(context.backends.fused, self.settings, names if keeps_any else ())
+        return experts(Work(work.rows_MD, work.weights_M, projections, down, work.sizes_G, work.order))
 
     def projected(self, work: ExpertRows, origin: InStack | None = None) -> list[jax.Array]:
         """Gives the inputs of the activation function, for each row."""
