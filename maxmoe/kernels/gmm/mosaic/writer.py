@@ -64,6 +64,8 @@ class Writer:
                     chunks = epilogue(chunks, self._take_tiles(column), spread)
                     if epilogue.sums_rows:
                         row_sums += chunks.pop().sum(axis=1)
+                    # The compiler would otherwise keep their float32 terms until each is stored, and spill.
+                    chunks = jax.lax.optimization_barrier([x.astype(plan.result_type) for x in chunks])
                 for values, result in zip(chunks, self.memory.results, strict=True):
                     self._store_chunk(values, result, column, stored, first, count)
                     stored += 1
