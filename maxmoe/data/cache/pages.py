@@ -96,7 +96,7 @@ class PagedArray:
 
     def _write(self) -> None:
         number = (self._page_count - 1) // _PAGES_IN_A_FILE
-        paths.write_bytes(f"{self._stem}.{number}", b"".join(x.data for x in self._unwritten), WRITING_ADVICE)
+        paths.write_with(f"{self._stem}.{number}", lambda file: file.writelines(self._unwritten), WRITING_ADVICE)
         self._unwritten = []
 
     def _checksums(self, pages: np.ndarray, numbers: np.ndarray) -> np.ndarray:

@@ -8,6 +8,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from pydantic_core import from_json
+
 from maxmoe.data.formats.base import RecordFile, decoded, open_text
 from maxmoe.data.records.documents import MAX_RECORD_BYTES
 from maxmoe.data.sources import files
@@ -71,7 +73,14 @@ class JsonFile(RecordFile):
         if not isinstance(stored, bytes):
             return stored
         try:
-            return _DECODER.decode(stored.decode())
+            return from_json(stored, cache_strings="keys")
+        except ValueError:
+            return self._parsed_leniently(stored)
+
+    def _parsed_leniently(self, line: bytes) -> Any:
+        """Asks Python's slower parser, which allows half of a surrogate pair in a column that nothing reads."""
+        try:
+            return _DECODER.decode(line.decode())
         except UnicodeDecodeError:
             raise ValueError("not UTF-8 text. Save the file as UTF-8") from None
         except (ValueError, RecursionError) as error:
