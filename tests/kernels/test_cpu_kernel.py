@@ -132,7 +132,7 @@ def test_racing_processes_compile_once_and_all_get_the_kernel(tmp_path):
     environment = {"XDG_CACHE_HOME": str(tmp_path), "CXX": slow_copy}
     outputs = [process.communicate()[0] for process in [start_product(**environment) for _ in range(2)]]
     assert all("[[11.]]" in output and "slower" not in output for output in outputs), outputs
-    assert sum("Compiling the CPU kernel" in output for output in outputs) == 1
+    assert sum("Compiling the CPU's training kernels" in output for output in outputs) == 1
 
 
 def test_without_a_compiler_the_fallback_is_logged(tmp_path):

@@ -32,6 +32,14 @@ _FLAGS = [
     "-w",
 ]
 
+# Each part is a library of its own, so that a run waits only for those that it uses. These are their source files.
+_PARTS = {
+    "training": ("training", "products", "passes"),
+    "recurrence": ("training", "recurrence"),
+    "sparse": ("training", "sparse"),
+    "sampling": ("sampling",),
+}
+
 # Each build's CPU features, fastest first, in the spelling of /proc/cpuinfo.
 _AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
@@ -66,17 +74,14 @@ def flags_for(instruction_set: str) -> list[str]:
     return [f"-m{feature.replace('amx_', 'amx-').replace('_', '')}" for feature in INSTRUCTION_SETS[instruction_set]]
 
 
-def build(extra_flags: list[str], for_sampling: bool = False) -> Path:
-    """Gives the path of a shared library, compiled now unless an earlier process has done it.
-
-    The sampler's kernels are a library of their own, so that a run that does not sample does not wait for them.
-    """
-    sources = [path for path in sorted(_SOURCES.glob("*.cc")) if (path.stem == "sampling") == for_sampling]
-    flags = [*_FLAGS, *extra_flags]
+def build(extra_flags: list[str], part: str = "training") -> Path:
+    """Gives the path of one part's shared library, compiled now unless an earlier process has done it."""
+    sources = [_SOURCES / f"{name}.cc" for name in _PARTS[part]]
+    flags = [*_FLAGS, f"-DMAXMOE_{part.upper()}", *extra_flags]
     digest = hashlib.sha256(repr((flags, jaxlib.__version__, platform.machine(), platform.libc_ver())).encode())
     for source in sorted([*_SOURCES.glob("*.h"), *_SOURCES.glob("*.cc")]):
         digest.update(source.read_bytes())
-    library = cache_directory() / f"{'sampling' if for_sampling else 'kernels'}-{digest.hexdigest()[:20]}.so"
+    library = cache_directory() / f"{part}-{digest.hexdigest()[:20]}.so"
     if _is_whole(library):
         return library
     compiler = _find_compiler()
@@ -87,8 +92,8 @@ def build(extra_flags: list[str], for_sampling: bool = False) -> Path:
                 stack.enter_context(filelock.FileLock(library.with_suffix(".lock"), fallback_to_soft=False))
             if _is_whole(library):
                 return library
-            reason = "again, since its file is damaged" if library.exists() else "once for this machine"
-            logger.info("Compiling the %s kernel, %s", "sampler's CPU" if for_sampling else "CPU", reason)
+            reason = "again, since their file is damaged" if library.exists() else "once for this machine"
+            logger.info("Compiling the CPU's %s kernels, %s", part, reason)
             work = stack.enter_context(tempfile.TemporaryDirectory(dir=library.parent))
             built = _compile_and_link(compiler, flags, sources, Path(work))
             library.with_suffix(".sha256").write_text(_checksum(built))

@@ -32,19 +32,21 @@ class Library:
     flags: tuple[str, ...]
 
     def run(
-        self, kernel: str, results: Any, *operands: jax.Array, settings: Sequence[float] = (), in_place: int = 0
+        self,
+        kernel: str,
+        results: Any,
+        *operands: jax.Array,
+        settings: Sequence[float] = (),
+        in_place: int = 0,
+        part: str = "training",
     ) -> Any:
-        """One of training's kernels, which call.h lists. The first `in_place` results overwrite their operands."""
-        target = _registered(self, kernel, for_sampling=False)
+        """Calls a kernel that call.h lists. The first `in_place` results overwrite their operands."""
+        target = _registered(self, part, kernel)
         return _call(target, results, operands, in_place, kernel=kernel, settings=np.array(settings, np.float32))
 
     def call(self, handler: str, results: Any, *operands: jax.Array, **attributes: Any) -> Any:
-        """One of the handlers of sampling.cc, which is compiled when the first of them is needed."""
-        try:
-            target = _registered(self, handler, for_sampling=True)
-        except build.BuildError as error:
-            raise RunError(f"The sampler's CPU kernel cannot be built: {error}.") from None
-        return _call(target, results, operands, 0, **attributes)
+        """Calls one of the handlers of sampling.cc."""
+        return _call(_registered(self, "sampling", handler), results, operands, 0, **attributes)
 
 
 def _call(target: str, results: Any, operands: Sequence[jax.Array], in_place: int, **attributes: Any) -> Any:
@@ -54,8 +56,8 @@ def _call(target: str, results: Any, operands: Sequence[jax.Array], in_place: in
 
 
 @functools.cache
-def _opened(flags: tuple[str, ...], for_sampling: bool) -> ctypes.CDLL:
-    path = build.build(list(flags), for_sampling)
+def _opened(flags: tuple[str, ...], part: str) -> ctypes.CDLL:
+    path = build.build(list(flags), part)
     try:
         return ctypes.CDLL(str(path))
     except OSError as error:
@@ -63,9 +65,13 @@ def _opened(flags: tuple[str, ...], for_sampling: bool) -> ctypes.CDLL:
 
 
 @functools.cache
-def _registered(library: Library, kernel: str, for_sampling: bool) -> str:
-    """Training's kernels share one handler, but each has a name of its own in programs and profiles."""
-    symbol = getattr(_opened(library.flags, for_sampling), f"maxmoe_{kernel if for_sampling else 'training'}")
+def _registered(library: Library, part: str, kernel: str) -> str:
+    """Gives a kernel's name in programs and profiles. Its part is compiled when its first kernel is needed."""
+    try:
+        opened = _opened(library.flags, part)
+    except build.BuildError as error:
+        raise RunError(f"The CPU's {part} kernels cannot be built: {error}.") from None
+    symbol = getattr(opened, f"maxmoe_{kernel if part == 'sampling' else 'training'}")  # The others share a handler.
     target = f"maxmoe_{kernel}_{library.name}"
     jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(symbol), platform="cpu")
     return target
@@ -92,7 +98,7 @@ def _allowed_builds() -> list[str]:
 def load_build(name: str, *flags: str) -> Library:
     if "-mamx-tile" in flags:
         _ask_for_amx()
-    _opened(flags, False)
+    _opened(flags, "training")
     return Library(name, flags)
 
 

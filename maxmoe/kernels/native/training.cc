@@ -8,7 +8,9 @@
 namespace maxmoe {
 namespace {
 
+// These are the kernels of the part that is being built.
 constexpr std::pair<std::string_view, Job (*)(const Call&)> kKernels[] = {
+#if defined(MAXMOE_TRAINING)
     {"grouped_matmul", GroupedMatmul},
     {"attention_forward", AttentionForward},
     {"attention_backward", AttentionBackward},
@@ -22,13 +24,16 @@ constexpr std::pair<std::string_view, Job (*)(const Call&)> kKernels[] = {
     {"softmax_gradient", SoftmaxGradient},
     {"sum_squares", SumSquares},
     {"adamw", AdamW},
+#elif defined(MAXMOE_RECURRENCE)
     {"recurrence_forward", RecurrenceForward},
     {"recurrence_backward", RecurrenceBackward},
+#elif defined(MAXMOE_SPARSE)
     {"sparse_forward", SparseForward},
     {"sparse_backward", SparseBackward},
     {"index_forward", IndexForward},
     {"index_backward", IndexBackward},
     {"index_select", IndexSelect},
+#endif
 };
 
 std::optional<Type> TypeOf(const Buffer& buffer) {

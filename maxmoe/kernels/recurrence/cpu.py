@@ -46,4 +46,6 @@ class CpuRecurrence(WithOwnGradient):
     def _call(self, kernel: str, shapes: list[Any], tokens: Tokens, starts_BL: jax.Array, *others: jax.Array) -> Any:
         results = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
         operands = (x.astype(jnp.float32) for x in (*tokens, *others))
-        return self.library.run(kernel, results, starts_BL.astype(jnp.int32), *operands, settings=[self.corrects])
+        return self.library.run(
+            kernel, results, starts_BL.astype(jnp.int32), *operands, settings=[self.corrects], part="recurrence"
+        )

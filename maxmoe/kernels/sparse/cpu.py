@@ -73,4 +73,4 @@ class CpuSparse(SparseKernel):
             # Settings travel as float32, which would round a large number.
             settings += [keys.rate, *divmod(keys.page_tokens, 1 << 16)]
         results = [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
-        return self.library.run(kernel, results, *operands, settings=settings)
+        return self.library.run(kernel, results, *operands, settings=settings, part="sparse")
