@@ -223,6 +223,13 @@ def test_pieces_cover_a_text_whatever_its_line_ends(content, piece, block):
     assert [piece.is_last for piece in clean] == [False] * (len(clean) - 1) + [True]
 
 
+def test_what_only_pythons_parser_takes_is_read_in_a_column_that_is_not_used():
+    """JavaScript cuts titles in the middle of an emoji, and Python writes NaN."""
+    deep = "[" * 300 + "]" * 300
+    messy = f'{{"text": "one", "title": "\\ud83d"}}\n{{"text": "two", "score": NaN, "tree": {deep}}}'
+    assert predictions(read(dataset(write("a.jsonl", messy)))) == pairs(["one", "two"])
+
+
 def test_a_compressed_text_reads_like_a_plain_one():
     np.testing.assert_equal(
         read(dataset(write("a.txt.gz", gzip.compress(("\ufeff" + TEXT).encode())))), read(dataset(write("a.txt", TEXT)))
