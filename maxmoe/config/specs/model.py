@@ -26,6 +26,10 @@ class Layer(NamedTuple):
     stack: str
     place: int  # Its index in the stack.
 
+    def __hash__(self) -> int:
+        """Leaves the spec out, which takes long to hash. The sampler looks layers up in every step."""
+        return hash((self.number, self.stack))
+
 
 class Period(NamedTuple):
     """A run of layers that repeats. The model compiles `layers` once, and loops over them `repeats` times."""

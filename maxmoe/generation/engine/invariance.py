@@ -6,6 +6,7 @@ the traced function, and so holds for every mixer, with no code of the mixer's o
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -21,6 +22,7 @@ from maxmoe.kernels.quant.scaled import Scaled
 COMPILER_OPTIONS = {"xla_allow_excess_precision": False, "xla_cpu_enable_platform_dependent_math": False}
 
 _PARTIAL_SUMS = 256
+_MOST_WRITTEN_TERMS = 32
 # These primitives only call a function. Generation takes no gradient, so the function can stand in their place.
 _CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint")
 _CONTROL_FLOW = ("while", "cond", "scan")
@@ -64,6 +66,8 @@ def _apply(backend: Backend, equation: Any, operands: list[Any]) -> Sequence[Any
     if name == "reduce_sum" and dtype == jnp.float32:
         return [functools.reduce(functools.partial(_sum, backend), sorted(params["axes"], reverse=True), operands[0])]
     result = equation.primitive.bind(*operands, **params)
+    if name in ("sin", "cos"):  # For one token, the compiler would compute them again for each head.
+        return [jax.lax.optimization_barrier(result)]
     if name in _FUSIBLE and dtype == jnp.float32:
         # This only turns -0 into 0, and so the compiler can neither drop it nor fuse anything across it.
         return [jnp.where(result == 0, jnp.float32(0), result)]
@@ -79,7 +83,9 @@ def _rewritten_body(backend: Backend, value: Any) -> Any:
 
 
 def _sum(backend: Backend, x: jax.Array, axis: int) -> jax.Array:
-    """Sums along an axis, as a product with ones."""
+    """Sums along an axis. A few terms are written out, which spares a call. More are a product with ones."""
+    if 0 < x.shape[axis] <= _MOST_WRITTEN_TERMS:
+        return functools.reduce(jnp.add, jnp.unstack(x, axis=axis))
     groups, size, columns = (
         math.prod(sizes) for sizes in (x.shape[:axis], x.shape[axis : axis + 1], x.shape[axis + 1 :])
     )
@@ -97,17 +103,18 @@ def _sum(backend: Backend, x: jax.Array, axis: int) -> jax.Array:
 def _product(backend: Backend, first: jax.Array, second: jax.Array, dimensions: Any, dtype: Any) -> jax.Array:
     """Computes a `dot_general` as a grouped matmul, with a group for each index of its batch axes."""
 
-    def as_groups(x: jax.Array, contracted: Sequence[int], batch: Sequence[int]) -> tuple[jax.Array, list[int]]:
-        free = [axis for axis in range(x.ndim) if axis not in (*contracted, *batch)]
-        sizes = [[x.shape[axis] for axis in axes] for axes in (batch, free, contracted)]
-        return x.transpose(*batch, *free, *contracted).reshape([math.prod(x) for x in sizes]), sizes[1]
+    def as_groups(x: jax.Array, *parts: Sequence[int]) -> jax.Array:
+        """Gives the array with one axis for each of these lists of its axes."""
+        sizes = [math.prod(x.shape[axis] for axis in axes) for axes in parts]
+        return x.astype(jnp.result_type(first, second)).transpose(*itertools.chain(*parts)).reshape(sizes)
 
     (first_contracted, second_contracted), (first_batch, second_batch) = dimensions
-    common = jnp.result_type(first, second)
-    rows_GMK, first_free = as_groups(first.astype(common), first_contracted, first_batch)
-    matrices_GNK, second_free = as_groups(second.astype(common), second_contracted, second_batch)
+    first_free = [axis for axis in range(first.ndim) if axis not in (*first_contracted, *first_batch)]
+    second_free = [axis for axis in range(second.ndim) if axis not in (*second_contracted, *second_batch)]
+    rows_GMK = as_groups(first, first_batch, first_free, first_contracted)
+    matrices_GKN = as_groups(second, second_batch, second_contracted, second_free)
     sizes_G = jnp.full(len(rows_GMK), rows_GMK.shape[1], jnp.int32)
-    product = backend.multiply(
-        Product.FWD, Scaled(jax.lax.collapse(rows_GMK, 0, 2)), Scaled(matrices_GNK.mT), sizes_G, dtype
-    )
-    return product.reshape(*(first.shape[axis] for axis in first_batch), *first_free, *second_free)
+    rows = Scaled(jax.lax.collapse(rows_GMK, 0, 2))
+    product = backend.multiply(Product.FWD, rows, Scaled(matrices_GKN), sizes_G, dtype)
+    outer = [first.shape[axis] for axis in (*first_batch, *first_free)] + [second.shape[axis] for axis in second_free]
+    return product.reshape(outer)
