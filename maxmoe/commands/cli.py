@@ -114,7 +114,8 @@ def run(argv: Sequence[str] | None = None) -> int:
     logger.setLevel(logging.INFO if rank == "0" else logging.ERROR)
     logger.addHandler(handler)
     logger.propagate = False
-    if arguments.command in ("train", "evaluate"):
+    has_large_steps = arguments.command in ("train", "evaluate")
+    if has_large_steps and not allocator.may_have_accelerator():  # Loading the config may start a thread.
         allocator.keep_freed_memory()
     try:
         with stopping.handling_signals():
@@ -122,6 +123,10 @@ def run(argv: Sequence[str] | None = None) -> int:
             command = COMMANDS[arguments.command]
             path, overrides = split_config([arguments.config, *arguments.overrides])
             config = config_from_arguments(path, overrides, command.opens_run, arguments.command == "evaluate")
+            from maxmoe.parallel.process import runtime  # It imports JAX, for which a refused config need not wait.
+
+            if has_large_steps and runtime.keeps_to_cpu(config.run):
+                allocator.keep_freed_memory()
             return getattr(importlib.import_module(command.module), command.function)(config)
     except (InputError, RunError) as error:
         print(f"Error: {error}", file=sys.stderr)

@@ -217,6 +217,17 @@ def test_scratch_memory_is_returned_after_each_step_only_where_memory_is_tight(m
     assert ("Memory is tight" in "".join(capsys.readouterr()), len(returns)) == (is_tight, is_tight)
 
 
+@pytest.mark.parametrize(("keys", "is_kept"), [([], False), (["hardware=cpu"], True)])
+def test_a_host_with_an_accelerator_keeps_glibcs_own_allocator(monkeypatch, keys, is_kept):
+    """One arena for all threads would slow its compiler and its tokenizer down."""
+    calls = []
+    monkeypatch.setattr(allocator, "may_have_accelerator", lambda: True)
+    monkeypatch.setattr(allocator, "keep_freed_memory", lambda: calls.append(True))
+    monkeypatch.setattr("maxmoe.commands.train.train", lambda _: 0)
+    assert cli.run(["train", "base.yml", *keys]) == 0
+    assert bool(calls) == is_kept
+
+
 def test_a_host_holds_no_more_of_a_checkpoint_than_its_limit(monkeypatch, caplog):
     def most_arrays_held(name, **keys):
         held = [0]

@@ -2,6 +2,8 @@
 
 import contextlib
 import ctypes
+import importlib.util
+import os
 import platform
 import threading
 
@@ -16,12 +18,18 @@ _DEFAULT_MMAP_MAX = 65536
 _MADV_HUGEPAGE = 14
 
 
+def may_have_accelerator() -> bool:
+    """Says whether JAX could find an accelerator, from its variable and its plugins, without starting it."""
+    return os.environ.get("JAX_PLATFORMS") != "cpu" and any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))
+
+
 def keep_freed_memory() -> None:
     """Makes glibc keep freed memory.
 
     XLA:CPU frees its scratch memory after each step. Left alone, glibc would unmap it and fault it in again.
 
-    Call it before any thread starts, since one that has an arena of its own shares it with later ones.
+    Call it before any thread starts, since one that has an arena of its own shares it with later ones. All threads
+    then wait for one lock, which makes the compiler half as slow again even on two cores.
     """
     if platform.libc_ver()[0] != "glibc":
         return

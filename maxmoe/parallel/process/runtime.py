@@ -78,8 +78,7 @@ def devices(run: RunConfig) -> list[jax.Device]:
     with contextlib.suppress(RuntimeError):  # JAX has started already, perhaps with enough devices.
         if run.cpu_devices:
             jax.config.update("jax_num_cpu_devices", run.cpu_devices)
-        wants_cpu = run.cpu_devices or run.hardware == "cpu"
-        if wants_cpu or (not jax.config.values["jax_platforms"] and _has_only_tpu_compiler()):
+        if keeps_to_cpu(run):
             jax.config.update("jax_platforms", "cpu")
     hosts.join_cluster(run)
     if not run.cpu_devices or jax.process_count() > 1:
@@ -91,6 +90,12 @@ def devices(run: RunConfig) -> list[jax.Device]:
             f"Set JAX_NUM_CPU_DEVICES={run.cpu_devices} in the environment, or load the model before other JAX calls."
         )
     return available[: run.cpu_devices]
+
+
+def keeps_to_cpu(run: RunConfig) -> bool:
+    """Says whether JAX is to look for no accelerator."""
+    wants_cpu = bool(run.cpu_devices) or run.hardware == "cpu"
+    return wants_cpu or (not jax.config.values["jax_platforms"] and _has_only_tpu_compiler())
 
 
 def _has_only_tpu_compiler() -> bool:
