@@ -77,6 +77,8 @@ def training(options: argparse.Namespace) -> None:
     tokens = GPU_TRAINING["per_device_batch_size"] * GPU_TRAINING["max_target_length"]
     for model in options.models:
         sides = {"maxmoe": ours("train", model), "transformers": peer(options, "train", model)}
+        if model == options.models[0]:
+            sides["maxmoe, unfused"] = ours("train", model, "fuse_experts=false")
         for name, side in sides.items():
             print(f"{model}, {name}: {tokens / side['seconds']:,.0f} tokens/s in {side['peak_bytes'] / 2**30:.1f} GiB")
         print(f"{model}: {sides['transformers']['seconds'] / sides['maxmoe']['seconds']:.2f} times the peer")
@@ -125,7 +127,7 @@ def time_our_products(m: int, k: int, n: int, groups: int) -> dict[str, float]:
     return found
 
 
-def time_our_training(model: str) -> dict[str, float]:
+def time_our_training(model: str, *overrides: str) -> dict[str, float]:
     """Through the command line's own entry, with its kernel check, data loading and reporting."""
     from maxmoe.commands import cli
 
@@ -133,7 +135,7 @@ def time_our_training(model: str) -> dict[str, float]:
         metrics = Path(folder, "metrics.jsonl")
         keys = {"model_name": model, "override_model_config": True, "steps": 16, "enable_checkpointing": False}
         keys |= {"base_output_directory": folder, "metrics_file": metrics}
-        if code := cli.run(["train", "base.yml", *workloads.arguments(GPU_TRAINING | keys)]):
+        if code := cli.run(["train", "base.yml", *workloads.arguments(GPU_TRAINING | keys), *overrides]):
             sys.exit(code)
         steps = [json.loads(line)["perf/step_time_seconds"] for line in metrics.read_text().splitlines()]
     peak_bytes = sys.modules["jax"].devices()[0].memory_stats()["peak_bytes_in_use"]
@@ -151,7 +153,7 @@ def main() -> None:
     if options.worker == ["products"]:
         print(json.dumps([time_our_products(*shape) for shape in GPU_PRODUCTS]))
     elif options.worker:
-        print(json.dumps(time_our_training(options.worker[1])))
+        print(json.dumps(time_our_training(*options.worker[1:])))
     for name in [] if options.worker else options.parts:
         parts[name](options)
         sys.stdout.flush()
