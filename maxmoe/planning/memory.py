@@ -205,7 +205,10 @@ class _Layer:
         # The weights' gradients are made from the rows, the hidden activation, and the gradients of the results.
         self.projections = shapes.config.mlp.projections
         hiddens = 1 + len(self.projections)
-        self.for_gradients = (2 * self.routed + hiddens * self.routed_hidden) // self.pieces
+        self.is_fused = shapes.has_fused_experts(layer)
+        self.gathers = self.is_fused and not self._has_all_to_all  # The kernels then read the tokens in place of rows.
+        self.rows = layer.shared_tokens * shapes.expert_shards * layer.row_bytes if self.gathers else self.routed
+        self.for_gradients = (2 * self.rows + hiddens * self.routed_hidden) // self.pieces
         self.for_gradients += hiddens * self.dense_hidden
         norms = layer.spec.norms
         own_norms = 4 * bool(layer.spec.experts and layer.spec.experts.has_own_norms)
@@ -228,7 +231,8 @@ class _Layer:
         indices = 3 * _INT32 * self.layer.choices + named.pop(ROUTING, 0)
         if memory.remat_policy != "none":
             return indices + sum(named.get(name, 0) for name, place in memory.placements.items() if place == "device")
-        operands = 2 * self.stream * shapes.tensor + self.dense_hidden + self.routed + self.routed_hidden
+        operands = 2 * self.stream * shapes.tensor + self.dense_hidden + self.rows
+        operands += self.routed_hidden * (not self.is_fused)
         operands = operands * shapes.operand_item // shapes.item
         residuals = self.layer.shared_tokens * self.layer.mixer.residuals + self._feed_forward_residuals()
         return indices + sum(named.values()) + self.other_shards + operands + self.gathered_bytes + residuals
@@ -262,8 +266,10 @@ class _Layer:
         hidden = self.routed_hidden // self.pieces
         widest = max(hidden, self.dense_hidden)
         in_mlp = [
-            self.for_gradients + 3 * widest,  # Gate, up and the activation's gradient give those.
-            self.for_gradients + 2 * routed,  # Gate and up each give a gradient of the rows.
+            # Gate, up and the activation's gradient give those. Fused experts never write the last of them out.
+            self.for_gradients + max((3 - self.is_fused) * hidden, 3 * self.dense_hidden),
+            # Gate and up each give a gradient of the rows, unless one kernel adds them up and no all-to-all follows.
+            self.for_gradients + (2 - self.gathers) * routed,
         ]
         if habits.transposes_8_bits:
             in_mlp.append(routed + 3 * hidden + 4 * widest * _FLOAT32 // shapes.item)

@@ -200,6 +200,16 @@ class DeviceShapes:
         pipeline = self.layout.pipeline
         return pipeline is not None and pipeline.gathers_once and weight.stack in pipeline.stack_lengths
 
+    def has_fused_experts(self, layer: LayerShapes) -> bool:
+        """Says what `Experts.is_fused` will, without the seconds that choosing kernels takes."""
+        config = self.config
+        has_our_kernels = config.kernels.accelerator_backend in ("megablox", "mosaic_gpu", "triton")
+        can_fuse = self.layout.target.platform == "gpu" and has_our_kernels and config.kernels.fuse_experts
+        are_plain = all(x.item > 1 and not x.info.is_adapter for x in layer.weights if x.info.is_expert)
+        return (
+            layer.spec.is_moe and can_fuse and are_plain and not (config.numerics.quantization or config.mlp.mlp_bias)
+        )
+
     def footprint(self, layer: Layer) -> Footprint:
         mixer = self._mixers.get(layer.stack)
         return mixer.footprint(self.layout, self.config.batch.max_target_length, self.item) if mixer else Footprint({})
