@@ -27,7 +27,7 @@ from maxmoe.planning.shapes import DeviceShapes, SamplerLoad, Turn, Weight, Work
 from maxmoe.planning.size import measure
 from maxmoe.planning.timing import StepTime, estimate_time
 
-# The compiler may need this much more than the estimate. It has needed up to 9% more, as docs/performance.md shows.
+# The compiler may need this much more than the estimate. It has needed up to 6% more, as docs/performance.md shows.
 MOST_ABOVE_ESTIMATE = 0.10
 # The estimate may be this much more than the compiler needs. It has been up to 20% more.
 MOST_ABOVE_COMPILER = 0.25
