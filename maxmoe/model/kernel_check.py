@@ -45,7 +45,7 @@ def check_kernels(config: ModelSettings, mesh: Mesh) -> list[Finding]:
     if config.moe_layer_count:
         choice = MatmulChoice(layout.target, config.kernels, config.tiles, numerics.quantization, numerics.dtype)
         checks.append(matmul_check(choice, _expert_shape(config, layout), numerics))
-        if not (numerics.quantization or config.mlp.mlp_bias):
+        if not (numerics.quantization or config.mlp.mlp_bias or config.lora.lora_weight_qtype):
             gathers = not layout.expert_axes or config.dispatch.use_ring_of_experts
             later.append(fusion_check(choice, _expert_shape(config, layout), config.mlp, gathers))
     kernels = AttentionKernels(layout.target, config.kernels, config.splash, numerics.dtype)

@@ -128,7 +128,7 @@ def test_the_fastest_tiling_is_used_and_remembered(monkeypatch, tmp_path):
     winner, seconds = Tiling(128, 128, 8), [1, 2] * 6
     monkeypatch.setattr(check, "time_calls", lambda *_: seconds.pop())
     for _ in range(2):  # A second timing would find no seconds left.
-        findings, matmul, _ = checked(gmm_backend="triton", attention="dot_product")
+        findings, matmul, _ = checked(gmm_backend="triton", attention="dot_product", fuse_experts=False)
         assert all(finding.passed for finding in findings) and not seconds
         assert dict(matmul.tuned) == dict.fromkeys(Product, winner)
 

@@ -49,10 +49,10 @@ def _limits(target: Target) -> Limits:
     return Limits(8, 128, 512, 4) if target.is_host else Limits(32, 4096, 4096, 16)
 
 
-def groups_and_rows(experts: ExpertShape, target: Target) -> tuple[int, int]:
+def groups_and_rows(experts: ExpertShape, target: Target, most_groups: int = 0) -> tuple[int, int]:
     """Gives the number of experts that a trial takes, and of their rows."""
     limits = _limits(target)
-    groups = min(experts.groups, limits.groups)
+    groups = min(experts.groups, most_groups or limits.groups)
     return groups, groups * int(np.clip(experts.rows // experts.groups, 16, limits.rows_in_a_group))
 
 

@@ -19,13 +19,14 @@ from maxmoe.kernels.passes.xla import Passes
 from maxmoe.parallel.target import Target
 
 _TOP_K = 2
+_MOST_GROUPS = 4  # The trial holds three matrices for each, with two sets of their gradients.
 
 
 def fusion_trial(
     backend: Fusing, shape: ExpertShape, mlp: MlpConfig, gathers: bool, dtype: str, target: Target
 ) -> Trial:
     """Tries a first pass without residuals, and then both passes, on uneven groups."""
-    groups, rows = groups_and_rows(shape, target)
+    groups, rows = groups_and_rows(shape, target, _MOST_GROUPS)
     rows -= rows % _TOP_K
     sizes = skewed_sizes(rows, groups)
     width, size = shape.width, shape.hidden_size
@@ -48,7 +49,7 @@ def fusion_trial(
     def by(experts: Callable[[Work], jax.Array]) -> Callable[..., Any]:
         def all_passes(arrays: Any, dout: jax.Array, *indices: Any) -> Any:
             def run(*arrays: Any) -> jax.Array:
-                return experts(Work(*arrays, *indices))  # type: ignore[call-arg]
+                return experts(Work(*arrays, *indices))
 
             out, pull_back = jax.vjp(run, *arrays)
             return run(*arrays), out, pull_back(dout)
