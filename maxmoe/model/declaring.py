@@ -89,7 +89,8 @@ def declare_shapes(config: ModelSettings) -> Decoder:
     """Gives the model's shapes and types, with no devices, and without the seconds that choosing kernels takes."""
     axes = config.mesh.mesh_axes
     layout = Layout(AbstractMesh((1,) * len(axes), axes), config.mesh, HOST)
-    context = _context(config, layout, Backends(*[XlaBackend()] * 4), recipe=None)
+    plain = XlaBackend()
+    context = _context(config, layout, Backends(plain, plain, plain, plain), recipe=None)
     return for_tuning(Decoder(context, config.spec), config)
 
 

@@ -18,7 +18,7 @@ from maxmoe.kernels.pallas.mosaic_gpu import SWIZZLE_BYTES, operand_transforms
 
 
 def start_gather(
-    source: Any, indices: Any, row: jax.Array, column: jax.Array, buffer: Any, is_interpreted: bool
+    source: Any, indices: Any, row: jax.Array | int, column: jax.Array | int, buffer: Any, is_interpreted: bool
 ) -> None:
     """Starts to fill the buffer with the rows that `indices` names from `row` on, beginning at `column`.
 

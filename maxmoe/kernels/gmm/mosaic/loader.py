@@ -1,5 +1,6 @@
 """The work of the warpgroup that copies operands into the ring."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,7 +27,8 @@ def load_operands(plan: Plan, memory: Memory, buffers: list[Any], ring: Ring) ->
     def signal_gather(turn: jax.Array) -> None:
         pl.when(turn >= 0)(lambda: plgpu.barrier_arrive(ring.filled.at[ring.slot(turn)]))
 
-    def load_step(task: Task, sources: Sequence[Any], step: jax.Array, turn: jax.Array) -> None:
+    def load_step(task: Task, sources: Sequence[Any], first_turn: jax.Array, step: jax.Array) -> None:
+        turn = first_turn + step
         if plan.gathers:
             await_gathers(_LAG - 1, plan.is_interpreted)
             signal_gather(turn - _LAG)
@@ -50,8 +52,7 @@ def load_operands(plan: Plan, memory: Memory, buffers: list[Any], ring: Ring) ->
     def load_task(task: Task, turn: jax.Array) -> jax.Array:
         steps = task.steps if plan.terms == 1 else divide(task.steps, plan.terms)[0]
         for first, seconds in memory.operands.terms():
-            sources = [first, *seconds]
-            pl.loop(0, steps)(lambda step, sources=sources, turn=turn: load_step(task, sources, step, turn + step))
+            pl.loop(0, steps)(functools.partial(load_step, task, [first, *seconds], turn))
             turn += steps
         return turn
 

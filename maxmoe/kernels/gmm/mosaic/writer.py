@@ -54,7 +54,7 @@ class Writer:
         first, count = self._group_rows()
 
         def store_chunks() -> None:
-            row_sums = 0
+            row_sums: Any = 0
             stored = 0
             for column in range(0, plan.width, plan.chunk):
                 chunks = [chunk_at(part * plan.width + column) for part in range(plan.sums)]
