@@ -62,6 +62,9 @@ def process_state():
 
 
 def assert_left_as(before):
+    for thread in set(threading.enumerate()) - before["threads"]:
+        if thread.name.startswith("asyncio"):  # Orbax closes its event loops without waiting for their threads to end.
+            thread.join(5)
     after = process_state()
     assert after.pop("threads") - before["threads"] == set()
     assert after == {name: before[name] for name in after}
