@@ -56,7 +56,11 @@ def test_a_step_compiles_with_fused_kernels_that_spill_no_registers(node, keys, 
 
     report = json.loads(Path("report.json").read_text())
     assert report["collectives"]["ragged-all-to-all"]["calls"]
-    assert all(report["kernels"][f"grouped_{product}"] >= 2 for product in ("fwd", "dlhs", "drhs"))
+    calls = [report["kernels"][f"grouped_{product}"] for product in ("fwd", "dlhs", "drhs")]
+    if "quantization" in keys:
+        assert min(calls) >= 3
+    else:  # Fused experts take gate and up in one call, and so the gradient of their rows.
+        assert calls == [2, 2, 3]
     assert {"flash_attend", "flash_query_gradient", "flash_key_and_value_gradients"} <= set(report["kernels"])
 
     output = done.stdout + done.stderr
