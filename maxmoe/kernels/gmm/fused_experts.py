@@ -13,7 +13,7 @@ from maxmoe.config.sections.architecture import MlpConfig
 from maxmoe.kernels.gmm.backend import Product
 from maxmoe.kernels.gmm.fusion import FusedOperands, Fusing
 from maxmoe.kernels.ops.activation import activated, slopes
-from maxmoe.kernels.ops.routing import Permutation, unroute
+from maxmoe.kernels.ops.routing import Permutation, unroute_if_ordered
 from maxmoe.kernels.passes.xla import Passes
 
 
@@ -68,7 +68,7 @@ class Work(NamedTuple):
 
     def for_inputs(self, rows: jax.Array) -> jax.Array:
         """Sums each token's rows, if the inputs are tokens."""
-        return unroute(Passes(), rows, self.order) if self.order else rows
+        return unroute_if_ordered(Passes(), rows, self.order)
 
 
 @dataclass(frozen=True)

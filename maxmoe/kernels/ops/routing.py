@@ -48,6 +48,11 @@ unroute.defvjp(
 )
 
 
+def unroute_if_ordered(passes: Passes, rows_MD: jax.Array, order: Permutation | None) -> jax.Array:
+    """Sums each token's rows, or without an order leaves them as they are."""
+    return unroute(passes, rows_MD, order) if order else rows_MD
+
+
 def route_choices(values_TK: jax.Array, permutation: Permutation) -> jax.Array:
     """Moves one value for each choice, such as its weight, to that choice's row."""
     one_each = permutation._replace(row_of_choice=permutation.row_of_choice.reshape(-1, 1))

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from maxmoe.config.sections.step import DispatchConfig
-from maxmoe.kernels.ops.routing import Permutation, route, route_choices, sort_by_expert, unroute
+from maxmoe.kernels.ops.routing import Permutation, route, route_choices, sort_by_expert, unroute, unroute_if_ordered
 from maxmoe.kernels.passes.xla import Passes
 from maxmoe.model.layers.moe.router import ROUTING, TopK, count_choices, expert_capacity
 from maxmoe.parallel.collectives import Slices, gather, ragged_all_to_all, scatter_sum
@@ -65,10 +65,6 @@ def _ordered(tokens: jax.Array, choices: TopK, groups: int, rows: int) -> tuple[
     return work, permutation
 
 
-def _summed(passes: Passes, results_MD: jax.Array, order: Permutation | None) -> jax.Array:
-    return unroute(passes, results_MD, order) if order else results_MD
-
-
 @dataclass(frozen=True)
 class Buffers:
     """The capacity, in rows, of one device's experts."""
@@ -105,7 +101,7 @@ class LocalExchange:
         return _ordered(tokens_BLD, choices, self.buffers.groups, self.buffers.rows(*choices.experts.shape))
 
     def combine(self, results_MD: jax.Array, indices: Permutation | None) -> jax.Array:
-        return _summed(self.passes, results_MD, indices)
+        return unroute_if_ordered(self.passes, results_MD, indices)
 
 
 @dataclass(frozen=True)
@@ -124,7 +120,7 @@ class AllGatherExchange:
         return _ordered(tokens, TopK(local_experts, weights), groups, rows)
 
     def combine(self, results_MD: jax.Array, indices: Permutation | None) -> jax.Array:
-        return scatter_sum(_summed(self.passes, results_MD, indices), ((_AXIS,),))
+        return scatter_sum(unroute_if_ordered(self.passes, results_MD, indices), ((_AXIS,),))
 
 
 class _Trip(NamedTuple):
