@@ -29,7 +29,7 @@ def keep_freed_memory() -> None:
     XLA:CPU frees its scratch memory after each step. Left alone, glibc would unmap it and fault it in again.
 
     Call it before any thread starts, since one that has an arena of its own shares it with later ones. All threads
-    then wait for one lock, which makes the compiler half as slow again even on two cores.
+    then wait for one lock, so that compiling takes half as long again even on two cores.
     """
     if platform.libc_ver()[0] != "glibc":
         return
